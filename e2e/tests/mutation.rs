@@ -125,6 +125,58 @@ fn an_apply_is_refused_if_it_cannot_express_the_mutation() {
 }
 
 #[test]
+fn a_mutated_strategic_patch_keeps_what_the_server_would() {
+    let lab = Lab::new();
+    let proxy = lab.enforce(&mutating(
+        "Deployment",
+        "patchStrategicMerge: {metadata: {labels: {seen: 'yes'}}}",
+    ));
+    let ports = json!([
+        {"containerPort": 53, "protocol": "TCP"},
+        {"containerPort": 80},
+        {"containerPort": 53, "protocol": "UDP"},
+    ]);
+    let first = &deployment("")["spec"]["template"]["spec"]["containers"][0]["name"];
+    let containers = [
+        json!({"name": "new", "image": "dns:1", "ports": ports}),
+        json!({"name": first, "ports": ports}),
+        json!({"name": first, "ports": ports, "$setElementOrder/ports": ports}),
+    ];
+    for (number, container) in containers.iter().enumerate() {
+        let patch = json!({"spec": {"template": {"spec": {"containers": [container]}}}});
+        let patched = |client: &Client, name: &str| {
+            let stored = lab
+                .direct
+                .create(&deployment(&format!("{name}-{number}")))
+                .ok();
+            client.send(
+                "PATCH",
+                &path(&stored),
+                "application/strategic-merge-patch+json",
+                patch.to_string(),
+            )
+        };
+        let direct = patched(&lab.direct, "direct");
+        let through = patched(&proxy.client(&lab.plane.tom), "through");
+        assert_eq!(through.code, direct.code, "{patch}: {through}");
+        if direct.succeeded() {
+            let pod = "/spec/template/spec";
+            assert_eq!(
+                through.body.pointer(pod),
+                direct.body.pointer(pod),
+                "{patch}"
+            );
+            assert_eq!(through.body["metadata"]["labels"]["seen"], "yes");
+        } else {
+            assert!(
+                container.get("$setElementOrder/ports").is_some(),
+                "{direct}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_change_to_the_defaulted_object_lands_on_the_right_list_element() {
     let lab = Lab::new();
     let patch = "patchStrategicMerge: {spec: {containers: [{(imagePullPolicy): Always, env: [{name: FRESH, value: always}]}]}}";

@@ -22,7 +22,7 @@ pub(super) fn apply(original: Value, patch: &Value, shape: Shape<'_>) -> Result<
             merge_map(original, patch, shape).map(Value::Object)
         }
         (original, Value::Array(patch)) => {
-            merge_list(into_list(original), patch, None, shape).map(Value::Array)
+            merge_list(original, patch, None, shape).map(Value::Array)
         }
         _ => Ok(patch.clone()),
     }
@@ -55,14 +55,6 @@ pub(super) fn overlay(stored: Value, configuration: &Value, shape: Shape<'_>) ->
     }
 }
 
-fn into_list(value: Value) -> Vec<Value> {
-    if let Value::Array(items) = value {
-        items
-    } else {
-        Vec::new()
-    }
-}
-
 fn directive(value: &Value) -> Option<&str> {
     value.get(DIRECTIVE)?.as_str()
 }
@@ -89,7 +81,7 @@ fn merge_map(
             let original = fields.remove(name);
             if original.is_some() || changes.is_some() {
                 let (original, changes) = (
-                    into_list(original.unwrap_or_default()),
+                    original.unwrap_or_default(),
                     changes.map_or(&[][..], Vec::as_slice),
                 );
                 let merged = merge_list(original, changes, Some(listed), shape.field(name))?;
@@ -125,11 +117,16 @@ fn positions<'a>(
 }
 
 fn merge_list(
-    mut items: Vec<Value>,
+    original: Value,
     patch: &[Value],
     order: Option<&[Value]>,
     shape: Shape<'_>,
 ) -> Result<Vec<Value>, String> {
+    // A new list goes in as it stands, even if two items share a key, as a TCP and a UDP port may.
+    let (mut items, is_new) = match original {
+        Value::Array(items) => (items, false),
+        _ => (Vec::new(), true),
+    };
     let (special, changes): (Vec<&Value>, Vec<&Value>) =
         patch.iter().partition(|item| directive(item).is_some());
     let replaces = special
@@ -153,10 +150,13 @@ fn merge_list(
             return Err(format!("a list item lacks its merge key {key:?}"));
         }
         let place = *places.entry(identify(change)).or_insert(items.len());
-        match items.get_mut(place) {
+        match items.get_mut(place).filter(|_| !is_new) {
             Some(item) => *item = apply(item.take(), change, shape.item())?,
             None => items.push(apply(Value::Null, change, shape.item())?),
         }
+    }
+    if is_new && order.is_none() {
+        return Ok(items);
     }
     let patch_order = order.map_or_else(
         || positions(changes, identify),
@@ -227,6 +227,20 @@ mod tests {
                 patched.unwrap(),
                 json!({"containers": containers(expected)}),
                 "{patch}"
+            );
+        }
+    }
+
+    #[test]
+    fn items_that_share_a_key_merge_only_in_a_list_that_exists() {
+        let patch = json!({"containers": containers("xyx")});
+        for (original, expected) in [
+            (json!({}), "xyx"),
+            (json!({"containers": containers("a")}), "xya"),
+        ] {
+            assert_eq!(
+                apply(original, &patch, schema().root()).unwrap(),
+                json!({"containers": containers(expected)})
             );
         }
     }
