@@ -126,12 +126,6 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// The stored object as the server's cache has it, which may trail the live one.
-    pub(crate) async fn lately_stored(&self, name: &str) -> Result<Option<Value>, ApiError> {
-        let path = format!("{}?resourceVersion=0", self.collection.item(name));
-        self.gate.cluster.api.find(&path).await
-    }
-
     /// The kind of the body, which for a subresource need not be the resource's.
     pub(crate) fn object_kind(&self) -> Gvk {
         self.resource

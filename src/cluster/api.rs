@@ -9,12 +9,14 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::connection::Sessions;
+use crate::expr::{member, yaml};
 use crate::support::causes;
 
-const DEADLINE: Duration = Duration::from_secs(10);
+pub(crate) const USER_AGENT: &str = concat!("kubegate/", env!("CARGO_PKG_VERSION"));
+pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REPLY: usize = 32 << 20;
 const PAGE_SIZE: usize = 100;
-const APPLY: &str = "?fieldManager=kubegate&force=true";
+const JSON: &str = "application/json";
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 #[derive(Debug, thiserror::Error)]
@@ -96,7 +98,7 @@ fn at<'a>(value: &'a Value, pointer: &str) -> Option<&'a Value> {
     match pointer.strip_prefix('/') {
         Some(steps) if !steps.contains(|c: char| c == '~' || c.is_ascii_digit()) => steps
             .split('/')
-            .try_fold(value, |value, name| value.get(name)),
+            .try_fold(value, |value, name| member(value.as_object()?, name)),
         _ => value.pointer(pointer),
     }
 }
@@ -135,7 +137,8 @@ impl Api {
 
     /// Like `get`, in the form that `accept` names.
     pub(crate) async fn get_as(&self, path: &str, accept: &str) -> Result<Value, ApiError> {
-        self.exchange(Method::GET, path, None, accept).await
+        self.exchange(Method::GET, path, (JSON, String::new()), accept)
+            .await
     }
 
     /// Like `get`, with `None` for 404.
@@ -169,46 +172,40 @@ impl Api {
         path: &str,
         body: Option<&Value>,
     ) -> Result<T, ApiError> {
-        self.exchange(method, path, body, "application/json").await
+        let content_type = match method {
+            Method::PATCH => "application/merge-patch+json",
+            _ => JSON,
+        };
+        let text = body.map(Value::to_string).unwrap_or_default();
+        self.exchange(method, path, (content_type, text), JSON)
+            .await
     }
 
     /// A server-side apply that takes its fields from any other manager.
     pub(crate) async fn apply(&self, path: &str, object: &Value) -> Result<Value, ApiError> {
-        let path = format!("{path}{APPLY}");
-        self.send(Method::PATCH, &path, Some(object)).await
+        let path = format!("{path}?fieldManager=kubegate&force=true");
+        let body = ("application/apply-patch+yaml", yaml::as_json(object));
+        self.exchange(Method::PATCH, &path, body, JSON).await
     }
 
     async fn exchange<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &str,
-        body: Option<&Value>,
+        (content_type, body): (&'static str, String),
         accept: &str,
     ) -> Result<T, ApiError> {
         let unreadable = |cause: String| ApiError::Unreadable {
             path: path.to_owned(),
             cause,
         };
-        let content_type = match method {
-            Method::PATCH if path.ends_with(APPLY) => "application/apply-patch+yaml",
-            Method::PATCH => "application/merge-patch+json",
-            _ => "application/json",
-        };
         let request = Request::builder()
             .method(method)
             .uri(path)
             .header(header::ACCEPT, accept)
             .header(header::CONTENT_TYPE, content_type)
-            .header(
-                header::USER_AGENT,
-                concat!("kubegate/", env!("CARGO_PKG_VERSION")),
-            )
-            .body(
-                body.map(Value::to_string)
-                    .unwrap_or_default()
-                    .into_bytes()
-                    .into(),
-            )
+            .header(header::USER_AGENT, USER_AGENT)
+            .body(body.into_bytes().into())
             .map_err(|error| unreadable(error.to_string()))?;
         let exchange = async {
             let sent = self.client().send(request).await;

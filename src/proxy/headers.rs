@@ -1,5 +1,6 @@
 //! Headers that a proxy must drop or add.
 
+use std::io::Write;
 use std::net::IpAddr;
 
 use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE, WARNING};
@@ -16,7 +17,7 @@ const HOP_BY_HOP: [&str; 9] = [
     "transfer-encoding",
     "upgrade",
 ];
-const FORWARDED_FOR: &str = "x-forwarded-for";
+static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 /// Some clients give up on a response with 100 headers.
 const MAX_WARNINGS: usize = 40;
 
@@ -65,11 +66,15 @@ pub(super) fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderNam
 
 /// Lets the audit log show where a request came from.
 pub(super) fn note_client(headers: &mut HeaderMap, client: IpAddr) {
-    let client = client.to_canonical().to_string();
-    let mut chain: Vec<&[u8]> = entries(headers, &HeaderName::from_static(FORWARDED_FOR)).collect();
-    chain.push(client.as_bytes());
-    if let Ok(value) = HeaderValue::from_bytes(&chain.join(&b", "[..])) {
-        headers.insert(FORWARDED_FOR, value);
+    let mut chain = Vec::with_capacity(64);
+    for earlier in entries(headers, &FORWARDED_FOR) {
+        chain.extend_from_slice(earlier);
+        chain.extend_from_slice(b", ");
+    }
+    if write!(chain, "{}", client.to_canonical()).is_ok()
+        && let Ok(value) = HeaderValue::from_bytes(&chain)
+    {
+        headers.insert(&FORWARDED_FOR, value);
     }
 }
 
@@ -124,6 +129,21 @@ mod tests {
                 ("accept", "*/*")
             ])
         );
+    }
+
+    #[test]
+    fn the_client_ends_the_chain_that_it_sent() {
+        for (sent, expected) in [
+            (&[][..], "10.0.0.3"),
+            (
+                &[("x-forwarded-for", "a,b"), ("x-forwarded-for", "c")],
+                "a, b, c, 10.0.0.3",
+            ),
+        ] {
+            let mut headers = map(sent);
+            note_client(&mut headers, "::ffff:10.0.0.3".parse().unwrap());
+            assert_eq!(headers, map(&[("x-forwarded-for", expected)]));
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod classify;
 mod headers;
 mod identity;
 mod owner;
+mod pool;
 mod protobuf;
 mod query;
 mod refusal;

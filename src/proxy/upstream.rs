@@ -9,42 +9,37 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
-use futures::StreamExt;
 use futures::future::BoxFuture;
-use http::header::{ACCEPT_ENCODING, UPGRADE};
-use http::{HeaderMap, Method, Request, Response, StatusCode, Uri, Version};
+use futures::{StreamExt, TryFutureExt};
+use http::header::{ACCEPT, ACCEPT_ENCODING, UPGRADE, USER_AGENT};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, Method, Request, Response, StatusCode, Uri};
 use http_body_util::{BodyExt, BodyStream, Limited, StreamBody};
-use hyper::body::Incoming;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::{self, Client};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::Config;
 use kube::client::ConfigExt;
 use serde_json::Value;
 use tower::util::BoxCloneSyncService;
-use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
+use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt};
 use tracing::warn;
 
 use super::admit::Admitted;
 use super::authenticate::Caller;
 use super::identity::impersonation;
+use super::pool::{BrokenOffError, Lent, Pool};
 use super::query::Query;
 use super::refusal::Refusal;
 use super::{Answer, headers, tunnel};
-use crate::cluster::api::root_cause;
+use crate::cluster::api::{self, root_cause};
 use crate::cluster::connection::{CONNECT_TIMEOUT, Sessions};
 use crate::server::{Body, Drain, full};
-use crate::shards::{self, MAX_SHARDS};
 
-/// Shorter than the server's 90 s, so that we never reuse a connection as it is being closed.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
-const MAX_IDLE: usize = 64;
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Longer than the server's own 60 s, so that its timeout is the one that callers see.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
 const MAX_REPLY: usize = 128 << 20;
 
-type Pool = BoxCloneSyncService<Request<Body>, Response<Incoming>, BoxError>;
+type Credentialed = BoxCloneSyncService<Request<Body>, Response<Lent>, BoxError>;
 
 /// A whole response.
 #[derive(Clone, Debug)]
@@ -55,6 +50,24 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
+    async fn gather(
+        response: impl Future<Output = Result<Response<Lent>, Refusal>>,
+        patience: Duration,
+    ) -> Result<Self, Refusal> {
+        let whole = async {
+            let (head, body) = response.await?.into_parts();
+            let body = Limited::new(body, MAX_REPLY).collect().await;
+            let body = body.map_err(|error| Refusal::Interrupted(root_cause(&*error)))?;
+            Ok(Self {
+                code: head.status,
+                headers: head.headers,
+                body: body.to_bytes(),
+            })
+        };
+        let late = |_| Refusal::Interrupted(format!("no answer within {patience:?}"));
+        tokio::time::timeout(patience, whole).await.map_err(late)?
+    }
+
     pub(super) fn success(self) -> Result<Self, Refusal> {
         if self.code.is_success() {
             Ok(self)
@@ -80,69 +93,55 @@ impl Reply {
     }
 }
 
-/// The connections that share one credential.
-struct Lanes {
-    pooled: Pool,
-    /// The server hijacks a connection even to refuse an upgrade, so it must not be reused.
-    single_use: Pool,
-}
-
+/// Connections with our credential, and with none.
 struct Pools {
-    /// The server's URL, which may have a path.
-    base: String,
-    bare: Lanes,
-    ours: Lanes,
+    /// The path of the server's URL, if it has one.
+    prefix: String,
+    bare: Pool,
+    ours: Credentialed,
+    /// The same connections, as whoever our kubeconfig says to impersonate. Never for a caller.
+    own: Credentialed,
 }
 
 impl Pools {
     fn new(config: &Config) -> Result<Self, kube::Error> {
         let mut bare = config.clone();
         bare.auth_info = kube::config::AuthInfo::default();
+        let ours = Arc::new(pool(config)?);
+        let ours = ServiceBuilder::new()
+            .option_layer(config.auth_layer()?)
+            .service_fn(move |request| {
+                let pool = Arc::clone(&ours);
+                async move { pool.send(request).await }
+            });
         Ok(Self {
-            base: config
-                .cluster_url
-                .to_string()
-                .trim_end_matches('/')
-                .to_owned(),
-            bare: Lanes::new(&bare)?,
-            ours: Lanes::new(config)?,
+            prefix: config.cluster_url.path().trim_end_matches('/').to_owned(),
+            bare: pool(&bare)?,
+            own: Credentialed::new(config.extra_headers_layer()?.layer(ours.clone())),
+            ours: Credentialed::new(ours),
         })
+    }
+
+    /// Leaves out the scheme and host that a caller may have named.
+    fn target(&self, uri: &Uri) -> Result<Uri, Refusal> {
+        match uri.path_and_query() {
+            Some(target) if self.prefix.is_empty() => Ok(target.clone().into()),
+            target => {
+                let target = target.map_or("/", PathAndQuery::as_str);
+                Uri::try_from(format!("{}{target}", self.prefix)).map_err(unforwardable)
+            }
+        }
     }
 }
 
-impl Lanes {
-    fn new(config: &Config) -> Result<Self, kube::Error> {
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_keepalive(Some(KEEPALIVE));
-        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let connector: hyper_rustls::HttpsConnector<HttpConnector> =
-            config.rustls_https_connector_with_connector(tcp)?;
-        let pool = |max_idle: usize| -> Result<Pool, kube::Error> {
-            let client = || -> Client<_, Body> {
-                Client::builder(TokioExecutor::new())
-                    .pool_timer(TokioTimer::new())
-                    .pool_idle_timeout(IDLE_TIMEOUT)
-                    .pool_max_idle_per_host(max_idle)
-                    .build(connector.clone())
-            };
-            // A connection runs on the shard that opened it, so each shard reuses only its own.
-            let clients = Arc::new((client(), [(); MAX_SHARDS].map(|()| client())));
-            let client = tower::service_fn(move |request| {
-                let own = shards::current().and_then(|index| clients.1.get(index));
-                own.unwrap_or(&clients.0).request(request)
-            });
-            let service = ServiceBuilder::new()
-                .option_layer(config.auth_layer()?)
-                .map_err(BoxError::from);
-            Ok(Pool::new(service.service(client)))
-        };
-        Ok(Self {
-            pooled: pool(MAX_IDLE)?,
-            single_use: pool(0)?,
-        })
-    }
+fn pool(config: &Config) -> Result<Pool, kube::Error> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(KEEPALIVE));
+    tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+    let connector = config.rustls_https_connector_with_connector(tcp)?;
+    Pool::new(connector, config.cluster_url.clone()).map_err(kube::Error::HttpError)
 }
 
 #[derive(Clone)]
@@ -195,60 +194,40 @@ impl Upstream {
         caller: &Caller,
     ) -> Result<Reply, Refusal> {
         request.headers_mut().remove(ACCEPT_ENCODING);
-        let exchange = async {
-            let (head, body) = self.send(request, caller).await?.into_parts();
-            let body = Limited::new(body, MAX_REPLY).collect().await;
-            let body = body
-                .map_err(|error| Refusal::Interrupted(root_cause(&*error)))?
-                .to_bytes();
-            Ok(Reply {
-                code: head.status,
-                headers: head.headers,
-                body,
-            })
-        };
-        let late = |_| Refusal::Interrupted(format!("no answer within {REPLY_TIMEOUT:?}"));
-        tokio::time::timeout(REPLY_TIMEOUT, exchange)
-            .await
-            .map_err(late)?
+        Reply::gather(self.send(request, caller), REPLY_TIMEOUT).await
+    }
+
+    /// Reads JSON under our own identity. `Api` would hand the request to another thread and back.
+    pub(super) async fn read_as_ourselves(&self, path: &str) -> Result<Reply, Refusal> {
+        let pools = self.pools.load_full();
+        let mut request = Request::get(path)
+            .header(ACCEPT, "application/json")
+            .header(USER_AGENT, api::USER_AGENT)
+            .body(full(""))
+            .map_err(unforwardable)?;
+        *request.uri_mut() = pools.target(request.uri())?;
+        let sent: BoxFuture<_> = Box::pin(pools.own.clone().oneshot(request));
+        Reply::gather(sent.map_err(failure), api::DEADLINE).await
     }
 
     async fn send(
         &self,
         mut request: Request<Body>,
         caller: &Caller,
-    ) -> Result<Response<Incoming>, Refusal> {
+    ) -> Result<Response<Lent>, Refusal> {
         let pools = self.pools.load_full();
-        let impersonates = request
-            .headers()
-            .get(impersonation::USER)
-            .is_some_and(|user| !user.is_empty());
-        let lanes = match caller {
-            Caller::Impersonated(_) if impersonates => &pools.ours,
-            Caller::Impersonated(_) => return Err(Refusal::Token),
-            Caller::Forwarded => &pools.bare,
-            Caller::Owner(_) => &pools.ours,
+        *request.uri_mut() = pools.target(request.uri())?;
+        let sent = match caller {
+            Caller::Forwarded => pools.bare.send(request).await,
+            Caller::Impersonated(_) if !impersonates(request.headers()) => {
+                return Err(Refusal::Token);
+            }
+            Caller::Impersonated(_) | Caller::Owner(_) => {
+                let sent: BoxFuture<_> = Box::pin(pools.ours.clone().oneshot(request));
+                sent.await
+            }
         };
-        let pool = if request.headers().contains_key(UPGRADE) {
-            &lanes.single_use
-        } else {
-            &lanes.pooled
-        };
-        let target = request
-            .uri()
-            .path_and_query()
-            .map_or("/", |target| target.as_str());
-        *request.uri_mut() = Uri::try_from(format!("{}{target}", pools.base)).map_err(|error| {
-            Refusal::Malformed(format!("the request path cannot be forwarded: {error}"))
-        })?;
-        *request.version_mut() = Version::HTTP_11;
-        let sent: BoxFuture<_> = Box::pin(pool.clone().oneshot(request));
-        let mut response =
-            sent.await
-                .map_err(|error| match error.downcast_ref::<legacy::Error>() {
-                    Some(sent) if !sent.is_connect() => Refusal::Interrupted(root_cause(&*error)),
-                    _ => Refusal::Unreachable(root_cause(&*error)),
-                })?;
+        let mut response = sent.map_err(failure)?;
         headers::drop_hop_by_hop(response.headers_mut());
         Ok(response)
     }
@@ -270,7 +249,6 @@ impl Upstream {
                 .spawn(tunnel::join(client, hyper::upgrade::on(&mut response)));
         }
         Ok(response.map(|body| {
-            let body = body.map_err(BoxError::from);
             if !watches {
                 return body.boxed_unsync();
             }
@@ -279,6 +257,23 @@ impl Upstream {
             StreamBody::new(frames).boxed_unsync()
         }))
     }
+}
+
+fn unforwardable(error: impl std::fmt::Display) -> Refusal {
+    Refusal::Malformed(format!("the request path cannot be forwarded: {error}"))
+}
+
+fn failure(error: BoxError) -> Refusal {
+    match error.is::<BrokenOffError>() {
+        true => Refusal::Interrupted(root_cause(&*error)),
+        false => Refusal::Unreachable(root_cause(&*error)),
+    }
+}
+
+fn impersonates(headers: &HeaderMap) -> bool {
+    headers
+        .get(impersonation::USER)
+        .is_some_and(|user| !user.is_empty())
 }
 
 fn is_watch(request: &Request<Body>) -> bool {

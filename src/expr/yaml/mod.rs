@@ -13,7 +13,7 @@ mod write;
 use serde_json::Value;
 
 pub(crate) use repair::parse_all;
-pub(crate) use write::to_string;
+pub(crate) use write::{as_json, to_string};
 
 /// Where and why a text is not YAML. It never quotes the text, which may be a Secret's.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -138,3 +138,9 @@ fn what_is_written_reads_back_the_same() {
         }
     }
 }
+
+#[test]
+fn json_for_a_yaml_reader_escapes_what_it_would_fold() {
+    let value = json!({"é": "a\u{85}b \u{2028} c\u{feff}"});
+    assert_eq!(as_json(&value), r#"{"é":"a\u0085b \u2028 c\ufeff"}"#);
+}

@@ -16,6 +16,25 @@ pub(crate) fn to_string(value: &Value) -> String {
     out
 }
 
+/// JSON that reads the same as YAML, which folds or refuses some characters that stand bare.
+pub(crate) fn as_json(value: &Value) -> String {
+    let mut text = String::new();
+    for character in value.to_string().chars() {
+        match character {
+            '\u{7f}'..='\u{9f}'
+            | '\u{2028}'
+            | '\u{2029}'
+            | '\u{feff}'
+            | '\u{fffe}'
+            | '\u{ffff}' => {
+                text += &format!("\\u{:04x}", u32::from(character));
+            }
+            _ => text.push(character),
+        }
+    }
+    text
+}
+
 /// Writes `value` from the current position, and any further lines of it at `indent`.
 fn node(out: &mut String, value: &Value, indent: usize) {
     match value {

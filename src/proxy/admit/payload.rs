@@ -9,6 +9,7 @@ use super::json_patched::json_patched;
 use super::{body, strategic};
 use crate::cluster::api::text;
 use crate::cluster::schema::Shape;
+use crate::expr::yaml;
 use crate::merge_patch;
 use crate::proxy::classify::Action;
 use crate::proxy::protobuf;
@@ -128,7 +129,7 @@ impl Payload {
         };
         let content_type = media_type.map_or(JSON, HeaderValue::from_static);
         let text = match self {
-            Self::Apply { .. } => as_yaml(&body),
+            Self::Apply { .. } => yaml::as_json(&body),
             _ => body.to_string(),
         };
         Ok(Message {
@@ -186,25 +187,6 @@ impl Payload {
             )),
         }
     }
-}
-
-/// JSON that reads the same as YAML, which folds or refuses some characters that stand bare.
-fn as_yaml(value: &Value) -> String {
-    let mut text = String::new();
-    for character in value.to_string().chars() {
-        match character {
-            '\u{7f}'..='\u{9f}'
-            | '\u{2028}'
-            | '\u{2029}'
-            | '\u{feff}'
-            | '\u{fffe}'
-            | '\u{ffff}' => {
-                text += &format!("\\u{:04x}", u32::from(character));
-            }
-            _ => text.push(character),
-        }
-    }
-    text
 }
 
 fn pinned(object: &Value, pin: Option<&Pin>) -> Value {

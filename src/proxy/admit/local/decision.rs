@@ -55,9 +55,7 @@ impl Local<'_> {
         // A caller without the right must not hear that our own read failed.
         let object = match recent {
             Some(object) => Some(object),
-            None => exchange
-                .scope
-                .lately_stored(&route.name)
+            None => Box::pin(self.lately_stored())
                 .await
                 .map_err(|_| Reason::Refusal)?,
         };
@@ -77,6 +75,17 @@ impl Local<'_> {
                 .await
             }
             outcome => outcome,
+        }
+    }
+
+    /// The stored object as the server's cache has it, which may trail the live one.
+    async fn lately_stored(&self) -> Result<Option<Value>, Refusal> {
+        let (sender, route) = (&self.write.exchange.sender, self.write.exchange.route);
+        let path = route.collection().item(&route.name) + "?resourceVersion=0";
+        let reply = sender.shared.upstream.read_as_ourselves(&path).await?;
+        match reply.code {
+            StatusCode::NOT_FOUND => Ok(None),
+            _ => reply.success()?.json().map(Some),
         }
     }
 
