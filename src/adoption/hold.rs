@@ -8,13 +8,13 @@ use std::time::Duration;
 use tracing::{error, info, warn};
 
 use super::outlook;
+use crate::cluster::admission::VALIDATING;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned;
 use crate::cluster::service_calls::AllowedUrl;
 use crate::doctor::coverage::Coverage;
 use crate::gate::Gate;
 use crate::report;
-use crate::webhook::VALIDATING;
 
 const RECHECK: Duration = Duration::from_secs(2);
 /// An Event lasts an hour, and a log scrolls.

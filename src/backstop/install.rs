@@ -10,6 +10,7 @@ use tracing::{info, warn};
 use super::plan::{Native, Plan};
 use super::{Backstop, SERVER_LAG, coverage};
 use crate::cluster::Cluster;
+use crate::cluster::admission::GROUP;
 use crate::cluster::api::{Api, ApiError, Collection, text};
 use crate::cluster::catalog::Followed;
 use crate::cluster::owned::{self, Owned};
@@ -18,7 +19,6 @@ use crate::cluster::policies::status::Condition;
 use crate::policy::Key;
 
 const PATH: &str = "backstop";
-const GROUP: &str = "admissionregistration.k8s.io";
 pub(crate) const POLICIES: Collection<'static> =
     Collection::new(GROUP, "v1", "validatingadmissionpolicies");
 pub(crate) const BINDINGS: Collection<'static> =

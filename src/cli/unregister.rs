@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use super::cluster_access::ClusterAccess;
 use super::console;
 use crate::backstop::{BINDINGS, POLICIES};
+use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{Api, ApiError, Collection, text};
 use crate::cluster::owned;
 use crate::offline::InputError;
-use crate::webhook::{MUTATING, VALIDATING};
 
 /// Validation goes first, or it would deny what a mutation no longer repairs.
 const REGISTERED: &[Collection<'static>] = &[BINDINGS, POLICIES, VALIDATING, MUTATING];

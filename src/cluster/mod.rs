@@ -1,6 +1,7 @@
 //! Everything that kubegate does in the cluster under its own identity.
 
 pub(crate) mod access;
+pub(crate) mod admission;
 pub(crate) mod api;
 mod cache;
 pub(crate) mod catalog;

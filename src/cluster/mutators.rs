@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use super::admission::{GROUP, MUTATING};
 use super::api::{Api, ApiError, Collection, items, text};
 use super::cache::{Stale, WatchedCache};
 use super::discovery::Discovery;
@@ -11,10 +12,8 @@ use super::version;
 use crate::forecast::NEWEST_KNOWN;
 use crate::policy::Operation;
 
-const GROUP: &str = "admissionregistration.k8s.io";
 const NATIVE: &str = "mutatingadmissionpolicies";
-const WEBHOOKS: Collection<'static> = Collection::new(GROUP, "v1", "mutatingwebhookconfigurations");
-pub(crate) const SOURCES: [&str; 2] = [WEBHOOKS.resource, NATIVE];
+pub(crate) const SOURCES: [&str; 2] = [MUTATING.resource, NATIVE];
 /// Each version lists them all, and most servers serve none.
 static NATIVE_POLICIES: [Collection<'static>; 3] = [
     Collection::new(GROUP, "v1", NATIVE),
@@ -67,7 +66,7 @@ impl Mutators {
             )
         };
         Self {
-            server: WatchedCache::new(api.clone(), &[WEBHOOKS], Stale::Everything, 4),
+            server: WatchedCache::new(api.clone(), &[MUTATING], Stale::Everything, 4),
             native: NATIVE_POLICIES.each_ref().map(native),
             api,
         }
@@ -134,7 +133,7 @@ impl Mutators {
         }
         let groups: Value = self.api.get("/apis").await?;
         Ok(Arc::new(Server {
-            webhooks: self.list(WEBHOOKS).await?,
+            webhooks: self.list(MUTATING).await?,
             native_version,
             is_newer: version::parse(text(&release, "/gitVersion"))
                 .is_none_or(|release| release > (1, NEWEST_KNOWN)),

@@ -7,13 +7,14 @@ use serde_json::Value;
 use super::coverage::Coverage;
 use super::heartbeat::{self, Instance};
 use super::{Findings, Health, patiently, stored};
+use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{Api, ApiError, Collection, text};
 use crate::cluster::discovery::Discovery;
 use crate::cluster::policies::PolicySelector;
 use crate::cluster::{owned, version};
 use crate::policy::{self, Compiled, Options, Policy, PolicyKind};
+use crate::webhook::DEFAULT_PORT;
 use crate::webhook::canary::{self, Reach};
-use crate::webhook::{DEFAULT_PORT, MUTATING, VALIDATING};
 
 const DAY: i64 = 86_400;
 const RENEW_WITHIN_DAYS: i64 = 14;

@@ -6,9 +6,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::stored;
+use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{Api, ApiError, Collection, items, text};
 use crate::cluster::notes::CONFIG_MAPS;
-use crate::webhook::{MUTATING, VALIDATING};
 
 const DEPLOYMENTS: Collection<'static> = Collection::new("apps", "v1", "deployments");
 const CONTAINERS: &str = "/spec/template/spec/containers";

@@ -13,6 +13,7 @@ use super::heartbeat::Instance;
 use super::{Findings, Health};
 use crate::backstop::{BINDINGS, POLICIES};
 use crate::cluster::access;
+use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{Api, ApiError, Collection};
 use crate::cluster::leader::{self, LEASES};
 use crate::cluster::mutators;
@@ -20,7 +21,7 @@ use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
 use crate::engine::UserInfo;
 use crate::policy::PolicyKind;
 use crate::tls::cluster::{SECRET, SECRETS};
-use crate::webhook::{MUTATING, VALIDATING, canary};
+use crate::webhook::canary;
 
 const AT_ONCE: usize = 8;
 const READ: &[&str] = &["get", "list", "watch"];

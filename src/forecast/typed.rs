@@ -6,6 +6,7 @@ use super::doubts::{FIELD_COST, Notes};
 use super::habits::{self, Habit};
 use super::{Unforeseen, kinds, leaves};
 use crate::built_in::{Field, Item, Leaf, Message, Shape};
+use crate::expr::member;
 
 pub(super) struct Walk<'a> {
     notes: &'a mut Notes,
@@ -81,7 +82,7 @@ impl<'a> Walk<'a> {
         field: &Field,
         habit: Option<Habit>,
     ) -> Result<bool, Unforeseen> {
-        let sent = object.get(name);
+        let sent = member(object, name);
         let is_set = sent.is_some_and(|value| !is_unset(value, field));
         if !is_set && sent.is_some() {
             object.remove(name);
@@ -122,11 +123,11 @@ impl<'a> Walk<'a> {
                 }
             }
             (Shape::Map, Value::Object(members)) => {
-                for (key, member) in members {
+                for (key, value) in members {
                     let Item::Leaf(leaf) = field.item else {
                         return Err(Unforeseen);
                     };
-                    if !leaves::settle(member, leaf)? {
+                    if !leaves::settle(value, leaf)? {
                         self.notes.beneath(key.clone(), Notes::doubt);
                     }
                 }

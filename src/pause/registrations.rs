@@ -10,10 +10,11 @@ use serde_json::{Value, json};
 use tracing::warn;
 
 use crate::backstop::BINDINGS;
+use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{Api, ApiError, Collection, items, text};
 use crate::cluster::owned;
 use crate::gate::Gate;
-use crate::webhook::{MUTATING, VALIDATING, Webhook, canary};
+use crate::webhook::{Webhook, canary};
 
 const MARK: &str = "kubegate.io/paused";
 /// All that a write can lose to a webhook that is kept for its warning.

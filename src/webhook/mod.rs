@@ -17,22 +17,17 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use url::Url;
 
-use crate::cluster::api::Collection;
+use crate::cluster::admission;
 use crate::support::is_dns_label;
 use crate::tls::Serving;
 use canary::Reach;
 
 /// Private GKE clusters leave this port open from the control plane.
 pub(crate) const DEFAULT_PORT: u16 = 10250;
-const REGISTRATION: &str = "admissionregistration.k8s.io";
-pub(crate) const VALIDATING: Collection<'static> =
-    Collection::new(REGISTRATION, "v1", "validatingwebhookconfigurations");
-pub(crate) const MUTATING: Collection<'static> =
-    Collection::new(REGISTRATION, "v1", "mutatingwebhookconfigurations");
 
 /// The server calls no webhook about its own admission configuration.
 pub(crate) fn is_called_for(group: &str) -> bool {
-    group != REGISTRATION
+    group != admission::GROUP
 }
 
 /// How the API server finds the webhook.

@@ -9,7 +9,8 @@ use serde_json::Value;
 use tracing::{debug, warn};
 
 use super::canary::Reach;
-use super::{MUTATING, State, VALIDATING, Webhook, configuration, interest};
+use super::{State, Webhook, configuration, interest};
+use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{ApiError, text};
 use crate::cluster::catalog::Followed;
 use crate::cluster::notes::Note;

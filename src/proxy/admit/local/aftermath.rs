@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::{Level, debug, enabled, warn};
 
 use super::Disproved;
-use crate::cluster::api::text;
 use crate::forecast::{Doubts, first_difference};
 use crate::gate::Gate;
 use crate::judge::Judged;
@@ -37,13 +37,7 @@ impl Aftermath {
         drain.tasks.spawn(async move {
             tokio::time::sleep(DELAY).await;
             let stored = body::of_reply(&self.reply).filter(|_| self.reply.code.is_success());
-            let created = || {
-                let field = |pointer| Some(text(stored.as_ref()?, pointer).to_owned());
-                Some(Created {
-                    name: field("/metadata/name")?,
-                    uid: field("/metadata/uid")?,
-                })
-            };
+            let created = || Created::deserialize(stored.as_ref()?.get("metadata")?).ok();
             self.gate.recorder.publish(&self.decision(), created);
             if let Some(stored) = stored {
                 self.audit(stored);

@@ -121,16 +121,17 @@ impl Write<'_> {
             Ok(model) => Local { write: self, model }.decide().await,
             Err(reason) => Err(reason.into()),
         };
-        let reason = match outcome {
-            Ok(reply) => return Some(Ok(reply)).inspect(|_| metrics.decided_locally()),
-            Err(Detour::Refused(refusal)) => {
-                return Some(Err(refusal)).inspect(|_| metrics.decided_locally());
-            }
-            Err(Detour::Preview(reason)) => reason,
-            Err(Detour::Stale) => Reason::Refusal,
+        let decided = match outcome {
+            Ok(reply) => Ok(Ok(reply)),
+            Err(Detour::Refused(refusal)) => Ok(Err(refusal)),
+            Err(Detour::Preview(reason)) => Err(reason),
+            Err(Detour::Stale) => Err(Reason::Refusal),
         };
-        metrics.needed_preview(reason.as_str());
-        None
+        match &decided {
+            Ok(_) => metrics.decided_locally(),
+            Err(reason) => metrics.needed_preview(reason.as_str()),
+        }
+        decided.ok()
     }
 
     /// How the server treats this kind, if this request may be decided by that alone.
