@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -26,6 +26,8 @@ use crate::support::locked;
 /// Shorter than the server's 90 s, so that we never reuse a connection as it is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
 const MAX_IDLE: usize = 64;
+/// A load balancer may accept a connection and never answer the handshake.
+const OPENING_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A request may have reached the server, and so must not be sent again.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +38,7 @@ pub(super) struct Pool {
     connector: HttpsConnector<HttpConnector>,
     server: Uri,
     host: HeaderValue,
+    opening_timeout: Duration,
     by_shard: [Arc<Idle>; MAX_SHARDS],
     outside_shards: Arc<Idle>,
 }
@@ -49,6 +52,7 @@ impl Pool {
             connector,
             host: host(&server).try_into()?,
             server,
+            opening_timeout: OPENING_TIMEOUT,
             by_shard: Default::default(),
             outside_shards: Arc::default(),
         })
@@ -73,7 +77,7 @@ impl Pool {
             };
             let mut failure = match connection.try_send_request(request).await {
                 Ok(response) => {
-                    let owed = idle.map(|idle| (Arc::clone(idle), connection));
+                    let owed = idle.map(|idle| (Arc::downgrade(idle), connection));
                     return Ok(response.map(|body| Lent { body, owed }));
                 }
                 Err(failure) => failure,
@@ -88,7 +92,10 @@ impl Pool {
     }
 
     async fn connect(&self) -> Result<SendRequest<Body>, BoxError> {
-        let stream = self.connector.clone().oneshot(self.server.clone()).await?;
+        let opening = self.connector.clone().oneshot(self.server.clone());
+        let opened = tokio::time::timeout(self.opening_timeout, opening).await;
+        let stream =
+            opened.map_err(|_| format!("no connection within {:?}", self.opening_timeout))??;
         let (connection, driver) = http1::handshake(stream).await?;
         // Its failure also reaches the request or the body that it was serving.
         tokio::spawn(driver.with_upgrades());
@@ -105,7 +112,7 @@ fn host(server: &Uri) -> String {
     }
 }
 
-/// Connections in the order in which they fell idle.
+/// Connections in the order in which they fell idle. While nobody asks, the server closes them.
 #[derive(Default)]
 struct Idle(Mutex<VecDeque<(Instant, SendRequest<Body>)>>);
 
@@ -136,13 +143,14 @@ impl Idle {
 /// A response's body. Once it has been read to its end, dropping it frees the connection.
 pub(super) struct Lent {
     body: Incoming,
-    owed: Option<(Arc<Idle>, SendRequest<Body>)>,
+    owed: Option<(Weak<Idle>, SendRequest<Body>)>,
 }
 
 impl Drop for Lent {
     fn drop(&mut self) {
         if let Some((idle, connection)) = self.owed.take()
             && (connection.is_ready() || http_body::Body::is_end_stream(&self.body))
+            && let Some(idle) = idle.upgrade()
         {
             idle.put(connection);
         }

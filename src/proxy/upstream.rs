@@ -125,7 +125,9 @@ impl Pools {
     /// Leaves out the scheme and host that a caller may have named.
     fn target(&self, uri: &Uri) -> Result<Uri, Refusal> {
         match uri.path_and_query() {
-            Some(target) if self.prefix.is_empty() => Ok(target.clone().into()),
+            Some(target) if self.prefix.is_empty() && uri.path() != "/" => {
+                Ok(target.clone().into())
+            }
             target => {
                 let target = target.map_or("/", PathAndQuery::as_str);
                 Uri::try_from(format!("{}{target}", self.prefix)).map_err(unforwardable)

@@ -18,7 +18,7 @@ struct Peer {
 impl Peer {
     async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (pool, heard) = (pool_for(&listener), Arc::new(AtomicUsize::new(0)));
+        let (pool, heard) = (pool_for("http", &listener), Arc::new(AtomicUsize::new(0)));
         let counted = Arc::clone(&heard);
         tokio::spawn(async move {
             for number in 0.. {
@@ -40,7 +40,7 @@ impl Peer {
     }
 }
 
-fn pool_for(listener: &TcpListener) -> Pool {
+fn pool_for(scheme: &str, listener: &TcpListener) -> Pool {
     let tls = ClientConfig::builder_with_provider(crate::tls::provider())
         .with_safe_default_protocol_versions()
         .unwrap()
@@ -50,7 +50,7 @@ fn pool_for(listener: &TcpListener) -> Pool {
         .with_tls_config(tls)
         .https_or_http()
         .enable_http1();
-    let server = format!("http://{}", listener.local_addr().unwrap());
+    let server = format!("{scheme}://{}", listener.local_addr().unwrap());
     Pool::new(connector.build(), server.parse().unwrap()).unwrap()
 }
 
@@ -144,6 +144,17 @@ async fn idle_connections_are_bounded_in_number_and_age() {
     assert_eq!(locked(&idle.0).len(), MAX_IDLE);
     assert!(idle.take(Instant::now()).is_some());
     assert!(idle.take(Instant::now() + IDLE_TIMEOUT).is_none());
+}
+
+#[tokio::test]
+async fn a_handshake_that_is_never_answered_fails_with_nothing_sent() {
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let pool = Pool {
+        opening_timeout: Duration::from_millis(20),
+        ..pool_for("https", &silent)
+    };
+    let sent = pool.send(Request::new(full(""))).await;
+    assert_eq!(sent.err().unwrap().to_string(), "no connection within 20ms");
 }
 
 #[test]
