@@ -125,54 +125,48 @@ fn an_apply_is_refused_if_it_cannot_express_the_mutation() {
 }
 
 #[test]
-fn a_mutated_strategic_patch_keeps_what_the_server_would() {
+fn a_mutated_strategic_patch_stores_what_the_server_would() {
     let lab = Lab::new();
     let proxy = lab.enforce(&mutating(
         "Deployment",
         "patchStrategicMerge: {metadata: {labels: {seen: 'yes'}}}",
     ));
-    let ports = json!([
-        {"containerPort": 53, "protocol": "TCP"},
-        {"containerPort": 80},
-        {"containerPort": 53, "protocol": "UDP"},
-    ]);
-    let first = &deployment("")["spec"]["template"]["spec"]["containers"][0]["name"];
-    let containers = [
-        json!({"name": "new", "image": "dns:1", "ports": ports}),
-        json!({"name": first, "ports": ports}),
-        json!({"name": first, "ports": ports, "$setElementOrder/ports": ports}),
+    let port = |number: u16, protocol: &str| json!({"containerPort": number, "protocol": protocol});
+    let ports = json!([port(53, "TCP"), port(80, "TCP"), port(53, "UDP")]);
+    let side_by_side = json!([ports[0], ports[2], ports[1]]);
+    let in_template = |spec: Value| json!({"spec": {"template": {"spec": spec}}});
+    let containers = json!([{"name": "app", "image": "app:1"}, {"name": "dns", "image": "dns:1", "ports": ports}]);
+    let changes = [
+        json!({"containers": [{"name": "new", "image": "dns:1", "ports": ports}]}),
+        json!({"containers": [{"name": "app", "ports": ports}]}),
+        json!({"containers": [{"name": "app", "ports": side_by_side, "$setElementOrder/ports": side_by_side}]}),
+        json!({"containers": [{"name": "dns", "ports": [port(90, "TCP")]}]}),
+        json!({"imagePullSecrets": [{}]}),
+        json!({"nodeSelector": {"$patch": "replace", "disk": "ssd"}}),
+        json!({"affinity": {"$patch": "delete"}, "nodeSelector": {"disk": "ssd", "zone": null}}),
     ];
-    for (number, container) in containers.iter().enumerate() {
-        let patch = json!({"spec": {"template": {"spec": {"containers": [container]}}}});
+    for (number, change) in changes.into_iter().enumerate() {
+        let patch = in_template(change);
         let patched = |client: &Client, name: &str| {
-            let stored = lab
-                .direct
-                .create(&deployment(&format!("{name}-{number}")))
-                .ok();
-            client.send(
-                "PATCH",
-                &path(&stored),
-                "application/strategic-merge-patch+json",
-                patch.to_string(),
-            )
+            let object = with(
+                deployment(&format!("{name}-{number}")),
+                in_template(json!({"containers": containers})),
+            );
+            let at = path(&lab.direct.create(&object).ok());
+            client
+                .send(
+                    "PATCH",
+                    &at,
+                    "application/strategic-merge-patch+json",
+                    patch.to_string(),
+                )
+                .ok()
         };
         let direct = patched(&lab.direct, "direct");
         let through = patched(&proxy.client(&lab.plane.tom), "through");
-        assert_eq!(through.code, direct.code, "{patch}: {through}");
-        if direct.succeeded() {
-            let pod = "/spec/template/spec";
-            assert_eq!(
-                through.body.pointer(pod),
-                direct.body.pointer(pod),
-                "{patch}"
-            );
-            assert_eq!(through.body["metadata"]["labels"]["seen"], "yes");
-        } else {
-            assert!(
-                container.get("$setElementOrder/ports").is_some(),
-                "{direct}"
-            );
-        }
+        let pod = "/spec/template/spec";
+        assert_eq!(through.pointer(pod), direct.pointer(pod), "{patch}");
+        assert_eq!(through["metadata"]["labels"]["seen"], "yes");
     }
 }
 

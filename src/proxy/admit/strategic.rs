@@ -1,6 +1,7 @@
 //! Applies a caller's strategic merge patch as kube-apiserver does, list order included.
 
 use std::collections::{HashMap, HashSet};
+use std::mem::discriminant;
 
 use serde_json::{Map, Value};
 
@@ -97,11 +98,31 @@ fn merge_map(
             && key != RETAIN_KEYS
             && !patch.contains_key(&format!("{SET_ORDER}{key}"))
         {
-            let original = fields.remove(key).unwrap_or_default();
-            fields.insert(key.clone(), apply(original, value, shape.field(key))?);
+            let merged = match fields.remove(key) {
+                Some(original) if discriminant(&original) == discriminant(value) => {
+                    Some(apply(original, value, shape.field(key))?)
+                }
+                _ => inserted(value),
+            };
+            fields.extend(merged.map(|merged| (key.clone(), merged)));
         }
     }
     Ok(fields)
+}
+
+/// A value that meets nothing to merge with loses its nulls, and each map that has a directive.
+/// List items that share a key stay apart, as a TCP and a UDP port must.
+fn inserted(value: &Value) -> Option<Value> {
+    match value {
+        Value::Object(fields) if fields.contains_key(DIRECTIVE) => None,
+        Value::Object(fields) => {
+            let set = fields.iter().filter(|(_, value)| !value.is_null());
+            let kept = set.filter_map(|(key, value)| Some((key.clone(), inserted(value)?)));
+            Some(Value::Object(kept.collect()))
+        }
+        Value::Array(items) => Some(items.iter().filter_map(inserted).collect()),
+        scalar => Some(scalar.clone()),
+    }
 }
 
 /// Where each identity first stands.
@@ -122,7 +143,7 @@ fn merge_list(
     order: Option<&[Value]>,
     shape: Shape<'_>,
 ) -> Result<Vec<Value>, String> {
-    // A new list goes in as it stands, even if two items share a key, as a TCP and a UDP port may.
+    // A new list is only put in order.
     let (mut items, is_new) = match original {
         Value::Array(items) => (items, false),
         _ => (Vec::new(), true),
@@ -152,22 +173,20 @@ fn merge_list(
         let place = *places.entry(identify(change)).or_insert(items.len());
         match items.get_mut(place).filter(|_| !is_new) {
             Some(item) => *item = apply(item.take(), change, shape.item())?,
-            None => items.push(apply(Value::Null, change, shape.item())?),
+            None => items.push(Value::clone(change)),
         }
-    }
-    if is_new && order.is_none() {
-        return Ok(items);
     }
     let patch_order = order.map_or_else(
         || positions(changes, identify),
         |order| positions(order, identify),
     );
-    let (mut named, unnamed): (Vec<Value>, Vec<Value>) = items
+    let (mut named, mut unnamed): (Vec<Value>, Vec<Value>) = items
         .into_iter()
         .partition(|item| patch_order.contains_key(&identify(item)));
     named.sort_by_cached_key(|item| patch_order.get(&identify(item)).copied());
     // An item that the patch does not name goes ahead of a named one only if it stood ahead of it.
     let stood_at = |item: &Value| stored_order.get(&identify(item)).copied();
+    unnamed.sort_by_cached_key(stood_at);
     let mut unnamed = unnamed.into_iter().peekable();
     let mut merged = Vec::new();
     for item in named {

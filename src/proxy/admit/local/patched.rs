@@ -109,8 +109,8 @@ fn identities<'a>(items: &'a [Value], shape: Shape<'_>) -> Option<Vec<&'a Value>
         .then_some(keys)
 }
 
-/// The server inserts a new value as it stands, where we merge it into nothing. That is the same
-/// if it holds no directive, no null and no two list items with one key.
+/// A new value with no directive, no null and no two list items with one key. What becomes of
+/// those depends on where the server meets them.
 fn is_literal(value: &Value, shape: Shape<'_>) -> bool {
     match value {
         Value::Null => false,
