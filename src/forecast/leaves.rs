@@ -26,7 +26,8 @@ pub(super) fn settle(value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> 
         Leaf::Quantity => {
             let canonical = match &*value {
                 Value::String(text) => quantity(text),
-                Value::Number(number) => quantity(&number.to_string()),
+                // The server reads a number's own digits, of which a float has lost some.
+                Value::Number(number) => number.as_i64().and_then(|n| quantity(&n.to_string())),
                 _ => return Err(Unforeseen),
             };
             return Ok(canonical.map(|text| *value = text.into()).is_some());
@@ -53,9 +54,11 @@ fn quantity(text: &str) -> Option<String> {
         && !number.ends_with('.')
         && whole.len() <= if suffix.is_empty() { 15 } else { 6 }
         && fraction.len() <= if suffix == "m" { 0 } else { 2 };
+    let written = |text: &str| Quantity::parse(text).map(|quantity| quantity.to_string());
+    // Storage writes it a second time, which turns `62.5Ki` from `64000` into `64k`.
     is_plain
-        .then(|| Quantity::parse(text))?
-        .map(|quantity| quantity.to_string())
+        .then(|| written(text))?
+        .filter(|once| written(once).as_ref() == Some(once))
 }
 
 /// `None` where it depends on whether the server can parse an odd reference.

@@ -91,6 +91,22 @@ fn only_a_read_of_a_doubted_place_counts() {
 }
 
 #[test]
+fn a_quantity_is_sure_only_where_its_spelling_is() {
+    for (sent, expected) in [
+        ("2000", Some("2k")),
+        (r#""0.5""#, Some("500m")),
+        (r#""1.5Ki""#, Some("1536")),
+        ("1.0000000000000000001", None),
+        ("129e6", None),
+        (r#""62.5Ki""#, None),
+    ] {
+        let mut value: Value = serde_json::from_str(sent).unwrap();
+        let is_sure = leaves::settle(&mut value, built_in::Leaf::Quantity).unwrap();
+        assert_eq!(value.as_str().filter(|_| is_sure), expected, "{sent}");
+    }
+}
+
+#[test]
 fn a_newer_server_may_default_what_we_do_not_know() {
     let doubted = |is_newer, path| {
         let model = Model::built_in("v1", "Pod", is_newer).unwrap();
