@@ -90,6 +90,15 @@ impl<V: Clone + Send + 'static> WatchedCache<V> {
         if let Some(value) = self.cached(key) {
             return Ok(value);
         }
+        self.renew(key, fetch).await
+    }
+
+    /// Replaces the entry, which stays in use meanwhile and after an error.
+    pub(super) async fn renew<E>(
+        &self,
+        key: &str,
+        fetch: impl Future<Output = Result<V, E>>,
+    ) -> Result<V, E> {
         self.start();
         let epoch = locked(&self.shared.state).epoch;
         let value = fetch.await?;

@@ -113,6 +113,10 @@ impl From<ApiError> for Miss {
     }
 }
 
+fn key(served: Collection<'_>) -> String {
+    format!("{}/{}/{}", served.group, served.version, served.resource)
+}
+
 impl Discovery {
     pub(crate) fn new(api: Api) -> Self {
         let sources = &[DEFINITIONS, API_SERVICES];
@@ -138,9 +142,8 @@ impl Discovery {
         &self,
         wanted: Collection<'_>,
     ) -> Result<Option<Arc<Resource>>, ApiError> {
-        let key = format!("{}/{}/{}", wanted.group, wanted.version, wanted.resource);
         let fetch = async { Box::pin(self.fetch(wanted)).await.map(Arc::new) };
-        match self.resources.get(&key, fetch).await {
+        match self.resources.get(&key(wanted), fetch).await {
             Ok(resource) => Ok(Some(resource)),
             Err(Miss::NotServed) => Ok(None),
             Err(Miss::Failed(error)) => Err(error),
@@ -163,7 +166,10 @@ impl Discovery {
                 definition.and_then(|definition| modelled(&definition, served.version)),
             )
         };
-        resource.model.get_or_try_init(read).await.ok()?.as_ref()
+        let model = resource.model.get_or_try_init(read).await.ok()?.as_ref();
+        // The definition may have changed while the request's body was on its way.
+        let current = self.resources.cached(&key(served))?;
+        model.filter(|_| std::ptr::eq(&*current, resource))
     }
 
     /// The version in which a custom resource loses no field. `None` without a usable definition.

@@ -66,6 +66,13 @@ impl Cluster {
         self
     }
 
+    /// Reads again, now and then, what no watch reports.
+    pub(crate) async fn recheck(&self) {
+        if let Some(mutators) = &self.mutators {
+            mutators.recheck(&self.discovery).await;
+        }
+    }
+
     /// Drops what a write has outdated, so the writer's next request does not race the watch.
     /// No `name` stands for the whole collection.
     pub(crate) fn forget(&self, written: Collection<'_>, name: Option<&str>) {

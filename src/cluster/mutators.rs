@@ -1,8 +1,10 @@
 //! Who else may change an object on its way through admission.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
+use tracing::debug;
 
 use super::admission::{GROUP, MUTATING};
 use super::api::{Api, ApiError, Collection, items, text};
@@ -22,10 +24,11 @@ static NATIVE_POLICIES: [Collection<'static>; 3] = [
 ];
 /// OpenShift's server has admission plugins of its own, which no API lists.
 const VENDOR_GROUP: &str = "security.openshift.io";
+const RECHECK: Duration = Duration::from_secs(60);
 
 pub(crate) struct Mutators {
     api: Api,
-    /// An upgrade breaks this watch too, so what depends on the release is kept with the webhooks.
+    /// An upgrade mostly breaks this watch, so what depends on the release is kept with the webhooks.
     server: WatchedCache<Arc<Server>>,
     native: [WatchedCache<Arc<[Mutator]>>; 3],
 }
@@ -82,6 +85,18 @@ impl Mutators {
     /// Starts to watch ahead of the first write.
     pub(crate) fn follow(&self) {
         self.server.start();
+    }
+
+    /// Notices an upgrade that reaches the server's replicas one by one. Never returns.
+    pub(super) async fn recheck(&self, discovery: &Discovery) {
+        loop {
+            tokio::time::sleep(RECHECK).await;
+            if self.server.cached("").is_some()
+                && let Err(error) = self.server.renew("", self.read_server(discovery)).await
+            {
+                debug!(%error, "cannot check the server's release again");
+            }
+        }
     }
 
     /// `skipped` names a webhook configuration that the server will not call for this write.

@@ -3,6 +3,7 @@
 mod both_ways;
 mod differential;
 mod generate;
+mod staleness;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};

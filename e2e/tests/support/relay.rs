@@ -1,6 +1,10 @@
 //! A TCP relay that can be cut, to stand for a network or a server that goes away.
 
+use std::sync::Arc;
+
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet};
 
 use super::client::RUNTIME;
@@ -9,6 +13,7 @@ pub(crate) struct Relay {
     pub(crate) port: u16,
     target: u16,
     task: Option<JoinHandle<()>>,
+    forgetting: Arc<Notify>,
 }
 
 impl Relay {
@@ -17,6 +22,7 @@ impl Relay {
             port: super::free_port(),
             target,
             task: None,
+            forgetting: Arc::default(),
         };
         relay.restore();
         relay
@@ -35,6 +41,11 @@ impl Relay {
         self.listen(false);
     }
 
+    /// As a NAT that loses its table: an open connection goes silent, until it sends and is reset.
+    pub(crate) fn forget(&self) {
+        self.forgetting.notify_waiters();
+    }
+
     pub(crate) fn restore(&mut self) {
         self.listen(true);
     }
@@ -44,16 +55,20 @@ impl Relay {
         let listener = RUNTIME
             .block_on(TcpListener::bind(("127.0.0.1", self.port)))
             .unwrap();
-        let target = ("127.0.0.1", self.target);
+        let (target, forgetting) = (("127.0.0.1", self.target), self.forgetting.clone());
         self.task = Some(RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((mut near, _)) = listener.accept().await {
+                let forgetting = forgetting.clone();
                 connections.spawn(async move {
                     if !passes {
                         std::future::pending::<()>().await;
                     }
                     let mut far = TcpStream::connect(target).await?;
-                    tokio::io::copy_bidirectional(&mut near, &mut far).await
+                    tokio::select! {
+                        copied = tokio::io::copy_bidirectional(&mut near, &mut far) => copied.map(drop),
+                        () = forgetting.notified() => near.read_u8().await.map(drop),
+                    }
                 });
             }
         }));

@@ -84,6 +84,8 @@ enum Opened<'a> {
 impl Admit {
     pub(super) fn new(gate: Arc<Gate>, upstream: Upstream) -> Self {
         let users = Users::new(gate.cluster.api.clone(), upstream.clone());
+        let checked = Arc::clone(&gate);
+        tokio::spawn(async move { checked.cluster.recheck().await });
         Self(Arc::new(Shared {
             gate,
             upstream,
