@@ -129,7 +129,7 @@ impl Pools {
                 Ok(target.clone().into())
             }
             target => {
-                let target = target.map_or("/", PathAndQuery::as_str);
+                let target = target.map_or_else(|| "/".to_owned(), PathAndQuery::to_string);
                 Uri::try_from(format!("{}{target}", self.prefix)).map_err(unforwardable)
             }
         }
@@ -298,5 +298,26 @@ impl Service<Admitted> for Upstream {
 
     fn call(&mut self, admitted: Admitted) -> Answer {
         Box::pin(self.clone().stream(admitted))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_keeps_the_servers_path_and_loses_the_callers_host() {
+        for (server, asked, expected) in [
+            ("", "/api/v1/pods?limit=1", "/api/v1/pods?limit=1"),
+            ("/", "https://other.example/api", "/api"),
+            ("", "https://other.example#top", "/"),
+            ("", "https://other.example?a=1", "/?a=1"),
+            ("/k8s/c-1/", "/api?timeout=1s", "/k8s/c-1/api?timeout=1s"),
+        ] {
+            let mut config = Config::new(format!("https://api.example{server}").parse().unwrap());
+            config.root_cert = Some(Vec::new());
+            let target = Pools::new(&config).unwrap().target(&asked.parse().unwrap());
+            assert_eq!(target.unwrap().to_string(), expected);
+        }
     }
 }

@@ -166,7 +166,7 @@ widget:
 
 parts:
   flag: {one: [true, false, false, null]}
-  quantity: {one: [1Gi, 1024Mi, 1.5Gi, 0.5Ki, 1.1Ki, 1000m, 1500m, 100m, "0.5", 0.25, 1, "2", "12000", 129M, 1.50G, 0Gi, "1.500", "1e3", 100u, "01", "1.", 1.Gi]}
+  quantity: {one: [1Gi, 1024Mi, 1.5Gi, 0.5Ki, 1.1Ki, 62.5Ki, 1000m, 1500m, 100m, "0.5", 0.25, 1, "2", "12000", 129M, 1.50G, 0Gi, "1.500", "1e3", 100u, "01", "1.", 1.Gi]}
   metadata:
     labels?: {"team?": {one: [web, db, ""]}, "tier?": front}
     annotations?: {"note?": {one: [a, "", "a\u0085b \u2028 c"]}, "example.com/owner?": me, "kubectl.kubernetes.io/last-applied-configuration??": "{}"}
