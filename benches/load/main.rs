@@ -76,10 +76,7 @@ impl Settings {
     }
 
     fn start_kubegate(&self, lab: &Lab) -> Proxy {
-        // A token, as in a Pod. The server would verify a certificate anew for each of its reads.
-        let mut serve = lab
-            .serve()
-            .kubeconfig(&lab.server.kubeconfig(&lab.plane.tom));
+        let mut serve = lab.serve();
         serve.command = Command::new(&self.binary);
         serve.command.env_clear();
         let flags = self.serve_flag.iter();

@@ -39,6 +39,12 @@ pub(crate) struct User {
     pub(crate) token: Option<String>,
 }
 
+/// The server verifies a client's certificate for each request, which takes a millisecond with
+/// rcgen's usual P-384.
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
 impl Authority {
     pub(crate) fn new() -> Self {
         let mut params = CertificateParams::default();
@@ -46,7 +52,7 @@ impl Authority {
             .distinguished_name
             .push(DnType::CommonName, "test-ca");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(CertifiedIssuer::self_signed(params, new_key()).unwrap())
     }
 
     pub(crate) fn pem(&self) -> String {
@@ -84,7 +90,7 @@ impl Authority {
         params.not_before = now - DAY;
         params.not_after = now + lifetime;
         params.extended_key_usages = vec![usage];
-        let key = KeyPair::generate().unwrap();
+        let key = new_key();
         Pair {
             certificate: params.signed_by(&key, &self.0).unwrap().pem(),
             key: key.serialize_pem(),
