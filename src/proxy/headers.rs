@@ -1,6 +1,5 @@
 //! Headers that a proxy must drop or add.
 
-use std::io::Write;
 use std::net::IpAddr;
 
 use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE, WARNING};
@@ -66,14 +65,10 @@ pub(super) fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderNam
 
 /// Lets the audit log show where a request came from.
 pub(super) fn note_client(headers: &mut HeaderMap, client: IpAddr) {
-    let mut chain = Vec::with_capacity(64);
-    for earlier in entries(headers, &FORWARDED_FOR) {
-        chain.extend_from_slice(earlier);
-        chain.extend_from_slice(b", ");
-    }
-    if write!(chain, "{}", client.to_canonical()).is_ok()
-        && let Ok(value) = HeaderValue::from_bytes(&chain)
-    {
+    let client = client.to_canonical().to_string();
+    let mut chain: Vec<&[u8]> = entries(headers, &FORWARDED_FOR).collect();
+    chain.push(client.as_bytes());
+    if let Ok(value) = HeaderValue::from_bytes(&chain.join(&b", "[..])) {
         headers.insert(&FORWARDED_FOR, value);
     }
 }

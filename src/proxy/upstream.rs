@@ -100,7 +100,7 @@ struct Pools {
     bare: Pool,
     ours: Credentialed,
     /// The same connections, as whoever our kubeconfig says to impersonate. Never for a caller.
-    own: Credentialed,
+    as_ourselves: Credentialed,
 }
 
 impl Pools {
@@ -117,7 +117,7 @@ impl Pools {
         Ok(Self {
             prefix: config.cluster_url.path().trim_end_matches('/').to_owned(),
             bare: pool(&bare)?,
-            own: Credentialed::new(config.extra_headers_layer()?.layer(ours.clone())),
+            as_ourselves: Credentialed::new(config.extra_headers_layer()?.layer(ours.clone())),
             ours: Credentialed::new(ours),
         })
     }
@@ -208,7 +208,7 @@ impl Upstream {
             .body(full(""))
             .map_err(unforwardable)?;
         *request.uri_mut() = pools.target(request.uri())?;
-        let sent: BoxFuture<_> = Box::pin(pools.own.clone().oneshot(request));
+        let sent: BoxFuture<_> = Box::pin(pools.as_ourselves.clone().oneshot(request));
         Reply::gather(sent.map_err(failure), api::DEADLINE).await
     }
 

@@ -20,16 +20,10 @@ pub(crate) fn to_string(value: &Value) -> String {
 pub(crate) fn as_json(value: &Value) -> String {
     let mut text = String::new();
     for character in value.to_string().chars() {
-        match character {
-            '\u{7f}'..='\u{9f}'
-            | '\u{2028}'
-            | '\u{2029}'
-            | '\u{feff}'
-            | '\u{fffe}'
-            | '\u{ffff}' => {
-                text += &format!("\\u{:04x}", u32::from(character));
-            }
-            _ => text.push(character),
+        if needs_escape(character) {
+            let _ = write!(text, "\\u{:04x}", u32::from(character));
+        } else {
+            text.push(character);
         }
     }
     text
