@@ -153,14 +153,7 @@ fn a_mutated_strategic_patch_stores_what_the_server_would() {
                 in_template(json!({"containers": containers})),
             );
             let at = path(&lab.direct.create(&object).ok());
-            client
-                .send(
-                    "PATCH",
-                    &at,
-                    "application/strategic-merge-patch+json",
-                    patch.to_string(),
-                )
-                .ok()
+            client.send("PATCH", &at, STRATEGIC, patch.to_string()).ok()
         };
         let direct = patched(&lab.direct, "direct");
         let through = patched(&proxy.client(&lab.plane.tom), "through");

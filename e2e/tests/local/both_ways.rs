@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::count;
+use super::{LOCAL, count};
 use crate::support::{Client, Lab, Proxy, Reply, Serve, eventually, namespace};
 
 pub(super) struct BothWays<'a> {
@@ -89,9 +89,9 @@ impl<'a> BothWays<'a> {
             )
         };
         let previewed = send(&self.clients[0], &format!("{}&dryRun=All", write.target));
-        let decided = count(&self.tuned, "kubegate_local_decisions_total");
+        let decided = count(&self.tuned, LOCAL);
         let tuned = send(&self.clients[1], &write.target);
-        let is_local = count(&self.tuned, "kubegate_local_decisions_total") > decided;
+        let is_local = count(&self.tuned, LOCAL) > decided;
         self.writes += 1;
         if !is_local {
             return;
@@ -172,7 +172,7 @@ impl<'a> BothWays<'a> {
         let accounts = accounts.cloned().collect::<Vec<_>>().join("\n\n");
         assert!(wrong.is_empty(), "{wrong:#?}\n{accounts}");
         assert_eq!(count(&self.tuned, "kubegate_forecast_misses_total"), 0);
-        assert_eq!(count(&self.previewing, "kubegate_local_decisions_total"), 0);
+        assert_eq!(count(&self.previewing, LOCAL), 0);
     }
 }
 

@@ -10,9 +10,10 @@ use serde_json::{Value, json};
 
 use super::both_ways::{BothWays, Write};
 use super::generate::{Generator, SAMPLES, renamed};
-use crate::support::{APPLY, JSON, Lab, MERGE, Plane, collection, eventually, named, with, yaml};
+use crate::support::{
+    APPLY, JSON, Lab, MERGE, Plane, STRATEGIC, collection, eventually, named, with, yaml,
+};
 
-const STRATEGIC: &str = "application/strategic-merge-patch+json";
 const OBJECTS_PER_POLICY: u32 = 2;
 const CHANGES_PER_OBJECT: u32 = 5;
 

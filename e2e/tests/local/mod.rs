@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+const LOCAL: &str = "kubegate_local_decisions_total";
+
 /// The sum of the series that begin with `prefix`.
 fn count(proxy: &Proxy, prefix: &str) -> u32 {
     let metrics = proxy.metrics();
@@ -26,15 +28,16 @@ fn previewed(proxy: &Proxy, reason: &str) -> u32 {
     )
 }
 
+fn dry_run(client: &Client, object: &Value) -> Reply {
+    client.post(&format!("{}?dryRun=All", collection(object)), object)
+}
+
 /// Waits until the proxy knows what else mutates, which it does soon after a start or a change.
 fn await_local(proxy: &Proxy, client: &Client) {
-    let before = count(proxy, "kubegate_local_decisions_total");
+    let before = count(proxy, LOCAL);
     eventually("writes are decided locally", || {
-        client.post(
-            &format!("{CONFIG_MAPS}?dryRun=All"),
-            &config_map("probe", "blue"),
-        );
-        count(proxy, "kubegate_local_decisions_total") > before
+        dry_run(client, &config_map("probe", "blue"));
+        count(proxy, LOCAL) > before
     });
 }
 
@@ -163,10 +166,7 @@ fn rbac_speaks_first(lab: &Lab<'_>, proxy: &Proxy) {
         }
     }
     // The form and the time of a refusal must not show what a guess at the stored object got.
-    let (decided, refused) = (
-        count(proxy, "kubegate_local_decisions_total"),
-        previewed(proxy, "rights"),
-    );
+    let (decided, refused) = (count(proxy, LOCAL), previewed(proxy, "rights"));
     for guess in ["green", "red"] {
         let test = json!([{"op": "test", "path": "/data/color", "value": guess}]).to_string();
         proxied
@@ -178,7 +178,7 @@ fn rbac_speaks_first(lab: &Lab<'_>, proxy: &Proxy) {
             )
             .failed(403);
     }
-    assert_eq!(count(proxy, "kubegate_local_decisions_total"), decided);
+    assert_eq!(count(proxy, LOCAL), decided);
     assert_eq!(previewed(proxy, "rights"), refused + 2);
     let admin = proxy.client(&lab.plane.admin);
     admin

@@ -4,10 +4,8 @@ use std::io::{BufRead, BufReader, Write};
 
 use serde_json::{Value, json};
 
-use super::{await_local, count, previewed};
+use super::{LOCAL, await_local, count, dry_run, previewed};
 use crate::support::*;
-
-const LOCAL: &str = "kubegate_local_decisions_total";
 
 /// Both slow faults run at once, each on a proxy of its own.
 #[test]
@@ -27,25 +25,24 @@ fn changes_that_no_watch_reports_in_time_bring_previews_back() {
     let cut_off = lab.serve().rules(&rules).kubeconfig(&kubeconfig).start();
     let unaware = lab.serve().rules(NO_PINK).start();
     let clients = [&cut_off, &unaware].map(|proxy| proxy.client(&plane.tom));
-    let dry = |client: &Client, object: &Value| {
-        client.post(&format!("{}?dryRun=All", collection(object)), object)
-    };
     let secret = named("v1", "Secret", "s");
-    dry(&clients[0], &secret).ok();
+    dry_run(&clients[0], &secret).ok();
     await_local(&cut_off, &clients[0]);
     await_local(&unaware, &clients[1]);
-    dry(&clients[0], &secret).ok();
+    dry_run(&clients[0], &secret).ok();
 
     relay.forget();
     lab.direct.put(&config_map("flags", "red")).ok();
     // Like an upgrade of one replica, this changes discovery and touches no webhook.
     lab.direct.create(&vendor_definition()).ok();
     eventually("the silent watch is given up", || {
-        dry(&clients[0], &secret).to_string().contains("closed: ")
-            && dry(&clients[0], &config_map("c", "blue")).succeeded()
+        dry_run(&clients[0], &secret)
+            .to_string()
+            .contains("closed: ")
+            && dry_run(&clients[0], &config_map("c", "blue")).succeeded()
     });
     eventually("the vendor's server is noticed", || {
-        dry(&clients[1], &config_map("c", "blue")).ok();
+        dry_run(&clients[1], &config_map("c", "blue")).ok();
         previewed(&unaware, "mutator") > 0
     });
 }
@@ -77,9 +74,7 @@ fn a_slow_body_meets_the_current_definition(lab: &Lab<'_>) {
     lab.make_administrator(admin);
     let decides_locally = |is_allowed: bool| {
         let before = count(&proxy, LOCAL);
-        let reply = proxy
-            .client(admin)
-            .post(&format!("{}?dryRun=All", collection(&widget)), &widget);
+        let reply = dry_run(&proxy.client(admin), &widget);
         reply.succeeded() == is_allowed && count(&proxy, LOCAL) > before
     };
     eventually("widgets are decided locally", || decides_locally(true));

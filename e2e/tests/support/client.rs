@@ -19,6 +19,7 @@ use super::{PATIENCE, User, assert_mentions, objects};
 
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const MERGE: &str = "application/merge-patch+json";
+pub(crate) const STRATEGIC: &str = "application/strategic-merge-patch+json";
 pub(crate) const APPLY: &str = "application/apply-patch+yaml";
 
 type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{APPLY, CONFIG_MAPS, Client, JSON, MERGE, Reply, config_map};
+use super::{APPLY, CONFIG_MAPS, Client, JSON, MERGE, Reply, STRATEGIC, config_map};
 
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const YAML: &str = "application/yaml";
@@ -66,12 +66,7 @@ impl Form {
                 client.send("PATCH", &item, "application/json-patch+json", operations)
             }
             Self::MergePatch => client.send("PATCH", &item, MERGE, partial),
-            Self::StrategicPatch => client.send(
-                "PATCH",
-                &item,
-                "application/strategic-merge-patch+json",
-                partial,
-            ),
+            Self::StrategicPatch => client.send("PATCH", &item, STRATEGIC, partial),
             Self::Apply => client.send(
                 "PATCH",
                 &format!("{item}?fieldManager=test&force=true"),

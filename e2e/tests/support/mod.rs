@@ -17,7 +17,7 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-pub(crate) use client::{APPLY, Client, JSON, MERGE, Reply};
+pub(crate) use client::{APPLY, Client, JSON, MERGE, Reply, STRATEGIC};
 pub(crate) use endpoint::{Output, Upgrade};
 pub(crate) use forms::Form;
 pub(crate) use lab::Lab;
