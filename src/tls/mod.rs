@@ -64,12 +64,8 @@ fn expiries<'a>(certificates: &'a [CertificateDer<'_>]) -> impl Iterator<Item = 
 }
 
 /// The one crypto provider, which kube is built with too.
-#[expect(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but builds quickly and anywhere"
-)]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
 fn algorithms() -> WebPkiSupportedAlgorithms {

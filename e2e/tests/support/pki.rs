@@ -14,12 +14,8 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 pub(crate) const DAY: Duration = Duration::from_secs(24 * 3600);
 
-#[expect(
-    deprecated,
-    reason = "loopback tests need no post-quantum key exchange"
-)]
 fn provider() -> Arc<CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
+    rustls::crypto::aws_lc_rs::default_provider().into()
 }
 
 pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
