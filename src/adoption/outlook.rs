@@ -25,7 +25,8 @@ pub(crate) fn obstacle(policy: &Policy, rule: &Rule, allowed: &[AllowedUrl]) -> 
         Body::Unrunnable { reason, .. } => reason.clone(),
         _ => api_calls(rule)
             .filter(|call| call.default.is_none())
-            .find_map(|call| barred_service(call, allowed))?,
+            .find_map(|call| barred_service(call, allowed))
+            .or_else(|| rule.barred_call.clone())?,
     };
     let denies = policy.admission()
         && policy.can_intervene(rule)

@@ -5,7 +5,7 @@ use crate::cluster::api::Api;
 use crate::cluster::policies::PolicySelector;
 use crate::cluster::service_calls::AllowedUrl;
 use crate::engine::{Exclusions, ResourceFilter};
-use crate::policy::{Controller, Options};
+use crate::policy::{ApiResource, Controller, Options};
 
 #[derive(clap::Args)]
 pub(super) struct JudgingArgs {
@@ -27,6 +27,9 @@ pub(super) struct JudgingArgs {
     /// A URL that apiCall.service may call, with everything beneath it
     #[arg(long, value_name = "URL")]
     pub(super) allow_service_url: Vec<AllowedUrl>,
+    /// What a policy may POST or connect to beyond reviews, as in jobs.batch or services/proxy; only an enforcing `serve` sends it
+    #[arg(long, value_name = "RESOURCE[.GROUP][/SUBRESOURCE]")]
+    allow_api_call: Vec<ApiResource>,
     /// A further controller that Pod rules apply to, as in argoproj.io/Rollout=spec.template
     #[arg(long, value_name = "GROUP/KIND=PATH")]
     pod_controller: Vec<Controller>,
@@ -51,6 +54,7 @@ impl JudgingArgs {
     pub(super) fn options(&self) -> Options {
         Options {
             controllers: self.pod_controller.clone(),
+            allowed_calls: self.allow_api_call.clone(),
             ..Options::default()
         }
     }
@@ -76,6 +80,10 @@ impl JudgingArgs {
 
     pub(super) fn cluster(&self, api: Api) -> Cluster {
         let mut cluster = Cluster::new(api, self.allow_service_url.clone());
+        cluster
+            .lookups
+            .allowed_calls
+            .clone_from(&self.allow_api_call);
         cluster.mutators.take_if(|_| self.always_preview);
         cluster
     }

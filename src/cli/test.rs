@@ -107,6 +107,7 @@ impl Test {
         let options = Options {
             controllers: self.controllers.clone(),
             has_global_context: true,
+            ..Options::default()
         };
         let tests = documents::read(&[file.to_owned()])?;
         if tests.is_empty() {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::Cluster;
 use super::api::{Api, ApiError, items, text};
-use crate::policy::{Operation, Target};
+use crate::policy::{Operation, Target, connects};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 
@@ -125,14 +125,6 @@ impl Served {
             operation,
         }
     }
-}
-
-/// Whether admission sees every request to this subresource as a CONNECT.
-pub(crate) fn connects(group: &str, resource: &str, subresource: &str) -> bool {
-    matches!(
-        (group, resource, subresource),
-        (_, _, "proxy") | ("", "pods", "exec" | "attach" | "portforward")
-    )
 }
 
 /// Within a group, the preferred version comes first.

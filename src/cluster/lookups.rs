@@ -14,13 +14,9 @@ use super::roles::{BINDINGS, Bindings};
 use super::service_calls::{AllowedUrl, Services};
 use crate::engine::{Explainer, LookupError, Lookups, Roles, ServiceCall, UserInfo};
 use crate::pause;
+use crate::policy::{ApiResource, check_call};
 
 const NAMESPACES: Collection<'static> = Collection::new("", "v1", "namespaces");
-/// Nothing that is posted here is stored.
-const REVIEWS: [&str; 2] = [
-    "/apis/authorization.k8s.io/",
-    "/apis/authentication.k8s.io/",
-];
 /// What a policy may write in a path, as in a label selector, but a URL may not hold.
 const NOT_IN_URL: &AsciiSet = &CONTROLS
     .add(b' ')
@@ -36,7 +32,10 @@ pub(crate) struct ClusterLookups {
     config_maps: WatchedCache<Arc<Value>>,
     bindings: WatchedCache<Arc<Bindings>>,
     services: Services,
-    pub(super) posts_only_reviews: bool,
+    /// From `--allow-api-call`.
+    pub(crate) allowed_calls: Vec<ApiResource>,
+    /// Outranks `allowed_calls`.
+    pub(super) only_reads: bool,
     pub(crate) probe: Option<Arc<Probe>>,
 }
 
@@ -47,7 +46,8 @@ impl ClusterLookups {
             config_maps: WatchedCache::new(api.clone(), &[CONFIG_MAPS], Stale::ItsEntry, 128),
             bindings: WatchedCache::new(api.clone(), BINDINGS, Stale::Everything, 4),
             services: Services::new(allowed_services),
-            posts_only_reviews: false,
+            allowed_calls: Vec::new(),
+            only_reads: false,
             probe: None,
             api,
         }
@@ -96,15 +96,15 @@ impl Lookups for ClusterLookups {
 
     fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
         let path = api_path(path)?;
-        if body.is_some()
-            && self.posts_only_reviews
-            && !REVIEWS.iter().any(|group| path.starts_with(group))
-        {
+        check_call(&path, body.is_some(), &self.allowed_calls)
+            .map_err(|barred| LookupError::Failed(barred.to_string()))?;
+        if self.only_reads && check_call(&path, body.is_some(), &[]).is_err() {
             return Err(LookupError::Failed(format!(
-                "with your own credentials or --observe, a policy may POST only a review, and not to {path}"
+                "with your own credentials or --observe, a policy may POST only a review and \
+                 connect to nothing, whatever --allow-api-call says; it called {path}"
             )));
         }
-        // Our own rights allow it. A path has many spellings, and the name has one.
+        // Even where ConfigMaps are allowed. A path has many spellings, and the name has one.
         if body.is_some_and(|body| text(body, "/metadata/name") == pause::NAME) {
             return Err(LookupError::Failed(format!(
                 "a policy may not create {}, which pauses enforcement",

@@ -56,13 +56,13 @@ impl Cluster {
         // A probe is to hear what the rules make of the server's own preview.
         self.mutators.take_if(|_| probe.is_some());
         self.lookups.probe = probe;
-        self.lookups.posts_only_reviews = true;
+        self.lookups.only_reads = true;
         self
     }
 
     /// An observer changes nothing, so its policies may not either.
     pub(crate) fn observing(mut self, observes: bool) -> Self {
-        self.lookups.posts_only_reviews |= observes;
+        self.lookups.only_reads |= observes;
         self
     }
 

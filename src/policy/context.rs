@@ -186,7 +186,14 @@ impl Reader {
         let query = self.query(node, Input::Value);
         let default = self.tree(node, "default");
         let endpoint = match (node.filled("urlPath"), node.filled("service")) {
-            (Some(path), None) => Endpoint::ApiServer(self.as_template(&path)?),
+            (Some(path), None) => {
+                let text = self.as_template(&path)?;
+                let barred = self.check_url_path(&path.path, &text.template, is_post == Some(true));
+                if default.is_none() && self.rule.barred_call.is_none() {
+                    self.rule.barred_call = barred;
+                }
+                Endpoint::ApiServer(text)
+            }
             (None, Some(service)) => self.as_service(&service)?,
             _ => {
                 self.broken(

@@ -3,6 +3,7 @@
 //! The compiled form is plain data. `engine` evaluates it, and other code may inspect it.
 
 mod action;
+mod api_calls;
 mod autogen;
 mod cel;
 mod checks;
@@ -38,6 +39,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub(crate) use self::action::{Action, FailurePolicy, Override};
+pub(crate) use self::api_calls::{ApiResource, check_call};
 pub(crate) use self::autogen::{Controller, pod_path};
 pub(crate) use self::cel::{
     Assertion, CelCheck, CelMutation, Exemption, Params, PatchType, Program,
@@ -60,7 +62,7 @@ pub(crate) use self::rule::{Body, Phase, Rule};
 pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
 pub(crate) use self::selector::{Selector, has_pairs};
 pub(crate) use self::set::{PolicySet, Selected, Selection};
-pub(crate) use self::target::{KindSelector, Operation, Target};
+pub(crate) use self::target::{KindSelector, Operation, Target, connects};
 pub(crate) use self::validation::{Check, CheckLoop, Validation};
 pub(crate) use self::variables::{BUILT_IN, Message, Query, Sources, Text, Tree, element_depth};
 
@@ -71,6 +73,8 @@ pub(crate) struct Options {
     pub(crate) controllers: Vec<Controller>,
     /// Whether lookups can answer for a GlobalContextEntry, as those of a test can.
     pub(crate) has_global_context: bool,
+    /// What a policy may POST or connect to, beyond reviews.
+    pub(crate) allowed_calls: Vec<ApiResource>,
 }
 
 /// A compiled document.
@@ -115,6 +119,7 @@ fn compile_from(document: &Value, options: &Options, source: Source) -> Compiled
     let kind = known.unwrap_or(PolicyKind::ClusterPolicy);
     let mut reader = Reader::new(Key::of(kind, document), source);
     reader.has_global_context = options.has_global_context;
+    reader.allowed_calls.clone_from(&options.allowed_calls);
     if known.is_none() {
         reader.broken(
             "kind",

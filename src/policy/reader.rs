@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::api_calls::ApiResource;
 use super::diagnostic::{Diagnostic, suggestion};
 use super::key::Key;
 use crate::expr::glob::Glob;
@@ -99,6 +100,7 @@ pub(super) struct RuleNotes {
     /// Whether variables that are not declared here may exist all the same.
     pub(super) takes_any_variable: bool,
     pub(super) reads_roles: bool,
+    pub(super) barred_call: Option<String>,
     /// Why the rule cannot run. Empty if it can.
     pub(super) faults: Vec<String>,
 }
@@ -111,6 +113,7 @@ pub(super) struct Reader {
     pub(super) background: bool,
     asks_for_background: bool,
     pub(super) has_global_context: bool,
+    pub(super) allowed_calls: Vec<ApiResource>,
     pub(super) cel_regexes: re2::Allowance,
     pub(super) rule: RuleNotes,
     /// How much text references have added to the document.
@@ -127,6 +130,7 @@ impl Reader {
             background: false,
             asks_for_background: false,
             has_global_context: false,
+            allowed_calls: Vec::new(),
             cel_regexes: re2::Allowance::default(),
             rule: RuleNotes::default(),
             referenced_bytes: 0,

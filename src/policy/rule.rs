@@ -55,6 +55,8 @@ pub(crate) struct Rule {
     pub(crate) pod_template: Vec<String>,
     /// Whether a variable may read `request.roles` or `request.clusterRoles`.
     pub(crate) reads_roles: bool,
+    /// Why a request to the API server that has no `default` is sure to fail.
+    pub(crate) barred_call: Option<String>,
     /// Made once, so that a pass allocates nothing.
     pub(crate) pass_message: Arc<str>,
 }
@@ -100,6 +102,7 @@ impl Rule {
             report_properties: Vec::new(),
             pod_template: Vec::new(),
             reads_roles: false,
+            barred_call: None,
             pass_message: "success".into(),
         }
     }
@@ -169,6 +172,7 @@ impl Reader {
             report_properties,
             pod_template: notes.pod_template,
             reads_roles: notes.reads_roles,
+            barred_call: notes.barred_call,
         }
     }
 

@@ -176,6 +176,14 @@ fn is_version(segment: &str) -> bool {
     }
 }
 
+/// Whether admission sees every request to this subresource as a CONNECT.
+pub(crate) fn connects(group: &str, resource: &str, subresource: &str) -> bool {
+    matches!(
+        (group, resource, subresource),
+        (_, _, "proxy") | ("", "pods", "exec" | "attach" | "portforward")
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -11,8 +11,7 @@ use super::Answer;
 use super::authenticate::{Authenticated, Caller};
 use super::refusal::Refusal;
 use crate::cluster::api::Collection;
-use crate::cluster::catalog;
-use crate::policy::Operation;
+use crate::policy::{self, Operation};
 use crate::server::Body;
 
 pub(super) struct Classified {
@@ -114,7 +113,7 @@ impl Route {
         let (resource, name, subresource) = (part(0), part(1), part(2));
         let connects = match (group, resource, subresource) {
             (_, "watch", _) if method == Method::GET => false,
-            _ if catalog::connects(group, resource, subresource) => true,
+            _ if policy::connects(group, resource, subresource) => true,
             // An aggregated API's console or tunnel. A core log over WebSocket is a read.
             _ => upgrades && method == Method::GET && !group.is_empty() && !subresource.is_empty(),
         };

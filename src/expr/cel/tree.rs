@@ -47,6 +47,38 @@ pub(crate) enum Node {
     Call(Box<Call>),
 }
 
+impl Node {
+    /// The expressions directly inside this one.
+    pub(crate) fn operands(&self) -> Vec<&Self> {
+        match self {
+            Self::Constant(_)
+            | Self::Uint(_)
+            | Self::Bytes(_)
+            | Self::Type(_)
+            | Self::Global(_)
+            | Self::Variable(_)
+            | Self::Local(_) => Vec::new(),
+            Self::Select(operand, ..) => vec![operand],
+            Self::List(items) => items.iter().map(|(item, _)| item).collect(),
+            Self::Map(entries) => entries
+                .iter()
+                .flat_map(|(key, value, _)| [key, value])
+                .collect(),
+            Self::Index(operands, _)
+            | Self::Logic { operands, .. }
+            | Self::Fallback { operands, .. }
+            | Self::Bind(operands)
+            | Self::OptMap { operands, .. } => operands.iter().collect(),
+            Self::Conditional(operands) => operands.iter().collect(),
+            Self::Loop(each) => [&each.range, &each.step]
+                .into_iter()
+                .chain(&each.filter)
+                .collect(),
+            Self::Call(call) => call.arguments.iter().collect(),
+        }
+    }
+}
+
 /// What a selection gives.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Access {

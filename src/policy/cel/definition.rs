@@ -211,7 +211,10 @@ impl Reader {
         } else {
             Phase::Validate
         };
-        Rule::plain(name, phase, matches, excludes, body)
+        Rule {
+            barred_call: self.rule.barred_call.take(),
+            ..Rule::plain(name, phase, matches, excludes, body)
+        }
     }
 }
 

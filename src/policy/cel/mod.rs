@@ -98,7 +98,10 @@ impl Reader {
             let source = reader.required_text(item, "expression")?;
             let declared = program.environment.declare(name, source);
             let report = |error| reader.broken(&item.path_to("expression"), format!("{error}"));
-            declared.map_err(report).ok()
+            declared.map_err(report).ok()?;
+            let variable = program.environment.variable(seen.len() - 1)?;
+            reader.check_cel_posts(&item.path_to("expression"), variable);
+            Some(())
         });
     }
 
@@ -122,6 +125,8 @@ impl Reader {
     ) -> Option<Expression> {
         let compiled = program.environment.compile(self.text(node, key)?, result);
         let report = |error| self.broken(&node.path_to(key), format!("{error}"));
-        compiled.map_err(report).ok()
+        let expression = compiled.map_err(report).ok()?;
+        self.check_cel_posts(&node.path_to(key), expression.tree());
+        Some(expression)
     }
 }

@@ -40,6 +40,7 @@ impl<'a> Analysis<'a> {
             body,
             report_properties,
             reads_roles,
+            barred_call: _,
             pass_message: _,
         } = self.rule;
         self.tracer.looks_up |= reads_roles;
