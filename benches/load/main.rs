@@ -76,7 +76,7 @@ impl Settings {
     }
 
     fn start_kubegate(&self, lab: &Lab) -> Proxy {
-        let mut serve = lab.serve();
+        let mut serve = lab.serve().by_hand();
         serve.command = Command::new(&self.binary);
         serve.command.env_clear();
         let flags = self.serve_flag.iter();

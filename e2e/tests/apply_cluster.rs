@@ -251,7 +251,7 @@ fn with_no_files_it_takes_the_clusters_policies_and_mutates_once_beside_the_webh
     // Every policy of a cluster is read, so it cannot be one that other tests write to.
     let plane = Plane::start(&[]);
     plane.install_crds();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let rules = "
 - name: tally
   match: {any: [{resources: {kinds: [ConfigMap], namespaces: ['{ns}']}}]}

@@ -303,7 +303,7 @@ validations:
 
 #[test]
 fn a_cel_rule_takes_params_and_asks_the_authorizer() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     lab.direct.create(&config_map("reserved", "pink")).ok();
     let proxy = lab.enforce(
         "

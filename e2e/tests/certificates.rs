@@ -19,7 +19,7 @@ fn is_trusted(lab: &Lab<'_>, proxy: &Proxy, authority: &str) -> bool {
 
 #[test]
 fn replicas_share_one_generated_authority_through_renewal_and_deletion() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let home = lab.home();
     let replicas = std::thread::scope(|scope| {
         let start = |name| generating(&lab, &home).set("--tls-name", name).start();
@@ -70,7 +70,7 @@ fn replicas_share_one_generated_authority_through_renewal_and_deletion() {
 
 #[test]
 fn a_secret_that_cannot_be_used_stops_start_up_and_is_left_alone() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     assert_mentions(
         &generating(&lab, "{ns}-absent").refusal(),
         &["kubegate-tls", "--tls-cert", "not found"],
@@ -94,7 +94,7 @@ fn a_secret_that_cannot_be_used_stops_start_up_and_is_left_alone() {
 
 #[test]
 fn a_given_certificate_is_reloaded_whole_and_open_connections_go_on() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let home = lab.home();
     let (old, new) = (&lab.plane.authority, Authority::new());
     let (first, second) = (old.serving(), new.serving());
@@ -145,7 +145,7 @@ fn a_given_certificate_is_reloaded_whole_and_open_connections_go_on() {
 
 #[test]
 fn a_client_authority_that_is_removed_stops_vouching_on_open_connections() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let home = lab.home();
     let (old, new) = (&lab.plane.authority, Authority::new());
     let file = lab.files.write("clients.crt", old.pem());
@@ -186,7 +186,7 @@ fn a_client_authority_that_is_removed_stops_vouching_on_open_connections() {
 
 #[test]
 fn the_clusters_own_client_authority_is_used_only_when_asked_for() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let serve = || lab.serve().unset(&["--client-ca"]);
     let (without, with) = (
         serve().start(),

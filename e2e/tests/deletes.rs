@@ -14,7 +14,7 @@ fn keep_pink() -> String {
 
 #[test]
 fn a_delete_is_judged_with_or_without_a_body() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(&keep_pink());
     let pink = path(&lab.direct.create(&config_map("pink", "pink")).ok());
     for user in lab.developers() {
@@ -72,7 +72,7 @@ fn the_callers_own_delete_options_hold() {
 
 #[test]
 fn a_collection_delete_removes_nothing_unless_every_member_may_go() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(&keep_pink());
     let client = proxy.client(&lab.plane.carol);
     let stored = [("a", "blue"), ("b", "pink"), ("c", "blue")].map(|(name, color)| {

@@ -205,7 +205,7 @@ fn writers_that_go_around_the_proxy_are_heard_too() {
     let mut plane = Plane::start(&[]);
     plane.install_crds();
     plane.start_controllers(&["deployment", "replicaset"]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     define_anchors(&lab);
     let proxy = lab.serve().webhook().start();
     let admin = proxy.client(&plane.admin);

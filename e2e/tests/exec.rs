@@ -48,7 +48,7 @@ fn started(laptop: &Laptop, line: &str) -> (Child, String) {
 
 #[test]
 fn kubectl_and_helm_are_judged_under_the_users_own_name_and_rights() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     for user in lab.developers() {
         let laptop = laptop(
             &lab,
@@ -97,7 +97,7 @@ fn kubectl_and_helm_are_judged_under_the_users_own_name_and_rights() {
 
 #[test]
 fn a_credential_plugin_runs_once_and_again_when_its_credential_expires() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let pair = lab.plane.carol.pair.as_ref().unwrap();
     let plugin = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "./login", "args": ["status.json"],
         "env": [{"name": "LOG", "value": "runs"}], "interactiveMode": "IfAvailable"});

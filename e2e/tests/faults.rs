@@ -213,7 +213,7 @@ fn a_lookup_hangs() {
 
 #[test]
 fn our_certificate_and_our_token_rotate() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let [old, new] = ["old", "new"].map(|name| lab.service_account(name));
     lab.make_administrator(&old);
     lab.make_administrator(&new);

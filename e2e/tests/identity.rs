@@ -20,7 +20,7 @@ fn identity(client: &Client) -> Value {
 
 #[test]
 fn the_server_sees_the_same_user_as_it_would_directly() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.serve().start();
     let both = User {
         token: lab.plane.tom.token.clone(),
@@ -41,7 +41,7 @@ fn the_server_sees_the_same_user_as_it_would_directly() {
 
 #[test]
 fn a_token_is_forwarded_and_a_certificate_is_impersonated() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     for user in lab.developers() {
         proxy
@@ -69,7 +69,7 @@ fn a_token_is_forwarded_and_a_certificate_is_impersonated() {
 
 #[test]
 fn rules_see_who_is_calling() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce("
 - name: who
   match: {any: [{resources: {kinds: [ConfigMap]}, clusterRoles: [cluster-admin]}]}
@@ -99,7 +99,7 @@ fn rules_see_who_is_calling() {
 
 #[test]
 fn impersonation_needs_the_callers_own_right_to_it() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.serve().start();
     let deputy = lab
         .plane
@@ -209,7 +209,7 @@ fn an_anonymous_caller_with_rights_is_judged_as_anonymous() {
 
 #[test]
 fn naming_identity_headers_in_connection_does_not_shed_the_identity() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.serve().start();
     let client = proxy
         .client(&lab.plane.carol)
@@ -228,7 +228,7 @@ fn naming_identity_headers_in_connection_does_not_shed_the_identity() {
 
 #[test]
 fn a_caller_without_the_right_learns_nothing_of_policies_or_objects() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let lookups = Stub::http(|_| Answer::Json(200, json!(true)));
     let rules = [
         deny_when(
@@ -354,7 +354,7 @@ fn a_token_may_arrive_as_a_websocket_protocol() {
 
 #[test]
 fn a_certificate_that_expires_stops_working_on_its_open_connection() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.serve().start();
     let client = proxy.client(
         &lab.plane
@@ -370,7 +370,7 @@ fn a_certificate_that_expires_stops_working_on_its_open_connection() {
 
 #[test]
 fn our_own_token_is_reloaded_when_it_rotates() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let [old, new] = ["old", "new"].map(|name| lab.service_account(name));
     lab.make_administrator(&old);
     lab.make_administrator(&new);
@@ -387,7 +387,7 @@ fn our_own_token_is_reloaded_when_it_rotates() {
 
 #[test]
 fn our_own_certificate_is_reloaded_when_it_rotates() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let issue = |name: &str| {
         let user = lab
             .plane

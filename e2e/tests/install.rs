@@ -129,13 +129,7 @@ pub(crate) fn deployment_command<'a>(lab: &'a Lab<'a>, home: &str) -> Serve<'a> 
     direct.post(&format!("{core}/pods?dryRun=All"), &pod).ok();
 
     let account = template["spec"]["serviceAccountName"].as_str().unwrap();
-    let issued = direct
-        .post(
-            &format!("{core}/serviceaccounts/{account}/token"),
-            &json!({"spec": {}}),
-        )
-        .ok();
-    let account = User::with_token(account, issued["status"]["token"].as_str().unwrap());
+    let account = lab.token_of(home, account);
     // Cluster addresses are loopback ones here, so the API server can call the Service.
     let service = direct
         .get(&format!("{core}/services/kubegate-webhook"))
@@ -144,7 +138,7 @@ pub(crate) fn deployment_command<'a>(lab: &'a Lab<'a>, home: &str) -> Serve<'a> 
     assert!(address.starts_with("127."));
     let mut serve = lab
         .serve()
-        .unset(&["--tls-cert", "--tls-key", "--tls-ca", "--client-ca"])
+        .unset(&["--tls-cert", "--tls-key", "--tls-ca"])
         .in_pod(&account);
     for argument in template["spec"]["containers"][0]["args"]
         .as_array()

@@ -29,10 +29,9 @@ fn writes_get_a_503_until_policies_are_loaded() {
 
 #[test]
 fn writes_get_a_503_while_the_server_is_away_and_policies_catch_up_after() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let mut relay = Relay::to(lab.server.port);
-    let kubeconfig = lab.server.at(relay.port).kubeconfig(&lab.plane.kubegate);
-    let proxy = lab.serve().rules(NO_PINK).kubeconfig(&kubeconfig).start();
+    let proxy = lab.serve().rules(NO_PINK).through(relay.port).start();
     let clients = lab.developers().map(|user| proxy.client(user));
     clients[0].create(&config_map("before", "blue")).ok();
 

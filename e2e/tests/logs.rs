@@ -7,7 +7,7 @@ use crate::support::*;
 
 #[test]
 fn each_decision_is_one_line_that_says_who_what_and_why() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     for format in ["text", "json"] {
         let proxy = lab
             .serve()

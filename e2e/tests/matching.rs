@@ -134,7 +134,7 @@ fn default_exclusions_apply_unless_switched_off() {
 
 #[test]
 fn an_operator_can_exclude_resources_users_and_groups() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab
         .serve()
         .rules(NO_PINK)

@@ -26,7 +26,7 @@ fn mutating(kind: &str, patch: &str) -> String {
 
 #[test]
 fn every_form_of_write_is_mutated_then_validated_and_stored_once() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(LABEL_COLOR);
     let mut watch = lab.direct.follow(&format!("{CONFIG_MAPS}?watch=true"));
     let mut next_version =
@@ -285,7 +285,7 @@ fn a_mutation_can_repair_what_the_server_would_refuse_as_sent() {
 
 #[test]
 fn a_patch_that_appends_is_applied_once() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(&mutating("Pod", "patchesJson6902: '[{\"op\": \"add\", \"path\": \"/spec/containers/0/args/-\", \"value\": \"--safe\"}]'"));
     for user in lab.developers() {
         assert_eq!(
@@ -367,7 +367,7 @@ fn an_operator_can_name_a_further_pod_controller() {
 
 #[test]
 fn a_change_to_a_secret_outlasts_its_string_data() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(&mutating(
         "Secret",
         "patchStrategicMerge: {data: {changed: bmV3, removed: null}}",
@@ -390,7 +390,7 @@ fn a_change_to_a_secret_outlasts_its_string_data() {
 
 #[test]
 fn applying_twice_keeps_an_immutable_field_that_a_rule_added() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let addition = "{nodeSelector: {pool: batch}, containers: [{name: sidecar, image: 'registry.example/sidecar:1'}]}";
     for (number, operations) in ["[CREATE]", "[CREATE, UPDATE]"].into_iter().enumerate() {
         let rule = mutating("Pod", &format!("patchStrategicMerge: {{spec: {addition}}}"));

@@ -44,7 +44,7 @@ fn warned(reply: Reply, parts: &[&str]) -> Value {
 
 #[test]
 fn every_write_arrives_as_it_was_sent() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let no_exec = deny_when("no-exec", "{kinds: [Pod/exec]}", "`true`");
     let rules = [NO_PINK, TALLY, &keep_rule(), &no_exec].concat();
     let proxy = lab
@@ -135,7 +135,7 @@ fn every_write_arrives_as_it_was_sent() {
 
 #[test]
 fn what_cannot_be_judged_gets_the_servers_own_answer() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.serve().rules(NO_PINK).flag("--observe").start();
     let (tom, target) = (proxy.client(&lab.plane.tom), format!("{CONFIG_MAPS}/c"));
     tom.create(&config_map("c", "blue")).ok();
@@ -185,7 +185,7 @@ fn what_cannot_be_judged_gets_the_servers_own_answer() {
 
 #[test]
 fn a_write_does_not_wait_out_lookups_that_hang() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/", silent.local_addr().unwrap());
     let rule = |name: &str| {
@@ -208,7 +208,7 @@ fn a_write_does_not_wait_out_lookups_that_hang() {
 
 #[test]
 fn a_write_that_finds_no_room_passes_unjudged() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.serve().rules(NO_PINK).flag("--observe").start();
     let tom = &lab.plane.tom;
     let large = config_map("c", &"x".repeat(200 << 10));
@@ -278,7 +278,7 @@ fn other_engine(lab: &Lab) -> Stub {
 #[test]
 fn agreement_with_a_live_engine_is_measured() {
     let plane = Plane::start(&[]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let _other = other_engine(&lab);
     let proxy = lab
         .serve()
@@ -328,7 +328,7 @@ fn agreement_with_a_live_engine_is_measured() {
 fn an_observer_leaves_the_cluster_and_an_enforcer_alone() {
     let plane = Plane::start(&[]);
     plane.install_crds();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let home = lab.home();
     let serve = || {
         lab.serve()

@@ -14,7 +14,7 @@ fn is_closed(mut stream: &TcpStream) -> bool {
 
 #[test]
 fn a_flood_of_silent_connections_displaces_only_itself() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     let client = proxy.client(&lab.plane.tom);
     let mut watch = client.follow(&format!("{CONFIG_MAPS}?watch=1"));
@@ -34,7 +34,7 @@ fn a_flood_of_silent_connections_displaces_only_itself() {
 
 #[test]
 fn a_pile_of_large_bodies_gets_429_and_small_writes_go_on() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     let (tom, carol) = (&lab.plane.tom, &lab.plane.carol);
     let mut stalled: Vec<_> = (0..20)

@@ -27,7 +27,10 @@ struct Site<'a> {
 impl<'a> Site<'a> {
     fn on(plane: &'a Plane) -> Self {
         plane.install_crds();
-        let (lab, port) = (Lab::on(plane), free_port());
+        let (lab, port) = (
+            Lab::on(plane).with_client_certificates().proxy_only(),
+            free_port(),
+        );
         lab.direct.apply(&namespace("kubegate")).ok();
         let brief = json!({"spec": {"webhookConfiguration": {"timeoutSeconds": 3}}});
         lab.direct
@@ -335,7 +338,7 @@ fn with_no_replica_the_commands_say_what_is_left() {
 
 #[test]
 fn a_proxy_without_its_policies_can_be_paused_through_itself() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let (home, account) = (lab.home(), lab.service_account("half-blind"));
     let grant = binding(
         "RoleBinding",
@@ -381,7 +384,7 @@ fn a_policy_cannot_pause_with_our_rights_and_an_observers_stores_nothing() {
         data: [{key: metadata, value: {name: '{{ request.object.metadata.name }}'}}]
   validate: {deny: {conditions: {all: [{key: '{{ made.kind }}', operator: NotEquals, value: ConfigMap}]}}}
 ";
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let home = lab.home();
     let rules = COPY.replace("HOME", &home);
     let serve = || lab.serve().set("--namespace", &home).rules(&rules);

@@ -76,7 +76,7 @@ fn account(lab: &Lab<'_>, more: &[&str]) -> User {
 
 #[test]
 fn the_lease_is_handed_over_on_sigterm_and_runs_out_after_a_kill() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let home = lab.home();
     let mut first = replica(&lab, &home, "of-the-first").start();
     await_work_of(&lab, &home, "of-the-first");
@@ -122,12 +122,11 @@ fn the_lease_is_handed_over_on_sigterm_and_runs_out_after_a_kill() {
 
 #[test]
 fn a_leader_that_is_cut_off_steps_down_and_returns_as_a_follower() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let home = lab.home();
     let mut relay = Relay::to(lab.server.port);
-    let kubeconfig = lab.server.at(relay.port).kubeconfig(&lab.plane.kubegate);
     let first = replica(&lab, &home, "of-the-first")
-        .kubeconfig(&kubeconfig)
+        .through(relay.port)
         .start();
     first.logged(LEADS);
     let second = replica(&lab, &home, "of-the-second").start();
@@ -142,7 +141,7 @@ fn a_leader_that_is_cut_off_steps_down_and_returns_as_a_follower() {
 
 #[test]
 fn a_process_that_restarts_in_its_place_does_not_wait_for_itself() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let home = lab.home();
     let first = replica(&lab, &home, "before").start();
     first.logged(LEADS);
@@ -155,7 +154,7 @@ fn a_process_that_restarts_in_its_place_does_not_wait_for_itself() {
 
 #[test]
 fn without_its_namespace_or_the_right_to_a_lease_it_says_so_and_leads() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let homeless = replica(&lab, "{ns}-home", "of-the-homeless").start();
     homeless.logged(&["leads without it", "not found"]);
     let home = lab.home();
@@ -175,7 +174,7 @@ fn without_its_namespace_or_the_right_to_a_lease_it_says_so_and_leads() {
 
 #[test]
 fn a_write_through_a_follower_is_mutated_once() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let home = lab.home();
     let serve = || lab.serve().set("--namespace", &home).rules(TALLY).webhook();
     let leader = serve().start();
@@ -198,7 +197,7 @@ fn a_write_through_a_follower_is_mutated_once() {
 
 #[test]
 fn a_replica_that_has_no_policies_leaves_the_lease_to_one_that_has() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let own = lab.service_account("leases-only");
     let subject = json!({"kind": "User", "name": own.name});
     lab.direct
@@ -218,7 +217,7 @@ fn a_replica_that_has_no_policies_leaves_the_lease_to_one_that_has() {
 
 #[test]
 fn a_follower_does_not_wait_for_a_webhook_that_the_leader_cannot_register() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let home = lab.home();
     let serve = || lab.serve().set("--namespace", &home).rules(TALLY).webhook();
     let address = format!("127.0.0.1:{}", free_port());

@@ -65,7 +65,7 @@ fn await_scan(lab: &Lab) {
 #[test]
 fn a_scan_finds_what_went_around_and_follows_policies_and_exceptions() {
     let plane = exclusive_plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let stored: Vec<Value> = (0..120)
         .map(|n| {
             lab.direct
@@ -126,7 +126,7 @@ fn a_scan_finds_what_went_around_and_follows_policies_and_exceptions() {
 #[test]
 fn scans_keep_what_admission_found_and_leave_the_rest_untouched() {
     let plane = exclusive_plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let claimed = lab.direct.create(&config_map("claimed", "pink")).ok();
     let uid = claimed["metadata"]["uid"].as_str().unwrap();
     let foreign = named("wgpolicyk8s.io/v1alpha2", "PolicyReport", uid);
@@ -159,7 +159,7 @@ fn scans_keep_what_admission_found_and_leave_the_rest_untouched() {
 #[test]
 fn without_scans_only_stored_writes_are_reported_and_stale_reports_still_go() {
     let plane = exclusive_plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let around = lab.direct.create(&config_map("around", "pink")).ok();
     let serve = lab
         .serve()
@@ -186,7 +186,7 @@ fn without_scans_only_stored_writes_are_reported_and_stale_reports_still_go() {
 #[test]
 fn a_policy_with_admission_off_follows_objects_between_scans() {
     let plane = exclusive_plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let policy = with(
         scanning(&lab, NO_PINK),
         json!({"spec": {"admission": false}}),
@@ -203,7 +203,7 @@ fn a_policy_with_admission_off_follows_objects_between_scans() {
 #[test]
 fn a_page_of_large_objects_is_read_in_smaller_ones() {
     let plane = exclusive_plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     // JSON spells each of these bytes with six.
     let color = "\u{1}".repeat(400_000);
     let large: Vec<Value> = (0..15)
@@ -221,7 +221,7 @@ fn a_page_of_large_objects_is_read_in_smaller_ones() {
 #[test]
 fn missing_definitions_or_rights_cost_one_log_line_each() {
     let plane = Plane::start(&[]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let account = lab.service_account("kubegate");
     let subject = json!({"kind": "User", "name": account.name});
     let rules =

@@ -18,7 +18,7 @@ fn event(line: Option<String>) -> (String, String) {
 
 #[test]
 fn writes_and_watches_work_over_both_http_versions() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     let (carol, tom) = (proxy.client(&lab.plane.carol), proxy.client(&lab.plane.tom));
     for (writer, watcher, version) in [
@@ -38,7 +38,7 @@ fn writes_and_watches_work_over_both_http_versions() {
 
 #[test]
 fn more_watches_than_the_servers_stream_limit_do_not_starve_a_write() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     for user in lab.developers() {
         let watched = format!(
@@ -56,7 +56,7 @@ fn more_watches_than_the_servers_stream_limit_do_not_starve_a_write() {
 
 #[test]
 fn a_followed_log_arrives_before_it_ends() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let _kubelet = lab.kubelet();
     let proxy = lab.serve().start();
     for user in lab.developers() {
@@ -69,7 +69,7 @@ fn a_followed_log_arrives_before_it_ends() {
 
 #[test]
 fn tunnels_carry_opaque_bytes() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let _kubelet = lab.kubelet();
     let proxy = lab.serve().start();
     let sent: Vec<u8> = (0..=255).cycle().take(20_000).collect();
@@ -94,7 +94,7 @@ fn tunnels_carry_opaque_bytes() {
 
 #[test]
 fn exec_is_a_connect_whether_it_arrives_as_get_or_post() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let kubelet = lab.kubelet();
     let proxy = lab.enforce(&deny_when(
         "no-shell",

@@ -117,7 +117,7 @@ fn condition(lab: &Lab) -> Value {
 #[test]
 fn direct_writers_meet_the_proxys_verdicts() {
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).with_client_certificates().proxy_only();
     let mut fallback = Fallback::start(&lab, true, |serve| serve);
     let (admin, pink) = (fallback.proxy.client(&plane.admin), config_map("c", "pink"));
     store(&lab, &lab.direct, NO_PINK, json!({}));
@@ -211,7 +211,7 @@ fn direct_writers_meet_the_proxys_verdicts() {
 #[test]
 fn a_write_is_mutated_once_even_as_policies_change() {
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).with_client_certificates().proxy_only();
     let fallback = Fallback::start(&lab, true, |serve| serve);
     let admin = fallback.proxy.client(&plane.admin);
     fallback.await_reach(true);
@@ -271,7 +271,7 @@ fn a_write_is_mutated_once_even_as_policies_change() {
 #[test]
 fn a_firewall_is_reported_and_then_each_failure_policy_decides() {
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).with_client_certificates().proxy_only();
     let mut fallback = Fallback::start(&lab, false, |serve| serve);
     let admin = fallback.proxy.client(&plane.admin);
     let brief = json!({"webhookConfiguration": {"timeoutSeconds": 2}});
@@ -339,7 +339,7 @@ fn a_firewall_is_reported_and_then_each_failure_policy_decides() {
 
 #[test]
 fn bad_reviews_and_unknown_clients_are_refused() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let authority = lab.files.write("clients.crt", lab.plane.authority.pem());
     let fallback = Fallback::start(&lab, false, |serve| {
         serve.rules(NO_PINK).set("--webhook-client-ca", &authority)

@@ -6,7 +6,7 @@ use crate::support::*;
 
 #[test]
 fn every_form_of_create_is_judged() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     for user in lab.developers() {
         let client = proxy.client(user);
@@ -24,7 +24,7 @@ fn every_form_of_create_is_judged() {
 
 #[test]
 fn every_form_of_update_is_judged() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     for user in lab.developers() {
         let client = proxy.client(user);
@@ -76,7 +76,7 @@ fn a_denial_names_each_failing_policy_rule_message_and_path() {
 
 #[test]
 fn a_service_that_leaves_its_type_to_the_default_is_judged_as_cluster_ip() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(
         "
 - name: not-cluster-ip
@@ -156,7 +156,7 @@ fn rules_see_the_object_as_the_server_defaults_and_normalises_it() {
 
 #[test]
 fn kubectl_commands_are_judged() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(
         &[
             deny_when(
@@ -312,7 +312,7 @@ fn a_rule_on_one_version_holds_for_the_others() {
 
 #[test]
 fn eviction_and_binding_are_judged_by_their_bodies() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let rules = [
         deny_when(
             "gently",

@@ -33,7 +33,7 @@ fn stop(mut proxy: Proxy) {
 fn a_first_start_holds_back_and_a_later_one_never_does() {
     let mut plane = plane();
     plane.start_controllers(&["clusterrole-aggregation"]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let laptop = laptop(&lab);
     let run = |line: &str| laptop.run(line).ends(0, &[]);
     let helm =

@@ -143,21 +143,21 @@ fn with_live_webhook(lab: &Lab, rules: &str) -> Proxy {
 
 #[test]
 fn applying_again_through_the_proxy_alone_changes_nothing() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     applies_without_drift(&Controller::new(&lab), &lab.enforce(RULES));
 }
 
 #[test]
 fn applying_again_with_the_webhook_live_changes_nothing() {
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     applies_without_drift(&Controller::new(&lab), &with_live_webhook(&lab, RULES));
 }
 
 #[test]
 fn an_apply_after_the_firewall_opens_changes_nothing() {
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let controller = Controller::new(&lab);
     let proxy = lab.enforce(RULES);
     for (name, mode) in MODES {
@@ -195,7 +195,7 @@ fn an_immutable_addition_outlasts_the_firewall_and_an_update_is_mutated_once() {
       metadata: {annotations: {tally: \"{{ request.object.metadata.annotations.tally || '' }}I\"}}
 ";
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let (controller, rules) = (Controller::new(&lab), [RULES, MORE].concat());
     controller.install(&lab.enforce(&rules), "app", " --server-side");
     let before = controller.stored("app");

@@ -26,7 +26,7 @@ fn is_same(lab: &Lab, stored: &Value) -> bool {
 #[test]
 fn the_documented_handover_keeps_the_definitions_and_every_policy() {
     let plane = Plane::start(&[]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let laptop = laptop(&lab);
     let run = |line: &str| laptop.run(line).ends(0, &[]).out;
     run(INSTALL);
@@ -70,7 +70,7 @@ fn the_documented_handover_keeps_the_definitions_and_every_policy() {
 #[test]
 fn losing_the_definitions_or_the_last_policy_raises_an_alarm() {
     let plane = Plane::start(&[]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let laptop = laptop(&lab);
     let run = |line: &str| laptop.run(line).ends(0, &[]).out;
     let proxy = lab.serve().start();

@@ -40,7 +40,7 @@ fn row<'r>(report: &'r Value, policy: &str, rule: &str) -> &'r Value {
 #[test]
 fn preflight_tells_what_an_install_would_do_and_writes_nothing() {
     let plane = Plane::start(&[]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let admin = laptop(&lab);
     let reader = lab.service_account("reader");
     lab.make_administrator(&reader);

@@ -26,7 +26,7 @@ fn relabel(client: &Client, policy: &Value, engine: Option<&str>) -> Reply {
 
 #[test]
 fn a_selector_means_what_it_does_to_the_api_server() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let samples = json!([
         {}, {"a": ""}, {"a": "x"}, {"a": "y", "b": "3"}, {"b": "10"}, {"b": "x"}, {"in": "notin"},
         {"example.com/a": "X_1.z"},
@@ -79,7 +79,7 @@ fn a_selector_means_what_it_does_to_the_api_server() {
 #[test]
 fn only_selected_policies_are_run_reviewed_and_given_a_status() {
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let (pink, grey) = (ours(forbidding(&lab, "pink")), forbidding(&lab, "grey"));
     let signed = policy(&lab, "signed", SIGNED);
     for color in ["pink", "grey"] {
@@ -183,7 +183,7 @@ fn only_selected_policies_are_run_reviewed_and_given_a_status() {
 fn the_reply_waits_out_a_backstop_policy_that_is_installed_late() {
     const NATIVES: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let serve = lab.serve().flag("--backstop");
     let proxy = serve.set("--policy-selector", OURS).start();
     let (client, grey) = (proxy.client(&plane.admin), ours(forbidding(&lab, "grey")));
@@ -217,7 +217,7 @@ fn the_reply_waits_out_a_backstop_policy_that_is_installed_late() {
 
 #[test]
 fn the_selector_narrows_files_too_and_says_what_it_leaves_out() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let policies = [
         ours(forbidding(&lab, "pink")),
         forbidding(&lab, "grey"),

@@ -30,7 +30,7 @@ fn the_api_server_never_denies_what_the_engine_allows() {
     let seed = std::env::var("KUBEGATE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut generator = Generator(fastrand::Rng::with_seed(seed));
     let plane = Plane::start(&[]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let sample = lab
         .define_widgets(&json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
     lab.make_administrator(&plane.tom);

@@ -56,7 +56,7 @@ fn condition(lab: &Lab, policy: &Value, reason: &str) -> String {
 #[test]
 fn native_policies_follow_their_policy_from_start_to_end() {
     let plane = own_plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
 
     let mut proxy = lab.serve().flag("--backstop").start();
     let client = proxy.client(&plane.admin);
@@ -187,7 +187,7 @@ const WORKLOAD_RULES: &str = "
 
 #[test]
 fn controllers_subresources_exclusions_and_mutations_are_as_in_the_engine() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     // Its own namespace keeps the other tests' proxies from removing its objects.
     let _proxy = (lab
         .serve()
@@ -239,7 +239,7 @@ fn controllers_subresources_exclusions_and_mutations_are_as_in_the_engine() {
 
 #[test]
 fn a_request_that_exhausts_the_servers_budget_is_not_denied() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let widget = lab
         .define_widgets(&json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
     let rule = "- name: disjoint

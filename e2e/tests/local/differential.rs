@@ -48,7 +48,7 @@ fn collection_in(object: &Value, namespace: &str) -> String {
 #[test]
 fn generated_writes_end_alike_both_ways() {
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     for object in yaml(BAIT).as_array().unwrap() {
         lab.direct.create(object).ok();
     }
@@ -254,7 +254,7 @@ fn corpus_writes_end_alike_both_ways() {
         return eprintln!("KUBEGATE_CORPUS is not set, so no corpus is compared");
     };
     let plane = plane();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     let mut ways = BothWays::start(&lab);
     let files = |folder: &Path, depth| {
         let found = walkdir::WalkDir::new(folder)

@@ -66,7 +66,7 @@ fn writes_are_decided_locally_only_while_that_is_certain() {
         "--feature-gates=MutatingAdmissionPolicy=true",
         "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
     ]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).with_client_certificates().proxy_only();
     let policy = with(
         lab.policy(RULES),
         json!({"metadata": {"annotations": {"pod-policies.kyverno.io/autogen-controllers": "none"}}}),

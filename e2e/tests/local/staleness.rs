@@ -11,18 +11,17 @@ use crate::support::*;
 #[test]
 fn changes_that_no_watch_reports_in_time_bring_previews_back() {
     let plane = Plane::start(&[]);
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).proxy_only();
     a_slow_body_meets_the_current_definition(&lab);
 
     let relay = Relay::to(lab.server.port);
-    let kubeconfig = lab.server.at(relay.port).kubeconfig(&plane.kubegate);
     let rules = format!(
         "{NO_PINK}{}  context: [{{name: flags, configMap: {{name: flags, namespace: {}}}}}]\n",
         deny_when("closed", "{kinds: [Secret]}", "flags.data.color == 'red'"),
         lab.namespace
     );
     lab.direct.create(&config_map("flags", "green")).ok();
-    let cut_off = lab.serve().rules(&rules).kubeconfig(&kubeconfig).start();
+    let cut_off = lab.serve().rules(&rules).through(relay.port).start();
     let unaware = lab.serve().rules(NO_PINK).start();
     let clients = [&cut_off, &unaware].map(|proxy| proxy.client(&plane.tom));
     let secret = named("v1", "Secret", "s");

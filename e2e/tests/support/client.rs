@@ -149,6 +149,7 @@ impl Client {
             headers: head.headers,
             body: serde_json::from_slice(&bytes).unwrap_or_default(),
             bytes,
+            is_proxied: self.endpoint.is_proxy,
         })
     }
 
@@ -236,6 +237,7 @@ pub(crate) struct Reply {
     pub(crate) bytes: Bytes,
     /// Null unless the reply is JSON.
     pub(crate) body: Value,
+    is_proxied: bool,
 }
 
 impl Reply {
@@ -262,8 +264,12 @@ impl Reply {
         self.body["message"].as_str().unwrap()
     }
 
+    /// A proxy must deny by itself, or the webhook behind it would hide its faults.
     #[track_caller]
     pub(crate) fn denied_by(&self, rule: &str) {
+        if self.is_proxied {
+            assert_mentions(self.failed(403), &["kubegate denied the request"]);
+        }
         assert_mentions(
             self.failed(403),
             &["blocked due to the following policies", rule],

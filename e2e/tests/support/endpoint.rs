@@ -17,6 +17,7 @@ pub(crate) struct Endpoint {
     pub(super) authority: String,
     pub(super) namespace: String,
     pub(super) files: Arc<Scratch>,
+    pub(super) is_proxy: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -166,6 +167,7 @@ pub(crate) struct Output {
     success: bool,
     /// Standard output, then standard error.
     text: String,
+    output_length: usize,
 }
 
 impl Output {
@@ -173,11 +175,20 @@ impl Output {
         let ended = command.stdin(Stdio::null()).output();
         let ended =
             ended.unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
-        let text = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
+        let [output, errors] = [&ended.stdout, &ended.stderr].map(|it| String::from_utf8_lossy(it));
         Self {
             success: ended.status.success(),
-            text,
+            text: format!("{output}{errors}"),
+            output_length: output.len(),
         }
+    }
+
+    #[track_caller]
+    pub(super) fn standard_output(self) -> String {
+        let length = self.output_length;
+        let mut text = self.ok();
+        text.truncate(length);
+        text
     }
 
     #[track_caller]

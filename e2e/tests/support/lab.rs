@@ -8,14 +8,17 @@ use serde_json::{Value, json};
 
 use super::endpoint::Endpoint;
 use super::objects::{gadget, named, path, with};
-use super::proxy::Serve;
+use super::pool::Turn;
+use super::proxy::{Paths, Serve};
 use super::{
     Answer, CONFIG_MAPS, Client, Output, PODS, Plane, Proxy, Scratch, Stub, User, eventually,
     objects, yaml,
 };
 
-/// A namespace and a scratch folder. Rules given to a proxy as a file reach no other test; a
-/// policy stored in the shared cluster must match only this namespace.
+/// A namespace and a scratch folder, on a control plane that no other test is using.
+///
+/// Its proxies run as the chart installs them, with its default flags and rights, unless a test
+/// says otherwise.
 pub(crate) struct Lab<'a> {
     pub(crate) plane: &'a Plane,
     pub(crate) namespace: String,
@@ -24,14 +27,20 @@ pub(crate) struct Lab<'a> {
     /// An administrator who goes around the proxy.
     pub(crate) direct: Client,
     pub(crate) files: Arc<Scratch>,
-    pub(super) shares_plane: bool,
+    /// The chart's values, where they are not its defaults.
+    pub(super) values: Value,
+    pub(super) paths: Paths,
+    /// Set where other tests have used the plane before.
+    pub(super) turn: Option<Turn>,
 }
 
 impl<'a> Lab<'a> {
     pub(crate) fn new() -> Self {
+        let turn = Turn::take();
+        let lab = Self::on(turn.0);
         Self {
-            shares_plane: true,
-            ..Self::on(Plane::shared())
+            turn: Some(turn),
+            ..lab
         }
     }
 
@@ -67,8 +76,33 @@ impl<'a> Lab<'a> {
             server,
             direct,
             files,
-            shares_plane: false,
+            values: json!({}),
+            paths: Paths::All,
+            turn: None,
         }
+    }
+
+    /// Sets values of the chart.
+    pub(crate) fn with_values(mut self, values: Value) -> Self {
+        self.values = with(self.values, values);
+        self
+    }
+
+    pub(crate) fn with_client_certificates(self) -> Self {
+        self.with_values(json!({"clientCertificates": true}))
+    }
+
+    /// As in a private cluster: the chart's flags, and a webhook that the server cannot reach.
+    pub(crate) fn firewalled(mut self) -> Self {
+        self.paths = Paths::Firewalled;
+        self
+    }
+
+    /// The chart's rights without its other flags, for a test that chooses its own, or that needs
+    /// writes to go around the proxy unjudged.
+    pub(crate) fn proxy_only(mut self) -> Self {
+        self.paths = Paths::Proxy;
+        self
     }
 
     /// A certificate user and a token user, who both administer the namespace.
@@ -131,16 +165,13 @@ impl<'a> Lab<'a> {
         self.direct
             .create(&objects::named("v1", "ServiceAccount", name))
             .ok();
-        let request =
-            json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {}});
-        let issued = self
-            .direct
-            .post(
-                &format!("/api/v1/namespaces/{{ns}}/serviceaccounts/{name}/token"),
-                &request,
-            )
-            .ok();
-        let name = format!("system:serviceaccount:{}:{name}", self.namespace);
+        self.token_of(&self.namespace, name)
+    }
+
+    pub(crate) fn token_of(&self, namespace: &str, account: &str) -> User {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let issued = self.direct.post(&path, &json!({"spec": {}})).ok();
+        let name = format!("system:serviceaccount:{namespace}:{account}");
         User::with_token(&name, issued["status"]["token"].as_str().unwrap())
     }
 

@@ -1,5 +1,6 @@
 //! Servers, clients and sample objects for the tests. Everything listens on loopback.
 
+mod chart;
 mod client;
 mod endpoint;
 mod forms;
@@ -8,6 +9,7 @@ mod laptop;
 mod objects;
 mod pki;
 mod plane;
+mod pool;
 pub(crate) mod process;
 mod proxy;
 mod relay;

@@ -1,14 +1,15 @@
 //! A real etcd and kube-apiserver, with no nodes.
 
 use std::process::Command;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::endpoint::Endpoint;
 use super::pki::DAY;
 use super::process::Process;
-use super::{Authority, Scratch, User, eventually, free_port};
+use super::{Authority, Scratch, User, eventually, free_port, named, path, with};
 
 const AUDIT_POLICY: &str = "
 apiVersion: audit.k8s.io/v1
@@ -19,11 +20,22 @@ rules:
   - {level: Metadata}
 ";
 
+pub(super) const POLICY_COLLECTIONS: [&str; 8] = [
+    "kyverno.io/v1/clusterpolicies",
+    "kyverno.io/v1/policies",
+    "kyverno.io/v2/policyexceptions",
+    "policies.kyverno.io/v1/validatingpolicies",
+    "policies.kyverno.io/v1/namespacedvalidatingpolicies",
+    "policies.kyverno.io/v1/mutatingpolicies",
+    "policies.kyverno.io/v1/namespacedmutatingpolicies",
+    "policies.kyverno.io/v1/policyexceptions",
+];
+
 pub(crate) struct Plane {
     pub(crate) authority: Authority,
-    /// A cluster administrator, by certificate.
+    /// A cluster administrator, by token.
     pub(crate) admin: User,
-    /// What kubegate itself runs as: another administrator.
+    /// Another, by certificate, for a kubegate that runs on a kubeconfig of its own.
     pub(crate) kubegate: User,
     /// A certificate user in the group `dev`, which administers each test's namespace.
     pub(crate) carol: User,
@@ -37,17 +49,6 @@ pub(crate) struct Plane {
 }
 
 impl Plane {
-    /// The one that most tests use, as a start costs seconds of CPU. It has our CRDs.
-    pub(super) fn shared() -> &'static Self {
-        static SHARED: LazyLock<Plane> = LazyLock::new(|| {
-            // A low limit lets a test outnumber it with watches.
-            let plane = Plane::start(&["--http2-max-streams-per-connection=30"]);
-            plane.install_crds();
-            plane
-        });
-        &SHARED
-    }
-
     /// A control plane of the test's own, with no CRDs and these extra API server flags.
     pub(crate) fn start(flags: &[&str]) -> Self {
         let authority = Authority::new();
@@ -56,9 +57,10 @@ impl Plane {
             authority: authority.pem(),
             namespace: "default".to_owned(),
             files: Arc::new(Scratch::new()),
+            is_proxy: false,
         };
         let mut plane = Self {
-            admin: authority.user("admin", "system:masters", DAY),
+            admin: User::with_token("admin", "token-of-admin"),
             kubegate: authority.user("kubegate", "system:masters", DAY),
             carol: authority.user("carol", "dev", DAY),
             tom: User::with_token("tom", "token-of-tom"),
@@ -70,11 +72,12 @@ impl Plane {
         };
         let etcd = plane.start_etcd();
         plane.start_api_server(&etcd, flags);
-        plane
-            .server
-            .client(&plane.admin)
-            .create(&super::namespace("kubegate"))
-            .ok();
+        let admin = plane.server.client(&plane.admin);
+        admin.create(&super::namespace("kubegate")).ok();
+        // The chart binds `view`, which a controller fills in a whole cluster.
+        let roles = "/apis/rbac.authorization.k8s.io/v1/clusterroles";
+        let part = admin.get(&format!("{roles}/system:aggregate-to-view")).ok();
+        (admin.merge(&format!("{roles}/view"), &json!({"rules": part["rules"]}))).ok();
         plane
     }
 
@@ -108,7 +111,8 @@ impl Plane {
         let files = &self.server.files;
         let serving = self.authority.serving();
         let accounts = rcgen::KeyPair::generate().unwrap();
-        let tokens = "token-of-tom,tom,uid-of-tom,dev\ntoken-of-guest,guest,uid-of-guest,guests\n";
+        let tokens = "token-of-admin,admin,uid-of-admin,system:masters\n\
+            token-of-tom,tom,uid-of-tom,dev\ntoken-of-guest,guest,uid-of-guest,guests\n";
         let mut command = Command::new("kube-apiserver");
         command
             .args([
@@ -208,21 +212,47 @@ impl Plane {
             .kubectl(&self.admin, "apply --server-side --filename manifests/crds")
             .ok();
         let admin = self.server.client(&self.admin);
-        for served in [
-            "kyverno.io/v1/clusterpolicies",
-            "kyverno.io/v1/policies",
-            "kyverno.io/v2/policyexceptions",
-            "policies.kyverno.io/v1/validatingpolicies",
-            "policies.kyverno.io/v1/namespacedvalidatingpolicies",
-            "policies.kyverno.io/v1/mutatingpolicies",
-            "policies.kyverno.io/v1/namespacedmutatingpolicies",
-            "policies.kyverno.io/v1/policyexceptions",
+        let reports = [
             "wgpolicyk8s.io/v1alpha2/policyreports",
             "wgpolicyk8s.io/v1alpha2/clusterpolicyreports",
-        ] {
+        ];
+        for served in POLICY_COLLECTIONS.into_iter().chain(reports) {
             eventually("the CRDs are served", || {
                 admin.get(&format!("/apis/{served}")).succeeded()
             });
+        }
+    }
+
+    /// Waits until the server acts on every change so far to its admission policies and webhooks.
+    pub(crate) fn await_admission(&self) {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let name = format!("marker-{}", COUNT.fetch_add(1, Ordering::Relaxed));
+        let native = |kind, spec| {
+            let object = named("admissionregistration.k8s.io/v1", kind, &name);
+            with(object, json!({"spec": spec}))
+        };
+        let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"], "resourceNames": [name], "operations": ["CREATE"]});
+        let markers = [
+            native(
+                "ValidatingAdmissionPolicy",
+                json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]}),
+            ),
+            native(
+                "ValidatingAdmissionPolicyBinding",
+                json!({"policyName": name, "validationActions": ["Deny"]}),
+            ),
+        ];
+        let admin = self.server.client(&self.admin);
+        for marker in &markers {
+            admin.create(marker).ok();
+        }
+        let dry_run = "/api/v1/namespaces/kube-system/configmaps?dryRun=All";
+        eventually("the server has loaded its admission policies", || {
+            let reply = admin.post(dry_run, &named("v1", "ConfigMap", &name));
+            reply.to_string().contains("ValidatingAdmissionPolicy")
+        });
+        for marker in &markers {
+            admin.delete(&path(marker)).ok();
         }
     }
 

@@ -5,11 +5,19 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, ExitStatus};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::endpoint::Endpoint;
 use super::process::Process;
-use super::{Lab, PATIENCE, User, eventually, free_port};
+use super::{Lab, PATIENCE, User, chart, eventually, free_port, with};
+
+/// Which enforcement paths a test's proxies start with.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Paths {
+    All,
+    Firewalled,
+    Proxy,
+}
 
 /// The command line, before it is run.
 pub(crate) struct Serve<'a> {
@@ -17,6 +25,10 @@ pub(crate) struct Serve<'a> {
     ports: [u16; 2],
     settings: BTreeMap<&'static str, String>,
     flags: Vec<String>,
+    paths: Paths,
+    /// Whether it runs as the chart's service account.
+    is_installed: bool,
+    server_port: u16,
     pub(crate) command: Command,
 }
 
@@ -26,21 +38,12 @@ impl<'a> Serve<'a> {
         let serving = lab.plane.authority.serving();
         let write =
             |name: &str, content: String| lab.files.write(&format!("{}/{name}", ports[0]), content);
-        let authority = write("ca.crt", lab.plane.authority.pem());
         let settings = [
-            (
-                "--kubeconfig",
-                write(
-                    "kubeconfig",
-                    lab.server.kubeconfig(&lab.plane.kubegate).to_string(),
-                ),
-            ),
             ("--listen", format!("127.0.0.1:{}", ports[0])),
             ("--admin-listen", format!("127.0.0.1:{}", ports[1])),
             ("--tls-cert", write("tls.crt", serving.certificate)),
             ("--tls-key", write("tls.key", serving.key)),
-            ("--tls-ca", authority.clone()),
-            ("--client-ca", authority),
+            ("--tls-ca", write("ca.crt", lab.plane.authority.pem())),
         ];
         let mut command = Command::new(env!("CARGO_BIN_EXE_kubegate"));
         command.env_clear();
@@ -49,8 +52,23 @@ impl<'a> Serve<'a> {
             ports,
             settings: settings.into(),
             flags: Vec::new(),
+            paths: lab.paths,
+            is_installed: true,
+            server_port: lab.server.port,
             command,
         }
+    }
+
+    /// Not from the chart: only the proxy, as an administrator, and accepting client certificates.
+    pub(crate) fn by_hand(mut self) -> Self {
+        let lab = self.lab;
+        let file = format!("{}/client-ca.crt", self.ports[0]);
+        self.paths = Paths::Proxy;
+        self.set(
+            "--client-ca",
+            &lab.files.write(&file, lab.plane.authority.pem()),
+        )
+        .kubeconfig(&lab.server.kubeconfig(&lab.plane.kubegate))
     }
 
     /// Gives a flag that takes one value, in place of any default.
@@ -112,6 +130,7 @@ impl<'a> Serve<'a> {
             .write(&format!("{folder}/ca.crt"), lab.plane.authority.pem());
         lab.files.write(&format!("{folder}/namespace"), "kubegate");
         self.command = pod(env!("CARGO_BIN_EXE_kubegate"));
+        self.is_installed = false;
         self.unset(&["--kubeconfig"])
             .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
             .env("KUBERNETES_SERVICE_PORT", &lab.server.port.to_string())
@@ -141,18 +160,33 @@ impl<'a> Serve<'a> {
         self.set("--policies", &file)
     }
 
-    pub(crate) fn kubeconfig(self, kubeconfig: &Value) -> Self {
-        self.lab.files.write(
-            &format!("{}/kubeconfig", self.ports[0]),
-            kubeconfig.to_string(),
-        );
+    /// Runs it with these credentials, and with none of the chart's flags.
+    pub(crate) fn kubeconfig(mut self, kubeconfig: &Value) -> Self {
+        let file = format!("{}/kubeconfig", self.ports[0]);
+        let file = self.lab.files.write(&file, kubeconfig.to_string());
+        self.is_installed = false;
+        self.set("--kubeconfig", &file)
+    }
+
+    /// Has it reach the API server at another port, such as a relay's.
+    pub(crate) fn through(mut self, port: u16) -> Self {
+        self.server_port = port;
         self
     }
 
-    /// Starts it and waits until it is ready.
+    /// Starts it and waits until it is ready, and until the chart's paths are in force.
     #[track_caller]
     pub(crate) fn start(self) -> Proxy {
-        self.start_until("/readyz")
+        let (lab, paths) = (self.lab, self.paths);
+        let registers = self.is_installed
+            && paths != Paths::Proxy
+            && lab.values["observe"] != true
+            && !self.flags.iter().any(|flag| flag == "--observe");
+        let proxy = self.start_until("/readyz");
+        if registers {
+            proxy.await_registration(lab, paths);
+        }
+        proxy
     }
 
     /// Starts it and waits only until it is alive.
@@ -180,12 +214,48 @@ impl<'a> Serve<'a> {
         proxy
     }
 
+    /// Adds the chart's credentials and flags, where the test has not set its own.
+    fn install(mut self, home: &str) -> Self {
+        let (lab, paths) = (self.lab, self.paths);
+        let names_clients = self.settings.contains_key("--client-ca");
+        let values = match names_clients {
+            true => with(lab.values.clone(), json!({"clientCertificates": true})),
+            false => lab.values.clone(),
+        };
+        let release = chart::install(lab, home, &values);
+        for flag in release.flags {
+            let is_wanted = match flag.as_str() {
+                "--client-ca-from-cluster" => !names_clients,
+                _ => paths != Paths::Proxy,
+            };
+            if is_wanted && !self.flags.contains(&flag) {
+                self.flags.push(flag);
+            }
+        }
+        if paths != Paths::Proxy && !self.settings.contains_key("--webhook-listen") {
+            self = self.webhook();
+        }
+        if paths == Paths::Firewalled {
+            self = self.set(
+                "--webhook-url",
+                &format!("https://127.0.0.1:{}", free_port()),
+            );
+        }
+        let server = lab.server.at(self.server_port);
+        self.kubeconfig(&server.kubeconfig(&release.account))
+    }
+
     fn spawn(mut self) -> Proxy {
-        // Proxies with one namespace are replicas, of which only one would do the background work.
-        if self.lab.shares_plane && !self.settings.contains_key("--namespace") {
+        // An earlier test's Lease would hold this one's leader back.
+        if self.lab.turn.is_some() && !self.settings.contains_key("--namespace") {
             let own = format!("own-{}", self.ports[0]);
             self.lab.direct.create(&super::namespace(&own)).ok();
             self.settings.insert("--namespace", own);
+        }
+        let home = self.settings.get("--namespace").cloned();
+        let home = home.unwrap_or_else(|| "kubegate".to_owned());
+        if self.is_installed {
+            self = self.install(&home);
         }
         let mut command = self.command;
         command.arg("serve").args(&self.flags);
@@ -200,7 +270,11 @@ impl<'a> Serve<'a> {
                     .files
                     .path(&format!("{}/kubegate.log", self.ports[0])),
             ),
-            endpoint: self.lab.server.at(self.ports[0]),
+            endpoint: Endpoint {
+                is_proxy: true,
+                ..self.lab.server.at(self.ports[0])
+            },
+            home,
             admin_port: self.ports[1],
         }
     }
@@ -210,10 +284,34 @@ impl<'a> Serve<'a> {
 pub(crate) struct Proxy {
     pub(crate) process: Process,
     endpoint: Endpoint,
+    /// Its own namespace.
+    pub(crate) home: String,
     admin_port: u16,
 }
 
 impl Proxy {
+    /// Until then, who judges a write would depend on timing.
+    #[track_caller]
+    fn await_registration(&self, lab: &Lab<'_>, paths: Paths) {
+        if paths == Paths::Firewalled {
+            self.logged(&["cannot reach the webhook"]);
+        } else {
+            self.logged(&["the API server reaches the webhook"]);
+            let name = format!("kubegate-{}", self.home).replace("kubegate-kubegate", "kubegate");
+            let registrations =
+                "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+            eventually("the webhook is registered", || {
+                lab.direct.exists(&format!("{registrations}/{name}"))
+            });
+        }
+        lab.plane.await_admission();
+    }
+
+    /// The user that the chart has it run as.
+    pub(crate) fn account(&self) -> String {
+        format!("system:serviceaccount:{}:kubegate", self.home)
+    }
+
     pub(crate) fn log(&self) -> String {
         self.process.log()
     }
