@@ -331,3 +331,40 @@ mutate: {patchStrategicMerge: {spec: {hostname: '{{ request.object.metadata.name
         );
     }
 }
+
+#[test]
+fn a_node_affinity_term_is_made_where_there_is_none_and_extended_where_there_is_one() {
+    const TERMS: &str = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
+    let patch = json_patch(&format!(
+        "- {{op: add, path: {TERMS}/-1/matchExpressions/-1, value: {{key: '{{{{ element }}}}'}}}}"
+    ));
+    assert_eq!(
+        after(&patch, "{keys: [zone, arch], spec: {}}").pointer(TERMS),
+        Some(&parse("[{matchExpressions: [{key: zone}, {key: arch}]}]"))
+    );
+}
+
+#[test]
+fn a_patch_that_makes_a_list_reaches_a_template_unless_it_would_grow_it_again() {
+    let patched = |path: &str| {
+        let rule = format!(
+            "{{match: {{all: [{{resources: {{kinds: [Pod]}}}}]}},
+              mutate: {{patchesJson6902: '[{{op: add, path: {path}, value: a}}]'}}}}"
+        );
+        let deployment = create("apps/Deployment", "{spec: {template: {spec: {}}}}");
+        let (object, results) = run(&[policy(&rule)], deployment);
+        (
+            object["spec"]["template"]["spec"].clone(),
+            statuses(&results),
+        )
+    };
+    assert_eq!(
+        patched("/spec/tolerations/-1/key"),
+        (parse("{tolerations: [{key: a}]}"), "pass".to_owned())
+    );
+    // No copy is generated, so there is no result.
+    assert_eq!(
+        patched("/spec/tolerations/-/key"),
+        (json!({}), String::new())
+    );
+}

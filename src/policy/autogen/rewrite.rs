@@ -175,7 +175,8 @@ fn check_movable(pointer: &str, keeps_length: bool, masked: &Masked) -> Result<(
     );
     let may_be_index =
         last == "-" || last.parse::<i64>().is_ok() || has_variable(&masked.unmask(last));
-    if may_be_index && !keeps_length && !MAPS.contains(&parent) {
+    let appends_a_parent = pointer.contains("/-/");
+    if !keeps_length && (appends_a_parent || may_be_index && !MAPS.contains(&parent)) {
         return Err(format!(
             "its JSON patch inserts into or removes from a list at `{written}`, which would happen twice"
         ));

@@ -82,12 +82,11 @@ impl Patcher {
                 .ok_or_else(|| PatchError::Malformed(format!("{name} needs a `value`")))
         };
         match name {
-            "add" => {
-                if self.is_lenient {
-                    self.create_parents(path)?;
-                }
-                self.add(path, value()?.clone())
+            "add" if self.is_lenient => {
+                let path = self.create_parents(path)?;
+                self.add(&path, value()?.clone())
             }
+            "add" => self.add(path, value()?.clone()),
             "remove" => match require(&self.document, path) {
                 Ok((path, _)) => self.strict(PatchOperation::Remove(RemoveOperation { path })),
                 Err(_) if self.is_lenient => Ok(()),
@@ -157,15 +156,20 @@ impl Patcher {
         }))
     }
 
-    fn create_parents(&mut self, path: &Pointer) -> Result<(), PatchError> {
-        let mut node = &mut self.document;
+    /// Returns `path` with the position of each parent that is in a list.
+    fn create_parents(&mut self, path: &Pointer) -> Result<PointerBuf, PatchError> {
+        let (mut node, mut reached) = (&mut self.document, PointerBuf::new());
         for (segment, next) in path.tokens().zip(path.tokens().skip(1)) {
             node = match node {
-                Value::Object(map) => map.entry(segment.decoded()).or_insert(Value::Null),
+                Value::Object(map) => {
+                    reached.push_back(segment.clone());
+                    map.entry(segment.decoded()).or_insert(Value::Null)
+                }
                 Value::Array(items) => {
                     let index = match segment.encoded() {
                         "-" => Some(items.len()),
-                        index => position(index, items.len()).or_else(|| index.parse().ok()),
+                        // An empty list is given the last element that -1 asks for.
+                        index => position(index, items.len().max(1)).or_else(|| index.parse().ok()),
                     };
                     let missing = || {
                         PatchError::Malformed(format!(
@@ -174,6 +178,7 @@ impl Patcher {
                     };
                     let index = index.ok_or_else(missing)?;
                     pad(items, index.saturating_add(1), &mut self.allowance)?;
+                    reached.push_back(index);
                     items.get_mut(index).ok_or_else(missing)?
                 }
                 other => return Err(not_a_parent(path, other)),
@@ -194,7 +199,10 @@ impl Patcher {
                 };
             }
         }
-        Ok(())
+        if let Some(last) = path.last() {
+            reached.push_back(last);
+        }
+        Ok(reached)
     }
 
     fn strict(&mut self, operation: PatchOperation) -> Result<(), PatchError> {

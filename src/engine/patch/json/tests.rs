@@ -88,6 +88,39 @@ fn operations_follow_the_standard_and_the_leniencies() {
 }
 
 #[test]
+fn add_creates_the_lists_and_elements_in_the_middle_of_its_path() {
+    let held = json!({"a": [{"b": [1]}, {"b": [2]}]});
+    for (before, path, after) in [
+        (json!({}), "/a/-1/b/-1", json!({"a": [{"b": [9]}]})),
+        (json!({}), "/a/-/b/-", json!({"a": [{"b": [9]}]})),
+        (json!({}), "/a/0/b/0", json!({"a": [{"b": [9]}]})),
+        (json!({}), "/a/1/b", json!({"a": [null, {"b": 9}]})),
+        (json!({}), "/a/-1/-1/-/b", json!({"a": [[[{"b": 9}]]]})),
+        (json!({"a": []}), "/a/-1/b", json!({"a": [{"b": 9}]})),
+        (json!({"a": null}), "/a/-1/b", json!({"a": [{"b": 9}]})),
+        (json!({"a": {}}), "/a/-1/b", json!({"a": {"-1": {"b": 9}}})),
+        (
+            held.clone(),
+            "/a/-1/b/-1",
+            json!({"a": [{"b": [1]}, {"b": [2, 9]}]}),
+        ),
+        (
+            held.clone(),
+            "/a/-2/b/-1",
+            json!({"a": [{"b": [1, 9]}, {"b": [2]}]}),
+        ),
+        (
+            held,
+            "/a/-/b/-1",
+            json!({"a": [{"b": [1]}, {"b": [2]}, {"b": [9]}]}),
+        ),
+    ] {
+        let operations = json!([{"op": "add", "path": path, "value": 9}]);
+        assert_eq!(apply(&before, &operations), Ok(after), "{path} on {before}");
+    }
+}
+
+#[test]
 fn errors_name_the_operation_and_the_cause() {
     let cases = [
         (
@@ -97,6 +130,10 @@ fn errors_name_the_operation_and_the_cause() {
         (
             json!({"op": "add", "path": "/list/-5", "value": 9}),
             "the list's length is 3",
+        ),
+        (
+            json!({"op": "add", "path": "/new/-2/a", "value": 9}),
+            "the list has no element -2",
         ),
         (
             json!({"op": "add", "path": "/list/0/a", "value": 9}),

@@ -27,6 +27,8 @@
 - mutate: {patchesJson6902: '[{op: add, path: /metadata/labels/team, value: db}]'}
 - mutate: {patchesJson6902: '[{op: add, path: /spec/tolerations/-, value: "{{ request.object.spec.os }}"}]'}
 - mutate: {patchesJson6902: '[{op: add, path: /spec/containers/-1/env/2/name, value: a}]'}
+- mutate: {patchesJson6902: '[{op: add, path: /spec/affinity/terms/-1/expressions/-1, value: a}]'}
+- mutate: {patchesJson6902: '[{op: add, path: /spec/tolerations/-/key, value: a}, {op: add, path: /spec/volumes/-1/name, value: a}]'}
 - mutate: {patchesJson6902: '[{op: remove, path: /spec/containers/0}]'}
 - mutate: {patchesJson6902: '[{op: remove, path: /metadata/annotations/container.apparmor.security.beta.kubernetes.io~1web}]'}
 - mutate: {patchesJson6902: '[{op: move, from: /spec/os, path: /spec/nodeSelector}]'}
