@@ -12,6 +12,7 @@ mod built_in;
 mod cli;
 mod cluster;
 mod compare;
+mod credential;
 mod doctor;
 mod documents;
 mod engine;

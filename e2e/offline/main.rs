@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod apply;
+mod credentials;
 mod defaults;
 mod explain;
 mod test;

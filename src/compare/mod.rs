@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use crate::cluster::api::{Api, ApiError, Collection, api_version, text};
 use crate::cluster::catalog::Served;
 use crate::cluster::discovery::{Discovery, Origin, Resource};
+use crate::credential::{self, WITHHELD};
 use crate::engine::{Explanation, RuleResult, UserInfo};
 use crate::expr::glob::Glob;
 use crate::gate::Gate;
@@ -28,7 +29,6 @@ use differences::{Field, Objects};
 use dry_run::DryRun;
 
 const OWN_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-const WITHHELD: &str = "details are withheld, as they may quote a Secret";
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -274,7 +274,7 @@ impl Comparer {
             server: direct,
             offline,
         };
-        let is_secret = is_secret(&served.kind, &judged.results);
+        let is_secret = is_near_credential(&served.kind, &judged.results);
         if is_secret {
             withhold(&mut paths, &judged, collection.namespace);
         }
@@ -356,8 +356,8 @@ impl Comparer {
     }
 }
 
-fn is_secret(kind: &str, results: &[RuleResult]) -> bool {
-    matches!(kind, "Secret" | "TokenReview") || results.iter().any(|result| result.saw_secret)
+fn is_near_credential(kind: &str, results: &[RuleResult]) -> bool {
+    credential::in_kind(kind) || results.iter().any(|result| result.saw_credential)
 }
 
 fn no_namespace(name: &str) -> String {

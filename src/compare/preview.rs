@@ -118,7 +118,7 @@ impl Comparer {
     ) -> (Account, bool) {
         let (heard, explainer) = (probe.take(), &probe.explainer);
         let results: &[RuleResult] = heard.results.as_deref().unwrap_or_default();
-        let mut account = Account::new(explainer, target, results);
+        let mut account = Account::new(Some(explainer), target, results);
         // Mutations may have run, but their results went no further.
         if heard.results.is_none() {
             explainer.reset();
@@ -160,7 +160,8 @@ fn obstacle(answer: Answer, account: &Account, target: &Target) -> Option<(Outco
         Verdict::Denied => Outcome::Fail,
         Verdict::Refused | Verdict::Error => Outcome::Error,
     };
-    let is_near_secret = account.is_tainted || super::is_secret(&target.kind, &account.results);
+    let is_near_secret =
+        account.is_tainted || super::is_near_credential(&target.kind, &account.results);
     let lacks_right = format!("{} is forbidden: User ", target.resource);
     let is_harmless = answer.message == super::no_namespace(&target.namespace)
         || answer.message.starts_with(&lacks_right);

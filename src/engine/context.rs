@@ -153,7 +153,8 @@ impl View<'_> {
         let name = self.text(name)?;
         let (entry, projection) = name.split_once('.').unwrap_or((&name, ""));
         let found = self.run().facts.lookups.global_context(entry, projection);
-        let value = found.map_err(|error| EvalError::Other(error.to_string()))?;
+        let value =
+            (self.run().received(found)).map_err(|error| EvalError::Other(error.to_string()))?;
         match query {
             Some(query) => self.search(query, &value),
             None => Ok(value),
@@ -191,9 +192,7 @@ impl View<'_> {
                 if let Some(own) = own.filter(|own| !is_within(&path, own)) {
                     return Err(outside(own, &path));
                 }
-                run.holds_secret
-                    .set(run.holds_secret.get() || path.contains("/secrets"));
-                run.facts.lookups.api_call(&path, body.as_ref())
+                run.api_call(&path, body.as_ref())
             }
             Endpoint::Service {
                 url,
@@ -203,12 +202,12 @@ impl View<'_> {
                 let headers = headers
                     .iter()
                     .map(|(key, value)| Ok((key.clone(), text(value)?)));
-                run.facts.lookups.service_call(&ServiceCall {
+                run.received(run.facts.lookups.service_call(&ServiceCall {
                     url: text(url)?,
                     ca_bundle: ca_bundle.as_ref().map(text).transpose()?,
                     headers: headers.collect::<Result<_, EvalError>>()?,
                     body,
-                })
+                }))
             }
         })
     }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::images;
+use crate::credential;
 use crate::expr::{EvalError, member};
 use crate::policy::{Operation, Target, pod_path};
 
@@ -196,6 +197,11 @@ impl Request {
     pub(super) fn object_kind(&self) -> &str {
         let kind = self.field("kind").get("kind");
         kind.and_then(Value::as_str).unwrap_or_default()
+    }
+
+    pub(super) fn holds_credential(&self) -> bool {
+        credential::in_kind(self.object_kind())
+            || credential::in_resource(&self.target.resource, &self.target.subresource)
     }
 
     /// The variable `request`.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::cel::FAILED_CONDITION;
 use super::request::Request;
-use crate::policy::{Key, Phase, Policy, Target};
+use crate::policy::{Body, Key, Phase, Policy, Rule, Target};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Status {
@@ -41,8 +41,21 @@ pub(crate) struct RuleResult {
     /// For a policy report: the rule's `reportProperties`, `exceptions`, and of a failed
     /// `podSecurity` rule `standard`, `version`, `controls` and `controlsJSON`.
     pub(crate) properties: BTreeMap<String, String>,
-    /// Whether the rule had a Secret among its variables, which its texts may then quote.
-    pub(crate) saw_secret: bool,
+    /// Whether the rule had a Secret or a token among its variables, which its texts may then quote.
+    pub(crate) saw_credential: bool,
+}
+
+impl RuleResult {
+    /// Whether the rule may have put a credential at any place in the object.
+    pub(crate) fn may_have_copied_credential(&self) -> bool {
+        let is_fixed = |rule: &Rule| {
+            rule.name == self.rule
+                && matches!(&rule.body, Body::Mutate { mutation, .. } if mutation.is_fixed())
+        };
+        self.saw_credential
+            && (self.phase, self.status) == (Phase::Mutate, Status::Pass)
+            && !self.policy.rules().iter().any(is_fixed)
+    }
 }
 
 /// The whole message of a denial, in Kyverno's form. `None` when nothing blocks.

@@ -142,7 +142,7 @@ impl<'a> Trial<'a> {
                 .insert(name.clone(), frame.all().message(value).into_owned());
         }
         Some(RuleResult {
-            saw_secret: run.holds_secret.get(),
+            saw_credential: run.holds_credential.get(),
             ..self.result(finding)
         })
     }
@@ -219,7 +219,7 @@ impl<'a> Trial<'a> {
             blocks: may_block && self.intervenes(),
             exceptions: finding.exceptions,
             properties: finding.properties,
-            saw_secret: false,
+            saw_credential: self.request.holds_credential(),
         }
     }
 }

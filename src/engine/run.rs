@@ -6,9 +6,10 @@ use serde_json::{Map, Value};
 
 use super::context::{LOAD_FAILURE, Meter};
 use super::images;
-use super::lookups::Facts;
+use super::lookups::{Facts, LookupError};
 use super::request::Request;
 use super::scope::Frame;
+use crate::credential;
 use crate::expr::{Budget, EvalError};
 use crate::policy::{Policy, Rule, pod_path};
 
@@ -26,8 +27,8 @@ pub(super) struct Run<'a> {
     pub(super) reads_roles: bool,
     pub(super) budget: Budget,
     pub(super) meter: Meter,
-    /// Whether a Secret's data is among the variables.
-    pub(super) holds_secret: Cell<bool>,
+    /// Whether a Secret's data or a token is among the variables.
+    pub(super) holds_credential: Cell<bool>,
     preset: Option<&'a Value>,
     /// `request` with roles or presets added: for bare expressions, and inside braces.
     amended_request: [Cached<Value>; 2],
@@ -50,7 +51,7 @@ impl<'a> Run<'a> {
             reads_roles: rule.reads_roles,
             budget: Budget::default(),
             meter: Meter::default(),
-            holds_secret: Cell::new(request.target().kind == "Secret"),
+            holds_credential: Cell::new(request.holds_credential()),
             preset: facts.lookups.preset(policy.key(), &rule.name),
             amended_request: Default::default(),
             own_images: OnceCell::new(),
@@ -120,12 +121,29 @@ impl<'a> Run<'a> {
         images.map(Option::as_ref)
     }
 
+    /// Asks the API server. Its answer, or its refusal, may then be quoted by anything in the rule.
+    pub(super) fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
+        self.holds_credential
+            .update(|it| it || credential::at_path(path));
+        self.received(self.facts.lookups.api_call(path, body))
+    }
+
+    /// Notes whether what a lookup gave holds a credential.
+    pub(super) fn received(
+        &self,
+        answer: Result<Value, LookupError>,
+    ) -> Result<Value, LookupError> {
+        let is_holder = answer.as_ref().is_ok_and(credential::in_object);
+        self.holds_credential.update(|it| it || is_holder);
+        answer
+    }
+
     /// An expression's error may quote its operands, which must not be a Secret's data.
     pub(super) fn censor(&self, error: EvalError) -> EvalError {
         self.explain(|scribe| scribe.error(&error));
         match error {
             EvalError::Other(text)
-                if self.holds_secret.get() && !text.starts_with(LOAD_FAILURE) =>
+                if self.holds_credential.get() && !text.starts_with(LOAD_FAILURE) =>
             {
                 EvalError::Other(
                     "an expression failed; the cause is withheld, as it may quote a Secret"

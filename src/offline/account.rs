@@ -17,17 +17,22 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    pub(crate) fn new(explainer: &Explainer, target: &Target, results: &[RuleResult]) -> Self {
-        let is_tainted = explainer.is_tainted();
+    pub(crate) fn new(
+        explainer: Option<&Explainer>,
+        target: &Target,
+        results: &[RuleResult],
+    ) -> Self {
+        let is_tainted = explainer.is_some_and(Explainer::is_tainted)
+            || results.iter().any(RuleResult::may_have_copied_credential);
         let censored = |result: &RuleResult| {
             let mut result = result.clone();
-            result.saw_secret |= is_tainted;
+            result.saw_credential |= is_tainted;
             publishable(&result, target)
         };
         Self {
             results: results.iter().map(censored).collect(),
             explanations: Vec::new(),
-            mutation: explainer.mutation(target.operation),
+            mutation: explainer.and_then(|it| it.mutation(target.operation)),
             is_tainted,
         }
     }

@@ -3,12 +3,16 @@
 use serde_json::Value;
 use similar::TextDiff;
 
+use crate::credential;
 use crate::expr::yaml;
 
-/// A unified diff of the objects' YAML. A Secret's values are hidden.
+/// A unified diff of the objects' YAML. Whatever may be a credential is hidden.
 pub(crate) fn diff(labels: [&str; 2], before: &Value, after: &Value) -> String {
-    let old = yaml::to_string(&without_secrets(before, before));
-    let new = yaml::to_string(&without_secrets(after, before));
+    let is_hidden = credential::in_object(before) || credential::in_object(after);
+    let [old, new] = [before, after].map(|object| match is_hidden {
+        true => yaml::to_string(&hidden(object, Some(before), &[])),
+        false => yaml::to_string(object),
+    });
     let lines = TextDiff::from_lines(&old, &new);
     lines
         .unified_diff()
@@ -16,36 +20,18 @@ pub(crate) fn diff(labels: [&str; 2], before: &Value, after: &Value) -> String {
         .to_string()
 }
 
-fn without_secrets(object: &Value, baseline: &Value) -> Value {
-    let mut shown = object.clone();
-    if ![object, baseline]
-        .iter()
-        .any(|side| side.get("kind").is_some_and(|kind| kind == "Secret"))
-    {
-        return shown;
-    }
-    // kubectl keeps a copy of the whole Secret in an annotation.
-    let is_secret = |pointer: &str, key: &str| {
-        !pointer.starts_with("/metadata") || key.ends_with("/last-applied-configuration")
-    };
-    for pointer in ["/data", "/stringData", "/metadata/annotations"] {
-        let entries = shown.pointer_mut(pointer).and_then(Value::as_object_mut);
-        for (key, value) in entries
-            .into_iter()
-            .flatten()
-            .filter(|(key, _)| is_secret(pointer, key))
-        {
-            let changed = baseline
-                .pointer(pointer)
-                .and_then(|old| old.get(key))
-                .is_some_and(|old| old != value);
-            *value = if changed {
-                "(hidden, and different)"
-            } else {
-                "(hidden)"
-            }
-            .into();
+/// `value` lies at `path`, where the object had `baseline` before.
+fn hidden(value: &Value, baseline: Option<&Value>, path: &[&str]) -> Value {
+    match value {
+        _ if credential::is_public(path) => value.clone(),
+        Value::Object(fields) => {
+            let field = |(key, field): (&String, &Value)| {
+                let old = baseline.and_then(|old| old.get(key));
+                (key.clone(), hidden(field, old, &[path, &[key]].concat()))
+            };
+            fields.iter().map(field).collect()
         }
+        _ if baseline.is_some_and(|old| old != value) => "(hidden, and different)".into(),
+        _ => "(hidden)".into(),
     }
-    shown
 }

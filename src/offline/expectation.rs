@@ -11,6 +11,7 @@ use super::{
     values::{names_policy, names_rule},
 };
 use crate::{
+    credential::WITHHELD,
     documents,
     engine::{Phase, RuleResult},
     expr::{glob::Glob, number},
@@ -153,7 +154,7 @@ impl Expectation {
                 let row = row(resource.to_string());
                 rows.push(match &unknown {
                     Some(cause) => row.failing(cause.clone()),
-                    None => self.compare_one(row, resource, verdict),
+                    None => self.compare_one(judge, row, resource, verdict),
                 });
             }
         }
@@ -196,16 +197,21 @@ impl Expectation {
                 || names_rule(&self.rule, &result.rule))
     }
 
-    fn compare_one(&self, mut row: Row, resource: &Resource, verdict: &Verdict) -> Row {
+    fn compare_one(
+        &self,
+        judge: &Judge,
+        mut row: Row,
+        resource: &Resource,
+        verdict: &Verdict,
+    ) -> Row {
         let results = || verdict.results.iter().filter(|result| self.covers(result));
         let unexpected = results().find(|result| Outcome::of(result, resource) != self.outcome);
         let result = unexpected.or_else(|| results().next());
         let mut outcome = result.map_or(Outcome::Skip, |result| Outcome::of(result, resource));
-        row.message = result
-            .map_or("the rule does not apply to this resource", |result| {
-                &result.message
-            })
-            .to_owned();
+        row.message = match result {
+            Some(result) => judge.printable(resource, verdict, result),
+            None => "the rule does not apply to this resource".to_owned(),
+        };
         if let Some(result) = result.filter(|result| result.phase == Phase::Mutate)
             && matches!(outcome, Outcome::Pass | Outcome::Skip)
             && let Some(mutated) = verdict.mutated_by.get(result.policy.key())
@@ -221,7 +227,12 @@ impl Expectation {
                         "the mutated resource differs from the one at {}",
                         expected.origin
                     );
-                    row.diff = diff(["expected", "actual"], &tidied(&expected.object), &actual);
+                    let is_tainted =
+                        (verdict.results.iter()).any(RuleResult::may_have_copied_credential);
+                    row.diff = match is_tainted {
+                        true => WITHHELD.to_owned(),
+                        false => diff(["expected", "actual"], &tidied(&expected.object), &actual),
+                    };
                 }
                 None if outcome == Outcome::Skip => {}
                 None => return row.failing(format!("{file} does not hold this resource")),

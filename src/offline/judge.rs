@@ -16,6 +16,7 @@ use crate::{
         Served, ServiceCall, Status, UserInfo,
     },
     policy::{self, Compiled, Key, Operation, Options, Policy, PolicyKind, PolicySet},
+    report::publishable,
 };
 
 const SCORED: &str = "policies.kyverno.io/scored";
@@ -170,19 +171,30 @@ impl Judge {
         results: Vec<RuleResult>,
         explainer: Option<&Explainer>,
     ) -> Account {
-        let Some(explainer) = explainer else {
-            return Account {
-                results,
-                ..Account::default()
-            };
-        };
         let target = |operation| self.values.target(resource, operation);
         let mut account = Account::new(explainer, &target(Operation::Create), &results);
+        let Some(explainer) = explainer else {
+            return account;
+        };
         for loaded in self.policies.iter() {
             let operation = Trial::new(self, loaded, resource, None, None).operation;
             account.explain(explainer, loaded.set.rules(), &target(operation), |_| None);
         }
         account
+    }
+
+    /// The message of one of a verdict's results, less what could quote a credential.
+    pub(super) fn printable(
+        &self,
+        resource: &Resource,
+        verdict: &Verdict,
+        result: &RuleResult,
+    ) -> String {
+        let mut result = result.clone();
+        result.saw_credential |=
+            (verdict.results.iter()).any(RuleResult::may_have_copied_credential);
+        let target = self.values.target(resource, Operation::Create);
+        publishable(&result, &target).message.to_string()
     }
 
     /// Of each policy, the rules that could match.

@@ -154,9 +154,12 @@ impl Suite {
 
     fn run_check(&self, check: &Check, verdicts: &[(&Resource, Verdict)]) -> Vec<Row> {
         let results = verdicts.iter().flat_map(|(resource, verdict)| {
-            verdict.results.iter().map(move |result| (resource, result))
+            verdict
+                .results
+                .iter()
+                .map(move |result| (resource, verdict, result))
         });
-        let rows = results.filter_map(|(resource, result)| {
+        let rows = results.filter_map(|(resource, verdict, result)| {
             let policy = self
                 .judge
                 .policies
@@ -168,7 +171,8 @@ impl Suite {
                 "status": result.status.as_str(),
                 "message": result.message,
             });
-            let row = Row::of(result, resource, Outcome::of(result, resource));
+            let mut row = Row::of(result, resource, Outcome::of(result, resource));
+            row.message = self.judge.printable(resource, verdict, result);
             Some(
                 match check.judge(&resource.object, &policy.document, &rule)? {
                     Ok(()) => row,

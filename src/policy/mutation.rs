@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::cel::CelMutation;
 use super::foreach::Loop;
-use super::json_patch::JsonPatch;
+use super::json_patch::{JsonPatch, PointerPart};
 use super::reader::{Node, Reader};
 use super::variables::{Text, has_variable};
 
@@ -17,6 +17,19 @@ pub(crate) enum Mutation {
 
 impl Mutation {
     /// Whether this holds a `patchesJson6902`, at any depth.
+    /// Whether all that it writes is spelt out in the policy.
+    pub(crate) fn is_fixed(&self) -> bool {
+        match self {
+            Self::Merge(draft) => draft.as_fixed().is_some(),
+            Self::Json(JsonPatch::Operations(operations)) => operations.iter().all(|it| {
+                it.from.is_none()
+                    && it.value.iter().all(|value| value.as_fixed().is_some())
+                    && (it.path.iter()).all(|part| matches!(part, PointerPart::Fixed(_)))
+            }),
+            Self::Json(JsonPatch::Computed(_)) | Self::ForEach(_) | Self::Cel(_) => false,
+        }
+    }
+
     pub(crate) fn has_json_patch(&self) -> bool {
         match self {
             Self::Json(_) => true,

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use crate::credential::{self, WITHHELD};
 use crate::engine::{Phase, RuleResult, Status};
 use crate::policy::{Body, Check, Message, Rule, Target};
 
 const MAX_TEXT: usize = 4096;
 const FIXED: [&str; 2] = ["skip", "preconditions not met"];
-const WITHHELD: &str = "details are withheld, as they may quote a Secret";
 
 pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
     let mut result = result.clone();
-    if result.saw_secret || holds_credential(target) {
+    if result.saw_credential || credential::in_resource(&target.resource, &target.subresource) {
         let policy = Arc::clone(&result.policy);
         let rule = policy.rules().iter().find(|rule| rule.name == result.rule);
         let is_fixed = !result.exceptions.is_empty() || FIXED.contains(&&*result.message);
@@ -38,10 +38,6 @@ pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
         }
     }
     result
-}
-
-fn holds_credential(target: &Target) -> bool {
-    matches!(target.kind.as_str(), "Secret" | "TokenReview") || target.subresource == "token"
 }
 
 fn written_message(rule: &Rule) -> Option<&Message> {

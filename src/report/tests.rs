@@ -102,7 +102,7 @@ fn a_write_that_the_webhook_saw_counts_only_once_it_is_stored() {
 
 fn published(kind: &str, rule: &str) -> String {
     let set = set_of(&[policy(&format!(
-        "rules: [{{name: r, match: {{resources: {{kinds: [{kind}]}}}}, {rule}}}]"
+        "{{background: false, rules: [{{name: r, match: {{resources: {{kinds: [{kind}]}}}}, {rule}}}]}}"
     ))]);
     let mut written = object(kind, json!({"name": "s"}));
     written["data"] = json!({"key": "aHVudGVyMg=="});
@@ -129,14 +129,25 @@ fn a_secret_is_never_quoted() {
     ] {
         let quotes = |text: String| text.contains("aHVudGVyMg") || text.contains("hunter2");
         assert!(quotes(published("ConfigMap", &rule)), "{rule}");
-        assert!(!quotes(published("Secret", &rule)), "{rule}");
+        for kind in ["Secret", "TokenReview", "TokenRequest"] {
+            assert!(!quotes(published(kind, &rule)), "{kind}: {rule}");
+        }
     }
-    let looked_up = "context: [{name: s, apiCall: {urlPath: /api/v1/namespaces/ns/secrets/s}}],
-        validate: {message: 'bad {{ s.data.key }}', deny: {}}";
-    assert_eq!(
-        published("ConfigMap", looked_up),
-        "bad {{ s.data.key }} (details are withheld, as they may quote a Secret)"
-    );
+    for path in [
+        "/api/v1/namespaces/ns/secrets/s",
+        "/api/v1/namespaces/ns/%73ecrets/s",
+        "/api/v1/namespaces/ns/serviceaccounts/a/token",
+        "/apis/authentication.k8s.io/v1/tokenreviews",
+    ] {
+        let looked_up = format!(
+            "context: [{{name: s, apiCall: {{urlPath: '{path}'}}}}],
+            validate: {{message: 'bad {{{{ s.data.key }}}}', deny: {{}}}}"
+        );
+        assert_eq!(
+            published("ConfigMap", &looked_up),
+            "bad {{ s.data.key }} (details are withheld, as they may quote a Secret)"
+        );
+    }
 }
 
 #[test]

@@ -79,9 +79,6 @@ impl<'a> World<'a> {
     pub(super) fn fetch(&self, call: &ResourceCall<'_>) -> Result<Value, LookupError> {
         let (run, namespace) = (self.run, self.namespace_of(call)?);
         let mut path = path(call, namespace)?;
-        if call.resource == "secrets" {
-            run.holds_secret.set(true);
-        }
         let lookups = run.facts.lookups;
         if let ("v1", "configmaps", Some(name)) = (call.api_version, call.resource, call.name) {
             return lookups
@@ -93,7 +90,7 @@ impl<'a> World<'a> {
         } else if !call.labels.is_empty() {
             path += &label_query(&call.labels)?;
         }
-        let mut answer = lookups.api_call(&path, call.body.as_ref())?;
+        let mut answer = run.api_call(&path, call.body.as_ref())?;
         name_kinds(&mut answer, call.api_version);
         Ok(answer)
     }
@@ -140,15 +137,13 @@ impl Host for World<'_> {
             headers,
             body,
         };
-        self.run.facts.lookups.service_call(&call).map_err(failed)
+        let answer = self.run.facts.lookups.service_call(&call);
+        self.run.received(answer).map_err(failed)
     }
 
     fn global_context(&self, name: &str, projection: &str) -> Result<Value, EvalError> {
-        self.run
-            .facts
-            .lookups
-            .global_context(name, projection)
-            .map_err(failed)
+        let found = self.run.facts.lookups.global_context(name, projection);
+        self.run.received(found).map_err(failed)
     }
 
     fn authorize(&self, spec: &Value) -> Result<Value, EvalError> {

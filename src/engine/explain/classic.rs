@@ -16,7 +16,7 @@ use crate::expr::EvalError;
 use crate::expr::jmespath::Data;
 use crate::expr::template::{Form, Part, Template, ValueNode};
 use crate::policy::{
-    Body, Check, Condition, Conditions, Draft, Entry, Loop, Mutation, Query, Rule, Text, Tree,
+    Body, Check, Condition, Conditions, Entry, Loop, Mutation, Query, Rule, Text, Tree,
 };
 use crate::support::locked;
 
@@ -236,14 +236,7 @@ impl Scribe<'_> {
 impl Explainer {
     #[cold]
     pub(in crate::engine) fn patched(&self, trial: &Trial, result: &RuleResult, to: &Value) {
-        let is_fixed = matches!(
-            trial.selected.rule.body,
-            Body::Mutate {
-                mutation: Mutation::Merge(Draft::Fixed(_)),
-                ..
-            }
-        );
-        locked(&self.0).is_tainted |= result.saw_secret && !is_fixed;
+        locked(&self.0).is_tainted |= result.may_have_copied_credential();
         let (sight, from) = (self.sight_of(trial.request), trial.request.object());
         let step = |operation: &PatchOperation| {
             let path = operation.path().to_string();

@@ -1,6 +1,7 @@
 //! Decides which values may be shown. Near a Secret, only what cannot be drawn from its data is.
 
 use super::{Explainer, Scribe};
+use crate::credential;
 use crate::engine::request::Request;
 use crate::engine::scope::{Binding, View};
 use crate::policy::{Body, Entry, EntrySource, Mutation};
@@ -14,7 +15,7 @@ const MAX_VISITS: u32 = 200;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sight {
     Whole,
-    /// A Secret. Its annotations are hidden too, since kubectl keeps a copy of the data there.
+    /// The object holds a credential.
     Outline,
     /// A rule may have copied a Secret's data to any place.
     Nothing,
@@ -24,15 +25,7 @@ impl Sight {
     pub(super) fn shows(self, path: &[&str]) -> bool {
         match self {
             Self::Whole => true,
-            Self::Outline => matches!(
-                path,
-                ["apiVersion" | "kind" | "type" | "immutable", ..]
-                    | [
-                        "metadata",
-                        "name" | "generateName" | "namespace" | "labels",
-                        ..
-                    ]
-            ),
+            Self::Outline => credential::is_public(path),
             Self::Nothing => false,
         }
     }
@@ -51,7 +44,7 @@ impl Explainer {
     pub(super) fn sight_of(&self, request: &Request) -> Sight {
         if locked(&self.0).is_tainted {
             Sight::Nothing
-        } else if matches!(request.object_kind(), "Secret" | "TokenReview") {
+        } else if request.holds_credential() {
             Sight::Outline
         } else {
             Sight::Whole
@@ -69,7 +62,7 @@ impl Scribe<'_> {
                 ..
             }
         );
-        match may_have_copied && self.run.holds_secret.get() {
+        match may_have_copied && self.run.holds_credential.get() {
             true => Sight::Nothing,
             false => self.explainer.sight_of(self.run.request),
         }
@@ -77,7 +70,7 @@ impl Scribe<'_> {
 
     /// Whether no Secret is within the rule's reach.
     pub(super) fn is_clear(self) -> bool {
-        self.sight() == Sight::Whole && !self.run.holds_secret.get()
+        self.sight() == Sight::Whole && !self.run.holds_credential.get()
     }
 
     /// Whether the value of an expression that reads `paths` may be shown.

@@ -117,7 +117,7 @@ impl<'s> Claim<'s> {
             let told = (&it.rule, it.status, &it.message, it.blocks);
             format!(
                 "{told:?} {:?}\n",
-                (&it.exceptions, &it.properties, it.saw_secret)
+                (&it.exceptions, &it.properties, it.saw_credential)
             )
         });
         Ok(lines.chain([seen.to_string()]).collect())
