@@ -34,6 +34,7 @@ mod server;
 mod shards;
 mod support;
 mod tls;
+mod warnings;
 mod webhook;
 
 pub use cli::run;

@@ -17,8 +17,7 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-/// Some clients give up on a response with 100 headers.
-const MAX_WARNINGS: usize = 40;
+const WARNING_START: &str = "299 - \"";
 
 /// The comma-separated entries of every `name` header.
 pub(super) fn entries<'a>(
@@ -73,22 +72,34 @@ pub(super) fn note_client(headers: &mut HeaderMap, client: IpAddr) {
     }
 }
 
-/// Adds warnings in the form that kubectl prints.
+/// Adds warnings in the form that kubectl prints, within one budget with those already there.
 pub(super) fn add_warnings(headers: &mut HeaderMap, warnings: &[String]) {
-    let left_out = warnings.len().saturating_sub(MAX_WARNINGS);
-    let summary = (left_out > 0).then(|| format!("and {left_out} more policy warnings"));
-    for warning in warnings.iter().take(MAX_WARNINGS).chain(&summary) {
-        let line = crate::support::warning_line(warning);
-        let quoted = line.replace('\\', "\\\\").replace('"', "\\\"");
-        if let Ok(value) = HeaderValue::from_bytes(format!("299 - \"{quoted}\"").as_bytes())
-            && !headers
-                .get_all(WARNING)
-                .iter()
-                .any(|present| present == value)
-        {
+    if warnings.is_empty() {
+        return;
+    }
+    let present = Vec::from_iter(headers.get_all(WARNING).iter().map(warning_text));
+    headers.remove(WARNING);
+    for text in crate::warnings::merge(&present, warnings) {
+        let quoted = text.replace('\\', "\\\\").replace('"', "\\\"");
+        if let Ok(value) = HeaderValue::try_from(format!("{WARNING_START}{quoted}\"")) {
             headers.append(WARNING, value);
         }
     }
+}
+
+/// A header in another form than the API server's is taken whole, so nothing of it is lost.
+fn warning_text(value: &HeaderValue) -> String {
+    let value = String::from_utf8_lossy(value.as_bytes());
+    let quoted = value.strip_prefix(WARNING_START);
+    let Some(quoted) = quoted.and_then(|rest| rest.strip_suffix('"')) else {
+        return value.into_owned();
+    };
+    let mut chars = quoted.chars();
+    let unescaped = || match chars.next()? {
+        '\\' => chars.next(),
+        plain => Some(plain),
+    };
+    std::iter::from_fn(unescaped).collect()
 }
 
 #[cfg(test)]
@@ -145,7 +156,8 @@ mod tests {
     fn warnings_are_quoted_on_one_line_and_not_repeated() {
         let mut headers = HeaderMap::new();
         let warning = "say \"no\"\r\nto C:\\".to_owned();
-        add_warnings(&mut headers, &[warning.clone(), warning]);
+        add_warnings(&mut headers, &[warning.clone(), warning.clone()]);
+        add_warnings(&mut headers, &[warning]);
         assert_eq!(
             headers,
             map(&[("warning", r#"299 - "say \"no\"  to C:\\""#)])
