@@ -316,13 +316,13 @@ impl Metrics {
         self.first_start_held.set(i64::from(held));
     }
 
-    pub(crate) fn policy_source_synced(&self, kind: PolicyKind, synced: bool) {
-        let mut unsynced = locked(&self.unsynced);
-        if synced {
-            unsynced.remove(&kind);
-        } else {
-            unsynced.entry(kind).or_insert_with(Instant::now);
-        }
+    pub(crate) fn policy_source_synced(&self, kind: PolicyKind) {
+        locked(&self.unsynced).remove(&kind);
+    }
+
+    /// A watch that went silent was lost when it was last `heard`, and not when that was noticed.
+    pub(crate) fn policy_source_lost(&self, kind: PolicyKind, heard: Instant) {
+        locked(&self.unsynced).entry(kind).or_insert(heard);
     }
 }
 

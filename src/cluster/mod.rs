@@ -19,6 +19,7 @@ mod roles;
 pub(crate) mod schema;
 pub(crate) mod service_calls;
 pub(crate) mod version;
+mod watch;
 
 use std::sync::Arc;
 

@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures::StreamExt;
-use kube::api::{ApiResource, DynamicObject};
-use kube::runtime::watcher::{self, Event, watcher};
 use serde_json::Value;
 use tokio::sync::watch::Receiver;
 use tower::BoxError;
@@ -14,10 +11,13 @@ use tracing::{info, warn};
 
 use super::{Policies, Stored, key_of};
 use crate::cluster::Cluster;
-use crate::cluster::api::{api_version, root_cause};
+use crate::cluster::api::{ApiError, Collection, escape, items, root_cause, text};
+use crate::cluster::watch::{Event, Watch};
 use crate::policy::{Key, PolicyKind};
 
 const RETRY: Duration = Duration::from_millis(500);
+/// Even if each policy is as large as etcd allows, a page is within the size of a reply.
+const PAGE_SIZE: usize = 20;
 /// In case the watch on definitions is down.
 const RECHECK_ABSENT: Duration = Duration::from_secs(15);
 
@@ -28,6 +28,7 @@ pub(crate) fn spawn(policies: &Arc<Policies>, cluster: &Arc<Cluster>) {
             cluster: Arc::clone(cluster),
             kind: *kind,
             relists: relists.subscribe(),
+            heard: Instant::now(),
             failure: None,
         };
         tokio::spawn(follower.run());
@@ -39,6 +40,8 @@ struct Follower {
     cluster: Arc<Cluster>,
     kind: PolicyKind,
     relists: Receiver<u64>,
+    /// When the set was last known to be current.
+    heard: Instant,
     failure: Option<String>,
 }
 
@@ -49,7 +52,7 @@ impl Follower {
                 continue;
             };
             let error = root_cause(&*error);
-            self.policies.metrics.policy_source_synced(self.kind, false);
+            (self.policies.metrics).policy_source_lost(self.kind, self.heard);
             if self.failure.as_ref() != Some(&error) {
                 warn!(
                     kind = self.kind.kind(),
@@ -64,7 +67,8 @@ impl Follower {
     /// Returns `Ok` when a fresh list is due.
     async fn list_and_watch(&mut self) -> Result<(), BoxError> {
         let (kind, ticket) = (self.kind, *self.relists.borrow_and_update());
-        let discovery = &self.cluster.discovery;
+        let cluster = Arc::clone(&self.cluster);
+        let discovery = &cluster.discovery;
         let mut definitions = discovery.changes();
         // Only the definition says that a kind is gone: a starting server answers 404 for a while.
         let Some(version) = discovery
@@ -79,57 +83,59 @@ impl Follower {
             }
             return Ok(());
         };
-        let resource = ApiResource {
-            group: kind.group().to_owned(),
-            api_version: api_version(kind.group(), &version),
-            version,
-            kind: kind.kind().to_owned(),
-            plural: kind.plural().to_owned(),
-        };
-        let api = kube::Api::<DynamicObject>::all_with(self.cluster.api.client(), &resource);
-        let mut events = watcher(api, watcher::Config::default().page_size(25)).boxed();
-        let mut listing = Some(BTreeMap::new());
+        let collection = Collection::new(kind.group(), &version, kind.plural());
+        let (listed, resource_version) = self.list(collection).await?;
+        self.replace(Some(listed), ticket);
+        let mut watch = Watch::of_objects(&cluster.api, collection, resource_version);
         loop {
             let event = tokio::select! {
-                event = events.next() => event.ok_or("the watch ended")??,
-                _ = self.relists.changed(), if listing.is_none() => return Ok(()),
+                event = watch.next() => event?,
+                _ = self.relists.changed() => return Ok(()),
             };
-            match event {
-                Event::Init => listing = Some(BTreeMap::new()),
-                Event::InitApply(object) => {
-                    let (key, stored) = self.read(object)?;
-                    let listing = listing.get_or_insert_default();
-                    listing.extend(stored.map(|stored| (key, stored)));
-                }
-                Event::InitDone => self.replace(Some(listing.take().unwrap_or_default()), ticket),
-                Event::Apply(object) => {
-                    let (key, stored) = self.read(object)?;
-                    let fingerprint = stored.as_ref().map(|stored| stored.fingerprint);
-                    self.policies.update(|state| {
-                        let previous = match stored {
-                            Some(stored) => state.cluster.insert(key, stored),
-                            None => state.cluster.remove(&key),
-                        };
-                        previous.map(|previous| previous.fingerprint) != fingerprint
-                    });
-                }
-                Event::Delete(object) => {
-                    let key = key_of(kind, &serde_json::to_value(object)?);
-                    self.policies
-                        .update(|state| state.cluster.remove(&key).is_some());
-                }
+            self.heard = Instant::now();
+            let (key, stored) = match event {
+                Event::Alive => continue,
+                Event::Applied(document) => self.read(&document),
+                Event::Deleted(document) => (key_of(kind, &document), None),
+            };
+            let fingerprint = stored.as_ref().map(|stored| stored.fingerprint);
+            self.policies.update(|state| {
+                let previous = match stored {
+                    Some(stored) => state.cluster.insert(key, stored),
+                    None => state.cluster.remove(&key),
+                };
+                previous.map(|previous| previous.fingerprint) != fingerprint
+            });
+        }
+    }
+
+    /// Also gives the version from which to watch.
+    async fn list(
+        &self,
+        collection: Collection<'_>,
+    ) -> Result<(BTreeMap<Key, Stored>, String), ApiError> {
+        let (mut listed, mut token) = (BTreeMap::new(), String::new());
+        loop {
+            let query = format!("?limit={PAGE_SIZE}&continue={}", escape(&token));
+            let page: Value = self.cluster.api.get(&(collection.path() + &query)).await?;
+            for document in items(&page, "/items") {
+                let (key, stored) = self.read(document);
+                listed.extend(stored.map(|stored| (key, stored)));
+            }
+            text(&page, "/metadata/continue").clone_into(&mut token);
+            if token.is_empty() {
+                return Ok((listed, text(&page, "/metadata/resourceVersion").to_owned()));
             }
         }
     }
 
     /// Gives only the key of a policy that is not ours to run.
-    fn read(&self, object: DynamicObject) -> Result<(Key, Option<Stored>), BoxError> {
-        let document: Value = serde_json::to_value(object)?;
-        let is_ours = self.policies.selector.takes(&document);
-        Ok((
-            key_of(self.kind, &document),
-            is_ours.then(|| self.policies.stored(self.kind, &document)),
-        ))
+    fn read(&self, document: &Value) -> (Key, Option<Stored>) {
+        let is_ours = self.policies.selector.takes(document);
+        (
+            key_of(self.kind, document),
+            is_ours.then(|| self.policies.stored(self.kind, document)),
+        )
     }
 
     /// `listed` is `None` for a kind without a definition.
@@ -148,7 +154,8 @@ impl Follower {
             state.listed.insert(kind, ticket);
             changed
         });
-        self.policies.metrics.policy_source_synced(kind, true);
+        self.policies.metrics.policy_source_synced(kind);
+        self.heard = Instant::now();
         if self.failure.take().is_some() {
             info!(kind = kind.kind(), "following policies again");
         }

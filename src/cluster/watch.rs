@@ -1,0 +1,114 @@
+//! The one way to watch a collection. It notices a connection that has gone silent, as one does
+//! that a NAT or load balancer has forgotten.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::{AsyncBufReadExt, Stream, TryStreamExt};
+use http::{Request, header};
+use serde_json::Value;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::api::{Api, Collection, DEADLINE, USER_AGENT, escape, root_cause, text};
+
+/// The server ends each request after this long. Nothing else shows that a quiet one is alive.
+const REQUEST_SECONDS: u64 = 20;
+/// The silence, past the time at which a request should end, after which it counts as lost.
+const GRACE: Duration = Duration::from_secs(5);
+const OBJECTS: &str = "application/json";
+const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+
+pub(crate) enum Event {
+    /// The server was heard, and had no change to tell. The first event is one of these.
+    Alive,
+    Applied(Value),
+    Deleted(Value),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum WatchError {
+    /// The connection is lost, and the watch can go on where it was.
+    #[error("{0}")]
+    Interrupted(String),
+    /// Only a new list can tell what has changed.
+    #[error("{0}")]
+    Failed(String),
+}
+
+type Lines = Pin<Box<dyn Stream<Item = std::io::Result<String>> + Send>>;
+
+pub(crate) struct Watch {
+    api: Api,
+    path: String,
+    accept: &'static str,
+    resource_version: String,
+    /// The open request, and when it should end.
+    open: Option<(Lines, Instant)>,
+}
+
+impl Watch {
+    pub(crate) fn of_objects(api: &Api, collection: Collection<'_>, since: String) -> Self {
+        Self {
+            api: api.clone(),
+            path: collection.path(),
+            accept: OBJECTS,
+            resource_version: since,
+            open: None,
+        }
+    }
+
+    pub(crate) fn of_metadata(api: &Api, collection: Collection<'_>, since: String) -> Self {
+        Self {
+            accept: METADATA_ONLY,
+            ..Self::of_objects(api, collection, since)
+        }
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<Event, WatchError> {
+        if let Some((mut lines, end)) = self.open.take() {
+            let line = timeout_at(end.max(Instant::now()) + GRACE, lines.try_next()).await;
+            let line = line.map_err(|_| silent())?;
+            if let Some(line) = line.map_err(|error| WatchError::Interrupted(root_cause(&error)))? {
+                self.open = Some((lines, end));
+                return self.read(&line);
+            }
+        }
+        let query = format!(
+            "watch=1&allowWatchBookmarks=true&timeoutSeconds={REQUEST_SECONDS}&resourceVersion={}",
+            escape(&self.resource_version)
+        );
+        let request = Request::get(format!("{}?{query}", self.path))
+            .header(header::ACCEPT, self.accept)
+            .header(header::USER_AGENT, USER_AGENT)
+            .body(Vec::new())
+            .map_err(|error| failed(&error))?;
+        let client = self.api.client();
+        let reply = timeout(DEADLINE, client.request_stream(request)).await;
+        let body = reply
+            .map_err(|_| silent())?
+            .map_err(|error| failed(&error))?;
+        let end = Instant::now() + Duration::from_secs(REQUEST_SECONDS);
+        self.open = Some((Box::pin(body.lines()), end));
+        Ok(Event::Alive)
+    }
+
+    fn read(&mut self, line: &str) -> Result<Event, WatchError> {
+        let mut event: Value = serde_json::from_str(line).map_err(|error| failed(&error))?;
+        let object = event.get_mut("object").map(Value::take).unwrap_or_default();
+        text(&object, "/metadata/resourceVersion").clone_into(&mut self.resource_version);
+        match text(&event, "/type") {
+            "ERROR" => Err(WatchError::Failed(text(&object, "/message").to_owned())),
+            "BOOKMARK" => Ok(Event::Alive),
+            "DELETED" => Ok(Event::Deleted(object)),
+            _ => Ok(Event::Applied(object)),
+        }
+    }
+}
+
+fn silent() -> WatchError {
+    WatchError::Interrupted("the watch has gone silent".to_owned())
+}
+
+fn failed(error: &dyn std::error::Error) -> WatchError {
+    WatchError::Failed(root_cause(error))
+}
