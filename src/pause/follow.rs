@@ -48,8 +48,12 @@ pub(crate) async fn start(gate: &Arc<Gate>, namespace: &str) {
 impl Follower {
     async fn run(mut self) {
         let (api, namespace) = (self.gate.cluster.api.clone(), self.namespace.clone());
-        let changed = Notify::new();
+        let (gate, changed) = (Arc::clone(&self.gate), Notify::new());
         let watch = changes::follow(api, CONFIG_MAPS.within(&namespace), |change| {
+            // A pause may come and go between two looks, and still needs its scan.
+            if matches!(change, Change::Object { name: NAME, .. }) {
+                gate.pause.pause.send_modify(|_| {});
+            }
             if matches!(
                 change,
                 Change::Following | Change::Object { name: NAME, .. }

@@ -5,12 +5,17 @@ pub(crate) mod follow;
 pub(crate) mod registrations;
 mod stored;
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::cluster::api::Collection;
 use crate::cluster::notes::CONFIG_MAPS;
 pub(crate) use stored::{LONGEST, NAME, Pause, State};
+
+/// The time that the other replicas and the API server take to enforce again.
+const RESUME_LAG: Duration = Duration::from_secs(2);
 
 /// Whether this replica is paused. By default it never is.
 #[derive(Default)]
@@ -61,4 +66,18 @@ impl Switch {
             }
         }
     }
+}
+
+/// Returns once a pause has ended since `changes` was last read, and lets nothing in any more.
+/// If it is dropped before that, the next call takes over.
+pub(crate) async fn resumed(changes: &mut watch::Receiver<Option<Pause>>) {
+    let mut ahead = changes.clone();
+    while ahead.changed().await.is_ok() {
+        tokio::time::sleep(RESUME_LAG).await;
+        if ahead.borrow().is_none() && ahead.has_changed().is_ok_and(|again| !again) {
+            *changes = ahead;
+            return;
+        }
+    }
+    std::future::pending().await
 }

@@ -24,6 +24,7 @@ use crate::cluster::api::ApiError;
 use crate::cluster::policies::{Policies, Snapshot};
 use crate::gate::Gate;
 use crate::metrics::Metrics;
+use crate::pause;
 use crate::policy::Operation;
 use crate::support::locked;
 use access::Access;
@@ -145,9 +146,10 @@ impl Reports {
         );
     }
 
-    /// Scans at the start, after each change of policy, and at each interval. Never returns.
+    /// Scans at the start, after each change of policy, after a pause, and at each interval. Never returns.
     async fn scan(&self, gate: &Gate) {
         let mut definitions = gate.cluster.discovery.changes();
+        let mut pauses = gate.pause.changes();
         let mut retry = FIRST_RETRY;
         while let Some(snapshot) = settled(&gate.policies).await {
             definitions.mark_unchanged();
@@ -179,6 +181,7 @@ impl Reports {
             tokio::select! {
                 () = gate.policies.replaced(Some(&snapshot)) => {}
                 Ok(()) = definitions.changed(), if is_complete.is_none() => {}
+                () = pause::resumed(&mut pauses) => {}
                 () = sleep(wait) => {}
             }
         }
