@@ -138,6 +138,9 @@ pub(crate) async fn keep_suspended(gate: &Gate, namespace: &str) {
         (gate.webhook.as_ref()).map(|_| Registration::Webhook),
         (gate.backstop.as_ref()).map(|_| Registration::Backstop),
     ];
+    for registration in own.into_iter().flatten() {
+        gate.policies.expect_path(registration.as_str());
+    }
     let mut has_warned = false;
     loop {
         let warns = !gate.webhook.as_ref().is_some_and(Webhook::is_cut_off);

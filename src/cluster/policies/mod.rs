@@ -181,7 +181,7 @@ impl Policies {
             .conditions
             .insert(source, conditions.clone());
         // Sources listen to `changes` themselves, and must not wake each other for nothing.
-        if previous.unwrap_or_default() != conditions {
+        if previous != Some(conditions) {
             self.touched.send_replace(());
         }
     }

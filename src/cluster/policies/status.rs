@@ -50,6 +50,8 @@ pub(super) fn text_of(policy: &Value) -> Arc<str> {
 pub(crate) async fn maintain(policies: Arc<Policies>, api: Api) {
     let mut changes = policies.changes();
     let mut written: BTreeMap<Key, Written> = BTreeMap::new();
+    // The enforcement paths start beside this task, and first say that they are on.
+    tokio::time::sleep(PAUSE).await;
     loop {
         changes.mark_unchanged();
         let pass = match policies.current() {
@@ -81,6 +83,8 @@ async fn write_all(policies: &Policies, api: &Api, written: &mut BTreeMap<Key, W
         )
     };
     written.retain(|key, _| cluster.contains_key(key));
+    let is_starting = rollout.is_starting(Instant::now());
+    let is_unheard = rollout.has_paths() && given.is_empty();
     let mut pass = Pass::Complete;
     for (key, stored) in cluster {
         let Compiled::Policy(policy) = &stored.compiled else {
@@ -108,17 +112,33 @@ async fn write_all(policies: &Policies, api: &Api, written: &mut BTreeMap<Key, W
             pass = pass.max(Pass::Deferred);
             continue;
         }
-        let truce = (said.filter(|last| last.at.elapsed() < MAX_TRUCE * 2))
-            .map_or(PAUSE, |last| (last.truce * 4).min(MAX_TRUCE));
         let old: Value = serde_json::from_str(&stored.status).unwrap_or_default();
         let new = status(policy, (&old, stored.generation), &conditions);
-        match write(api, &key, &stored, crate::merge_patch::between(&old, &new)).await {
-            Ok(reply) => {
+        // What the last leader said of the paths stands until they have spoken to this one.
+        // During a pause they do not, and there is no use in looking again.
+        if (is_starting || is_unheard) && ready(&key, &old) == ready(&key, &new) {
+            pass = pass.max(if is_unheard {
+                Pass::Complete
+            } else {
+                Pass::Deferred
+            });
+            continue;
+        }
+        let truce = (said.filter(|last| last.at.elapsed() < MAX_TRUCE * 2))
+            .map_or(PAUSE, |last| (last.truce * 4).min(MAX_TRUCE));
+        let outcome = match old == new {
+            true => Ok((stored.resource_version, Arc::clone(&stored.status))),
+            false => write(api, &key, &stored, crate::merge_patch::between(&old, &new))
+                .await
+                .map(|reply| (super::resource_version(&reply), text_of(&reply))),
+        };
+        match outcome {
+            Ok((resource_version, status)) => {
                 let last = Written {
                     fingerprint: stored.fingerprint,
                     conditions,
-                    resource_version: super::resource_version(&reply),
-                    status: text_of(&reply),
+                    resource_version,
+                    status,
                     at: Instant::now(),
                     truce,
                 };
@@ -166,14 +186,20 @@ fn conditions(compiled: &Compiled, is_shadowed: bool) -> Vec<Condition> {
     conditions
 }
 
+fn conditions_in<'s>(key: &Key, status: &'s Value) -> &'s [Value] {
+    match key.kind.is_cel() {
+        true => items(status, "/conditionStatus/conditions"),
+        false => items(status, "/conditions"),
+    }
+}
+
+fn ready<'s>(key: &Key, status: &'s Value) -> Option<&'s Value> {
+    (conditions_in(key, status).iter()).find(|condition| text(condition, "/type") == "Ready")
+}
+
 fn status(policy: &Policy, (old, generation): (&Value, i64), conditions: &[Condition]) -> Value {
     let is_cel = policy.key().kind.is_cel();
-    let place = if is_cel {
-        "/conditionStatus/conditions"
-    } else {
-        "/conditions"
-    };
-    let previous = items(old, place);
+    let previous = conditions_in(policy.key(), old);
     let render = |condition: &Condition| {
         let status = if condition.holds { "True" } else { "False" };
         let since = previous
