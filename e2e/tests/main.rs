@@ -6,6 +6,7 @@
 mod support;
 
 mod adoption;
+mod api_calls;
 mod apply_cluster;
 mod backstop;
 mod bad_input;
@@ -34,7 +35,10 @@ mod pod_security;
 mod policies;
 mod replicas;
 mod reports;
+mod restart;
 mod scripts;
+mod silence;
 mod streams;
+mod warnings;
 mod webhook;
 mod writes;

@@ -387,7 +387,10 @@ fn a_policy_cannot_pause_with_our_rights_and_an_observers_stores_nothing() {
     let lab = Lab::new().with_client_certificates().proxy_only();
     let home = lab.home();
     let rules = COPY.replace("HOME", &home);
-    let serve = || lab.serve().set("--namespace", &home).rules(&rules);
+    let serve = || {
+        let serve = lab.serve().set("--allow-api-call", "configmaps");
+        serve.set("--namespace", &home).rules(&rules)
+    };
     let write = |proxy: &Proxy, name: &str| {
         let reply = (proxy.client(&lab.plane.tom)).create(&config_map(name, "blue"));
         let copy = format!("/api/v1/namespaces/{home}/configmaps/{name}");

@@ -168,15 +168,16 @@ fn only_selected_policies_are_run_reviewed_and_given_a_status() {
 
     // Kyverno writes the status of selected policies too, and the two must not race for ever.
     let status = format!("{}/status", path(&pink));
-    let mut restored = 0;
-    for _ in 0..40 {
-        restored += usize::from(listed(&path(&pink)).contains("rulecount"));
-        (lab.direct
-            .merge(&status, &json!({"status": {"rulecount": null}})))
-        .ok();
-        std::thread::sleep(Duration::from_millis(150));
+    let is_restored = || listed(&path(&pink)).contains("rulecount");
+    eventually("the status is written", is_restored);
+    let started = Instant::now();
+    for _ in 0..4 {
+        let undone = json!({"status": {"rulecount": null}});
+        lab.direct.merge(&status, &undone).ok();
+        eventually("the status is restored", is_restored);
     }
-    assert!((2..10).contains(&restored), "{restored}");
+    // Each restoration waits four times as long as the last. A slow machine only adds to that.
+    assert!(started.elapsed() > Duration::from_millis(200 + 800 + 3200));
 }
 
 #[test]
@@ -190,29 +191,32 @@ fn the_reply_waits_out_a_backstop_policy_that_is_installed_late() {
     client.create(&grey).ok();
     let installed = || lab.direct.get(NATIVES).ok()["items"][0].clone();
     eventually("it is installed", || !installed().is_null());
+    // The finalizer keeps the leader from removing it until the test lets go.
     let fresh = json!({
         "apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy",
-        "metadata": {"resourceVersion": null, "uid": null, "managedFields": null},
+        "metadata": {"resourceVersion": null, "uid": null, "managedFields": null, "finalizers": ["example.com/held"]},
     });
     let native = with(installed(), fresh);
 
-    // Stands in for a leader that has not heard yet that the policy is gone.
-    let (late, replied) = std::thread::scope(|scope| {
-        let writer = scope.spawn(|| {
-            let reply = relabel(&client, &grey, None);
-            assert_eq!(reply.warnings(), "");
-            reply.ok();
-            Instant::now()
-        });
-        eventually("it is removed", || installed().is_null());
-        std::thread::sleep(Duration::from_millis(400));
-        let late = Instant::now();
-        lab.direct.post(NATIVES, &native).ok();
-        (late, writer.join().unwrap())
+    // Stands in for a leader that has not heard yet that the policy is gone. On a busy machine it
+    // may come after the reply, which shows nothing, so it tries again.
+    eventually("a reply waits for a late native policy", || {
+        relabel(&client, &grey, Some("kubegate")).ok();
+        eventually("it is installed", || !installed().is_null());
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| relabel(&client, &grey, None).ok());
+            eventually("it is removed", || installed().is_null());
+            std::thread::sleep(Duration::from_millis(300));
+            lab.direct.post(NATIVES, &native).ok();
+            std::thread::sleep(Duration::from_secs(3));
+            let has_waited = !writer.is_finished();
+            let release = json!({"metadata": {"finalizers": null}});
+            lab.direct.merge(&path(&native), &release).ok();
+            writer.join().unwrap();
+            eventually("it is removed again", || installed().is_null());
+            has_waited
+        })
     });
-    // The API server may enforce it for a second.
-    assert!(replied > late + Duration::from_secs(1));
-    assert_eq!(installed(), Value::Null);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A TCP relay that can be cut, to stand for a network or a server that goes away.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
@@ -14,6 +15,8 @@ pub(crate) struct Relay {
     target: u16,
     task: Option<JoinHandle<()>>,
     forgetting: Arc<Notify>,
+    stalling: Arc<Notify>,
+    ignores_new: Arc<AtomicBool>,
 }
 
 impl Relay {
@@ -23,6 +26,8 @@ impl Relay {
             target,
             task: None,
             forgetting: Arc::default(),
+            stalling: Arc::default(),
+            ignores_new: Arc::default(),
         };
         relay.restore();
         relay
@@ -46,6 +51,16 @@ impl Relay {
         self.forgetting.notify_waiters();
     }
 
+    /// Like `forget`, but what is sent on an open connection is dropped without a reset.
+    pub(crate) fn stall(&self) {
+        self.stalling.notify_waiters();
+    }
+
+    /// Leaves the open connections as they are.
+    pub(crate) fn answer_new(&self, answers: bool) {
+        self.ignores_new.store(!answers, Ordering::Relaxed);
+    }
+
     pub(crate) fn restore(&mut self) {
         self.listen(true);
     }
@@ -56,10 +71,12 @@ impl Relay {
             .block_on(TcpListener::bind(("127.0.0.1", self.port)))
             .unwrap();
         let (target, forgetting) = (("127.0.0.1", self.target), self.forgetting.clone());
+        let (stalling, ignores_new) = (self.stalling.clone(), self.ignores_new.clone());
         self.task = Some(RUNTIME.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((mut near, _)) = listener.accept().await {
-                let forgetting = forgetting.clone();
+                let (forgetting, stalling) = (forgetting.clone(), stalling.clone());
+                let passes = passes && !ignores_new.load(Ordering::Relaxed);
                 connections.spawn(async move {
                     if !passes {
                         std::future::pending::<()>().await;
@@ -68,6 +85,7 @@ impl Relay {
                     tokio::select! {
                         copied = tokio::io::copy_bidirectional(&mut near, &mut far) => copied.map(drop),
                         () = forgetting.notified() => near.read_u8().await.map(drop),
+                        () = stalling.notified() => std::future::pending().await,
                     }
                 });
             }
