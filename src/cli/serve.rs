@@ -26,6 +26,7 @@ use crate::proxy::{self, Upstream};
 use crate::server::{self, Drain, Tls};
 use crate::shards::{self, Shards};
 use crate::tls::{self, Certificates};
+use crate::webhook::callers::Callers;
 use crate::webhook::{self, Webhook};
 use crate::{admin, adoption, backstop, pause, report};
 
@@ -135,7 +136,10 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         drain.clone(),
     ));
     if let Some(listener) = reviews {
-        let handler = webhook::endpoint::handler(Arc::clone(&gate), webhook_client_ca.is_some());
+        let api = gate.cluster.api.clone();
+        let callers = Arc::new(Callers::new(api, namespace, webhook_client_ca.is_some()));
+        tokio::spawn(Arc::clone(&callers).follow());
+        let handler = webhook::endpoint::handler(Arc::clone(&gate), callers);
         tokio::spawn(server::serve(
             listener,
             tls(&certificates.webhook_clients),

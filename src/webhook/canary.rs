@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::Webhook;
+use super::{Webhook, callers, route};
 use crate::cluster::api::{Api, Collection};
 use crate::cluster::leader::LEASES;
 use crate::cluster::owned::name_prefix;
@@ -47,6 +47,9 @@ impl Reach {
                 "the API server does not call the canary: it is not registered".to_owned()
             }
             Self::Untested(cause) => format!("the canary cannot be sent: {cause}"),
+            Self::Unreachable(cause) if cause.contains(callers::REFUSED) => {
+                format!("the API server reaches the webhook, but is refused ({cause})")
+            }
             Self::Unreachable(cause) if cause.contains("x509") || cause.contains("tls: ") => {
                 format!(
                     "the API server reaches the webhook, but TLS fails: check --tls-ca, the names in \
@@ -72,7 +75,7 @@ pub(crate) async fn send(api: &Api, namespace: &str) -> Reach {
     match api
         .post(&path, &lease)
         .await
-        .map_err(|error| error.to_string())
+        .map_err(|error| route::without_secrets(&error.to_string()))
     {
         Ok(_) => Reach::Unasked,
         Err(message) if message.contains(REPLY) => Reach::Reachable,
@@ -148,6 +151,7 @@ mod tests {
     fn a_certificate_fault_is_not_blamed_on_a_firewall() {
         let problem = |cause: &str| Reach::Unreachable(cause.to_owned()).problem(10250).unwrap();
         assert!(problem("context deadline exceeded").contains("firewall: open TCP port 10250"));
+        assert!(!problem(callers::REFUSED).contains("firewall"));
         assert!(problem("net/http: TLS handshake timeout").contains("firewall"));
         assert!(
             !problem("tls: failed to verify certificate: x509: unknown authority")

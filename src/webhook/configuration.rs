@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use super::handover::{JUDGED, NOT_A_REHEARSAL};
 use super::interest::{Interest, Namespaces};
-use super::{Webhook, canary, endpoint};
+use super::route::{self, Seed, Target};
+use super::{Webhook, canary};
 use crate::cluster::api::items;
 use crate::cluster::leader::LEASES;
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
@@ -27,11 +28,11 @@ impl Webhook {
         name_prefix(&self.namespace)
     }
 
-    pub(super) fn canary_configuration(&self) -> Value {
+    pub(super) fn canary_configuration(&self, seed: &Seed) -> Value {
         let rule = json!({"apiGroups": [LEASES.group], "apiVersions": ["v1"], "resources": ["leases"], "operations": ["CREATE"]});
         let mut hook = self.hook(
             canary::NAME,
-            endpoint::CANARY,
+            &seed.path(route::CANARY),
             "Fail",
             vec![rule],
             vec![condition("dry-run", "request.dryRun")],
@@ -51,14 +52,15 @@ impl Webhook {
 
     pub(super) fn configuration(
         &self,
+        seed: &Seed,
         phase: Phase,
         interests: &[Interest],
         exclusions: &Exclusions,
         link_sources: &[(&str, &str)],
     ) -> Value {
-        let (stem, route) = match phase {
-            Phase::Mutate => ("mutate", endpoint::MUTATE),
-            Phase::Validate => ("validate", endpoint::VALIDATE),
+        let (stem, path) = match phase {
+            Phase::Mutate => ("mutate", seed.path(route::MUTATE)),
+            Phase::Validate => ("validate", seed.path(route::VALIDATE)),
         };
         let strict: Vec<&Interest> = interests
             .iter()
@@ -100,7 +102,7 @@ impl Webhook {
             let name = format!("{stem}-{}.kubegate.io", failure.to_lowercase());
             let mut hook = self.hook(
                 &name,
-                route,
+                &path,
                 failure,
                 rules(&interests),
                 conditions.collect(),
@@ -118,7 +120,7 @@ impl Webhook {
             let rules = PolicyKind::ALL.iter().map(rule).collect();
             let mut hook = self.hook(
                 "policy.kubegate.io",
-                endpoint::CHECK_POLICY,
+                &seed.path(route::CHECK_POLICY),
                 "Ignore",
                 rules,
                 not_judged(phase),
@@ -130,13 +132,13 @@ impl Webhook {
             hooks.push(hook);
         }
         if phase == Phase::Validate && !link_sources.is_empty() {
-            hooks.push(self.links_hook(link_sources));
+            hooks.push(self.links_hook(seed, link_sources));
         }
         configuration(phase, &self.name(), hooks)
     }
 
     /// It only warns, so it fails open.
-    fn links_hook(&self, sources: &[(&str, &str)]) -> Value {
+    fn links_hook(&self, seed: &Seed, sources: &[(&str, &str)]) -> Value {
         let rule = |(group, resource): &(&str, &str)| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["CREATE"]});
         let (rules, conditions) = (
             sources.iter().map(rule).collect(),
@@ -144,7 +146,7 @@ impl Webhook {
         );
         let mut hook = self.hook(
             "links.kubegate.io",
-            endpoint::FORESEE,
+            &seed.path(route::FORESEE),
             "Ignore",
             rules,
             conditions,
@@ -177,14 +179,14 @@ impl Webhook {
     fn hook(
         &self,
         name: &str,
-        route: &str,
+        path: &str,
         failure_policy: &str,
         rules: Vec<Value>,
         conditions: Vec<Value>,
     ) -> Value {
         json!({
             "name": name,
-            "clientConfig": self.client_config(route),
+            "clientConfig": self.client_config(path),
             "admissionReviewVersions": ["v1"],
             "sideEffects": "NoneOnDryRun",
             "matchPolicy": "Equivalent",
@@ -207,6 +209,19 @@ fn configuration(phase: Phase, name: &str, hooks: Vec<Value>) -> Value {
         "metadata": {"name": name, "annotations": {"admissions.enforcer/disabled": "true"}},
         "webhooks": hooks,
     })
+}
+
+/// Has the webhooks of `wanted` call where those of `stored` do. One with no counterpart is dropped.
+pub(super) fn keep_address(wanted: &mut Value, stored: &Value) {
+    let route = |hook: &Value| Target::of_hook(hook).map(|target| target.route);
+    let Some(Value::Array(hooks)) = wanted.get_mut("webhooks") else {
+        return;
+    };
+    hooks.retain_mut(|hook| {
+        let same = (items(stored, "/webhooks").iter()).find(|it| route(it) == route(hook));
+        let both = (hook.get_mut("clientConfig")).zip(same.and_then(|it| it.get("clientConfig")));
+        both.map(|(ours, theirs)| ours.clone_from(theirs)).is_some()
+    });
 }
 
 /// Whether a stored configuration already calls us for `interest`.

@@ -2,27 +2,30 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
-use http::{Method, Response, StatusCode};
+use http::{Method, Response, StatusCode, Uri};
 use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde_json::json;
+use tokio::time::{Instant, timeout_at};
 use tower::BoxError;
 use tracing::warn;
 
+use super::callers::{CallerError, Callers};
 use super::review::{self, AdmissionRequest, Answer};
+use super::route::{CANARY, Target};
 use crate::gate::Gate;
 use crate::limits::{BusyError, Capacity};
 use crate::server::{self, Body, BodyError, Handler, Received};
 
-pub(super) const MUTATE: &str = "/mutate";
-pub(super) const VALIDATE: &str = "/validate";
-pub(super) const CHECK_POLICY: &str = "/policy";
-pub(super) const FORESEE: &str = "/links";
-pub(super) const CANARY: &str = "/canary";
 const VERSION: &str = "admission.k8s.io/v1";
 /// A review holds the object twice, each up to 3 MiB before its defaults.
 const MAX_REVIEW: usize = 8 << 20;
+/// For an answer to reach the server before it gives up.
+const MARGIN: Duration = Duration::from_millis(200);
+/// For a caller that names no timeout. It leaves a slow body to be refused as such.
+const MAX_PATIENCE: Duration = Duration::from_secs(90);
 
 type Refusal = (StatusCode, String);
 
@@ -38,55 +41,64 @@ struct Identified {
     uid: String,
 }
 
-/// With `needs_certificate`, only a client that the listener's authority vouches for is heard.
-pub(crate) fn handler(gate: Arc<Gate>, needs_certificate: bool) -> impl Handler {
+pub(crate) fn handler(gate: Arc<Gate>, callers: Arc<Callers>) -> impl Handler {
     let capacity = Arc::new(Capacity::default());
     tower::service_fn(move |received: Received| {
-        let (gate, capacity) = (Arc::clone(&gate), Arc::clone(&capacity));
-        async move {
-            let address = received.peer.address;
-            let response = answer(&gate, &capacity, received, needs_certificate)
-                .await
-                .unwrap_or_else(|(code, message)| {
-                    warn!(%address, code = code.as_u16(), "refused a review: {message}");
-                    server::status(code, code.canonical_reason().unwrap_or_default(), &message)
-                });
-            Ok::<_, Infallible>(response)
-        }
+        let (gate, callers) = (Arc::clone(&gate), Arc::clone(&callers));
+        let capacity = Arc::clone(&capacity);
+        async move { Ok::<_, Infallible>(respond(&gate, &callers, &capacity, received).await) }
     })
+}
+
+async fn respond(
+    gate: &Gate,
+    callers: &Callers,
+    capacity: &Capacity,
+    received: Received,
+) -> Response<Body> {
+    let status = |code: StatusCode, message: &str| {
+        server::status(code, code.canonical_reason().unwrap_or_default(), message)
+    };
+    let (uri, address) = (received.request.uri().clone(), received.peer.address);
+    let target = Target::of(uri.path());
+    let deadline = Instant::now() + patience(&uri).unwrap_or(MAX_PATIENCE);
+    // Before the body is read.
+    match callers.authenticate(&received.peer, target).await {
+        Ok(()) => {}
+        // An observer tells a caller nothing, and must block no write for want of a right.
+        Err(CallerError::Registration) if gate.observes => {}
+        Err(error) => {
+            callers.log_refusal(&received.peer, &error);
+            return status(StatusCode::UNAUTHORIZED, &error.to_string());
+        }
+    }
+    let late = || "kubegate could not judge the write within the webhook's timeout".to_owned();
+    let answered = timeout_at(deadline, answer(gate, capacity, received, target)).await;
+    let answered = answered.unwrap_or_else(|_| Err((StatusCode::SERVICE_UNAVAILABLE, late())));
+    answered.unwrap_or_else(|(code, message)| {
+        warn!(%address, code = code.as_u16(), "refused a review: {message}");
+        status(code, &message)
+    })
+}
+
+/// How long an answer may take. A server that gives up first quotes the secret path to the writer.
+fn patience(uri: &Uri) -> Option<Duration> {
+    let mut query = form_urlencoded::parse(uri.query()?.as_bytes());
+    let (_, timeout) = query.find(|(key, _)| key == "timeout")?;
+    let seconds: u8 = timeout.strip_suffix('s')?.parse().ok()?;
+    Duration::from_secs(seconds.into()).checked_sub(MARGIN)
 }
 
 async fn answer(
     gate: &Gate,
     capacity: &Capacity,
-    received: Received,
-    needs_certificate: bool,
+    Received { request, peer }: Received,
+    target: Option<Target<'_>>,
 ) -> Result<Response<Body>, Refusal> {
-    let Received { request, peer } = received;
-    match peer.certificate.user() {
-        Ok(None) if needs_certificate => {
-            return Err((
-                StatusCode::UNAUTHORIZED,
-                "a client certificate is required".to_owned(),
-            ));
-        }
-        Err(reason) if needs_certificate => {
-            return Err((
-                StatusCode::UNAUTHORIZED,
-                format!("the client certificate was not accepted: {reason}"),
-            ));
-        }
-        _ => {}
-    }
-    // `--webhook-url` may put a path in front.
-    let routes = [MUTATE, VALIDATE, CHECK_POLICY, FORESEE, CANARY];
-    let Some(route) = routes
-        .into_iter()
-        .find(|route| request.uri().path().ends_with(route))
-    else {
+    let Some(Target { route, .. }) = target else {
         return Err((
             StatusCode::NOT_FOUND,
-            format!("reviews go to {}", routes.join(", ")),
+            "no review goes to this path".to_owned(),
         ));
     };
     if request.method() != Method::POST {

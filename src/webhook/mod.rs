@@ -1,5 +1,6 @@
 //! The fallback for writers that go straight to the API server.
 
+pub(crate) mod callers;
 pub(crate) mod canary;
 mod configuration;
 pub(crate) mod endpoint;
@@ -7,6 +8,7 @@ pub(crate) mod handover;
 mod interest;
 pub(crate) mod registration;
 mod review;
+mod route;
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use tokio::sync::watch;
 use url::Url;
 
 use crate::cluster::admission;
+use crate::cluster::api::text;
 use crate::support::is_dns_label;
 use crate::tls::Serving;
 use canary::Reach;
@@ -139,13 +142,26 @@ impl Webhook {
         })
     }
 
-    fn client_config(&self, route: &str) -> Value {
+    /// Whether a stored webhook has our address.
+    fn is_called_by(&self, hook: &Value) -> bool {
+        match &self.address {
+            Address::Url(url) => route::split(text(hook, "/clientConfig/url"))
+                .is_some_and(|(prefix, _)| prefix == url.as_str().trim_end_matches('/')),
+            Address::Service { name, port } => {
+                text(hook, "/clientConfig/service/name") == name
+                    && text(hook, "/clientConfig/service/namespace") == self.namespace
+                    && hook.pointer("/clientConfig/service/port") == Some(&json!(port))
+            }
+        }
+    }
+
+    fn client_config(&self, path: &str) -> Value {
         let mut config = match &self.address {
             Address::Url(url) => {
-                json!({"url": format!("{}{route}", url.as_str().trim_end_matches('/'))})
+                json!({"url": format!("{}{path}", url.as_str().trim_end_matches('/'))})
             }
             Address::Service { name, port } => {
-                json!({"service": {"namespace": self.namespace, "name": name, "port": port, "path": route}})
+                json!({"service": {"namespace": self.namespace, "name": name, "port": port, "path": path}})
             }
         };
         let bundle = self.serving.authority().map(|pem| STANDARD.encode(pem));

@@ -1,17 +1,19 @@
 //! Keeps the webhook registered for what the policies match, and says on each policy if it works.
 //!
 //! Nothing is added while the canary fails, since every matching write would wait out a timeout.
-//! What is already registered stays: then each policy's `failurePolicy` decides.
+//! What is already registered stays: then each policy's `failurePolicy` decides. For the same
+//! reason, it moves to another address only once the canary has arrived there.
 
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tracing::{debug, warn};
 
-use super::canary::Reach;
+use super::canary::{self, Reach};
+use super::route::{self, Seed};
 use super::{State, Webhook, configuration, interest};
 use crate::cluster::admission::{MUTATING, VALIDATING};
-use crate::cluster::api::{ApiError, text};
+use crate::cluster::api::{ApiError, items, text};
 use crate::cluster::catalog::Followed;
 use crate::cluster::notes::Note;
 use crate::cluster::owned::Owned;
@@ -28,6 +30,8 @@ const PAUSE: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(1);
 const RESYNC: Duration = Duration::from_secs(30);
 const OBSERVE: Duration = Duration::from_secs(2);
+/// Bounds the use of a secret that the server quoted when a single call failed.
+const SECRET_LIFETIME: Duration = Duration::from_secs(300);
 
 struct Registrar<'a> {
     gate: &'a Gate,
@@ -35,6 +39,13 @@ struct Registrar<'a> {
     validating: Owned,
     mutating: Owned,
     catalog: Followed,
+    /// With the time that it was made.
+    seed: (Seed, Instant),
+    last_reach: Reach,
+    /// When we first registered the canary.
+    canary_since: Option<Instant>,
+    /// Whether the registration still has another address than ours.
+    is_elsewhere: bool,
 }
 
 /// Where the leader tells the other replicas why it cannot register.
@@ -67,6 +78,10 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
         validating: owned(VALIDATING),
         mutating: owned(MUTATING),
         catalog: Followed::new(&gate.cluster),
+        seed: (Seed::random(), Instant::now()),
+        last_reach: Reach::Unasked,
+        canary_since: None,
+        is_elsewhere: false,
     };
     let mut states = webhook.state.subscribe();
     let mut certificates = webhook.serving.changes();
@@ -80,7 +95,7 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
                 .sync(snapshot, &reach)
                 .await
                 .err()
-                .map(|e| e.to_string());
+                .map(|error| route::without_secrets(&error.to_string()));
             if webhook.change(|state| state.registration_error.clone_from(&error))
                 && let Some(error) = &error
             {
@@ -99,6 +114,7 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
             }
         }
         tokio::time::sleep(PAUSE).await;
+        let is_unsettled = error.is_some() || registrar.is_elsewhere;
         tokio::select! {
             () = gate.policies.replaced(snapshot.as_ref()) => {}
             _ = states.changed() => {}
@@ -106,28 +122,52 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
             _ = certificates.changed() => {}
             () = registrar.validating.disturbed() => {}
             () = registrar.mutating.disturbed() => {}
-            () = tokio::time::sleep(if error.is_some() { RETRY } else { RESYNC }) => {}
+            () = tokio::time::sleep(if is_unsettled { RETRY } else { RESYNC }) => {}
         }
     }
 }
 
 impl Registrar<'_> {
+    /// While calls failed, the server quoted the secrets to writers, and controllers put them in Events.
+    fn renew_secrets(&mut self, reach: &Reach) {
+        let has_recovered = *reach == Reach::Reachable
+            && matches!(self.last_reach, Reach::Unreachable(_) | Reach::Untested(_));
+        if has_recovered || self.seed.1.elapsed() > SECRET_LIFETIME {
+            self.seed = (Seed::random(), Instant::now());
+        }
+        self.last_reach = reach.clone();
+    }
+
+    /// The known reach may be that of the last leader's address, so the canary is sent anew.
+    async fn is_own_address_proven(&self) -> bool {
+        self.canary_since
+            .is_some_and(|since| since.elapsed() >= RETRY)
+            && canary::send(&self.gate.cluster.api, &self.webhook.namespace).await
+                == Reach::Reachable
+    }
+
     async fn sync(&mut self, snapshot: &Snapshot, reach: &Reach) -> Result<(), ApiError> {
         let (gate, webhook) = (self.gate, self.webhook);
-        let catalog = self.catalog.get().await?;
-        let is_reachable = *reach == Reach::Reachable;
+        self.renew_secrets(reach);
+        let (mutating, validating) = (self.mutating.list().await?, self.validating.list().await?);
+        let is_main = |object: &&Value| text(object, "/metadata/name") == webhook.name();
+        let would_move = (mutating.iter().chain(&validating).filter(is_main))
+            .flat_map(|stored| items(stored, "/webhooks"))
+            .any(|hook| !webhook.is_called_by(hook));
+        self.is_elsewhere =
+            would_move && !(*reach == Reach::Reachable && self.is_own_address_proven().await);
+        let is_reachable = *reach == Reach::Reachable && !self.is_elsewhere;
+        let (catalog, seed) = (self.catalog.get().await?, &self.seed.0);
         let mut failures = Vec::new();
         // Mutation first, or validation would for a moment deny what a mutation would have repaired.
-        for (phase, owned) in [
-            (Phase::Mutate, &mut self.mutating),
-            (Phase::Validate, &mut self.validating),
+        for (phase, owned, found) in [
+            (Phase::Mutate, &mut self.mutating, mutating),
+            (Phase::Validate, &mut self.validating, validating),
         ] {
-            let found = owned.list().await?;
-            let registered: Option<&Value> = found
-                .iter()
-                .find(|object| text(object, "/metadata/name") == webhook.name());
-            let mut wanted =
-                Vec::from_iter((phase == Phase::Validate).then(|| webhook.canary_configuration()));
+            let registered = found.iter().find(is_main);
+            let mut wanted = Vec::from_iter(
+                (phase == Phase::Validate).then(|| webhook.canary_configuration(seed)),
+            );
             if is_reachable || registered.is_some() {
                 let mut interests = interest::of(&snapshot.set, &gate.exclusions, catalog, phase);
                 interests.retain(|i| {
@@ -139,9 +179,18 @@ impl Registrar<'_> {
                 };
                 let sources = gate.recorder.links.sources().filter(is_served);
                 let sources = Vec::from_iter(sources.filter(|_| is_reachable));
-                wanted.push(webhook.configuration(phase, &interests, &gate.exclusions, &sources));
+                let mut main =
+                    webhook.configuration(seed, phase, &interests, &gate.exclusions, &sources);
+                if let Some(stored) = registered.filter(|_| self.is_elsewhere) {
+                    configuration::keep_address(&mut main, stored);
+                }
+                wanted.push(main);
             }
             failures.extend(owned.sync(&found, wanted).await);
+        }
+        let canary = canary::configuration_name(&webhook.namespace);
+        if failures.iter().all(|(name, _)| *name != canary) {
+            self.canary_since.get_or_insert_with(Instant::now);
         }
         failures.pop().map_or(Ok(()), |(_, error)| Err(error))
     }

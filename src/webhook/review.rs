@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::canary;
-use super::endpoint::{CANARY, CHECK_POLICY, FORESEE, MUTATE, VALIDATE};
 use super::handover::{Proof, is_rehearsal};
+use super::route::{CANARY, CHECK_POLICY, FORESEE, MUTATE, VALIDATE};
 use crate::cluster::api::Collection;
 use crate::cluster::policies::Snapshot;
 use crate::engine::UserInfo;

@@ -1,0 +1,111 @@
+//! The paths that the API server calls: `PREFIX/SECRET/ROUTE`.
+//!
+//! The secret shows that a caller has read the registration. The server quotes a URL to the writer
+//! whose call failed, so secrets are replaced often, and each route has its own: the canary's, which
+//! is quoted most, opens no other.
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use crate::cluster::api::text;
+
+pub(super) const MUTATE: &str = "/mutate";
+pub(super) const VALIDATE: &str = "/validate";
+pub(super) const CHECK_POLICY: &str = "/policy";
+pub(super) const FORESEE: &str = "/links";
+pub(super) const CANARY: &str = "/canary";
+const ALL: [&str; 5] = [MUTATE, VALIDATE, CHECK_POLICY, FORESEE, CANARY];
+/// In hexadecimal digits.
+const SECRET_LENGTH: usize = 40;
+
+/// What the leader makes each route's secret from. It is kept nowhere else.
+pub(super) struct Seed([u8; 32]);
+
+impl Seed {
+    pub(super) fn random() -> Self {
+        Self(rand::random())
+    }
+
+    pub(super) fn path(&self, route: &str) -> String {
+        let digest = Sha256::new().chain_update(self.0).chain_update(route);
+        let mut secret = hex::encode(digest.finalize());
+        secret.truncate(SECRET_LENGTH);
+        format!("/{secret}{route}")
+    }
+}
+
+/// The end of a path. What comes before it is `--webhook-url`'s, and a load balancer may change that.
+#[derive(Clone, Copy)]
+pub(super) struct Target<'a> {
+    pub(super) secret: Option<&'a str>,
+    pub(super) route: &'static str,
+}
+
+impl<'a> Target<'a> {
+    pub(super) fn of(path: &'a str) -> Option<Self> {
+        split(path).map(|(_, target)| target)
+    }
+
+    pub(super) fn of_hook(hook: &'a Value) -> Option<Self> {
+        Self::of(text(hook, "/clientConfig/url"))
+            .or_else(|| Self::of(text(hook, "/clientConfig/service/path")))
+    }
+
+    /// Digests are compared, so that timing tells nothing of the secret.
+    pub(super) fn digest(self) -> [u8; 32] {
+        let digest = Sha256::new().chain_update(self.secret.unwrap_or_default());
+        digest.chain_update(self.route).finalize().into()
+    }
+}
+
+/// What comes before the target, and the target.
+pub(super) fn split(path: &str) -> Option<(&str, Target<'_>)> {
+    let (rest, route) = (ALL.iter()).find_map(|route| Some((path.strip_suffix(route)?, *route)))?;
+    let (prefix, secret) = match rest.rsplit_once('/') {
+        Some((prefix, secret)) if is_secret(secret) => (prefix, Some(secret)),
+        _ => (rest, None),
+    };
+    Some((prefix, Target { secret, route }))
+}
+
+fn is_secret(segment: &str) -> bool {
+    segment.len() == SECRET_LENGTH && segment.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// An error of the API server's, fit for a log, an Event or a status.
+pub(super) fn without_secrets(message: &str) -> String {
+    let shown = |segment| if is_secret(segment) { "***" } else { segment };
+    Vec::from_iter(message.split('/').map(shown)).join("/")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn digest(path: &str) -> [u8; 32] {
+        Target::of(path).unwrap().digest()
+    }
+
+    #[test]
+    fn a_secret_opens_one_route_behind_any_prefix() {
+        let seed = Seed::random();
+        let path = seed.path(VALIDATE);
+        assert_eq!(digest(&path), digest(&format!("https://a.example/b{path}")));
+        for other in [
+            VALIDATE.to_owned(),
+            Seed::random().path(VALIDATE),
+            seed.path(CANARY).replace(CANARY, VALIDATE),
+            path.replace(VALIDATE, MUTATE),
+        ] {
+            assert_ne!(digest(&path), digest(&other), "{other}");
+        }
+        assert!(Target::of("/").is_none());
+    }
+
+    #[test]
+    fn a_quoted_url_loses_its_secret() {
+        let quote = |path: &str| format!("Post \"https://a.example/b{path}?timeout=3s\": EOF");
+        let message = quote(&Seed::random().path(CANARY));
+        assert_eq!(without_secrets(&message), quote("/***/canary"));
+    }
+}
