@@ -1,17 +1,8 @@
-# A whole installation. To uninstall, delete the folder `kubegate` and not this one: deleting a CRD
-# deletes every policy of its kind.
+# A whole installation. The CRDs are not listed, since applying them would replace Kyverno's and
+# deleting them would delete every policy: kubegate creates the missing ones when it starts.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - crds/clusterpolicies.yaml
-  - crds/policies.yaml
-  - crds/policyexceptions.yaml
-  - crds/validatingpolicies.yaml
-  - crds/namespacedvalidatingpolicies.yaml
-  - crds/mutatingpolicies.yaml
-  - crds/namespacedmutatingpolicies.yaml
-  - crds/celpolicyexceptions.yaml
-  - crds/clusterpolicyreports.yaml
-  - crds/policyreports.yaml
   - namespace.yaml
+  - keep-policies.yaml
   - kubegate

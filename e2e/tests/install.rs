@@ -59,6 +59,7 @@ fn the_chart_and_the_kustomization_render_the_same_objects() {
     link_manifests(&files);
     let options = [
         ("observe", "observe=true"),
+        ("network-policy", "networkPolicy.enabled=true"),
         ("accept-unrunnable", "acceptUnrunnable=true"),
         ("client-certificates", "clientCertificates=true"),
         ("given-certificate", "tls.secretName=kubegate-serving"),
@@ -76,7 +77,9 @@ fn the_chart_and_the_kustomization_render_the_same_objects() {
         let overlay = json!({"resources": ["../manifests"], "components": components});
         files.write("overlay/kustomization.yaml", overlay.to_string());
         let mut plain = rendered("kubectl", &["kustomize", "overlay"], &files);
+        // Helm does not own the namespace, and so need not guard it.
         plain.remove(r#""Namespace" "kubegate""#).unwrap();
+        plain.retain(|name, _| !name.contains("keep-kubegate-"));
         let mut arguments = vec![
             "template",
             "kubegate",
@@ -111,6 +114,8 @@ fn the_chart_refuses_values_that_it_would_ignore() {
     template("clientCertificate=true").fails_with("clientCertificate");
     template("tls.secretName=mine,tls.names={a.example}")
         .fails_with("tls.names is for the generated");
+    // No peers would mean every peer.
+    template("networkPolicy.enabled=true,networkPolicy.webhookFrom=null").fails_with("webhookFrom");
 }
 
 /// The installed Deployment's command, to run on loopback under its service account.
@@ -161,7 +166,7 @@ pub(crate) fn deployment_command<'a>(lab: &'a Lab<'a>, home: &str) -> Serve<'a> 
 pub(crate) fn registered(lab: &Lab<'_>, resource: &str) -> usize {
     let list = lab
         .direct
-        .get(&format!("/apis/admissionregistration.k8s.io/v1/{resource}"));
+        .get(&format!("/apis/admissionregistration.k8s.io/v1/{resource}?labelSelector=app.kubernetes.io/managed-by=kubegate"));
     list.ok()["items"].as_array().unwrap().len()
 }
 

@@ -49,7 +49,7 @@ fn replica<'a>(lab: &'a Lab<'a>, home: &str, rule: &str) -> Serve<'a> {
 }
 
 /// Rights on what loading policies takes, and on the API groups in `more`.
-fn account(lab: &Lab<'_>, more: &[&str]) -> User {
+pub(crate) fn account(lab: &Lab<'_>, more: &[&str]) -> User {
     let own = lab.service_account("limited");
     let name = format!("{}-limited", lab.namespace);
     let basic = [
@@ -150,26 +150,6 @@ fn a_process_that_restarts_in_its_place_does_not_wait_for_itself() {
     let again = replica(&lab, &home, "after").port(port).start();
     again.logged(LEADS);
     assert!(!again.log().contains(FOLLOWS[0]));
-}
-
-#[test]
-fn without_its_namespace_or_the_right_to_a_lease_it_says_so_and_leads() {
-    let lab = Lab::new().proxy_only();
-    let homeless = replica(&lab, "{ns}-home", "of-the-homeless").start();
-    homeless.logged(&["leads without it", "not found"]);
-    let home = lab.home();
-    await_work_of(&lab, &home, "of-the-homeless");
-    eventually("it takes the Lease", || {
-        homeless.log().matches(LEADS[0]).count() == 2
-    });
-    assert!(holds_lease(&lab, &home, &homeless));
-
-    let own = account(&lab, &[]);
-    let forbidden = replica(&lab, &lab.namespace, "of-the-forbidden")
-        .kubeconfig(&lab.server.kubeconfig(&own))
-        .start();
-    forbidden.logged(&["leads without it", "forbidden"]);
-    await_work_of(&lab, &lab.namespace, "of-the-forbidden");
 }
 
 #[test]

@@ -13,10 +13,23 @@ policySelector: ""
 # A first start stays unready while a rule that kubegate cannot run would deny writes. This lets it deny them.
 acceptUnrunnable: false
 
-# Have the API server enforce what it can by itself, as native admission policies.
+# Have the API server enforce what it can by itself, as native admission policies. False removes them.
 backstop: true
 # Accept the client certificates that the API server accepts. This lets kubegate impersonate anybody.
 clientCertificates: false
+
+crds:
+  # Create the policy and report CRDs that the cluster lacks. None is ever replaced or deleted.
+  install: true
+
+networkPolicy:
+  # Close the webhook's port to all but webhookFrom.
+  enabled: false
+  # NetworkPolicy peers. The default suits a control plane whose tunnel ends in kube-system. If your
+  # API server connects directly, list its addresses, as in {ipBlock: {cidr: 10.0.0.0/28}}.
+  webhookFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: kube-system}
 
 tls:
   # Further host names and addresses for the generated certificate.
@@ -31,7 +44,7 @@ service:
 
 # Further flags for `kubegate serve`.
 extraArgs: []
-# Further ClusterRole rules, such as get and list on Secrets or custom resources that policies match.
+# Further ClusterRole rules, such as get and list on Secrets or custom resources that policies scan or look up.
 extraRules: []
 
 resources:

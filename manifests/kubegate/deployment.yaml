@@ -36,6 +36,7 @@ spec:
             - --webhook-listen=:10250
             - --webhook-service=kubegate-webhook:10250
             - --hold-first-start
+            - --install-crds
             - --backstop
           ports:
             - {name: https, containerPort: 8443}

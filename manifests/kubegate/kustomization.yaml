@@ -1,4 +1,4 @@
-# kubegate without its CRDs and namespace. The chart renders the same objects.
+# kubegate without its namespace. The chart renders the same objects.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 labels:

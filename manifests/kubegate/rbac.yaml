@@ -58,6 +58,10 @@ rules:
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
     verbs: [get, list, watch]
+  # Create the CRDs that are missing. RBAC cannot limit a create by name, but none can be changed.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [create]
   # Match namespace selectors, and load configMap context.
   - apiGroups: [""]
     resources: [namespaces, configmaps]
@@ -93,7 +97,7 @@ rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingadmissionpolicies]
     verbs: [list, watch]
-  # Read the stored object that an update or delete replaces, and scan. These are the built-in
+  # Scan, and read the stored object that an update or delete replaces. These are the built-in
   # kinds that the role `view` leaves out, except Secrets.
   - apiGroups: [""]
     resources: [nodes, persistentvolumes, podtemplates]

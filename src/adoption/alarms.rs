@@ -44,8 +44,8 @@ pub(super) async fn watch(
         let vanished = Vec::from_iter(losses.kinds.difference(&gone).map(name));
         if !vanished.is_empty() {
             let note = format!(
-                "CRDs were deleted, and every policy or exception of their kinds with them. Apply \
-                 manifests/crds, then restore the policies. Gone: {}",
+                "CRDs were deleted, and every policy or exception of their kinds with them. Run \
+                 `kubectl create --filename manifests/crds`, then restore the policies. Gone: {}",
                 vanished.join(", ")
             );
             raise("PolicyCRDsDeleted", note).await;

@@ -1,7 +1,9 @@
 //! What makes it safe to start beside Kyverno, and to take Kyverno away.
 
 mod alarms;
+mod definitions;
 mod hold;
+pub(crate) mod leftovers;
 pub(crate) mod outlook;
 
 use std::sync::Arc;
@@ -15,6 +17,7 @@ pub(crate) use hold::WAYS_ON;
 pub(crate) struct Settings {
     /// Whether a first start waits while a rule that cannot run would deny.
     pub(crate) holds_first_start: bool,
+    pub(crate) installs_crds: bool,
     pub(crate) allowed_services: Vec<AllowedUrl>,
 }
 
@@ -22,6 +25,9 @@ pub(crate) struct Settings {
 pub(crate) async fn start(gate: &Arc<Gate>, namespace: &str, settings: Settings) {
     let last_run = Coverage::read(&gate.cluster.api, namespace).await;
     let had_policies = last_run.is_ok_and(|found| found.is_some_and(|run| run.has_policies()));
+    if settings.installs_crds {
+        definitions::install(gate, namespace, had_policies).await;
+    }
     let holds = settings.holds_first_start && !gate.observes;
     if holds {
         gate.policies.hold();

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::plan::{Native, Plan};
 use super::{Backstop, SERVER_LAG, coverage};
@@ -126,7 +126,7 @@ fn conditions(plan: &Plan, failures: &Failures) -> BTreeMap<Key, Condition> {
     translated.chain(failed).collect()
 }
 
-/// Removes what an earlier run with the backstop left, which nothing would keep in step.
+/// Removes what an earlier run with the backstop left.
 pub(crate) async fn remove(api: &Api, namespace: &str) {
     while let Err(error) = remove_all(api, namespace).await {
         warn!(%error, "the backstop is off, but its policies from an earlier run may still be enforced");
@@ -136,14 +136,7 @@ pub(crate) async fn remove(api: &Api, namespace: &str) {
 
 async fn remove_all(api: &Api, namespace: &str) -> Result<(), ApiError> {
     for collection in [BINDINGS, POLICIES] {
-        let found = match owned::list(api, collection, namespace).await {
-            // An installation that never had the backstop need not have the right to look.
-            Err(error) if error.code() == Some(403) => {
-                info!(%error, "the backstop is off, and kubegate may not look for its policies from an earlier run");
-                return Ok(());
-            }
-            found => found?,
-        };
+        let found = owned::list(api, collection, namespace).await?;
         for name in found.iter().map(|object| text(object, "/metadata/name")) {
             owned::delete(api, collection, name).await?;
             warn!(

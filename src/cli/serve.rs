@@ -9,11 +9,13 @@ use futures::future::{LocalBoxFuture, OptionFuture, join_all};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tower::BoxError;
 use tracing::{info, warn};
 
 use super::logging;
 use super::serve_flags::Serve;
+use crate::adoption::leftovers;
 use crate::cluster::api::Api;
 use crate::cluster::connection::{self, Source};
 use crate::cluster::leader::Election;
@@ -92,7 +94,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     )
     .await?;
     let (reports, scans) = (args.reporting.reports(), args.reporting.scans());
-    let adoption = args.policies.adoption();
+    let (adoption, removes_backstop) = (args.policies.adoption(), args.policies.remove_backstop);
     let mut gate = args
         .policies
         .gate(Api::new(sessions.clone()), namespace, args.reporting)?;
@@ -124,6 +126,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         webhook_port: gate.webhook.as_ref().map(Webhook::port),
         has_backstop: gate.backstop.is_some(),
         observes: gate.observes,
+        is_alone: !args.leader_elect,
         policy_selector: gate.policies.selector().to_string(),
         ..Instance::default()
     };
@@ -169,13 +172,18 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         pause::follow::start(&gate, namespace).await;
         let policies = Arc::clone(&gate.policies);
         let ready = async move { policies.replaced(None).await };
-        let election = election.insert(Election::join(
-            api.clone(),
+        election =
+            (args.leader_elect).then(|| Election::join(api.clone(), namespace, &instance, ready));
+        let lead = async || lead(&gate, namespace, &certificates, removes_backstop).await;
+        follow_cluster(
+            &gate,
             namespace,
-            &instance.key(),
-            ready,
-        ));
-        follow_cluster(&gate, namespace, &instance, &certificates, election).await;
+            &instance,
+            &certificates,
+            election.as_ref(),
+            lead,
+        )
+        .await;
         Ok::<(), BoxError>(())
     };
     tokio::select! {
@@ -217,18 +225,30 @@ async fn observe_cluster(
         }
     };
     tokio::join!(
-        heartbeat::beat(gate, namespace, certificates, instance.clone()),
+        heartbeat::beat(
+            gate,
+            namespace,
+            certificates,
+            instance.clone(),
+            no_obstacle()
+        ),
         publish
     );
 }
 
-/// What every enforcing replica does. Never returns.
+/// For a process that stands in no election.
+fn no_obstacle() -> watch::Receiver<Option<String>> {
+    watch::channel(None).1
+}
+
+/// What every enforcing replica does. With no `election`, it is alone and leads. Never returns.
 async fn follow_cluster(
     gate: &Arc<Gate>,
     namespace: &str,
     instance: &Instance,
     certificates: &Certificates,
-    election: &Election,
+    election: Option<&Election>,
+    lead: impl AsyncFn(),
 ) {
     if let Some(mutators) = &gate.cluster.mutators {
         mutators.follow();
@@ -241,16 +261,31 @@ async fn follow_cluster(
         OptionFuture::from(webhook.map(|webhook| webhook::registration::observe(gate, webhook)))
             .await;
     };
+    let lead_or_follow = async {
+        match election {
+            Some(election) => election.run(lead, follow).await,
+            None => {
+                gate.policies.replaced(None).await;
+                lead().await;
+            }
+        }
+    };
+    let obstacle = election.map_or_else(no_obstacle, Election::obstacle);
     tokio::join!(
-        heartbeat::beat(gate, namespace, certificates, instance.clone()),
+        heartbeat::beat(gate, namespace, certificates, instance.clone(), obstacle),
         OptionFuture::from(webhook.map(|webhook| webhook::canary::run(gate, webhook))),
         (gate.pause).during(true, async || keep_suspended(gate, namespace).await),
-        election.run(async || lead(gate, namespace, certificates).await, follow),
+        lead_or_follow,
     );
 }
 
 /// What only the leader does. It is dropped when the Lease is lost.
-async fn lead(gate: &Arc<Gate>, namespace: &str, certificates: &Certificates) {
+async fn lead(
+    gate: &Arc<Gate>,
+    namespace: &str,
+    certificates: &Certificates,
+    removes_backstop: bool,
+) {
     let api = &gate.cluster.api;
     let mut tasks: Vec<LocalBoxFuture<'_, ()>> = vec![
         Box::pin(policies::status::maintain(
@@ -264,12 +299,15 @@ async fn lead(gate: &Arc<Gate>, namespace: &str, certificates: &Certificates) {
     if let Some(webhook) = &gate.webhook {
         let maintain = async || webhook::registration::maintain(gate, webhook).await;
         tasks.push(Box::pin(gate.pause.during(false, maintain)));
+    } else {
+        tasks.push(Box::pin(leftovers::registration(gate, namespace)));
     }
     tasks.push(match &gate.backstop {
         Some(backstop) => Box::pin(gate.pause.during(false, async || {
             backstop::maintain(backstop, &gate.policies, &gate.cluster).await
         })),
-        None => Box::pin(backstop::remove(api, namespace)),
+        None if removes_backstop => Box::pin(backstop::remove(api, namespace)),
+        None => Box::pin(leftovers::native_policies(gate, namespace)),
     });
     join_all(tasks).await;
 }

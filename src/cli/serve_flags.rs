@@ -40,6 +40,9 @@ pub(super) struct Serve {
     /// kubegate's own namespace, which policies do not apply to
     #[arg(long, value_name = "NAME", default_value = "kubegate", value_parser = namespace)]
     pub(super) namespace: String,
+    /// Lead only while holding the Lease; false says that no other process serves this namespace
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pub(super) leader_elect: bool,
     /// Seconds that open requests get to finish after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 20)]
     pub(super) shutdown_grace: u32,
@@ -68,7 +71,7 @@ pub(super) struct WebhookArgs {
     /// Where the webhook listens [default: 0.0.0.0:10250]
     #[arg(long, value_name = "ADDR", requires = "webhook_address", value_parser = address)]
     webhook_listen: Option<SocketAddr>,
-    /// Accept reviews only with a client certificate from this authority
+    /// Know the API server by a client certificate from this authority [default: by a secret path]
     #[arg(long, value_name = "FILE", requires = "webhook_address")]
     pub(super) webhook_client_ca: Option<PathBuf>,
 }
@@ -87,6 +90,12 @@ pub(super) struct PolicyArgs {
     /// Also have the API server enforce what it can by itself, as native admission policies
     #[arg(long)]
     backstop: bool,
+    /// Remove the native policies of an earlier run with --backstop
+    #[arg(long, conflicts_with = "backstop")]
+    pub(super) remove_backstop: bool,
+    /// At the start, create the policy and report CRDs that are missing; none is ever replaced
+    #[arg(long)]
+    install_crds: bool,
     /// Judge everything and change nothing: warn of what would happen. Outranks the webhook, backstop and reporting flags
     #[arg(long)]
     pub(super) observe: bool,
@@ -134,6 +143,7 @@ impl PolicyArgs {
     pub(super) fn adoption(&self) -> adoption::Settings {
         adoption::Settings {
             holds_first_start: self.hold_first_start && !self.accept_unrunnable,
+            installs_crds: self.install_crds,
             allowed_services: self.judging.allow_service_url.clone(),
         }
     }

@@ -1,8 +1,9 @@
 //! Elects the one replica that does the background work which writes to the cluster.
 //!
 //! A Lease runs out when it has not changed for its duration on our own clock, so clocks need not
-//! agree. The work is idempotent: two leaders for a moment cost less than none, and so a replica
-//! that may not use the Lease leads without it.
+//! agree.
+
+mod precedence;
 
 use std::time::Duration;
 
@@ -12,10 +13,12 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::api::{Api, ApiError, Collection, text};
 use super::owned::MANAGED_BY;
+use crate::doctor::heartbeat::Instance;
+use precedence::Precedence;
 
 pub(crate) const LEASES: Collection<'static> =
     Collection::new("coordination.k8s.io", "v1", "leases");
@@ -25,49 +28,72 @@ const DURATION: Duration = Duration::from_secs(15);
 const RENEW_WITHIN: Duration = Duration::from_secs(10);
 const INTERVAL: Duration = Duration::from_secs(2);
 const RELEASE_WITHIN: Duration = Duration::from_secs(2);
+const REMIND: Duration = Duration::from_secs(600);
 const HOLDER: &str = "/spec/holderIdentity";
 
 #[derive(Clone, PartialEq)]
 enum Role {
     Leader,
-    /// With the server's reason.
-    LeaderWithoutLease(String),
+    /// It may not use the Lease, for the server's reason.
+    Barred(String),
+    /// It leaves the Lease to another process, for this reason.
+    Yielding(String),
     /// With the leader's identity.
     Follower(String),
     /// With the reason that the Lease is out of reach.
     Unknown(String),
 }
 
+impl Role {
+    fn obstacle(&self) -> Option<String> {
+        match self {
+            Self::Barred(error) => Some(format!("it may not use the Lease {NAME} ({error})")),
+            Self::Yielding(reason) => Some(reason.clone()),
+            Self::Leader | Self::Follower(_) | Self::Unknown(_) => None,
+        }
+    }
+}
+
 pub(crate) struct Election {
     candidate: Candidate,
     is_leader: watch::Receiver<bool>,
+    obstacle: watch::Receiver<Option<String>>,
     /// A task of its own, so that busy work cannot delay a renewal.
     campaign: AbortOnDropHandle<()>,
 }
 
 impl Election {
-    /// `seat` is the same for a process that restarts in the same place, and differs otherwise.
     /// It stands only once `ready`, or it could keep the Lease from a replica that is.
     pub(crate) fn join(
         api: Api,
         namespace: &str,
-        seat: &str,
+        instance: &Instance,
         ready: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
+        // The same for a process that restarts in the same place, and different otherwise.
+        let seat = instance.key();
         let candidate = Candidate {
+            precedence: Precedence::new(api.clone(), namespace, instance.clone()),
             api,
             namespace: namespace.to_owned(),
             identity: format!("{seat}_{:08x}", fastrand::u32(..)),
             seen: None,
         };
         let (sender, is_leader) = watch::channel(false);
-        let campaign = candidate.clone().campaign(sender);
+        let (obstacles, obstacle) = watch::channel(None);
+        let campaign = candidate.clone().campaign(sender, obstacles);
         let campaign = AbortOnDropHandle::new(tokio::spawn(ready.then(|()| campaign)));
         Self {
             candidate,
             is_leader,
+            obstacle,
             campaign,
         }
+    }
+
+    /// Why this process does not take the Lease even when that is free.
+    pub(crate) fn obstacle(&self) -> watch::Receiver<Option<String>> {
+        self.obstacle.clone()
     }
 
     /// Runs one of the two for ever, and drops it for the other whenever the role changes.
@@ -109,13 +135,18 @@ struct Candidate {
     api: Api,
     namespace: String,
     identity: String,
+    precedence: Precedence,
     /// The Lease's `spec`, and since when it has been so.
     seen: Option<(Value, Instant)>,
 }
 
 impl Candidate {
-    async fn campaign(mut self, is_leader: watch::Sender<bool>) {
-        let (mut announced, mut tenure) = (None, Instant::now());
+    async fn campaign(
+        mut self,
+        is_leader: watch::Sender<bool>,
+        obstacle: watch::Sender<Option<String>>,
+    ) {
+        let (mut announced, mut tenure) = (None::<(Role, Instant)>, Instant::now());
         loop {
             let (began, leads) = (Instant::now(), *is_leader.borrow());
             let deadline = if leads { tenure } else { began + RENEW_WITHIN };
@@ -124,18 +155,28 @@ impl Candidate {
                 // Another replica wrote first, and the next look says which.
                 Ok(Err(error)) if error.code() == Some(409) => None,
                 Ok(Err(error)) if matches!(error.code(), Some(403 | 404)) => {
-                    Some(Role::LeaderWithoutLease(error.to_string()))
+                    Some(Role::Barred(error.to_string()))
                 }
                 Ok(Err(_)) if leads && Instant::now() + INTERVAL < tenure => None,
                 Ok(Err(error)) => Some(Role::Unknown(error.to_string())),
                 Err(_) => Some(Role::Unknown("it did not answer in time".to_owned())),
             };
             if let Some(role) = role {
-                let leads = matches!(role, Role::Leader | Role::LeaderWithoutLease(_));
+                let (led, leads) = (leads, role == Role::Leader);
                 tenure = began + RENEW_WITHIN;
-                is_leader.send_if_modified(|led| std::mem::replace(led, leads) != leads);
-                if announced.as_ref() != Some(&role) {
-                    announce(announced.insert(role));
+                is_leader.send_if_modified(|known| std::mem::replace(known, leads) != leads);
+                let reason = role.obstacle();
+                let is_news = announced.as_ref().is_none_or(|(known, since)| {
+                    *known != role || reason.is_some() && since.elapsed() > REMIND
+                });
+                obstacle.send_if_modified(|known| std::mem::replace(known, reason) != *known);
+                if led && matches!(role, Role::Yielding(_)) {
+                    // At worst the Lease runs out by itself.
+                    let _ = timeout(RELEASE_WITHIN, self.release()).await;
+                }
+                if is_news {
+                    announce(&role);
+                    announced = Some((role, Instant::now()));
                 }
             }
             sleep(INTERVAL).await;
@@ -147,6 +188,9 @@ impl Candidate {
         let leases = LEASES.within(&self.namespace);
         let Some(mut lease) = self.api.find::<Value>(&leases.item(NAME)).await? else {
             let mut lease = json!({"metadata": {"name": NAME, "labels": {MANAGED_BY: "kubegate"}}});
+            if let Some(reason) = self.precedence.objection(&mut lease).await? {
+                return Ok(Role::Yielding(reason));
+            }
             claim(&mut lease, &self.identity);
             self.seen = Some((Value::Null, Instant::now()));
             self.api.post(&leases.path(), &lease).await?;
@@ -163,6 +207,9 @@ impl Candidate {
         let holder = text(&lease, HOLDER);
         if !(is_free || holder.is_empty() || holder == self.identity) {
             return Ok(Role::Follower(holder.to_owned()));
+        }
+        if let Some(reason) = self.precedence.objection(&mut lease).await? {
+            return Ok(Role::Yielding(reason));
         }
         claim(&mut lease, &self.identity);
         self.replace(&lease).await?;
@@ -218,10 +265,17 @@ fn announce(role: &Role) {
     match role {
         Role::Leader => info!(lease = NAME, "this replica leads"),
         Role::Follower(leader) => info!(lease = NAME, leader, "another replica leads"),
-        Role::LeaderWithoutLease(error) => warn!(
+        Role::Barred(error) => error!(
             lease = NAME,
             error,
-            "cannot hold the Lease, so this replica leads without it; run only one until that is mended"
+            "may not use the Lease, so this replica cannot lead: it writes no status, registers no \
+             webhook, installs no backstop and runs no scan. Create its namespace and grant the \
+             right, or give --leader-elect=false to a process that is alone"
+        ),
+        Role::Yielding(reason) => warn!(
+            lease = NAME,
+            reason,
+            "this process serves its own clients, and leaves leading to another; give it a --namespace of its own to lead there"
         ),
         Role::Unknown(error) => warn!(
             lease = NAME,

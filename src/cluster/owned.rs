@@ -44,6 +44,15 @@ pub(crate) async fn list(
     Ok(found)
 }
 
+/// False only if the ClusterRole of an installation in `namespace` is known not to exist.
+pub(crate) async fn may_have_owner(api: &Api, namespace: &str) -> Result<bool, ApiError> {
+    let path = CLUSTER_ROLES.item(&name_prefix(namespace));
+    match api.find::<Value>(&path).await {
+        Err(error) if error.code() == Some(403) => Ok(true),
+        found => Ok(found?.is_some_and(|role| text(&role, OWNS) == "true")),
+    }
+}
+
 pub(crate) async fn delete(
     api: &Api,
     collection: Collection<'_>,

@@ -72,7 +72,7 @@ pub(super) async fn policies(
             "crds",
             Health::Warning,
             format!(
-                "not installed: {}; apply manifests/crds",
+                "not installed: {}; `kubectl create --filename manifests/crds` adds them and replaces none",
                 missing.join(", ")
             ),
         ),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use http::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 use tracing::warn;
 
 use crate::cluster::api::{Api, ApiError};
@@ -47,6 +48,10 @@ pub(crate) struct Instance {
     pub(crate) policy_selector: String,
     /// The rules that hold its first start back.
     pub(crate) held_by: Vec<String>,
+    /// Whether it leads with no election.
+    pub(crate) is_alone: bool,
+    /// Why it does not take the Lease even when that is free.
+    pub(crate) cannot_lead: Option<String>,
     pub(crate) seen: i64,
 }
 
@@ -106,12 +111,14 @@ pub(crate) async fn beat(
     namespace: &str,
     certificates: &Certificates,
     mut instance: Instance,
+    mut cannot_lead: watch::Receiver<Option<String>>,
 ) {
     let mut has_warned = false;
     let mut pauses = gate.pause.changes();
     loop {
         instance.paused_until =
             (pauses.borrow_and_update().as_ref()).map(|it| it.until.as_second());
+        instance.cannot_lead = cannot_lead.borrow_and_update().clone();
         instance.is_ready = gate.policies.current().is_some();
         instance.certificates = certificates.expiries();
         instance.has_broken_files = gate.policies.has_broken_files();
@@ -139,6 +146,7 @@ pub(crate) async fn beat(
         tokio::select! {
             _ = tokio::time::timeout(INTERVAL, becomes_ready) => {}
             Ok(()) = pauses.changed() => {}
+            Ok(()) = cannot_lead.changed() => {}
         }
     }
 }

@@ -8,6 +8,7 @@ mod checks;
 pub(crate) mod coverage;
 pub(crate) mod heartbeat;
 mod kyverno;
+mod leader;
 mod pause;
 pub(crate) mod preflight;
 pub(crate) mod render;
@@ -100,6 +101,7 @@ pub(crate) async fn examine(api: &Api, namespace: &str) -> Diagnosis {
             true => Coverage::unserved(&policies),
             false => checks::coverage(api, namespace, &policies, &mut findings).await,
         };
+        leader::check(&instances, &mut findings);
         checks::certificates(&instances, &mut findings);
         rights::check(api, namespace, &instances, &coverage, &mut findings).await;
         let idle = pause::check(api, namespace, &mut findings).await;

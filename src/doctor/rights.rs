@@ -168,7 +168,9 @@ fn needs<'a>(instance: &Instance, namespace: &'a str, coverage: &'a Coverage) ->
         let wish = |verbs| at_home(wish(verbs, collection.group, collection.resource, purpose));
         needs.extend([wish(&["create"]), named(name, wish(&["get", "update"]))]);
     };
-    keep(LEASES, leader::NAME, "elect a leader");
+    if !instance.is_alone {
+        keep(LEASES, leader::NAME, "elect a leader");
+    }
     if instance.generates_certificate {
         keep(SECRETS, SECRET, "renew its certificate");
     }

@@ -33,7 +33,7 @@ fn the_documented_handover_keeps_the_definitions_and_every_policy() {
     register_kyverno(&lab, "Validating", "kyverno");
     let pink = store(&lab);
     let theirs = lab.direct.get(DEFINITION).ok();
-    run("helm install kubegate manifests/chart --namespace kubegate --skip-crds");
+    run("helm install kubegate manifests/chart --namespace kubegate");
     assert_eq!(lab.direct.get(DEFINITION).ok()["spec"], theirs["spec"]);
     let proxy = lab.serve().start();
     assert_mentions(&run("kubegate doctor"), &["live beside kubegate"]);

@@ -107,7 +107,7 @@ fn preflight_tells_what_an_install_would_do_and_writes_nothing() {
         &format!("WOULD DENY {pods}"),
         "will run with a difference",
         "Kyverno is live",
-        "--skip-crds",
+        "leaves Kyverno's CRDs as they are",
         "Deployment policy/corp-kyverno-admission-controller",
         "kyverno-resource-mutating-webhook-cfg",
         "ConfigMap policy/corp-kyverno-settings",

@@ -55,8 +55,13 @@ spec:
             - --webhook-listen=:10250
             - --webhook-service=kubegate-webhook:10250
             - --hold-first-start
+            {{- if include "kubegate.installsCRDs" . }}
+            - --install-crds
+            {{- end }}
             {{- if .Values.backstop }}
             - --backstop
+            {{- else }}
+            - --remove-backstop
             {{- end }}
             {{- if .Values.observe }}
             - --observe

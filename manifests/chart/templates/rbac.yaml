@@ -58,6 +58,11 @@ rules:
   - apiGroups: [apiregistration.k8s.io]
     resources: [apiservices]
     verbs: [get, list, watch]
+  {{- if include "kubegate.installsCRDs" . }}
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [create]
+  {{- end }}
   - apiGroups: [""]
     resources: [namespaces, configmaps]
     verbs: [get, list, watch]

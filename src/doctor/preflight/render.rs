@@ -9,8 +9,8 @@ use crate::expr::yaml;
 use crate::support::one_line;
 
 const GENERAL: &str = "docs/compatibility.md lists the differences that hold for every rule.\n";
-const KEEP_CRDS: &str = "Install with `helm install --skip-crds`, or from manifests/kubegate: Helm 4 and \
-                         `kubectl apply -k manifests` would replace Kyverno's CRDs.\n";
+const KEEP_CRDS: &str = "Installing kubegate leaves Kyverno's CRDs as they are. Uninstalling Kyverno deletes \
+                         them, and every policy: see docs/migration.md.\n";
 const WAYS_ON: &str = "Leave those policies to Kyverno with --policy-selector, or start with \
                        --observe: see docs/migration.md.\n";
 
