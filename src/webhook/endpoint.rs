@@ -9,6 +9,7 @@ use http_body_util::BodyExt;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
 use tracing::warn;
 
@@ -46,14 +47,14 @@ pub(crate) fn handler(gate: Arc<Gate>, callers: Arc<Callers>) -> impl Handler {
     tower::service_fn(move |received: Received| {
         let (gate, callers) = (Arc::clone(&gate), Arc::clone(&callers));
         let capacity = Arc::clone(&capacity);
-        async move { Ok::<_, Infallible>(respond(&gate, &callers, &capacity, received).await) }
+        async move { Ok::<_, Infallible>(respond(gate, &callers, capacity, received).await) }
     })
 }
 
 async fn respond(
-    gate: &Gate,
+    gate: Arc<Gate>,
     callers: &Callers,
-    capacity: &Capacity,
+    capacity: Arc<Capacity>,
     received: Received,
 ) -> Response<Body> {
     let status = |code: StatusCode, message: &str| {
@@ -72,9 +73,16 @@ async fn respond(
             return status(StatusCode::UNAUTHORIZED, &error.to_string());
         }
     }
-    let late = || "kubegate could not judge the write within the webhook's timeout".to_owned();
-    let answered = timeout_at(deadline, answer(gate, capacity, received, target)).await;
-    let answered = answered.unwrap_or_else(|_| Err((StatusCode::SERVICE_UNAVAILABLE, late())));
+    let route = target.map(|target| target.route);
+    // A task of its own, since a rule blocks the one that runs it.
+    let answering = tokio::spawn(async move { answer(&gate, &capacity, received, route).await });
+    let answered = match timeout_at(deadline, AbortOnDropHandle::new(answering)).await {
+        Ok(Ok(answered)) => answered,
+        Ok(Err(_)) | Err(_) => Err((
+            StatusCode::SERVICE_UNAVAILABLE,
+            "kubegate could not judge the write within the webhook's timeout".to_owned(),
+        )),
+    };
     answered.unwrap_or_else(|(code, message)| {
         warn!(%address, code = code.as_u16(), "refused a review: {message}");
         status(code, &message)
@@ -93,9 +101,9 @@ async fn answer(
     gate: &Gate,
     capacity: &Capacity,
     Received { request, peer }: Received,
-    target: Option<Target<'_>>,
+    route: Option<&'static str>,
 ) -> Result<Response<Body>, Refusal> {
-    let Some(Target { route, .. }) = target else {
+    let Some(route) = route else {
         return Err((
             StatusCode::NOT_FOUND,
             "no review goes to this path".to_owned(),
