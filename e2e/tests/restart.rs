@@ -11,6 +11,14 @@ const PODS_NEED_A_TEAM: &str = "
   validate: {pattern: {metadata: {labels: {team: '?*'}}}}
 ";
 
+/// Its webhook keeps its address over a restart, as it does behind a Service.
+fn replica(lab: &Lab, home: &str, webhook_port: u16) -> Proxy {
+    let address = format!("127.0.0.1:{webhook_port}");
+    let serve = lab.serve().set("--namespace", home);
+    let serve = serve.set("--webhook-url", &format!("https://{address}"));
+    serve.set("--webhook-listen", &address).start()
+}
+
 fn stop(mut proxy: Proxy) {
     proxy.terminate();
     assert!(proxy.exit_status().success());
@@ -26,12 +34,8 @@ fn holds(lab: &Lab, policy: &Value, conditions: &[&str]) -> bool {
 fn a_restart_writes_no_status() {
     const ALL: [&str; 3] = ["Ready", "WebhookReachable", "Backstop"];
     let lab = Lab::new();
-    let (home, address) = (lab.home(), format!("127.0.0.1:{}", free_port()));
-    let serve = || {
-        let serve = lab.serve().set("--namespace", &home);
-        (serve.set("--webhook-listen", &address))
-            .set("--webhook-url", &format!("https://{address}"))
-    };
+    let (home, port) = (lab.home(), free_port());
+    let serve = || replica(&lab, &home, port);
     let matched = json!({
         "apiGroups": [""], "apiVersions": ["v1"], "resources": ["services"], "operations": ["CREATE"],
     });
@@ -43,7 +47,7 @@ fn a_restart_writes_no_status() {
         }}),
     );
     let policies = [lab.policy(PODS_NEED_A_TEAM), cel];
-    let mut proxy = serve().start();
+    let mut proxy = serve();
     for policy in &policies {
         lab.direct.create(policy).ok();
         eventually("its status is whole", || holds(&lab, policy, &ALL));
@@ -63,7 +67,7 @@ fn a_restart_writes_no_status() {
                 .ends(0, &[]);
         }
         stop(proxy);
-        proxy = serve().start();
+        proxy = serve();
         // Once a new policy has its status, the leader has been through the others.
         let later = with(lab.policy(NO_PINK), json!({"metadata": {"name": round}}));
         lab.direct.create(&later).ok();
@@ -96,7 +100,8 @@ fn what_a_pause_let_in_is_reported_when_it_ends() {
     };
     lab.direct.create(&config_map("earlier", "pink")).ok();
     lab.direct.create(&policy).ok();
-    let serve = || lab.serve().set("--namespace", &home).start();
+    let port = free_port();
+    let serve = || replica(&lab, &home, port);
     let mut proxy = serve();
     eventually("the first scan is done", || is_reported("earlier"));
     let laptop = Laptop::with(&lab.server.kubeconfig(&lab.plane.admin));
