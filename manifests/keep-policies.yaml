@@ -10,9 +10,18 @@ items:
       paramKind: {apiVersion: kyverno.io/v1, kind: Policy}
       # A kind that the cluster lacks has nothing to lose.
       failurePolicy: Ignore
+      # The defaults are spelt out, or a server-side apply would see a change in them.
       matchConstraints: &deletion
+        matchPolicy: Equivalent
+        namespaceSelector: {}
+        objectSelector: {}
         resourceRules:
-          - {apiGroups: [""], apiVersions: [v1], resources: [namespaces], resourceNames: [kubegate], operations: [DELETE]}
+          - apiGroups: [""]
+            apiVersions: [v1]
+            resources: [namespaces]
+            resourceNames: [kubegate]
+            operations: [DELETE]
+            scope: "*"
       validations: &refusal
         - expression: "false"
           messageExpression: >-
