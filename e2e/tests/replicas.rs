@@ -201,8 +201,10 @@ fn a_follower_does_not_wait_for_a_webhook_that_the_leader_cannot_register() {
     let home = lab.home();
     let serve = || lab.serve().set("--namespace", &home).rules(TALLY).webhook();
     let address = format!("127.0.0.1:{}", free_port());
+    // By hand, as the leader with too few rights is, or that would give way to them.
     let reached = || {
         serve()
+            .by_hand()
             .set("--webhook-listen", &address)
             .set("--webhook-url", &format!("https://{address}"))
     };
