@@ -73,7 +73,7 @@ impl Generated {
         let mut next = self.clone();
         let authority = authority_params(now);
         let authority_key = if *self == Self::default() {
-            let key = KeyPair::generate()?;
+            let key = new_key()?;
             next.authority_key = key.serialize_pem();
             next.authority = authority.self_signed(&key)?.pem();
             key
@@ -99,7 +99,7 @@ impl Generated {
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
             params.use_authority_key_identifier_extension = true;
-            let key = KeyPair::generate()?;
+            let key = new_key()?;
             next.certificate = params
                 .signed_by(&key, &Issuer::new(authority, authority_key))?
                 .pem();
@@ -125,6 +125,11 @@ impl Term {
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::CommonName, name);
     }
+}
+
+/// P-256. rcgen's default, P-384, costs every handshake several times as much.
+pub(crate) fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn since_epoch(now: SystemTime) -> Duration {
@@ -216,6 +221,33 @@ mod tests {
         let late = renewed(&second, &names, 16 * 365);
         assert_ne!(late.authority, first.authority);
         assert!(accepts(&first, &late, "::1", 16 * 365));
+    }
+
+    fn is_p256(key: &str) -> bool {
+        KeyPair::from_pem(key).unwrap().algorithm() == &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+
+    #[test]
+    fn new_keys_are_p256_and_stored_p384_ones_stay_in_use() {
+        let fresh = renewed(&Generated::default(), &["a"], 0);
+        assert!(is_p256(&fresh.authority_key) && is_p256(&fresh.key));
+
+        let [authority_key, key] =
+            [(); 2].map(|()| KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap());
+        let authority = authority_params(day(0));
+        let mut params = CertificateParams::new(["a".to_owned()]).unwrap();
+        SERVING.stamp(&mut params, "kubegate", day(0));
+        let issuer = Issuer::from_params(&authority, &authority_key);
+        let stored = Generated {
+            authority: authority.self_signed(&authority_key).unwrap().pem(),
+            authority_key: authority_key.serialize_pem(),
+            certificate: params.signed_by(&key, &issuer).unwrap().pem(),
+            key: key.serialize_pem(),
+        };
+        assert!(renewed(&stored, &["a"], 1) == stored);
+        let next = renewed(&stored, &["a"], 61);
+        assert!(is_p256(&next.key) && next.authority == stored.authority);
+        assert!(accepts(&stored, &next, "a", 61));
     }
 
     #[test]
