@@ -25,6 +25,7 @@ mod laptop;
 mod limits;
 mod merge_patch;
 mod metrics;
+mod net;
 mod offline;
 mod pause;
 mod policy;

@@ -60,7 +60,18 @@ pub(crate) fn respond(
 
 /// A failure in the form that Kubernetes clients read.
 pub(crate) fn status(code: StatusCode, reason: &str, message: &str) -> Response<Body> {
-    let status = serde_json::json!({
+    let retry_after = (code == StatusCode::TOO_MANY_REQUESTS).then_some(1);
+    status_with_retry(code, reason, message, retry_after)
+}
+
+/// Like `status`. `retry_after` asks for the request again in so many seconds.
+pub(crate) fn status_with_retry(
+    code: StatusCode,
+    reason: &str,
+    message: &str,
+    retry_after: Option<u32>,
+) -> Response<Body> {
+    let mut status = serde_json::json!({
         "kind": "Status",
         "apiVersion": "v1",
         "metadata": {},
@@ -69,12 +80,11 @@ pub(crate) fn status(code: StatusCode, reason: &str, message: &str) -> Response<
         "reason": reason.replace(' ', ""),
         "code": code.as_u16(),
     });
+    let details = retry_after.map(|seconds| serde_json::json!({"retryAfterSeconds": seconds}));
+    json_patch::merge(&mut status, &serde_json::json!({"details": details}));
     let mut response = respond(code, "application/json", status.to_string());
-    if code == StatusCode::TOO_MANY_REQUESTS {
-        response
-            .headers_mut()
-            .insert(header::RETRY_AFTER, HeaderValue::from(1));
-    }
+    let header = retry_after.map(|seconds| (header::RETRY_AFTER, HeaderValue::from(seconds)));
+    response.headers_mut().extend(header);
     response
 }
 

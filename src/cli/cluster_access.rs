@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::personal;
 use crate::cluster::api::Api;
-use crate::cluster::connection::{self, Source};
+use crate::kubeconfig::Files;
 use crate::offline::InputError;
 
 #[derive(clap::Args)]
@@ -27,17 +28,7 @@ pub(super) fn namespace(text: &str) -> Result<String, String> {
 
 impl ClusterAccess {
     pub(super) fn with_api<T>(&self, work: impl AsyncFnOnce(&Api) -> T) -> Result<T, InputError> {
-        let runtime =
-            tokio::runtime::Runtime::new().map_err(|error| InputError(error.to_string()))?;
-        runtime.block_on(async {
-            let source = self
-                .kubeconfig
-                .clone()
-                .map_or(Source::Usual, Source::Kubeconfig);
-            let sessions = connection::connect(source)
-                .await
-                .map_err(|error| InputError(error.to_string()))?;
-            Ok(work(&Api::new(sessions)).await)
-        })
+        let context = Files::current_or_pods(self.kubeconfig.as_deref())?;
+        personal::block_on(async { Ok(work(&Api::new(context.connect().await?)).await) })
     }
 }

@@ -10,6 +10,7 @@ use std::process::{Command, ExitCode, ExitStatus};
 
 use serde_json::Value;
 use tracing_subscriber::EnvFilter;
+use url::Host;
 
 use super::console;
 use super::judging::JudgingArgs;
@@ -17,6 +18,7 @@ use super::personal::{self, ContextArgs};
 use crate::cluster::api::Api;
 use crate::laptop::child::{self, Relay};
 use crate::laptop::{self, TemporaryProxy};
+use crate::net::proxy_url;
 use crate::offline::InputError;
 
 /// As with `env` and `timeout`: 1 and 2 belong to the command.
@@ -115,6 +117,7 @@ impl Exec {
             .args(arguments)
             .env("KUBECONFIG", &file)
             .env_remove("KUBEGATE_KUBECONFIG")
+            .envs(proxy_url::variables_exempting(&Host::Ipv4(laptop::ADDRESS)))
             // Clients keep a cache for each address, and ours is new every time.
             .env("KUBECACHEDIR", folder.path().join("cache"))
             .spawn();

@@ -112,7 +112,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     let gate = Arc::new(gate);
     // The webhook drains second: the proxy's last writes still pass through it.
     let (drain, webhook_drain) = (Drain::default(), Drain::default());
-    let stack = proxy::stack(Arc::clone(&gate), Upstream::new(sessions, drain.clone())?);
+    let stack = proxy::stack(Arc::clone(&gate), Upstream::new(sessions, drain.clone()));
     let clients = bind("--listen", args.listen).await?;
     let probes = bind("--admin-listen", args.admin_listen).await?;
     let instance = Instance {

@@ -2,27 +2,42 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::{Method, Request, header};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tower::BoxError;
 
-use super::connection::Sessions;
+use super::session::{Credential, Sessions, retry_after};
 use crate::expr::{member, yaml};
-use crate::support::causes;
+use crate::net::pool::SendError;
+pub(crate) use crate::net::root_cause;
+use crate::server::full;
 
 pub(crate) const USER_AGENT: &str = concat!("kubegate/", env!("CARGO_PKG_VERSION"));
 pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REPLY: usize = 32 << 20;
 const PAGE_SIZE: usize = 100;
 const JSON: &str = "application/json";
+/// The server answers a POST to these, and stores nothing.
+const REVIEWS: [&str; 2] = [
+    "/apis/authentication.k8s.io/",
+    "/apis/authorization.k8s.io/",
+];
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ApiError {
     #[error("{message}")]
     Refused { code: u16, message: String },
+    /// A refusal that asks for the request again, in so many seconds.
+    #[error("{message}")]
+    Busy {
+        code: u16,
+        message: String,
+        retry_after: u32,
+    },
     #[error("the API server is unreachable: {0}")]
     Unreachable(String),
     #[error("{path}: {cause}")]
@@ -32,7 +47,7 @@ pub(crate) enum ApiError {
 impl ApiError {
     pub(crate) fn code(&self) -> Option<u16> {
         match self {
-            Self::Refused { code, .. } => Some(*code),
+            Self::Refused { code, .. } | Self::Busy { code, .. } => Some(*code),
             Self::Unreachable(_) | Self::Unreadable { .. } => None,
         }
     }
@@ -127,8 +142,18 @@ impl Api {
         Self { sessions }
     }
 
+    /// For watches. It has our connections, and follows our credentials.
     pub(crate) fn client(&self) -> kube::Client {
-        self.sessions.borrow().client.clone()
+        let sessions = self.sessions.clone();
+        let send = move |request: Request<kube::client::Body>| {
+            let sessions = sessions.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let request = Request::from_parts(head, full(body.collect_bytes().await?));
+                Ok::<_, BoxError>(sessions.stream(request, Credential::Own).await?)
+            }
+        };
+        kube::Client::new(tower::service_fn(send), "default")
     }
 
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
@@ -199,53 +224,47 @@ impl Api {
             path: path.to_owned(),
             cause,
         };
+        let stores_nothing =
+            method == Method::GET || REVIEWS.iter().any(|group| path.starts_with(group));
         let request = Request::builder()
             .method(method)
             .uri(path)
             .header(header::ACCEPT, accept)
             .header(header::CONTENT_TYPE, content_type)
-            .header(header::USER_AGENT, USER_AGENT)
-            .body(body.into_bytes().into())
+            .body(Bytes::from(body))
             .map_err(|error| unreadable(error.to_string()))?;
-        let exchange = async {
-            let sent = self.client().send(request).await;
-            let (head, body) = sent
-                .map_err(|e| ApiError::Unreachable(root_cause(&e)))?
-                .into_parts();
-            match Limited::new(body, MAX_REPLY).collect().await {
-                Ok(collected) => Ok((head.status, collected.to_bytes())),
-                Err(error) if error.is::<LengthLimitError>() => Err(unreadable(format!(
-                    "the reply is over {} MiB",
-                    MAX_REPLY >> 20
-                ))),
-                Err(error) => Err(ApiError::Unreachable(causes(&*error))),
+        // Boxed, or every future that makes a request would keep room for it.
+        let exchange = Box::pin(async {
+            match stores_nothing {
+                true => (self.sessions.read(request, Credential::Own, MAX_REPLY)).await,
+                false => (self.sessions.write(request, Credential::Own, MAX_REPLY)).await,
             }
-        };
+        });
         let late = |_| ApiError::Unreachable(format!("no answer within {DEADLINE:?}"));
-        let (status, bytes) = tokio::time::timeout(DEADLINE, exchange)
-            .await
-            .map_err(late)??;
+        let sent = tokio::time::timeout(DEADLINE, exchange).await;
+        let response = sent.map_err(late)?.map_err(|error| match error {
+            SendError::Unsent(cause) | SendError::BrokenOff(cause) => ApiError::Unreachable(cause),
+            SendError::Target(_) | SendError::OverLimit(_) => unreadable(error.to_string()),
+        })?;
+        let (status, bytes) = (response.status(), response.body());
         if status.is_success() {
-            return serde_json::from_slice(&bytes).map_err(|error| unreadable(error.to_string()));
+            return serde_json::from_slice(bytes).map_err(|error| unreadable(error.to_string()));
         }
-        let reply: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        let reply: Value = serde_json::from_slice(bytes).unwrap_or_default();
         let message = match text(&reply, "/message") {
             "" => format!("{path}: {status}"),
             message => message.to_owned(),
         };
-        Err(ApiError::Refused {
-            code: status.as_u16(),
-            message,
+        let code = status.as_u16();
+        Err(match retry_after(status, response.headers()) {
+            Some(retry_after) => ApiError::Busy {
+                code,
+                message,
+                retry_after,
+            },
+            None => ApiError::Refused { code, message },
         })
     }
-}
-
-/// The innermost cause: the outer ones only name libraries.
-pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
 }
 
 /// A list, read a page at a time.

@@ -1,122 +1,157 @@
-//! Our own credentials, reloaded when the files that hold them change.
+//! Finds our credentials, and loads them again when they change, expire or are refused.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use jiff::{SignedDuration, Timestamp};
 use sha2::{Digest, Sha256};
-use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::support::causes;
+use super::session::{Session, Sessions};
+use crate::kubeconfig::{Context, Files};
 
+/// The clock is polled too, since timers stand still while a laptop sleeps.
 const POLL: Duration = Duration::from_secs(1);
-pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// One loading of the credentials.
-pub(crate) struct Session {
-    pub(crate) config: Config,
-    pub(crate) client: Client,
-}
-
-impl Session {
-    pub(crate) fn new(mut config: Config) -> Result<Self, kube::Error> {
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
-        // A caller is waiting on most of these requests; the watches retry for themselves.
-        config.default_retry = false;
-        // kube takes HTTPS_PROXY whatever NO_PROXY says, and is built without the means to use it.
-        config.proxy_url = None;
-        let client = Client::try_from(config.clone())?;
-        Ok(Self { config, client })
-    }
-}
-
-pub(crate) type Sessions = watch::Receiver<Arc<Session>>;
+const RENEW_AHEAD: SignedDuration = SignedDuration::from_secs(5);
+/// After a credential plugin has failed.
+const RETRY: SignedDuration = SignedDuration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
-#[error("{origin}: {cause}")]
-pub(crate) struct ConnectError {
-    origin: String,
-    cause: String,
-}
+#[error("{0}")]
+pub(crate) struct ConnectError(pub(crate) String);
 
 pub(crate) enum Source {
+    /// The file's current context, whichever that comes to be.
     Kubeconfig(PathBuf),
-    /// Where kubectl would look.
-    Usual,
+    /// It stays the same, whatever its owner makes current in another terminal.
+    Context(Context),
     ServiceAccount,
 }
 
 pub(crate) async fn connect(source: Source) -> Result<Sessions, ConnectError> {
-    let session = Arc::new(source.load().await?);
-    let loaded = source.fingerprint(&session.config);
-    let (sender, sessions) = watch::channel(session);
-    tokio::spawn(rotate(source, loaded, sender));
+    let started = spawn_blocking(move || {
+        let mut loader = Loader::new(source)?;
+        loader.load().map(|session| (loader, session))
+    });
+    let started = started.await.unwrap_or_else(|error| Err(error.to_string()));
+    let (loader, session) = started.map_err(ConnectError)?;
+    let sessions = Sessions::new(session);
+    tokio::spawn(keep_fresh(loader, sessions.clone()));
     Ok(sessions)
 }
 
-async fn rotate(source: Source, mut tried: Vec<u8>, sessions: watch::Sender<Arc<Session>>) {
-    while !sessions.is_closed() {
-        tokio::time::sleep(POLL).await;
-        let current = Arc::clone(&sessions.borrow());
-        let found = source.fingerprint(&current.config);
-        let expired = current
-            .client
-            .valid_until()
-            .is_some_and(|end| end <= jiff::Timestamp::now());
-        if found == tried && !expired {
+async fn keep_fresh(mut loader: Loader, sessions: Sessions) {
+    let mut last_failure = None;
+    while sessions.is_in_use() {
+        let is_rejected = tokio::select! {
+            () = sleep(POLL) => false,
+            () = sessions.rejection() => true,
+        };
+        if !is_rejected && !loader.is_due() {
             continue;
         }
-        tried = found;
-        match source.load().await {
-            Ok(session) => {
-                sessions.send_replace(Arc::new(session));
-                info!("reloaded our own credentials");
+        // A plugin may take seconds, or wait for a person.
+        let Ok((outcome, returned)) = spawn_blocking(move || (loader.load(), loader)).await else {
+            return sessions.conclude_renewal(None);
+        };
+        loader = returned;
+        let failure = outcome.as_ref().err().cloned();
+        sessions.conclude_renewal(outcome.ok());
+        match &failure {
+            None => info!("reloaded our own credentials"),
+            Some(error) if failure != last_failure => {
+                warn!(error, "keeping our previous credentials");
             }
-            Err(error) => warn!(%error, "keeping our previous credentials"),
+            Some(_) => {}
+        }
+        last_failure = failure;
+        if is_rejected {
+            // A server that refuses every credential must not keep the plugin running.
+            sleep(POLL).await;
         }
     }
 }
 
-impl Source {
-    async fn load(&self) -> Result<Session, ConnectError> {
-        let config = match self {
-            Self::Kubeconfig(file) => {
-                let parsed = Kubeconfig::read_from(file).map_err(|e| self.error(&e))?;
-                Config::from_custom_kubeconfig(parsed, &KubeConfigOptions::default())
-                    .await
-                    .map_err(|e| self.error(&e))?
+struct Loader {
+    /// For messages.
+    origin: String,
+    /// The kubeconfig that is followed, and its digest when `context` was read from it.
+    kubeconfig: Option<(PathBuf, Vec<u8>)>,
+    context: Context,
+    /// The digest of the files that `context` names, when they were last read.
+    named_files: Vec<u8>,
+    renew_at: Option<Timestamp>,
+}
+
+impl Loader {
+    fn new(source: Source) -> Result<Self, String> {
+        let (origin, kubeconfig, context) = match source {
+            Source::Kubeconfig(file) => {
+                let (origin, found) =
+                    (format!("--kubeconfig {}", file.display()), digest([&*file]));
+                let context = current_context(&file)?;
+                (origin, Some((file, found)), context)
             }
-            Self::Usual => Config::infer().await.map_err(|e| self.error(&e))?,
-            Self::ServiceAccount => Config::incluster().map_err(|e| self.error(&e))?,
+            Source::Context(context) => (format!("the context {:?}", context.name), None, context),
+            Source::ServiceAccount => {
+                let context = Context::of_this_pod()
+                    .ok_or("no --kubeconfig was given, and this is not a Pod")?;
+                ("the Pod's service account".to_owned(), None, context)
+            }
         };
-        Session::new(config).map_err(|e| self.error(&e))
+        Ok(Self {
+            origin,
+            kubeconfig,
+            context,
+            named_files: Vec::new(),
+            renew_at: None,
+        })
     }
 
-    fn error(&self, cause: &dyn std::error::Error) -> ConnectError {
-        let origin = match self {
-            Self::Kubeconfig(file) => format!("--kubeconfig {}", file.display()),
-            Self::Usual => "no --kubeconfig was given".to_owned(),
-            Self::ServiceAccount => "no --kubeconfig was given, and this is not a Pod".to_owned(),
-        };
-        // A parser may go on to quote the file, which holds credentials.
-        let cause = causes(cause).lines().next().unwrap_or_default().to_owned();
-        ConnectError { origin, cause }
+    fn is_due(&self) -> bool {
+        self.renew_at.is_some_and(|time| time <= Timestamp::now())
+            || self.named_files != digest(self.context.files())
+            || (self.kubeconfig.iter()).any(|(file, read)| *read != digest([&**file]))
     }
 
-    fn fingerprint(&self, config: &Config) -> Vec<u8> {
-        let auth = &config.auth_info;
-        let named = [&auth.token_file, &auth.client_certificate, &auth.client_key];
-        let mut files: Vec<&Path> = named.into_iter().flatten().map(Path::new).collect();
-        if let Self::Kubeconfig(file) = self {
-            files.push(file);
+    /// Each digest is taken before its files are read, so that no change is missed.
+    fn load(&mut self) -> Result<Session, String> {
+        if let Some((file, read)) = &mut self.kubeconfig {
+            let found = digest([&**file]);
+            if std::mem::replace(read, found) != *read {
+                self.context = current_context(file)?;
+            }
         }
-        let mut hash = Sha256::new();
-        for file in files {
-            hash.update(std::fs::read(file).unwrap_or_default());
+        self.named_files = digest(self.context.files());
+        match self.context.session() {
+            Ok((session, expiry)) => {
+                self.renew_at = expiry.and_then(|end| end.checked_sub(RENEW_AHEAD).ok());
+                Ok(session)
+            }
+            Err(cause) => {
+                let soonest = Timestamp::now().checked_add(RETRY).ok();
+                self.renew_at = self
+                    .renew_at
+                    .zip(soonest)
+                    .map(|(due, soonest)| due.max(soonest));
+                Err(format!("{}: {cause}", self.origin))
+            }
         }
-        hash.finalize().to_vec()
     }
+}
+
+fn current_context(file: &Path) -> Result<Context, String> {
+    let context = Files::read(Some(file)).and_then(|files| files.context(None));
+    context.map_err(|error| format!("--kubeconfig {}", error.0))
+}
+
+/// A pipe, as from `--kubeconfig <(...)`, can be read only once and so never changes.
+fn digest<'a>(files: impl IntoIterator<Item = &'a Path>) -> Vec<u8> {
+    let mut hash = Sha256::new();
+    for file in files.into_iter().filter(|file| file.is_file()) {
+        hash.update(std::fs::read(file).unwrap_or_default());
+    }
+    hash.finalize().to_vec()
 }

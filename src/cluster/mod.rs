@@ -8,6 +8,7 @@ pub(crate) mod catalog;
 pub(crate) mod changes;
 pub(crate) mod connection;
 pub(crate) mod discovery;
+pub(crate) mod impersonation;
 pub(crate) mod leader;
 pub(crate) mod lookups;
 pub(crate) mod mutators;
@@ -18,6 +19,7 @@ pub(crate) mod probe;
 mod roles;
 pub(crate) mod schema;
 pub(crate) mod service_calls;
+pub(crate) mod session;
 pub(crate) mod version;
 mod watch;
 

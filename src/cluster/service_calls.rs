@@ -5,28 +5,24 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Method, Request, header};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use http_body_util::{BodyExt, Limited};
 use percent_encoding::percent_decode_str;
 use quick_cache::sync::Cache;
-use rustls::{ClientConfig, RootCertStore};
 use serde_json::Value;
 use tower::BoxError;
-use url::Url;
+use url::{Origin, Position, Url};
 
-use super::api::root_cause;
 use crate::engine::ServiceCall;
-use crate::tls::{pem, provider};
+use crate::net::connector::{Connector, Tls};
+use crate::net::pool::Pool;
+use crate::net::proxy_url::ProxyUrl;
+use crate::net::root_cause;
+use crate::server::full;
+use crate::tls::outbound::Trust;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REPLY: usize = 2_000_000;
-
-type ServiceClient = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
 
 /// A scheme, host and port, and a path that covers everything beneath it.
 #[derive(Clone, Debug)]
@@ -68,15 +64,15 @@ impl AllowedUrl {
 
 pub(super) struct Services {
     allowed: Vec<AllowedUrl>,
-    /// By CA bundle; `None` trusts the system's authorities.
-    clients: Cache<Option<String>, Arc<ServiceClient>>,
+    /// By server and CA bundle; `None` trusts the system's authorities.
+    pools: Cache<(Origin, Option<String>), Arc<Pool>>,
 }
 
 impl Services {
     pub(super) fn new(allowed: Vec<AllowedUrl>) -> Self {
         Self {
             allowed,
-            clients: Cache::new(64),
+            pools: Cache::new(64),
         }
     }
 
@@ -105,9 +101,9 @@ impl Services {
             } else {
                 Method::GET
             })
-            .uri(url.as_str())
+            .uri(&url[Position::BeforePath..Position::AfterQuery])
             .header(header::CONTENT_TYPE, "application/json")
-            .body(Full::from(body.unwrap_or_default()))?;
+            .body(full(body.unwrap_or_default()))?;
         for (name, value) in &call.headers {
             request
                 .headers_mut()
@@ -117,10 +113,9 @@ impl Services {
             .ca_bundle
             .as_deref()
             .filter(|bundle| !bundle.trim().is_empty());
-        let client = self
-            .clients
-            .get_or_insert_with(&bundle.map(str::to_owned), || client(bundle))?;
-        let (head, body) = client.request(request).await?.into_parts();
+        let key = (url.origin(), bundle.map(str::to_owned));
+        let pool = self.pools.get_or_insert_with(&key, || pool(url, bundle))?;
+        let (head, body) = pool.send(request).await?.into_parts();
         if !head.status.is_success() {
             return Err(format!("HTTP {}", head.status).into());
         }
@@ -133,34 +128,17 @@ impl Services {
     }
 }
 
-fn client(bundle: Option<&str>) -> Result<Arc<ServiceClient>, BoxError> {
-    let config =
-        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let trusting = |roots: RootCertStore| {
-        let config = config.with_root_certificates(roots).with_no_client_auth();
-        HttpsConnectorBuilder::new().with_tls_config(config)
+fn pool(url: &Url, bundle: Option<&str>) -> Result<Arc<Pool>, String> {
+    let trust = match bundle {
+        Some(bundle) => Trust::bundle(bundle.as_bytes()).map_err(|e| format!("caBundle: {e}"))?,
+        None => Trust::system(),
     };
-    let builder = match bundle {
-        Some(bundle) => {
-            let mut roots = RootCertStore::empty();
-            for certificate in
-                pem::certificates(bundle.as_bytes()).map_err(|e| format!("caBundle: {e}"))?
-            {
-                roots.add(certificate)?;
-            }
-            trusting(roots)
-        }
-        // An image without system authorities can still call plain HTTP services.
-        None => HttpsConnectorBuilder::new()
-            .with_provider_and_native_roots(provider())
-            .unwrap_or_else(|_| trusting(RootCertStore::empty())),
+    let tls = Tls {
+        config: trust.config(None)?,
+        server_name: None,
     };
-    let connector = builder.https_or_http().enable_http1().build();
-    Ok(Arc::new(
-        Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .build(connector),
-    ))
+    let connector = Connector::new(url, tls, ProxyUrl::from_environment(url)?)?;
+    Pool::new(connector).map(Arc::new)
 }
 
 #[cfg(test)]

@@ -1,26 +1,25 @@
-//! Connects with a context's credentials, and renews those that expire.
+//! Makes a session of a context, with the credentials that kubectl would send.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::path::Path;
 
-use jiff::{SignedDuration, Timestamp};
-use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use http::{HeaderMap, HeaderValue};
+use jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::sync::watch;
-use tracing::warn;
 
-use super::{Context, plugin};
+use super::fields::{field, pem};
+use super::{Context, FILE_FIELDS, plugin};
 use crate::cluster::api::text;
-use crate::cluster::connection::{Session, Sessions};
+use crate::cluster::connection::{self, Source};
+use crate::cluster::impersonation;
+use crate::cluster::session::{Session, Sessions};
+use crate::engine::UserInfo;
+use crate::net::connector::basic_authorization;
+use crate::net::is_loopback;
+use crate::net::pool::Pool;
 use crate::offline::InputError;
-use crate::support::causes;
+use crate::tls::outbound::Identity;
 
-/// The clock is polled, since timers stand still while a laptop sleeps.
-const POLL: Duration = Duration::from_secs(1);
-const RETRY: Duration = Duration::from_secs(10);
-const RENEW_AHEAD: SignedDuration = SignedDuration::from_secs(5);
-const TOKEN_FILE_LIFETIME: SignedDuration = SignedDuration::from_secs(60);
+/// With any of them, a credential plugin is not run.
 const FIXED_CREDENTIALS: [&str; 5] = [
     "token",
     "tokenFile",
@@ -31,75 +30,125 @@ const FIXED_CREDENTIALS: [&str; 5] = [
 
 impl Context {
     pub(crate) async fn connect(&self) -> Result<Sessions, InputError> {
-        let (session, expiry) = self.load().await?;
-        let (sender, sessions) = watch::channel(Arc::new(session));
-        tokio::spawn(self.clone().renew(expiry, sender));
-        Ok(sessions)
+        let connected = connection::connect(Source::Context(self.clone())).await;
+        connected.map_err(|error| InputError(error.0))
     }
 
-    async fn renew(self, mut expiry: Option<Timestamp>, sessions: watch::Sender<Arc<Session>>) {
-        while let Some(end) = expiry.filter(|_| !sessions.is_closed()) {
-            tokio::time::sleep(POLL).await;
-            if Timestamp::now().duration_until(end) > RENEW_AHEAD {
-                continue;
-            }
-            match self.load().await {
-                Ok((session, next)) => {
-                    sessions.send_replace(Arc::new(session));
-                    expiry = next;
-                }
-                Err(error) => {
-                    warn!("cannot renew your credentials: {error}");
-                    tokio::time::sleep(RETRY).await;
-                }
-            }
-        }
+    /// The files that a session is made from.
+    pub(crate) fn files(&self) -> impl Iterator<Item = &Path> {
+        let named = [&self.cluster, &self.user]
+            .into_iter()
+            .flat_map(|entry| FILE_FIELDS.map(|pointer| text(entry, pointer)));
+        named.filter(|path| !path.is_empty()).map(Path::new)
     }
 
-    async fn load(&self) -> Result<(Session, Option<Timestamp>), InputError> {
-        let loaded = async {
-            if self.cluster.get("proxy-url").is_some() {
-                return Err("kubegate cannot reach a cluster through a proxy-url".to_owned());
-            }
-            let (credential, expiry) = tokio::task::block_in_place(|| self.credential())?;
-            let mut user = self.user.clone();
-            json_patch::merge(&mut user, &credential);
-            json_patch::merge(&mut user, &json!({"exec": null, "tokenFile": null}));
-            let kubeconfig = json!({
-                "current-context": "only",
-                "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
-                "clusters": [{"name": "only", "cluster": self.cluster}],
-                "users": [{"name": "only", "user": user}],
-            });
-            Ok((session(kubeconfig).await?, expiry))
+    /// With the time at which its credential expires. It blocks while a plugin runs.
+    pub(crate) fn session(&mut self) -> Result<(Session, Option<Timestamp>), String> {
+        let server = self.server()?;
+        let acts_as = acts_as(&self.user)?;
+        self.read_token_file()?;
+        let has = |name: &&str| self.user.get(name).is_some();
+        let exec = (self.user.get("exec")).filter(|_| !FIXED_CREDENTIALS.iter().any(has));
+        // kubectl sends no credential in the clear. Over loopback, nobody else can read it.
+        let is_private = server.url.scheme() == "https" || is_loopback(&server.url);
+        let (user, expiry) = match exec {
+            _ if !is_private => (json!({}), None),
+            Some(exec) => plugin::run(exec, &self.cluster)?,
+            None => (self.user.clone(), None),
         };
-        let loaded = loaded.await;
-        loaded.map_err(|cause| InputError(format!("the context {:?}: {cause}", self.name)))
+        let prefix = server.url.path().trim_end_matches('/').to_owned();
+        let [ours, bare] = server.connectors(identity(&user)?)?;
+        let session = Session {
+            prefix,
+            bare: Pool::new(bare)?,
+            ours: Pool::new(ours)?,
+            authorization: authorization(&user)?,
+            acts_as,
+            is_renewable: is_private && exec.is_some(),
+        };
+        Ok((session, expiry))
     }
 
-    /// What must be fetched to complete the user, and when to fetch it again.
-    fn credential(&self) -> Result<(Value, Option<Timestamp>), String> {
-        let is_fixed = FIXED_CREDENTIALS
-            .iter()
-            .any(|field| self.user.get(field).is_some());
-        match (self.user.get("exec"), text(&self.user, "/tokenFile")) {
-            (Some(exec), _) if !is_fixed => plugin::run(exec, &self.cluster),
-            (_, "") => Ok((json!({}), None)),
-            (_, file) => {
-                let token =
-                    std::fs::read_to_string(file).map_err(|error| format!("{file}: {error}"))?;
-                let expiry = Timestamp::now().checked_add(TOKEN_FILE_LIFETIME);
-                Ok((json!({"token": token.trim()}), expiry.ok()))
+    /// The file's token takes the place of `token`. So, as in kubectl, a file that is missing or
+    /// empty leaves the last token in use.
+    fn read_token_file(&mut self) -> Result<(), String> {
+        let Some(file) = field::<String>(&self.user, "tokenFile")? else {
+            return Ok(());
+        };
+        let cause = match std::fs::read_to_string(&file) {
+            Ok(token) if token.trim().is_empty() => "it is empty".to_owned(),
+            Ok(token) => {
+                json_patch::merge(&mut self.user, &json!({"token": token}));
+                return Ok(());
             }
+            Err(error) => error.to_string(),
+        };
+        match self.user.get("token") {
+            Some(_) => Ok(()),
+            None => Err(format!("tokenFile {file}: {cause}")),
         }
     }
 }
 
-/// A connection to a kubeconfig's current context.
-pub(crate) async fn session(kubeconfig: Value) -> Result<Session, String> {
-    // The parser's own message would quote the field, which may be a credential.
-    let kubeconfig: Kubeconfig = serde_json::from_value(kubeconfig)
-        .map_err(|_| "a field of its user or cluster has the wrong type")?;
-    let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
-    Session::new(config.map_err(|error| causes(&error))?).map_err(|error| causes(&error))
+fn identity(user: &Value) -> Result<Option<Identity>, String> {
+    let Some(certificate) = pem(user, "client-certificate")? else {
+        return Ok(None);
+    };
+    let key = pem(user, "client-key")?.ok_or("the client certificate has no client-key")?;
+    Identity::read(&certificate, &key).map(Some)
+}
+
+fn authorization(user: &Value) -> Result<Option<HeaderValue>, String> {
+    let token = match field::<String>(user, "token")? {
+        None => provider_token(user)?,
+        token => token,
+    };
+    match (token, field::<String>(user, "username")?) {
+        (None, None) => Ok(None),
+        (Some(_), Some(_)) => Err("a token cannot go with a username".to_owned()),
+        (None, Some(name)) => {
+            let password: String = field(user, "password")?.unwrap_or_default();
+            Ok(basic_authorization(&name, &password))
+        }
+        (Some(token), None) => {
+            let mut value = HeaderValue::try_from(format!("Bearer {}", token.trim()))
+                .map_err(|_| "the token has a character that no header can hold")?;
+            value.set_sensitive(true);
+            Ok(Some(value))
+        }
+    }
+}
+
+/// `oidc` is the only `auth-provider` that kubectl still has. It keeps its token in the kubeconfig.
+fn provider_token(user: &Value) -> Result<Option<String>, String> {
+    let Some(provider) = user.get("auth-provider") else {
+        return Ok(None);
+    };
+    match (text(provider, "/name"), text(provider, "/config/id-token")) {
+        ("oidc", "") => {
+            Err("the auth-provider oidc has no id-token; run kubectl to get one".into())
+        }
+        ("oidc", token) => Ok(Some(token.to_owned())),
+        (name, _) => Err(format!(
+            "the auth-provider {name:?} is not in kubectl any more; use a credential plugin"
+        )),
+    }
+}
+
+fn acts_as(user: &Value) -> Result<Option<(UserInfo, HeaderMap)>, String> {
+    let wanted = UserInfo {
+        username: field(user, "as")?.unwrap_or_default(),
+        uid: field(user, "as-uid")?.unwrap_or_default(),
+        groups: field(user, "as-groups")?.unwrap_or_default(),
+        extra: field(user, "as-user-extra")?.unwrap_or_default(),
+    };
+    if wanted.username.is_empty() {
+        return match wanted.uid.is_empty() && wanted.groups.is_empty() && wanted.extra.is_empty() {
+            true => Ok(None),
+            false => Err("as-uid, as-groups and as-user-extra need `as`".to_owned()),
+        };
+    }
+    let mut headers = HeaderMap::new();
+    impersonation::append_user(&mut headers, &wanted).map_err(|error| format!("as: {error}"))?;
+    Ok(Some((wanted, headers)))
 }

@@ -52,6 +52,18 @@ impl File {
         })
     }
 
+    /// One that is on no disk, and so cannot be written.
+    pub(super) fn in_memory(content: Value) -> Self {
+        Self {
+            path: PathBuf::new(),
+            content,
+            as_read: Vec::new(),
+            documents: 1,
+            spliced: None,
+            is_changed: false,
+        }
+    }
+
     /// Adds an entry, or replaces the settings of the one with its name.
     pub(super) fn put(&mut self, section: Section, name: &str, settings: Value) {
         let listed = self.content.get(section.list).and_then(Value::as_array);

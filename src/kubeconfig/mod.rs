@@ -1,11 +1,14 @@
-//! A person's kubeconfig files, read as kubectl reads them.
+//! Kubeconfig files, read as kubectl reads them.
 //!
 //! Entries stay plain JSON, so that an edit keeps the fields that we do not know.
 
 mod credentials;
+mod fields;
 mod file;
+mod in_cluster;
 mod plugin;
 pub(crate) mod proxy_context;
+mod server;
 mod splice;
 
 use std::path::{Path, PathBuf};
@@ -14,7 +17,6 @@ use serde_json::Value;
 
 use crate::cluster::api::{items, text};
 use crate::offline::InputError;
-pub(crate) use credentials::session;
 use file::File;
 
 /// One of a kubeconfig's lists of named entries.
@@ -38,6 +40,14 @@ const USERS: Section = Section {
     body: "user",
 };
 
+/// The fields of a cluster or a user that name a file.
+const FILE_FIELDS: [&str; 4] = [
+    "/certificate-authority",
+    "/client-certificate",
+    "/client-key",
+    "/tokenFile",
+];
+
 /// The first file to define a name, or the current context, decides it.
 pub(crate) struct Files(Vec<File>);
 
@@ -56,13 +66,8 @@ impl Files {
         if let Some(path) = given {
             return Ok(Self(vec![File::read(path)?]));
         }
-        let paths: Vec<PathBuf> = match std::env::var_os("KUBECONFIG") {
-            Some(list) if !list.is_empty() => std::env::split_paths(&list).collect(),
-            _ => Vec::from_iter(std::env::home_dir().map(|home| home.join(".kube/config"))),
-        };
-        let present = paths
-            .iter()
-            .filter(|path| !matches!(path.try_exists(), Ok(false)));
+        let paths = usual_paths();
+        let present = paths.iter().filter(|path| is_present(path));
         let files: Vec<File> = present
             .map(|path| File::read(path))
             .collect::<Result<_, _>>()?;
@@ -72,6 +77,25 @@ impl Files {
             )));
         }
         Ok(Self(files))
+    }
+
+    pub(crate) fn in_memory(content: Value) -> Self {
+        Self(vec![File::in_memory(content)])
+    }
+
+    /// The current context or, in a Pod with no kubeconfig, its service account.
+    pub(crate) fn current_or_pods(given: Option<&Path>) -> Result<Context, InputError> {
+        let has_none = || given.is_none() && !usual_paths().iter().any(|path| is_present(path));
+        match Context::of_this_pod().filter(|_| has_none()) {
+            Some(context) => Ok(context),
+            None => Self::read(given)?.context(None),
+        }
+    }
+
+    /// What is wrong with these files.
+    fn error(&self, cause: &str) -> InputError {
+        let paths = self.0.iter().map(|file| file.path.to_string_lossy());
+        InputError(format!("{}: {cause}", Vec::from_iter(paths).join(", ")))
     }
 
     /// The index of the file that defines `name`, and the entry's settings.
@@ -84,15 +108,8 @@ impl Files {
     }
 
     fn require(&self, section: Section, name: &str) -> Result<(usize, &Value), InputError> {
-        self.find(section, name).ok_or_else(|| {
-            let paths: Vec<_> = self
-                .0
-                .iter()
-                .map(|file| file.path.to_string_lossy())
-                .collect();
-            let (paths, what) = (paths.join(", "), section.body);
-            InputError(format!("{paths}: there is no {what} named {name:?}"))
-        })
+        let missing = || self.error(&format!("there is no {} named {name:?}", section.body));
+        self.find(section, name).ok_or_else(missing)
     }
 
     /// The index of the file that sets the current context, and its name.
@@ -107,7 +124,7 @@ impl Files {
     /// Without a `name`, the current context.
     pub(crate) fn context(&self, name: Option<&str>) -> Result<Context, InputError> {
         let name = name.or_else(|| Some(self.current()?.1)).ok_or_else(|| {
-            InputError("the kubeconfig has no current context; name one with --context".to_owned())
+            self.error("there is no current context; set one with `kubectl config use-context`")
         })?;
         let (_, context) = self.require(CONTEXTS, name)?;
         let user = match text(context, "/user") {
@@ -140,19 +157,25 @@ impl Files {
         // A bare command is looked up on PATH.
         let command =
             Some("/exec/command").filter(|command| text(&settings, command).contains('/'));
-        let files = [
-            "/certificate-authority",
-            "/client-certificate",
-            "/client-key",
-            "/tokenFile",
-        ];
-        for pointer in files.into_iter().chain(command) {
+        for pointer in FILE_FIELDS.into_iter().chain(command) {
             if let Some(Value::String(path)) = settings.pointer_mut(pointer) {
                 *path = folder.join(&*path).to_string_lossy().into_owned();
             }
         }
         Ok(settings)
     }
+}
+
+fn usual_paths() -> Vec<PathBuf> {
+    match std::env::var_os("KUBECONFIG") {
+        Some(list) if !list.is_empty() => std::env::split_paths(&list).collect(),
+        _ => Vec::from_iter(std::env::home_dir().map(|home| home.join(".kube/config"))),
+    }
+}
+
+/// One that cannot be looked at counts, so that the reason is told.
+fn is_present(path: &Path) -> bool {
+    !matches!(path.try_exists(), Ok(false))
 }
 
 /// The content of a cluster's or context's named extension.

@@ -1,7 +1,4 @@
 //! Runs a credential plugin.
-//!
-//! kube would run it for each client and each pool, and a plugin may take seconds or ask for a
-//! second factor. So it runs here, once, and kube is given the result.
 
 use std::io::IsTerminal;
 use std::process::{Command, Stdio};
@@ -71,8 +68,11 @@ pub(super) fn run(exec: &Value, cluster: &Value) -> Result<(Value, Option<Timest
         "client-certificate-data": encoded("clientCertificateData"),
         "client-key-data": encoded("clientKeyData"),
     });
+    // Merging drops the nulls.
+    let mut user = json!({});
+    json_patch::merge(&mut user, &credential);
     Ok((
-        credential,
+        user,
         expiry.map_err(|_| failure("printed an unreadable expirationTimestamp"))?,
     ))
 }
@@ -95,6 +95,8 @@ fn described(cluster: &Value) -> Value {
         "tls-server-name": cluster.get("tls-server-name"),
         "insecure-skip-tls-verify": cluster.get("insecure-skip-tls-verify"),
         "certificate-authority-data": cluster.get("certificate-authority-data").cloned().or_else(from_file),
+        "proxy-url": cluster.get("proxy-url"),
+        "disable-compression": cluster.get("disable-compression"),
         "config": extension(cluster, EXTENSION),
     })
 }

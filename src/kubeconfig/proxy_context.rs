@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{CLUSTERS, CONTEXTS, Context, Files, Section, extension, plugin};
 use crate::cluster::api::text;
+use crate::net::is_loopback;
 use crate::offline::InputError;
 
 /// Marks the entries that we may replace, and names the context that they were made from.
@@ -28,7 +29,7 @@ pub(crate) struct Entries {
 }
 
 impl Entries {
-    /// A kubeconfig with no credential, to list in `KUBECONFIG` beside the one with the user.
+    /// A kubeconfig with no user, to list in `KUBECONFIG` beside the one that has it.
     pub(crate) fn alone(&self) -> Value {
         json!({
             "apiVersion": "v1",
@@ -47,6 +48,13 @@ impl Entries {
             user: json!({}),
         }
     }
+}
+
+/// Whether the way to the API server is likely the way to `server` too. Loopback is the near end
+/// of a port-forward, unless the API server itself is reached as the bastion's loopback.
+fn is_beside(server: &str, direct: &Context) -> bool {
+    !server.parse().is_ok_and(|url| is_loopback(&url))
+        || direct.server_url().is_ok_and(|url| is_loopback(&url))
 }
 
 impl Files {
@@ -74,6 +82,15 @@ impl Files {
         let for_plugin = extension(&direct.cluster, plugin::EXTENSION)
             .map(|settings| json!({"name": plugin::EXTENSION, "extension": settings}));
         let mut cluster = self.marked(CLUSTERS, &name, [Some(mark.clone()), for_plugin])?;
+        if text(&cluster, "/server") != address.server {
+            let inherited = direct.cluster.get("proxy-url");
+            let own = cluster
+                .get("proxy-url")
+                .filter(|own| Some(*own) != inherited);
+            let proxy_url = own.or(inherited.filter(|_| is_beside(address.server, direct)));
+            let way = json!({"proxy-url": proxy_url});
+            json_patch::merge(&mut cluster, &way);
+        }
         let place = json!({
             "server": address.server,
             "certificate-authority-data": address.authority,

@@ -11,19 +11,19 @@ use rustls::ServerConfig;
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
-use tokio::sync::watch;
 use tower::BoxError;
 
 use crate::cluster::api::{Api, ApiError, text};
-use crate::cluster::connection::Sessions;
+use crate::cluster::session::Sessions;
 use crate::cluster::version;
 use crate::gate::Gate;
-use crate::kubeconfig::{self, Context};
+use crate::kubeconfig::{Context, Files};
 use crate::offline::InputError;
 use crate::proxy::{self, Owner, Upstream};
 use crate::server::{self, Drain, Tls};
-use crate::tls::{pem, provider};
+use crate::tls::{generated, pem, provider};
 
+pub(crate) const ADDRESS: Ipv4Addr = Ipv4Addr::LOCALHOST;
 /// For a write that the command gave up on, or left to a process in the background.
 const GRACE: Duration = Duration::from_secs(1);
 
@@ -48,8 +48,8 @@ pub(crate) async fn reach_temporary(
     context: &Context,
 ) -> Result<Sessions, InputError> {
     let temporary = TemporaryProxy::start(gate, sessions, context).await?;
-    let session = kubeconfig::session(temporary.kubeconfig).await;
-    Ok(watch::channel(Arc::new(session.map_err(InputError)?)).1)
+    let files = Files::in_memory(temporary.kubeconfig);
+    files.context(None)?.connect().await
 }
 
 pub(crate) struct TemporaryProxy {
@@ -74,10 +74,10 @@ impl TemporaryProxy {
         sessions: Sessions,
         context: &Context,
     ) -> Result<Self, BoxError> {
-        let (owner, token) = Owner::new(&sessions.borrow().config.auth_info);
+        let (owner, token) = Owner::new(sessions.acts_as());
         let (owner, drain) = (Arc::new(owner), Drain::default());
         let (tls, authority) = throwaway_certificate()?;
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let listener = TcpListener::bind((ADDRESS, 0)).await?;
         let (name, server) = (&context.name, format!("https://{}", listener.local_addr()?));
         let kubeconfig = json!({
             "apiVersion": "v1",
@@ -87,7 +87,7 @@ impl TemporaryProxy {
             "clusters": [{"name": name, "cluster": {"server": server, "certificate-authority-data": authority}}],
             "users": [{"name": name, "user": {"token": token}}],
         });
-        let upstream = Upstream::new(sessions, drain.clone())?;
+        let upstream = Upstream::new(sessions, drain.clone());
         let stack = proxy::personal_stack(gate, upstream, Arc::clone(&owner));
         tokio::spawn(server::serve(listener, Some(tls), stack, drain.clone()));
         Ok(Self {
@@ -106,10 +106,11 @@ impl TemporaryProxy {
 
 /// With the certificate as a kubeconfig holds it. The key never leaves this process.
 fn throwaway_certificate() -> Result<(Tls, String), BoxError> {
-    let made = rcgen::generate_simple_self_signed([Ipv4Addr::LOCALHOST.to_string()])?;
-    let chain = vec![made.cert.der().clone()];
+    let key = generated::new_key()?;
+    let made = rcgen::CertificateParams::new([ADDRESS.to_string()])?.self_signed(&key)?;
+    let chain = vec![made.der().clone()];
     let authority = BASE64_STANDARD.encode(pem::encode(&chain));
-    let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
+    let key = PrivatePkcs8KeyDer::from(key.serialize_der());
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()

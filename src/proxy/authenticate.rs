@@ -8,13 +8,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::{HeaderMap, Request, Response, header};
-use http_body_util::BodyExt;
-use tower::{BoxError, Service};
+use tower::Service;
 
 use super::identity::{impersonation, token};
 use super::owner::{Owner, Recognized};
 use super::refusal::Refusal;
-use super::{Answer, headers};
+use super::{Answer, headers, unread};
 use crate::cluster::api::Api;
 use crate::engine::UserInfo;
 use crate::server::{Body, Peer, Received};
@@ -68,7 +67,7 @@ where
         let mut inner = std::mem::replace(&mut self.inner, spare);
         let (api, owner) = (self.api.clone(), self.owner.clone());
         Box::pin(async move {
-            let mut request = request.map(|body| body.map_err(BoxError::from).boxed_unsync());
+            let mut request = unread::read_to_end(request);
             let caller = identify(&api, owner.as_deref(), &peer, request.headers_mut()).await?;
             inner.call(Authenticated { request, caller }).await
         })

@@ -6,12 +6,12 @@ mod classify;
 mod headers;
 mod identity;
 mod owner;
-mod pool;
 mod protobuf;
 mod query;
 mod refusal;
 mod respond;
 mod tunnel;
+mod unread;
 mod upstream;
 
 use std::sync::Arc;

@@ -4,7 +4,6 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use http::HeaderMap;
-use kube::config::AuthInfo;
 use sha2::{Digest, Sha256};
 
 use super::identity::{impersonation, token};
@@ -25,19 +24,8 @@ pub(super) struct Recognized(());
 
 impl Owner {
     /// With the secret, which the owner sends as a bearer token.
-    pub(crate) fn new(user: &AuthInfo) -> (Self, String) {
+    pub(crate) fn new(acts_as: Option<UserInfo>) -> (Self, String) {
         let secret = hex::encode(rand::random::<[u8; 32]>());
-        let acts_as = user.impersonate.clone().map(|username| UserInfo {
-            username,
-            uid: user.impersonate_uid.clone().unwrap_or_default(),
-            groups: user.impersonate_groups.clone().unwrap_or_default(),
-            extra: user
-                .impersonate_user_extra
-                .clone()
-                .into_iter()
-                .flatten()
-                .collect(),
-        });
         let owner = Self {
             digest: Sha256::digest(&secret).into(),
             acts_as,

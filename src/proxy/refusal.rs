@@ -4,7 +4,9 @@ use http::StatusCode;
 
 use super::upstream::Reply;
 use crate::cluster::api::ApiError;
+use crate::cluster::impersonation::UnfitError;
 use crate::limits::BusyError;
+use crate::net::pool::SendError;
 use crate::server::BodyError;
 
 /// kube-apiserver's own limit.
@@ -46,6 +48,7 @@ pub(crate) enum Refusal {
     NoVerdict(std::time::Duration),
     #[error("kubegate's webhook is running other policies than its proxy; try again in a moment")]
     WebhookLags,
+    /// Nothing was stored.
     #[error("kubegate cannot reach the API server: {0}")]
     Unreachable(String),
     #[error(
@@ -82,7 +85,11 @@ impl Refusal {
                 (StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge")
             }
             Self::Body(BodyError::TooSlow) => (StatusCode::REQUEST_TIMEOUT, "Timeout"),
-            Self::Busy(_) => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
+            Self::Busy(_)
+            | Self::OwnRequest {
+                error: ApiError::Busy { code: 429, .. },
+                ..
+            } => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequests"),
             Self::MediaType(_) => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "UnsupportedMediaType"),
             Self::Conflict(_) => (StatusCode::CONFLICT, "Conflict"),
             Self::PoliciesNotLoaded
@@ -93,6 +100,47 @@ impl Refusal {
             | Self::OwnRequest { .. } => (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable"),
             Self::Server(reply) => (reply.code, ""),
         }
+    }
+
+    /// In how many seconds to send the request again. client-go does so for any method, so a
+    /// refusal after which a write may have been stored must never name a time.
+    pub(super) fn retry_after(&self) -> Option<u32> {
+        match self {
+            Self::OwnRequest {
+                error: ApiError::Busy { retry_after, .. },
+                ..
+            } => Some(*retry_after),
+            Self::Busy(_) | Self::PoliciesNotLoaded | Self::WebhookLags | Self::Unreachable(_) => {
+                Some(1)
+            }
+            _ => None,
+        }
+    }
+
+    /// For a request that stores nothing, however far it got.
+    pub(super) fn of_read(self) -> Self {
+        match self {
+            Self::Interrupted(cause) => Self::Unreachable(cause),
+            other => other,
+        }
+    }
+}
+
+impl From<SendError> for Refusal {
+    fn from(error: SendError) -> Self {
+        match error {
+            SendError::Target(_) => Self::Malformed(error.to_string()),
+            SendError::Unsent(cause) => Self::Unreachable(cause),
+            SendError::BrokenOff(_) | SendError::OverLimit(_) => {
+                Self::Interrupted(error.to_string())
+            }
+        }
+    }
+}
+
+impl From<UnfitError> for Refusal {
+    fn from(error: UnfitError) -> Self {
+        Self::Malformed(error.to_string())
     }
 }
 

@@ -1,7 +1,11 @@
 //! Turns a refusal into a Kubernetes `Status`.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
+use std::mem::{Discriminant, discriminant};
+use std::sync::{LazyLock, Mutex};
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
 use http::Response;
@@ -11,6 +15,13 @@ use tracing::{debug, warn};
 use super::headers::add_warnings;
 use super::refusal::Refusal;
 use crate::server::{self, Body, Received};
+use crate::support::locked;
+
+/// An outage fails every request alike, so each kind of failure is logged only this often.
+const QUIET: Duration = Duration::from_secs(30);
+
+/// The log is the process's, and so is this.
+static FAULTS: LazyLock<Mutex<Faults>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone)]
 pub(super) struct Respond<S> {
@@ -48,17 +59,34 @@ where
         Box::pin(async move {
             Ok(answer.await.unwrap_or_else(|refusal| {
                 // Only our own faults are quoted: other messages may repeat the body.
-                match refusal.code_and_reason() {
-                    (code, _) if code.is_server_error() => {
-                        warn!(%method, path = uri.path(), "{refusal}")
-                    }
-                    (code, _) => {
-                        debug!(%method, path = uri.path(), code = code.as_u16(), "refused")
-                    }
+                let (code, path) = (refusal.code_and_reason().0, uri.path());
+                if code.is_server_error()
+                    && let Some(requests) = locked(&FAULTS).count(&refusal, Instant::now())
+                {
+                    warn!(%method, path, requests, "{refusal}");
+                } else {
+                    debug!(%method, path, code = code.as_u16(), "refused");
                 }
                 status(refusal)
             }))
         })
+    }
+}
+
+/// For each kind of refusal, when it was last logged and how many have come since.
+#[derive(Default)]
+struct Faults(HashMap<Discriminant<Refusal>, (Option<Instant>, u64)>);
+
+impl Faults {
+    /// If a line is due, the number of requests that it stands for.
+    fn count(&mut self, refusal: &Refusal, now: Instant) -> Option<u64> {
+        let (logged, requests) = self.0.entry(discriminant(refusal)).or_default();
+        *requests += 1;
+        if logged.is_some_and(|logged| now - logged < QUIET) {
+            return None;
+        }
+        *logged = Some(now);
+        Some(std::mem::take(requests))
     }
 }
 
@@ -67,9 +95,25 @@ fn status(refusal: Refusal) -> Response<Body> {
         return reply.into_response();
     }
     let (code, reason) = refusal.code_and_reason();
-    let mut response = server::status(code, reason, &refusal.to_string());
+    let mut response =
+        server::status_with_retry(code, reason, &refusal.to_string(), refusal.retry_after());
     if let Refusal::MatchCondition { warnings, .. } = &refusal {
         add_warnings(response.headers_mut(), warnings);
     }
     response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lasting_fault_is_logged_now_and_then_and_hides_no_other() {
+        let (mut faults, start) = (Faults::default(), Instant::now());
+        let away = Refusal::Unreachable(String::new());
+        assert_eq!(faults.count(&away, start), Some(1));
+        assert_eq!(faults.count(&away, start + QUIET / 2), None);
+        assert_eq!(faults.count(&Refusal::WebhookLags, start), Some(1));
+        assert_eq!(faults.count(&away, start + QUIET), Some(2));
+    }
 }

@@ -48,7 +48,7 @@ pub(super) fn is_namespace_gone(error: &ApiError) -> bool {
 pub(super) fn is_passing(error: &ApiError) -> bool {
     match error {
         ApiError::Refused { code, .. } => matches!(code, 409 | 410 | 429 | 500..),
-        ApiError::Unreachable(_) => true,
+        ApiError::Busy { .. } | ApiError::Unreachable(_) => true,
         ApiError::Unreadable { .. } => false,
     }
 }

@@ -8,16 +8,15 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{verify_tls12_signature, verify_tls13_signature_with_raw_key};
-use rustls::pki_types::{CertificateDer, SubjectPublicKeyInfoDer, UnixTime};
+use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
-use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, SignatureScheme};
+use rustls::{DigitallySignedStruct, DistinguishedName, SignatureScheme};
 use sha2::{Digest, Sha256};
-use x509_parser::oid_registry::OID_PKCS1_SHA1WITHRSA;
 use x509_parser::prelude::{AttributeTypeAndValue, X509Certificate, X509Version};
 
-use super::{Pem, PemError, algorithms, provider};
+use super::signatures::{self, is_issued_by};
+use super::{Pem, PemError, algorithms, parse, provider};
 use crate::engine::UserInfo;
 use crate::support::locked;
 
@@ -151,22 +150,12 @@ impl Roots {
     }
 }
 
-fn parse(der: &[u8]) -> Option<X509Certificate<'_>> {
-    x509_parser::parse_x509_certificate(der)
-        .ok()
-        .map(|(_, certificate)| certificate)
-}
-
 /// `openssl x509 -req` long made these by default. The server accepts them and webpki does not.
 fn verify_version_1(
     leaf: &X509Certificate<'_>,
     authorities: &[X509Certificate<'_>],
 ) -> Result<(), String> {
-    let signed = authorities.iter().any(|authority| {
-        authority.subject() == leaf.issuer()
-            && leaf.verify_signature(Some(authority.public_key())).is_ok()
-    });
-    if !signed || leaf.signature_algorithm.algorithm == OID_PKCS1_SHA1WITHRSA {
+    if !authorities.iter().any(|by| is_issued_by(leaf, by)) {
         return Err("no trusted authority signed it".to_owned());
     }
     if !leaf.validity().is_valid() {
@@ -180,10 +169,7 @@ fn chain_expiry(leaf: &X509Certificate<'_>, issuers: &[X509Certificate<'_>], dep
     let end = |certificate: &X509Certificate<'_>| certificate.validity().not_after.timestamp();
     let (mut link, mut expires) = (leaf, end(leaf));
     for _ in 0..=depth.min(8) {
-        let signers = issuers.iter().filter(|issuer| {
-            issuer.subject() == link.issuer()
-                && link.verify_signature(Some(issuer.public_key())).is_ok()
-        });
+        let signers = issuers.iter().filter(|by| is_issued_by(link, by));
         let Some(signer) = signers.max_by_key(|signer| end(signer)) else {
             break;
         };
@@ -265,7 +251,7 @@ impl ClientCertVerifier for HoldsKey {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &algorithms())
+        signatures::verify_tls12(message, certificate, signature)
     }
 
     fn verify_tls13_signature(
@@ -274,9 +260,7 @@ impl ClientCertVerifier for HoldsKey {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let parsed = parse(certificate).ok_or(CertificateError::BadEncoding)?;
-        let key = SubjectPublicKeyInfoDer::from(parsed.public_key().raw);
-        verify_tls13_signature_with_raw_key(message, &key, signature, &algorithms())
+        signatures::verify_tls13(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

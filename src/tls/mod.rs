@@ -4,8 +4,10 @@ pub(crate) mod clients;
 pub(crate) mod cluster;
 pub(crate) mod files;
 pub(crate) mod generated;
+pub(crate) mod outbound;
 pub(crate) mod pem;
 mod serving;
+mod signatures;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use std::sync::Arc;
 use rustls::RootCertStore;
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::CertificateDer;
+use x509_parser::prelude::X509Certificate;
 
 use clients::Authority;
 pub(crate) use serving::Serving;
@@ -57,13 +60,17 @@ impl Pem {
 
 /// In Unix seconds. A chain lasts until the first of them, and a bundle until the last.
 fn expiries<'a>(certificates: &'a [CertificateDer<'_>]) -> impl Iterator<Item = i64> + 'a {
-    let parsed = certificates
-        .iter()
-        .filter_map(|der| x509_parser::parse_x509_certificate(der).ok());
-    parsed.map(|(_, certificate)| certificate.validity().not_after.timestamp())
+    let parsed = certificates.iter().filter_map(|der| parse(der));
+    parsed.map(|certificate| certificate.validity().not_after.timestamp())
 }
 
-/// The one crypto provider, which kube is built with too.
+fn parse(der: &[u8]) -> Option<X509Certificate<'_>> {
+    x509_parser::parse_x509_certificate(der)
+        .ok()
+        .map(|(_, certificate)| certificate)
+}
+
+/// The one crypto provider.
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }

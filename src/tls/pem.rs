@@ -18,6 +18,18 @@ pub(crate) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, S
     Ok(certificates)
 }
 
+/// Those that can be read, as Go takes a bundle of authorities. Fails if there is none.
+pub(crate) fn readable_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    let is_x509 = |der: &CertificateDer<'_>| super::parse(der).is_some();
+    let readable: Vec<_> = (rustls_pemfile::certs(&mut without_bom(pem)).flatten())
+        .filter(is_x509)
+        .collect();
+    match readable.is_empty() {
+        true => certificates(pem),
+        false => Ok(readable),
+    }
+}
+
 pub(crate) fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>, String> {
     match rustls_pemfile::private_key(&mut without_bom(pem)) {
         Ok(Some(key)) => Ok(key),

@@ -1,20 +1,17 @@
 //! Reads, authorizes and writes `Impersonate-*` headers.
 
-use http::{HeaderMap, HeaderName, HeaderValue};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode_byte};
+use http::{HeaderMap, HeaderName};
+use percent_encoding::percent_decode_str;
 
 use super::access::{self, Attributes};
 use crate::cluster::api::Api;
+use crate::cluster::impersonation::{self, EXTRA, GROUP, UID, USER};
 use crate::engine::UserInfo;
 use crate::proxy::headers::remove_where;
 use crate::proxy::refusal::Refusal;
 use crate::support::{is_dns_label, is_dns_word};
 use crate::tls::clients::add_implied_group;
 
-pub(in crate::proxy) const USER: &str = "impersonate-user";
-const UID: &str = "impersonate-uid";
-const GROUP: &str = "impersonate-group";
-const EXTRA: &str = "impersonate-extra-";
 const AUTHENTICATION: &str = "authentication.k8s.io";
 /// Each one costs an access review.
 const MAX_HEADERS: usize = 256;
@@ -126,19 +123,7 @@ pub(in crate::proxy) async fn authorize(
 /// Replaces every impersonation header with those for `user`.
 pub(in crate::proxy) fn write(headers: &mut HeaderMap, user: &UserInfo) -> Result<(), Refusal> {
     remove_where(headers, is_header);
-    append(headers, USER, &user.username)?;
-    if !user.uid.is_empty() {
-        append(headers, UID, &user.uid)?;
-    }
-    for group in &user.groups {
-        append(headers, GROUP, group)?;
-    }
-    for (key, values) in &user.extra {
-        values
-            .iter()
-            .try_for_each(|value| append_extra(headers, key, value))?;
-    }
-    Ok(())
+    Ok(impersonation::append_user(headers, user)?)
 }
 
 pub(in crate::proxy) fn append_extra(
@@ -146,31 +131,7 @@ pub(in crate::proxy) fn append_extra(
     key: &str,
     value: &str,
 ) -> Result<(), Refusal> {
-    append(headers, &format!("{EXTRA}{}", escape_key(key)), value)
-}
-
-/// Capitals too, since the server lower-cases the header's name before it decodes the key.
-fn escape_key(key: &str) -> String {
-    const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
-    let escape = |byte: u8| match byte {
-        b'A'..=b'Z' => percent_encode_byte(byte).to_owned(),
-        _ => percent_encoding::percent_encode(&[byte], UNSAFE).to_string(),
-    };
-    key.bytes().map(escape).collect()
-}
-
-fn append(headers: &mut HeaderMap, name: &str, value: &str) -> Result<(), Refusal> {
-    let unfit = || {
-        Refusal::Malformed(format!(
-            "the caller's identity does not fit the header {name}"
-        ))
-    };
-    let value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| unfit())?;
-    let name = HeaderName::try_from(name).map_err(|_| unfit())?;
-    headers
-        .try_append(name, value)
-        .map(drop)
-        .map_err(|_| unfit())
+    Ok(impersonation::append_extra(headers, key, value)?)
 }
 
 /// The namespace and name, if the server would take `username` for a service account's.
@@ -199,7 +160,7 @@ mod tests {
             .into(),
         };
         let mut headers = HeaderMap::new();
-        append(&mut headers, GROUP, "system:masters").unwrap();
+        headers.append(GROUP, "system:masters".parse().unwrap());
         write(&mut headers, &user).unwrap();
         let read = requested(&headers).unwrap().unwrap();
         assert_eq!(serde_json::json!(read), serde_json::json!(user));
@@ -208,9 +169,9 @@ mod tests {
     #[test]
     fn a_group_without_a_user_is_refused() {
         let mut headers = HeaderMap::new();
-        append(&mut headers, USER, "").unwrap();
+        headers.append(USER, "".parse().unwrap());
         assert!(requested(&headers).unwrap().is_none());
-        append(&mut headers, GROUP, "system:masters").unwrap();
+        headers.append(GROUP, "system:masters".parse().unwrap());
         assert!(requested(&headers).is_err());
     }
 

@@ -11,15 +11,15 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::header::{HOST, UPGRADE};
-use http::{HeaderValue, Request, Response, Uri, Version};
+use http::{HeaderValue, Method, Request, Response, Uri, Version};
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper_rustls::HttpsConnector;
-use hyper_util::client::legacy::connect::HttpConnector;
-use tower::{BoxError, ServiceExt};
+use tower::BoxError;
 
-use crate::server::Body;
+use super::connector::Connector;
+use super::root_cause;
+use crate::server::{Body, full};
 use crate::shards::{self, MAX_SHARDS};
 use crate::support::locked;
 
@@ -29,14 +29,22 @@ const MAX_IDLE: usize = 64;
 /// A load balancer may accept a connection and never answer the handshake.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A request may have reached the server, and so must not be sent again.
 #[derive(Debug, thiserror::Error)]
-#[error("the exchange broke off")]
-pub(super) struct BrokenOffError(#[source] hyper::Error);
+pub(crate) enum SendError {
+    #[error("the path cannot be sent: {0}")]
+    Target(http::uri::InvalidUri),
+    /// The server has heard nothing of the request.
+    #[error("{0}")]
+    Unsent(String),
+    /// The server may have acted on the request.
+    #[error("{0}")]
+    BrokenOff(String),
+    #[error("the reply is over {} MiB", .0 >> 20)]
+    OverLimit(usize),
+}
 
-pub(super) struct Pool {
-    connector: HttpsConnector<HttpConnector>,
-    server: Uri,
+pub(crate) struct Pool {
+    connector: Connector,
     host: HeaderValue,
     opening_timeout: Duration,
     by_shard: [Arc<Idle>; MAX_SHARDS],
@@ -44,14 +52,11 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    pub(super) fn new(
-        connector: HttpsConnector<HttpConnector>,
-        server: Uri,
-    ) -> Result<Self, http::Error> {
+    pub(crate) fn new(connector: Connector) -> Result<Self, String> {
+        let host = HeaderValue::try_from(host(&connector.server));
         Ok(Self {
+            host: host.map_err(|error| format!("the host is invalid: {error}"))?,
             connector,
-            host: host(&server).try_into()?,
-            server,
             opening_timeout: OPENING_TIMEOUT,
             by_shard: Default::default(),
             outside_shards: Arc::default(),
@@ -59,22 +64,28 @@ impl Pool {
     }
 
     /// Opens another connection rather than wait. The request's URI is a path and query.
-    pub(super) async fn send(
+    ///
+    /// A load balancer may have forgotten an idle connection, and resets it only once it is used.
+    /// A read then goes again on a new one. Nothing else is ever sent twice.
+    pub(crate) async fn send(
         &self,
         mut request: Request<Body>,
-    ) -> Result<Response<Lent>, BoxError> {
+    ) -> Result<Response<Lent>, SendError> {
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().insert(HOST, self.host.clone());
+        self.connector.address(&mut request);
         let own = shards::current().and_then(|index| self.by_shard.get(index));
         // The server hijacks a connection even to refuse an upgrade, so it must not be reused.
         let idle = Some(own.unwrap_or(&self.outside_shards))
             .filter(|_| !request.headers().contains_key(UPGRADE));
+        let mut reusable = idle;
         loop {
-            let (mut connection, is_reused) = match idle.and_then(|idle| idle.take(Instant::now()))
-            {
-                Some(connection) => (connection, true),
-                None => (Box::pin(self.connect()).await?, false),
-            };
+            let (mut connection, is_reused) =
+                match reusable.and_then(|idle| idle.take(Instant::now())) {
+                    Some(connection) => (connection, true),
+                    None => (Box::pin(self.connect()).await?, false),
+                };
+            let spare = (is_reused && is_read(&request)).then(|| copy(&request, Bytes::new()));
             let mut failure = match connection.try_send_request(request).await {
                 Ok(response) => {
                     let owed = idle.map(|idle| (Arc::downgrade(idle), connection));
@@ -83,24 +94,57 @@ impl Pool {
                 Err(failure) => failure,
             };
             // hyper hands a request back only if none of it was written.
-            request = match failure.take_message() {
-                Some(unsent) if is_reused => unsent,
-                Some(_) => return Err(failure.into_error().into()),
-                None => return Err(BrokenOffError(failure.into_error()).into()),
+            request = match (failure.take_message(), failure.into_error()) {
+                (Some(unsent), _) if is_reused => unsent,
+                (Some(_), error) => return Err(SendError::Unsent(root_cause(&error))),
+                (None, error) => {
+                    // A caller's own body breaking off says nothing of the other connections.
+                    if is_reused && !error.is_user() {
+                        self.close_idle();
+                    }
+                    reusable = None;
+                    spare.ok_or_else(|| SendError::BrokenOff(root_cause(&error)))?
+                }
             };
         }
     }
 
-    async fn connect(&self) -> Result<SendRequest<Body>, BoxError> {
-        let opening = self.connector.clone().oneshot(self.server.clone());
-        let opened = tokio::time::timeout(self.opening_timeout, opening).await;
-        let stream =
-            opened.map_err(|_| format!("no connection within {:?}", self.opening_timeout))??;
-        let (connection, driver) = http1::handshake(stream).await?;
-        // Its failure also reaches the request or the body that it was serving.
-        tokio::spawn(driver.with_upgrades());
-        Ok(connection)
+    /// What forgot one connection has likely forgotten the others, and a write could not go again.
+    fn close_idle(&self) {
+        for idle in self.by_shard.iter().chain([&self.outside_shards]) {
+            locked(&idle.0).clear();
+        }
     }
+
+    async fn connect(&self) -> Result<SendRequest<Body>, SendError> {
+        let opening = async {
+            let (connection, driver) = http1::handshake(self.connector.connect().await?).await?;
+            // Its failure also reaches the request or the body that it was serving.
+            tokio::spawn(driver.with_upgrades());
+            Ok::<_, BoxError>(connection)
+        };
+        let opened = match tokio::time::timeout(self.opening_timeout, opening).await {
+            Ok(opened) => opened.map_err(|error| root_cause(&*error)),
+            Err(_) => Err(format!("no connection within {:?}", self.opening_timeout)),
+        };
+        opened.map_err(SendError::Unsent)
+    }
+}
+
+/// Whether it does no harm to send `request` twice. An upgrade may start a command.
+pub(crate) fn is_read(request: &Request<Body>) -> bool {
+    matches!(*request.method(), Method::GET | Method::HEAD)
+        && http_body::Body::is_end_stream(request.body())
+        && !request.headers().contains_key(UPGRADE)
+}
+
+/// The head of `request`, with `body`.
+pub(crate) fn copy(request: &Request<Body>, body: Bytes) -> Request<Body> {
+    let mut copy = Request::new(full(body));
+    copy.method_mut().clone_from(request.method());
+    copy.uri_mut().clone_from(request.uri());
+    *copy.headers_mut() = request.headers().clone();
+    copy
 }
 
 /// The `Host` header, which leaves out a scheme's usual port.
@@ -141,7 +185,7 @@ impl Idle {
 }
 
 /// A response's body. Once it has been read to its end, dropping it frees the connection.
-pub(super) struct Lent {
+pub(crate) struct Lent {
     body: Incoming,
     owed: Option<(Weak<Idle>, SendRequest<Body>)>,
 }

@@ -1,13 +1,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use http_body_util::BodyExt;
-use hyper_rustls::HttpsConnectorBuilder;
-use rustls::{ClientConfig, RootCertStore};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
-use crate::server::full;
+use crate::net::connector::Tls;
+use crate::tls::outbound::Trust;
 
 /// A server whose replies are chosen by path, and name the connection that they came on.
 struct Peer {
@@ -29,7 +28,7 @@ impl Peer {
         Self { pool, heard }
     }
 
-    async fn open(&self, path: &str) -> Result<Response<Lent>, BoxError> {
+    async fn open(&self, path: &str) -> Result<Response<Lent>, SendError> {
         self.pool
             .send(Request::get(path).body(full("")).unwrap())
             .await
@@ -41,17 +40,12 @@ impl Peer {
 }
 
 fn pool_for(scheme: &str, listener: &TcpListener) -> Pool {
-    let tls = ClientConfig::builder_with_provider(crate::tls::provider())
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_root_certificates(RootCertStore::empty())
-        .with_no_client_auth();
-    let connector = HttpsConnectorBuilder::new()
-        .with_tls_config(tls)
-        .https_or_http()
-        .enable_http1();
+    let tls = Tls {
+        config: Arc::new(Trust::Anybody).config(None).unwrap(),
+        server_name: None,
+    };
     let server = format!("{scheme}://{}", listener.local_addr().unwrap());
-    Pool::new(connector.build(), server.parse().unwrap()).unwrap()
+    Pool::new(Connector::new(&server.parse().unwrap(), tls, None).unwrap()).unwrap()
 }
 
 async fn answer(stream: TcpStream, number: usize, heard: Arc<AtomicUsize>) {
@@ -62,6 +56,7 @@ async fn answer(stream: TcpStream, number: usize, heard: Arc<AtomicUsize>) {
         let path = line.split(' ').nth(1).unwrap();
         let rest = match path {
             "/sized" | "/last" => "content-length: 2\r\n\r\nok",
+            "/fresh-only" if number > 1 => "content-length: 0\r\n\r\n",
             "/empty" => "content-length: 0\r\n\r\n",
             "/chunked" => "transfer-encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n",
             "/endless" => "transfer-encoding: chunked\r\n\r\n2\r\nok\r\n",
@@ -127,12 +122,26 @@ async fn a_connection_that_the_server_closed_is_replaced() {
 }
 
 #[tokio::test]
-async fn a_request_that_the_server_heard_is_never_sent_again() {
+async fn a_write_that_the_server_heard_is_never_sent_again() {
+    for method in [Method::POST, Method::PUT, Method::PATCH, Method::DELETE] {
+        let peer = Peer::start().await;
+        peer.connection_of("/sized").await;
+        let write = Request::builder().method(method).uri("/hang-up");
+        let sent = peer.pool.send(write.body(full("")).unwrap()).await;
+        assert!(matches!(sent, Err(SendError::BrokenOff(_))));
+        assert_eq!(peer.heard.load(Ordering::SeqCst), 2);
+    }
+}
+
+#[tokio::test]
+async fn a_read_that_breaks_off_goes_once_more_on_a_new_connection() {
     let peer = Peer::start().await;
-    peer.connection_of("/sized").await;
-    let failure = peer.open("/hang-up").await.err().unwrap();
-    assert!(failure.is::<BrokenOffError>(), "{failure}");
-    assert_eq!(peer.heard.load(Ordering::SeqCst), 2);
+    tokio::join!(peer.connection_of("/sized"), peer.connection_of("/sized"));
+    assert_eq!(peer.connection_of("/fresh-only").await, 2);
+    assert_eq!(locked(&peer.pool.outside_shards.0).len(), 1);
+    let sent = peer.open("/hang-up").await;
+    assert!(matches!(sent, Err(SendError::BrokenOff(_))));
+    assert_eq!(peer.heard.load(Ordering::SeqCst), 6);
 }
 
 #[tokio::test]

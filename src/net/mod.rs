@@ -1,0 +1,33 @@
+//! Outbound HTTP: opening a connection, through a forward proxy if need be, and keeping it.
+
+pub(crate) mod connector;
+mod no_proxy;
+pub(crate) mod pool;
+pub(crate) mod proxy_url;
+
+use url::{Host, Url};
+
+/// The innermost cause: the outer ones only name libraries.
+pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// Whether `url` names this machine.
+pub(crate) fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Domain(name)) => name == "localhost",
+        _ => address(url).is_some_and(|address| address.is_loopback()),
+    }
+}
+
+/// The host, if it is an IP address.
+fn address(url: &Url) -> Option<std::net::IpAddr> {
+    match url.host()? {
+        Host::Domain(_) => None,
+        Host::Ipv4(address) => Some(address.into()),
+        Host::Ipv6(address) => Some(address.to_canonical()),
+    }
+}
