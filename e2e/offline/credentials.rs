@@ -13,8 +13,10 @@ const HOLDERS: [(&str, &str, [&str; 2]); 3] = [
     ),
 ];
 const TOKEN: &str = "aHVudGVy";
-const RULES: [&str; 6] = [
+const RULES: [&str; 8] = [
     "validate: {message: 'it is {{ HELD.PART.KEY }}', deny: {}}",
+    "validate: {assert: {object: {PART: {KEY: other}}}}",
+    "validate: {assert: {object: {PART: {'~.(object_from_lists([KEY], [KEY]))': other}}}}",
     "validate: {pattern: {PART: {KEY: other}}}",
     "validate: {pattern: {metadata: {'{{ HELD.PART.KEY }}': x}}}",
     "validate: {deny: {conditions: [{key: '{{ request.object.\"{{ HELD.PART.KEY }}\" }}', operator: Equals, value: x}]}}",

@@ -425,3 +425,15 @@ fn flags_give_the_user_and_the_namespaces_labels() {
             .is(code, cause);
     }
 }
+
+#[test]
+fn an_assertion_tree_shows_where_it_failed_and_what_it_found() {
+    let folder = Folder::new();
+    folder.rule("match: {resources: {kinds: [Pod]}}, validate: {assert: {object: {metadata: {name: good}}}}");
+    let run = folder.explained("-r pods.yaml");
+    run.is(1, "yes assert\n");
+    run.is(
+        1,
+        r#"no  assert object.metadata.name: expected "good", actual "bad""#,
+    );
+}

@@ -54,6 +54,10 @@ fn a_rule_that_is_left_out_says_why() {
             "it picks by position",
         ),
         (
+            "validate: {assert: {object: {spec: {hostPID: true}}}}".to_owned(),
+            "it uses `assert`",
+        ),
+        (
             "validate: {podSecurity: {level: baseline}}".to_owned(),
             "it uses `podSecurity`",
         ),

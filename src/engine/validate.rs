@@ -17,10 +17,11 @@ use super::rule::{Finding, Trial, by_policy, unmet_preconditions};
 use super::run::Run;
 use super::scope::{Frame, elements};
 use crate::expr::EvalError;
+use crate::expr::assertion::Mismatch;
 use crate::policy::pod_security::{Exclusion, PodSecurity};
 use crate::policy::{
-    Action, Body, Check, CheckLoop, Conditions, Exception, Operation, Pattern, Phase, Selection,
-    Validation, pod_path,
+    Action, AssertionTree, Body, Check, CheckLoop, Conditions, Exception, Operation, Pattern,
+    Phase, Selection, Validation, pod_path,
 };
 
 const SUBSTITUTION: &str = "variable substitution failed";
@@ -145,7 +146,7 @@ impl Judge<'_> {
             Check::Deny(conditions) => self.deny(conditions, frame),
             Check::PodSecurity(standard) => self.pod_security(standard, frame),
             Check::ForEach(loops) => return self.for_each(loops, frame, element),
-            Check::Nothing => return None,
+            Check::Assert(assert) => self.assert(assert, frame),
         })
     }
 
@@ -236,6 +237,29 @@ impl Judge<'_> {
         } else {
             Finding::new(Status::Fail, self.preamble(frame) + &failures.join(" "))
         })
+    }
+
+    fn assert(&self, assert: &AssertionTree, frame: &Frame) -> Finding {
+        let (run, view) = (frame.run, frame.all());
+        let found = (assert.branches(run.request.is_deletion())).find_map(|it| {
+            it.mismatch(run.request.as_value(), &view, &run.budget)
+                .transpose()
+        });
+        let mismatch = match found.transpose() {
+            Ok(mismatch) => mismatch,
+            Err(error) => return Finding::error("failed to apply assertion", run.censor(error)),
+        };
+        run.explain(|scribe| scribe.assertion(&assert.tree, mismatch.as_ref()));
+        let Some(Mismatch { path, expected, .. }) = mismatch else {
+            return pass(frame);
+        };
+        // What was found stays out: it may be stored or looked up, and not the writer's to read.
+        let (preamble, path) = (self.preamble(frame), path.trim_start_matches('.'));
+        let name = &run.rule.name;
+        Finding::new(
+            Status::Fail,
+            format!("{preamble}rule {name} failed at path {path}: expected {expected}"),
+        )
     }
 
     fn deny(&self, conditions: &Conditions, frame: &Frame) -> Finding {

@@ -1,5 +1,6 @@
 //! The expression languages and value formats that policies are written in.
 
+pub(crate) mod assertion;
 mod budget;
 pub(crate) mod cel;
 pub(crate) mod duration;

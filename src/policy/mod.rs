@@ -4,6 +4,7 @@
 
 mod action;
 mod api_calls;
+mod assertion;
 mod autogen;
 mod cel;
 mod checks;
@@ -40,6 +41,7 @@ use serde_json::Value;
 
 pub(crate) use self::action::{Action, FailurePolicy, Override};
 pub(crate) use self::api_calls::{ApiResource, check_call};
+pub(crate) use self::assertion::AssertionTree;
 pub(crate) use self::autogen::{Controller, pod_path};
 pub(crate) use self::cel::{
     Assertion, CelCheck, CelMutation, Exemption, Params, PatchType, Program,

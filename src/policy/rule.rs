@@ -288,7 +288,13 @@ impl Reader {
 fn ignores_deletion(rule: &Node) -> bool {
     let checks = ["pattern", "anyPattern", "podSecurity", "manifests"];
     let has_check = |validate: Node| checks.iter().any(|key| validate.get(key).is_some());
-    rule.filled("verifyImages").is_some() || rule.get("validate").is_some_and(has_check)
+    let asserted = rule
+        .value
+        .pointer("/validate/assert")
+        .and_then(Value::as_object);
+    asserted.is_some_and(|tree| tree.keys().eq(["object"]))
+        || rule.filled("verifyImages").is_some()
+        || rule.get("validate").is_some_and(has_check)
 }
 
 fn mentioned_kinds(value: &Value, kinds: &mut Vec<KindSelector>) {
@@ -313,7 +319,7 @@ fn pass_message(name: &str, body: &Body) -> String {
             ..
         }) => "rule passed".to_owned(),
         Body::Validate(Validation {
-            check: Check::PodSecurity(_) | Check::Cel(_),
+            check: Check::PodSecurity(_) | Check::Cel(_) | Check::Assert(_),
             ..
         }) => format!("Validation rule '{name}' passed."),
         _ => format!("validation rule '{name}' passed."),

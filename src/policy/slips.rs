@@ -71,7 +71,7 @@ impl Reader {
                         self.warn(&child.path, format!("`{key}` is read as a plain key; the anchors here are {anchors}"));
                     }
                     let inner = match (part, key.as_str()) {
-                        (Part::Other, "cel" | "celPreconditions") => continue,
+                        (Part::Other, "cel" | "celPreconditions" | "assert") => continue,
                         (Part::Other, "pattern" | "anyPattern") => Part::Pattern,
                         (Part::Other, "patchStrategicMerge") => Part::MergePatch,
                         _ => part,

@@ -1,5 +1,6 @@
 //! The `validate` block of a rule.
 
+use super::assertion::AssertionTree;
 use super::cel::CelCheck;
 use super::condition::Conditions;
 use super::foreach::Loop;
@@ -8,13 +9,14 @@ use super::pod_security::PodSecurity;
 use super::reader::{Node, Reader};
 use super::variables::Message;
 
-const CHECKS: [&str; 6] = [
+const CHECKS: [&str; 7] = [
     "podSecurity",
     "cel",
     "deny",
     "pattern",
     "anyPattern",
     "foreach",
+    "assert",
 ];
 
 pub(crate) struct Validation {
@@ -30,8 +32,7 @@ pub(crate) enum Check {
     Pattern(Pattern),
     AnyPattern(Vec<Pattern>),
     ForEach(Vec<CheckLoop>),
-    /// `assert`, which Kyverno accepts and ignores.
-    Nothing,
+    Assert(AssertionTree),
 }
 
 pub(crate) struct CheckLoop {
@@ -44,19 +45,22 @@ pub(crate) struct CheckLoop {
 impl Check {
     /// Whether this looks at the new object only, and so has nothing to say about a deletion.
     pub(crate) fn ignores_deletion(&self) -> bool {
-        !matches!(self, Self::Cel(_) | Self::Deny(_) | Self::ForEach(_))
+        match self {
+            Self::PodSecurity(_) | Self::Pattern(_) | Self::AnyPattern(_) => true,
+            Self::Cel(_) | Self::Deny(_) | Self::ForEach(_) => false,
+            Self::Assert(assert) => assert.branches(true).next().is_none(),
+        }
     }
 }
 
 impl Reader {
     pub(super) fn as_validation(&mut self, rule: &Node, node: &Node) -> Option<Validation> {
-        const SETTINGS: [&str; 6] = [
+        const SETTINGS: [&str; 5] = [
             "message",
             "failureAction",
             "failureActionOverrides",
             "allowExistingViolations",
             "manifests",
-            "assert",
         ];
         self.fields(node, &[SETTINGS.as_slice(), &CHECKS].concat());
         if let Some(found) = node.filled("manifests") {
@@ -84,6 +88,7 @@ impl Reader {
         let is_set = |key: &str, node: &Node| match key {
             "cel" => parent.filled(key).is_some(),
             "foreach" => parent.filled(key).is_some() || !node.value.is_array(),
+            "assert" => node.value.as_object().is_none_or(|tree| !tree.is_empty()),
             _ => true,
         };
         let mut present = (CHECKS.into_iter())
@@ -106,6 +111,7 @@ impl Reader {
                 self.fields(&node, &["conditions"]);
                 Check::Deny(self.conditions(&node, "conditions"))
             }
+            "assert" => Check::Assert(self.as_assertion_tree(&node)?),
             "pattern" => Check::Pattern(self.as_pattern(&node)),
             "anyPattern" => {
                 Check::AnyPattern(self.each(parent, key, |r, item| Some(r.as_pattern(item))))
@@ -115,13 +121,6 @@ impl Reader {
     }
 
     fn no_check(&mut self, parent: &Node) -> Option<Check> {
-        if let Some(assert) = parent.filled("assert") {
-            self.warn(
-                &assert.path,
-                "`assert` checks nothing, as in Kyverno; use `pattern` or `deny`",
-            );
-            return Some(Check::Nothing);
-        }
         // A misspelt or misplaced check has been reported already.
         if self.rule.faults.is_empty() {
             self.broken(

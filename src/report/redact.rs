@@ -56,6 +56,7 @@ fn quotes_nothing(rule: &Rule, result: &RuleResult) -> bool {
             match &validation.check {
                 Check::Pattern(pattern) => pattern.variables.is_empty(),
                 Check::AnyPattern(patterns) => patterns.iter().all(|p| p.variables.is_empty()),
+                Check::Assert(assert) => !assert.tree.iterates(),
                 Check::Cel(check) => {
                     (check.assertions.iter()).any(|own| *own.message == *result.message)
                 }

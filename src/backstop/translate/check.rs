@@ -74,8 +74,9 @@ impl Scope<'_> {
                 Ok(all.or(self.for_each(entry, subject)?))
             }),
             Check::PodSecurity(_) => Err("it uses `podSecurity`".into()),
-            // The first is no part of a `foreach`, and a rule translates its own.
-            Check::Cel(_) | Check::Nothing => Ok(Outcome::nothing()),
+            Check::Assert(_) => Err("it uses `assert`".into()),
+            // It is no part of a `foreach`, and a rule translates its own.
+            Check::Cel(_) => Ok(Outcome::nothing()),
         }
     }
 

@@ -3,6 +3,7 @@
 //! The engine tells an [`Explainer`] what it does while it judges, so there is no second
 //! evaluation to disagree with the first. Without an explainer, each hook is one test for null.
 
+mod assertion;
 mod cel;
 mod classic;
 mod matching;

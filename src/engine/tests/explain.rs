@@ -22,6 +22,7 @@ const CLAUSES: &[&str] = &[
 ];
 const BODIES: &[&str] = &[
     "validate: {pattern: {spec: {containers: [{image: '!*:latest'}]}}}",
+    "validate: {assert: {object: {spec: {~.containers: {image: 'a:1'}}}}}",
     "validate: {anyPattern: [{metadata: {name: z}}, {metadata: {X(labels): null}}]}",
     "context: [{name: pods, apiCall: {urlPath: /api/v1/namespaces/team/pods}}]
 validate: {foreach: [{list: pods.items, deny: {conditions: [{key: '{{ element.name }}', operator: Equals, value: b}]}}]}",

@@ -1,6 +1,7 @@
 //! Policies and requests written as YAML, judged through the engine's public functions.
 
 mod actions;
+mod assertions;
 mod cel_policies;
 mod cel_rules;
 mod conditions;

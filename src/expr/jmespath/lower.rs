@@ -116,7 +116,7 @@ impl Lowering<'_> {
             return Node::Field(name);
         };
         match self.0.slots.get(slot) {
-            Some(Slot::Text(_) | Slot::Json(_)) => Node::Slot(slot),
+            Some(Slot::Text(_) | Slot::Json(_) | Slot::Binding(_)) => Node::Slot(slot),
             _ => Node::Follow(slot),
         }
     }

@@ -28,6 +28,7 @@ pub(crate) use tree::{Call, Key, Node, Position, Projection};
 
 use super::{Budget, EvalError, ParseError, Scope, template::MAX_NESTING};
 use evaluate::Evaluator;
+use prepare::Dialect;
 
 /// A compiled expression. It may hold `{{ }}` variables, which always read the scope.
 #[derive(Clone, Debug)]
@@ -45,12 +46,21 @@ impl Expression {
         Self::parse_nested(source, 0)
     }
 
+    /// An expression of an assertion tree, where `$name` reads the scope.
+    pub(super) fn parse_assertion(source: &str) -> Result<Self, ParseError> {
+        Self::compile(source, 0, Dialect::Assertion)
+    }
+
     pub(super) fn parse_nested(source: &str, nesting: usize) -> Result<Self, ParseError> {
+        Self::compile(source, nesting, Dialect::Policy)
+    }
+
+    fn compile(source: &str, nesting: usize, dialect: Dialect) -> Result<Self, ParseError> {
         if nesting > MAX_NESTING {
             let cause = format!("variables nest deeper than the limit of {MAX_NESTING}");
             return Err(ParseError::new(source, cause));
         }
-        let prepared = prepare::prepare(source, nesting)?;
+        let prepared = prepare::prepare(source, nesting, dialect)?;
         let tree = lower::parse(&prepared).map_err(|cause| ParseError::new(source, cause))?;
         Ok(Self(Arc::new(Compiled {
             source: source.to_owned(),

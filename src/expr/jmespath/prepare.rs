@@ -18,6 +18,19 @@ const MAX_DEPTH: usize = 128;
 /// Written indexes are held to this, far past the end of any list.
 const MAX_INDEX: i32 = 1_000_000_000;
 
+/// Functions that assertion trees know by another name.
+const ASSERTION_NAMES: [(&str, &str); 3] = [
+    ("lower", "to_lower"),
+    ("upper", "to_upper"),
+    ("wildcard", "pattern_match"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Dialect {
+    Policy,
+    Assertion,
+}
+
 /// The respelt text, in which stand-ins mark the places of the slots.
 pub(super) struct Prepared {
     pub(super) text: String,
@@ -34,7 +47,11 @@ pub(super) fn slot_of_index(index: i32) -> Option<usize> {
     index.checked_sub(MAX_INDEX + 1)?.try_into().ok()
 }
 
-pub(super) fn prepare(source: &str, nesting: usize) -> Result<Prepared, ParseError> {
+pub(super) fn prepare(
+    source: &str,
+    nesting: usize,
+    dialect: Dialect,
+) -> Result<Prepared, ParseError> {
     let error = |cause: String| ParseError::new(source, cause);
     if source.len() > MAX_BYTES {
         return Err(error(format!(
@@ -80,7 +97,17 @@ pub(super) fn prepare(source: &str, nesting: usize) -> Result<Prepared, ParseErr
         let is_index = brackets.last() == Some(&"[")
             && matches!(previous, "[" | ":")
             && matches!(next, "]" | ":");
+        let is_assertion = dialect == Dialect::Assertion;
+        let is_name =
+            |text: &str| text.starts_with(|it: char| it.is_ascii_alphabetic() || it == '_');
+        let usual_name = (ASSERTION_NAMES.iter())
+            .find(|(name, _)| is_assertion && next == "(" && *name == token.text);
         match token.kind {
+            Kind::Symbol if is_assertion && token.text == "$" && is_name(next) => {}
+            Kind::Word if is_assertion && previous == "$" => {
+                prepared.slot(Slot::Binding(token.text.to_owned()));
+            }
+            Kind::Word if let Some((_, name)) = usual_name => prepared.text.push_str(name),
             Kind::Unclosed => return Err(error("a quote is not closed".to_owned())),
             Kind::Symbol if token.text == "," && next == ")" && previous != "(" => {}
             Kind::Symbol => prepared.text.push_str(spelling),

@@ -62,7 +62,7 @@ fn rewrite(source: &str, from: &str, to: &str, nesting: usize) -> String {
         if start >= done {
             out.extend(source.get(done..start));
             if token.kind == Kind::Word
-                && previous != "."
+                && !matches!(previous, "." | "$")
                 && source.get(start..end) == Some(from)
                 && tokens
                     .binary_search_by_key(&end, |token| token.range.end)

@@ -22,16 +22,25 @@ pub(crate) enum Slot {
     Path(Vec<Part>),
     /// `list[{{ x }}]` gives an integer.
     Index(Vec<Part>),
+    /// `$x` in an assertion tree gives any value.
+    Binding(String),
 }
 
 impl Slot {
+    /// Its text and its `{{ }}` variables, of which a binding has none.
+    pub(crate) fn parts(&self) -> &[Part] {
+        match self {
+            Self::Text(parts)
+            | Self::Json(parts)
+            | Self::Field(parts)
+            | Self::Path(parts)
+            | Self::Index(parts) => parts,
+            Self::Binding(_) => &[],
+        }
+    }
+
     pub(super) fn root_paths(&self) -> Vec<Vec<String>> {
-        let (Self::Text(parts)
-        | Self::Json(parts)
-        | Self::Field(parts)
-        | Self::Path(parts)
-        | Self::Index(parts)) = self;
-        parts.iter().flat_map(Part::root_paths).collect()
+        self.parts().iter().flat_map(Part::root_paths).collect()
     }
 
     pub(super) fn fill<'a>(
@@ -55,6 +64,7 @@ impl Slot {
             }
             Self::Index(parts) => index(join(parts, scope, budget)?.trim())
                 .ok_or_else(|| misfit("in brackets must give an integer")),
+            Self::Binding(name) => Ok(scope.variable(name)?.map_or(Data::NULL, Data::Borrowed)),
         }
     }
 }

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Family, TEMPLATE, is_pod, kinds_of};
+use crate::expr::assertion::{Key, Term};
 use crate::expr::{cel, jmespath, template};
 use crate::policy::cel::move_expressions;
 use crate::policy::json_patch::Masked;
@@ -41,6 +42,10 @@ pub(super) fn for_family(rule: &Value, name: String, family: &Family) -> Result<
     if let Some(validate) = copy.get_mut("validate") {
         nest(validate.get_mut("pattern"), &template);
         items(validate, "anyPattern").for_each(|pattern| nest(Some(pattern), &template));
+        if let Some(Value::Object(tree)) = validate.get_mut("assert") {
+            let branches = std::mem::take(tree).into_iter();
+            *tree = branches.map(|it| move_branch(it, &template)).collect();
+        }
     }
     if let Some(mutate) = copy.get_mut("mutate") {
         move_patches(mutate, &template)?;
@@ -117,6 +122,25 @@ fn nest(fragment: Option<&mut Value>, template: &[&str]) {
         let wrap = |inner, key: &&str| Map::from_iter([((*key).to_owned(), inner)]).into();
         *fragment = template.iter().rev().fold(fragment.take(), wrap);
     }
+}
+
+/// Makes `object` and `oldObject` stand for their templates at the top of an assertion tree.
+fn move_branch((written, mut tree): (String, Value), template: &[&str]) -> (String, Value) {
+    const OBJECTS: [&str; 2] = ["object", "oldObject"];
+    let key = Key::parse(&written);
+    let source = match key.term {
+        _ if OBJECTS.contains(&written.as_str()) && !tree.is_null() => {
+            nest(Some(&mut tree), template);
+            return (written, tree);
+        }
+        Term::Text(name) if !OBJECTS.contains(&name) => return (written, tree),
+        Term::Text(source) | Term::Expression(source) => source,
+    };
+    let moved = OBJECTS.iter().fold(source.to_owned(), |source, object| {
+        jmespath::rewrite_root(&source, &[object], &[&[*object], template].concat())
+    });
+    let term = Term::Expression(&moved);
+    (Key { term, ..key }.to_string(), tree)
 }
 
 fn move_patches(holder: &mut Value, template: &[&str]) -> Result<(), String> {

@@ -60,12 +60,7 @@ impl Analysis<'_> {
 
     pub(super) fn expression(&mut self, expression: &Expression, root: Current) -> Flow {
         for slot in expression.slots() {
-            let (Slot::Text(parts)
-            | Slot::Json(parts)
-            | Slot::Field(parts)
-            | Slot::Path(parts)
-            | Slot::Index(parts)) = slot;
-            self.parts(parts);
+            self.parts(slot.parts());
         }
         let mut walk = Walk {
             analysis: self,
@@ -86,7 +81,11 @@ impl Walk<'_, '_> {
             return Flow::default();
         }
         let value = match node {
-            Node::Literal(_) | Node::Slot(_) => Flow::default(),
+            Node::Literal(_) => Flow::default(),
+            Node::Slot(slot) => match self.slots.get(*slot) {
+                Some(Slot::Binding(name)) => self.analysis.bound(name),
+                _ => Flow::default(),
+            },
             Node::Current => self.current(current),
             Node::Field(name) => match current {
                 Some(current) => self.analysis.tracer.field(current, name),

@@ -3,6 +3,7 @@
 use super::tracer::{Flow, Tracer};
 use super::variables::{Analysis, Honouring};
 use super::{Family, Footprint, cel};
+use crate::expr::assertion::{Branch, Projection, Tree};
 use crate::expr::glob::Glob;
 use crate::policy::selector::Requirement;
 use crate::policy::{
@@ -120,13 +121,13 @@ impl<'a> Analysis<'a> {
     /// Patterns apply to `subject`.
     fn check(&mut self, check: &'a Check, subject: &Flow) {
         match check {
-            Check::Nothing => return,
             Check::PodSecurity(standard) => return self.pod_security(standard),
             Check::Cel(check) => return cel::check(&mut self.tracer, check),
             Check::ForEach(loops) => {
                 return loops.iter().for_each(|it| self.check_loop(it, subject));
             }
             Check::Deny(conditions) => self.conditions(conditions, Honouring::Positive),
+            Check::Assert(assert) => self.assertion(&assert.tree, &Flow::request()),
             Check::Pattern(pattern) => self.pattern(pattern, subject),
             Check::AnyPattern(patterns) => patterns.iter().for_each(|it| self.pattern(it, subject)),
         }
@@ -153,6 +154,44 @@ impl<'a> Analysis<'a> {
                 None => analysis.tracer.copy(enclosing).or(element),
             };
             analysis.check(check, &subject);
+        });
+    }
+
+    fn assertion(&mut self, tree: &'a Tree, subject: &Flow) {
+        match tree {
+            Tree::Map(branches) => branches.iter().for_each(|it| self.branch(it, subject)),
+            Tree::List(trees) => {
+                let item = self.tracer.items(subject);
+                trees.iter().for_each(|tree| self.assertion(tree, &item));
+            }
+            Tree::Computed(expression) => {
+                let wanted = self.expression(expression, Some(subject));
+                self.tracer.whole(&wanted);
+                self.tracer.whole(subject);
+            }
+            Tree::Scalar(_) => {}
+        }
+    }
+
+    fn branch(&mut self, branch: &'a Branch, subject: &Flow) {
+        let Branch {
+            projection,
+            each,
+            binding,
+            tree,
+        } = branch;
+        let value = match projection {
+            Projection::Field(name) => self.tracer.field(subject, name),
+            Projection::Expression(expression) => self.expression(expression, Some(subject)),
+        };
+        let beneath = match each {
+            Some(_) => self.tracer.members(&value),
+            None => self.tracer.copy(&value),
+        };
+        self.with_binding(binding.as_deref(), value, |it| {
+            it.with_binding(each.as_deref(), Flow::default(), |it| {
+                it.assertion(tree, &beneath)
+            });
         });
     }
 

@@ -80,8 +80,29 @@ impl<'a> Analysis<'a> {
             }
             _ => {}
         }
+        self.bound(name)
+    }
+
+    /// A context entry, an element, or a binding of an assertion tree.
+    pub(super) fn bound(&mut self, name: &str) -> Flow {
         let binding = self.position(name).and_then(|at| self.bindings.get(at));
         binding.map_or_else(Flow::default, |binding| self.tracer.copy(&binding.value))
+    }
+
+    pub(super) fn with_binding(
+        &mut self,
+        name: Option<&'a str>,
+        value: Flow,
+        work: impl FnOnce(&mut Self),
+    ) {
+        let outer = self.bindings.len();
+        self.bindings.extend(name.map(|name| Binding {
+            name: Name::Entry(name),
+            value,
+            origin: Origin::default(),
+        }));
+        work(self);
+        self.bindings.truncate(outer);
     }
 
     /// Every variable follows from the request and from lookups that are noted already.

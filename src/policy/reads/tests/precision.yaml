@@ -37,3 +37,5 @@
   reads: metadata.labels.team!
 - rule: {mutations: [{patchType: JSONPatch, jsonPatch: {expression: "has(object.spec.os) ? [] : [JSONPatch{op: 'add', path: '/metadata/labels/a', value: 'b'}]"}}]}
   reads: metadata.labels.a! spec.os
+- rule: {validate: {assert: {object: {spec->pod: {~.containers: {(name == $pod.hostname): false}}}}}}
+  reads: spec.containers.*.name! spec.hostname!

@@ -101,3 +101,12 @@
         context: [{name: limits, variable: {jmesPath: element.resources.limits}}]
         preconditions: [{key: '{{ element.name }}', operator: Equals, value: web}]
         foreach: [{list: element.env, deny: {conditions: [{key: '{{ element1.name }}', operator: Equals, value: B}]}}]
+# Assertion trees
+- validate: {assert: {object: {spec: {os: {name: linux}, (priority > `0`): true}}}}
+- validate: {assert: {object: {spec: {~i.containers: {"(ends_with(image, ':latest') && $i > `0`)": false}}}}}
+- validate: {assert: {object: {metadata: {~key.labels: {"($key == 'team' && @ == 'db')": false}}}}}
+- validate: {assert: {object: {spec: {containers: [{name: web}, {}]}}}}
+- validate: {assert: {object->images: {metadata: {labels: ($images.spec.nodeSelector)}}}}
+- validate: {assert: {(object.spec.os == oldObject.spec.os): true}}
+- context: [{name: os, variable: {jmesPath: request.object.spec.os}}]
+  validate: {assert: {($os.name): linux}, message: '{{ request.object.spec.priority }}'}
