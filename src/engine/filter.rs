@@ -102,7 +102,9 @@ impl Matcher<'_> {
     fn namespace(&self, filter: &Filter, role: Block) -> Result<bool, String> {
         Ok(match &filter.namespace_selector {
             None => true,
-            Some(_) if self.request.target().is_namespace() => role == Block::Exception,
+            Some(selector) if self.request.target().is_namespace() => {
+                role == Block::Exception && selector.matches(self.request.subject())
+            }
             Some(selector) => selector.matches(self.facts.namespace(self.request)?),
         })
     }

@@ -175,7 +175,7 @@ impl<'a> Trial<'a> {
             .filter(|exception| {
                 frame
                     .run
-                    .explain_exception(exception, || applies(exception))
+                    .explain_exception(exception, || !exception.has_expired() && applies(exception))
             })
             .collect()
     }

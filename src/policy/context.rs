@@ -203,6 +203,9 @@ impl Reader {
                 return None;
             }
         };
+        if let Some(data) = node.filled("data").filter(|_| is_post != Some(true)) {
+            self.warn(&data.path, "`data` is sent only with `method: POST`");
+        }
         let body = body.filter(|_| is_post == Some(true));
         Some(ApiCall {
             endpoint,

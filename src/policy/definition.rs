@@ -100,12 +100,13 @@ impl Policy {
     }
 
     pub(super) fn assemble(
-        reader: Reader,
+        mut reader: Reader,
         document: &Value,
         settings: Settings,
         rules: Vec<Rule>,
         status: &Value,
     ) -> Self {
+        reader.warn_of_ttl(&Node::root(document));
         Self {
             key: reader.key,
             annotations: annotations(document),

@@ -1,5 +1,6 @@
 //! A compiled PolicyException.
 
+use jiff::Timestamp;
 use serde_json::Value;
 
 use super::cel::Exemption;
@@ -26,6 +27,8 @@ pub(crate) struct Exception {
     pub(crate) reads_roles: bool,
     /// All that an exception of policies.kyverno.io says. The fields above are then empty.
     pub(crate) exemption: Option<Exemption>,
+    /// By `expiresAt` or the TTL label, whichever comes first.
+    pub(crate) expires: Option<Timestamp>,
     pub(super) problems: Vec<Diagnostic>,
     pub(super) warnings: Vec<Diagnostic>,
 }
@@ -63,6 +66,7 @@ impl Exception {
         let pod_security = spec
             .get("podSecurity")
             .and_then(|node| reader.adopt(&node, Exclusion::parse_list(node.value)));
+        let expires = reader.end_of_ttl(&root);
         if !reader.rule.faults.is_empty() {
             covered.clear();
         }
@@ -75,12 +79,17 @@ impl Exception {
             background,
             reads_roles: reader.rule.reads_roles,
             exemption: None,
+            expires,
             problems: reader.problems,
             warnings: reader.warnings,
         }
     }
 
-    pub(super) fn of_exemption(reader: Reader, exemption: Exemption) -> Self {
+    pub(super) fn of_exemption(
+        reader: Reader,
+        exemption: Exemption,
+        expires: Option<Timestamp>,
+    ) -> Self {
         Self {
             key: reader.key,
             covered: Vec::new(),
@@ -90,9 +99,14 @@ impl Exception {
             background: true,
             reads_roles: false,
             exemption: Some(exemption),
+            expires,
             problems: reader.problems,
             warnings: reader.warnings,
         }
+    }
+
+    pub(crate) fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|end| end <= Timestamp::now())
     }
 
     pub(super) fn covers(&self, policy: &Key, rule: &str) -> bool {
@@ -118,25 +132,6 @@ impl Reader {
             );
             return Filters::default();
         }
-        let mut matches = self.as_filters(&node, Role::Match);
-        if matches
-            .filters
-            .iter()
-            .any(|filter| !filter.operations.is_empty())
-        {
-            let fix = "test request.operation under `conditions`";
-            self.warn(
-                &node.path,
-                format!("an exception ignores `operations`, as in Kyverno; {fix}"),
-            );
-        }
-        for filter in matches
-            .filters
-            .iter_mut()
-            .filter(|filter| !filter.operations.is_empty())
-        {
-            filter.operations = super::Operation::ALL.to_vec();
-        }
-        matches
+        self.as_filters(&node, Role::Match)
     }
 }

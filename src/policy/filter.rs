@@ -167,14 +167,14 @@ impl Reader {
         });
         let direct = self.as_filter(node, role);
         if !any.is_empty() && !all.is_empty() {
-            self.refuse(
+            self.broken(
                 &node.path,
                 "can't specify any and all together; keep one of them",
             );
         } else if !(any.is_empty() && all.is_empty() || direct.is_empty()) {
-            self.warn(
+            self.broken(
                 &node.path,
-                "fields written beside `any` or `all` are ignored; move them into it",
+                "fields cannot stand beside `any` or `all`; move them into it",
             );
         }
         let (needs_all, filters) = match (any.is_empty(), all.is_empty()) {

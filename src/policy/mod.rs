@@ -32,6 +32,7 @@ mod slips;
 mod target;
 #[cfg(test)]
 mod tests;
+mod ttl;
 mod validation;
 mod variables;
 

@@ -127,9 +127,9 @@ impl Reader {
         );
         if node.filled("foreach").is_some() {
             if patches.0.is_some() || patches.1.is_some() {
-                self.refuse(
+                self.broken(
                     &node.path,
-                    "a patch beside `foreach` is ignored; give it a rule of its own",
+                    "a patch cannot stand beside `foreach`; give it a rule of its own",
                 );
             }
             return Some(Mutation::ForEach(self.each(
@@ -141,9 +141,9 @@ impl Reader {
         match patches {
             (Some(merge), json) => {
                 if let Some(json) = json {
-                    self.warn(
+                    self.broken(
                         &json.path,
-                        "this is ignored beside `patchStrategicMerge`; give it a rule of its own",
+                        "this cannot stand beside `patchStrategicMerge`; give it a rule of its own",
                     );
                 }
                 Some(Mutation::Merge(self.as_merge(&merge)))

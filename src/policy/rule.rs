@@ -235,9 +235,8 @@ impl Reader {
         if let Some(found) = rule.filled("celPreconditions")
             && rule.value.pointer("/validate/cel").is_none()
         {
-            let message =
-                "these gate only `validate.cel`, so they are ignored; use `preconditions`";
-            self.warn(&found.path, message);
+            let message = "celPrecondition can only be used with validate.cel; use `preconditions`";
+            self.broken(&found.path, message);
         }
         // The API server defaults a field into a `validate: {}` that says nothing.
         let says_something = |node: &Node| {

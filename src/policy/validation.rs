@@ -97,9 +97,11 @@ impl Reader {
         let Some((key, node)) = present.next() else {
             return self.no_check(parent);
         };
-        for (_, ignored) in present {
-            let message = format!("this is ignored beside `{key}`; give it a rule of its own");
-            self.warn(&ignored.path, message);
+        for (_, second) in present {
+            let message = format!(
+                "only one check can be specified, and `{key}` is one; give this a rule of its own"
+            );
+            self.broken(&second.path, message);
         }
         Some(match key {
             "podSecurity" => {

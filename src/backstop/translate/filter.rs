@@ -83,7 +83,10 @@ impl Matcher<'_> {
         };
         let selects_namespace = |selector| {
             (is_namespace.clone()).choose(
-                (role == Block::Exception).into(),
+                match role {
+                    Block::Exception => self.selects(selector, &subject),
+                    _ => FALSE,
+                },
                 self.selects(selector, &namespace_object()),
             )
         };

@@ -15,8 +15,8 @@ use super::source::finish;
 use super::text::Str;
 use super::writes::{Clash, Mutator};
 use crate::policy::{
-    Action, Body, CelCheck, Check, Exception, Exemption, FailurePolicy, Key, Operation, Rule,
-    Selected, Validation,
+    Action, Body, CelCheck, Check, Exception, Exemption, FailurePolicy, Operation, Rule, Selected,
+    Validation,
 };
 
 pub(super) struct Native {
@@ -220,10 +220,15 @@ fn cel_violations(
     Ok(violations)
 }
 
+const EXPIRES: &str = "the API server cannot tell when it expires";
+
 /// What cannot be translated of an exception is taken to hold, so it leaves a gap no wider than its `match`.
 fn excepted(exception: &Exception, matcher: &Matcher, gaps: &mut Vec<String>) -> Test {
+    if exception.has_expired() {
+        return FALSE;
+    }
     if let Some(exemption) = &exception.exemption {
-        return exempted(&exception.key, exemption, matcher.scope.reads, gaps);
+        return exempted(exception, exemption, matcher.scope.reads, gaps);
     }
     let matches = matcher.block(&exception.matches, Block::Exception);
     let mut gap = |reason: &dyn std::fmt::Display| {
@@ -235,6 +240,9 @@ fn excepted(exception: &Exception, matcher: &Matcher, gaps: &mut Vec<String>) ->
     if matches != FALSE && exception.matches.filters.iter().any(names_roles) {
         gap(&"it names roles");
     }
+    if matches != FALSE && exception.expires.is_some() {
+        gap(&EXPIRES);
+    }
     match matcher.scope.decide(&exception.conditions, Effect::Exempts) {
         Ok(decision) => matches & decision.is_met(),
         Err(_) if matches == FALSE => FALSE,
@@ -245,20 +253,21 @@ fn excepted(exception: &Exception, matcher: &Matcher, gaps: &mut Vec<String>) ->
     }
 }
 
-fn exempted(key: &Key, exemption: &Exemption, reads: &Reads, gaps: &mut Vec<String>) -> Test {
-    if exemption
-        .expires
-        .is_some_and(|end| end <= jiff::Timestamp::now())
-    {
+fn exempted(
+    exception: &Exception,
+    exemption: &Exemption,
+    reads: &Reads,
+    gaps: &mut Vec<String>,
+) -> Test {
+    let Exception { key, expires, .. } = exception;
+    if exemption.is_for_payloads == Some(true) {
         return FALSE;
     }
     let conditions = Translator::conditions(&exemption.program, reads);
     let reason = match &conditions {
         Err(reason) => Some(reason.as_ref()),
         Ok(_) if !exemption.is_total() => Some("it allows only some images or values"),
-        Ok(_) => exemption
-            .expires
-            .map(|_| "the API server cannot tell when it expires"),
+        Ok(_) => expires.map(|_| EXPIRES),
     };
     gaps.extend(
         reason.map(|reason| format!("where the exception {key} may apply, since {reason}")),

@@ -104,9 +104,8 @@ pub(super) fn passes_gate(run: &Run) -> Result<bool, Finding> {
 pub(super) fn exempts(run: &Run, exception: &Exception, exemption: &Exemption) -> bool {
     let world = World::confined_to(exception.key.namespace.as_deref(), run);
     let evaluator = world.evaluator(&exemption.program);
-    exemption
-        .expires
-        .is_none_or(|end| jiff::Timestamp::now() < end)
+    let is_payload = run.request.target().resource.is_empty();
+    exemption.is_for_payloads.is_none_or(|it| it == is_payload)
         && conditions_hold(run, &exemption.program, &evaluator).unwrap_or(false)
 }
 

@@ -360,13 +360,13 @@ impl Scribe<'_> {
                     text += "it lifts only some Pod Security controls";
                 }
             }
-            Some(exemption) => match exemption.expires {
-                Some(end) if !applies && end <= jiff::Timestamp::now() => {
-                    text = format!("it expired at {end}");
-                }
-                _ if !exemption.is_total() => text += "it allows only some images or values",
-                _ => {}
-            },
+            Some(exemption) if !exemption.is_total() => {
+                text += "it allows only some images or values"
+            }
+            Some(_) => {}
+        }
+        if let Some(end) = (exception.expires).filter(|_| !applies && exception.has_expired()) {
+            text = format!("it expired at {end}");
         }
         let head = Step::new("exception", exception.key.to_string(), &text).holding(Some(applies));
         self.explainer.with_record(|record| {

@@ -162,6 +162,8 @@ fn exceptions_exempt_in_full_or_allow_values() {
     for (spec, expected) in [
         (REF.to_owned(), "skip"),
         (format!("{REF}, reportResult: pass"), "pass"),
+        (format!("{REF}, evaluationMode: Kubernetes"), "skip"),
+        (format!("{REF}, evaluationMode: JSON"), "fail"),
         (format!("{REF}, images: [a]"), "pass"),
         (format!("{REF}, images: [b]"), "fail"),
         (format!("{REF}, expiresAt: '2001-01-01T00:00:00Z'"), "fail"),

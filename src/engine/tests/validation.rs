@@ -165,8 +165,9 @@ fn exceptions() {
         ),
         (
             "{match: {any: [{resources: {operations: [DELETE]}}]}}".into(),
-            "skip",
+            "fail",
         ),
+        ("{match: {any: [{resources: {operations: [CREATE]}}]}}".into(), "skip"),
         (
             "{background: false, match: {any: [{subjects: [{kind: User, name: ann}]}]}}".into(),
             "skip",
@@ -302,5 +303,48 @@ fn generated_rules_guard_the_template_of_built_in_and_further_controllers() {
                 found[0].message
             );
         }
+    }
+}
+
+#[test]
+fn an_exception_tests_a_namespace_by_its_own_labels() {
+    let selecting =
+        "{match: {any: [{resources: {namespaceSelector: {matchLabels: {tier: gold}}}}]}}";
+    let documents = [policy("validate: {deny: {}}"), exception("e", selecting)];
+    for (tier, expected) in [("gold", "skip"), ("tin", "fail")] {
+        let request = create(
+            "Namespace",
+            &format!("metadata: {{labels: {{tier: {tier}}}}}"),
+        );
+        assert_eq!(statuses(&results(&documents, &request)), expected);
+    }
+}
+
+#[test]
+fn an_exception_ends_with_its_ttl() {
+    let an_hour_ago = jiff::Timestamp::now() - jiff::SignedDuration::from_hours(1);
+    for (ttl, expected, told) in [
+        ("30m", "fail", "it ends 30m after"),
+        ("1d", "skip", "it ends 1d after"),
+        ("2001-01-01", "fail", "it ends at 2001-01-01T00:00:00Z"),
+        ("2999-01-01T000000Z", "skip", "it ends at 2999"),
+        ("soon", "fail", "`soon` is not a TTL"),
+    ] {
+        let mut exception = exception("e", "{}");
+        exception["metadata"]["labels"] = json!({"cleanup.kyverno.io/ttl": ttl});
+        exception["metadata"]["creationTimestamp"] = an_hour_ago.to_string().into();
+        let compiled = [exception, policy("validate: {deny: {}}")]
+            .map(|it| policy::compile(&it, &Options::default()));
+        let findings = [compiled[0].problems(), compiled[0].warnings()].concat();
+        assert!(
+            matches!(&*findings, [only] if only.message.contains(told)),
+            "{findings:?}"
+        );
+        let found = validate_in(
+            &World::default(),
+            &PolicySet::new(compiled),
+            &create("Pod", "{}"),
+        );
+        assert_eq!(statuses(&found), expected, "{ttl}");
     }
 }

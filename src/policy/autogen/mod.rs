@@ -127,6 +127,14 @@ pub(super) fn plan(
         kinds.any(|kind| pod_path(kind).is_some())
     };
     if rules.iter().any(prevents_autogen) || !rules.iter().any(names_workload) {
+        let is_asked =
+            (annotations.get(ANNOTATION)).is_some_and(|it| !matches!(&**it, "" | "none"));
+        if is_asked && rules.iter().any(is_for_pods) {
+            plan.omissions.push(Omission {
+                field: format!("metadata.annotations.{ANNOTATION}"),
+                reason: "no rule is copied to controllers, since one generates, picks by name, selector or annotation, or does not name `Pod` alone".to_owned(),
+            });
+        }
         return plan;
     }
     let families = families(controllers(annotations.get(ANNOTATION), further));

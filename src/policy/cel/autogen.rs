@@ -44,6 +44,10 @@ impl Reader {
     pub(super) fn cel_copies(&mut self, spec: &Node) -> Vec<Copy> {
         let wanted = self.wanted_controllers(spec);
         let Some(rule) = pod_rule(spec) else {
+            if wanted.is_some_and(|all| !all.is_empty()) {
+                let message = "the policy is not copied to controllers, since it does not match all Pods and nothing else";
+                self.warn(&spec.path_to("autogen.podControllers"), message);
+            }
             return Vec::new();
         };
         let copy = |(family, name, controllers): (_, _, &[Controller])| {

@@ -16,7 +16,8 @@ pub(crate) struct Exemption {
     /// With any of these two the policy still runs, and sees them in `exceptions`.
     pub(crate) images: Vec<String>,
     pub(crate) values: Vec<String>,
-    pub(crate) expires: Option<Timestamp>,
+    /// `evaluationMode`, if it is set: whether this is for JSON documents, or else for a cluster.
+    pub(crate) is_for_payloads: Option<bool>,
     /// `reportResult: pass`.
     pub(crate) counts_as_pass: bool,
     pub(crate) properties: Vec<(String, String)>,
@@ -37,14 +38,24 @@ impl Exception {
         let (root, nothing) = (Node::root(document), json!({}));
         let spec = (reader.spec(&root)).unwrap_or_else(|| root.child("spec", &nothing));
         let mut exemption = reader.exemption(&spec);
+        let ends = [reader.expiry(&spec), reader.end_of_ttl(&root)];
         if !reader.rule.faults.is_empty() {
             exemption.policies.clear();
         }
-        Self::of_exemption(reader, exemption)
+        Self::of_exemption(reader, exemption, ends.into_iter().flatten().min())
     }
 }
 
 impl Reader {
+    fn expiry(&mut self, spec: &Node) -> Option<Timestamp> {
+        self.text(spec, "expiresAt").and_then(|text| {
+            let message = "expected a time such as 2030-01-31T00:00:00Z";
+            text.parse()
+                .map_err(|_| self.broken(&spec.path_to("expiresAt"), message))
+                .ok()
+        })
+    }
+
     fn exemption(&mut self, spec: &Node) -> Exemption {
         const FIELDS: [&str; 8] = [
             "policyRefs",
@@ -70,19 +81,14 @@ impl Reader {
         });
         let mut program = self.program(Dialect::Kyverno);
         self.cel_conditions(&mut program, spec, "matchConditions");
-        let expires = self.text(spec, "expiresAt").and_then(|text| {
-            let message = "expected a time such as 2030-01-31T00:00:00Z";
-            text.parse()
-                .map_err(|_| self.broken(&spec.path_to("expiresAt"), message))
-                .ok()
-        });
+        let modes = [("Kubernetes", false), ("JSON", true)];
         let properties = self.entries(spec, "properties");
         Exemption {
             policies,
             program,
             images: self.texts(spec, "images"),
             values: self.texts(spec, "allowedValues"),
-            expires,
+            is_for_payloads: self.choice(spec, "evaluationMode", &modes),
             counts_as_pass: self.choice(spec, "reportResult", &[("skip", false), ("pass", true)])
                 == Some(true),
             properties: (properties.iter())

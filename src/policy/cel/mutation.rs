@@ -63,8 +63,11 @@ impl Reader {
         let written = self.required(node, "patchType")?;
         let (patch_type, key, result) = self.as_choice(&written, &TYPES)?;
         let others = TYPES.iter().filter(|(_, (other, ..))| *other != patch_type);
-        for ignored in others.filter_map(|(_, (_, key, _))| node.filled(key)) {
-            self.warn(&ignored.path, "this is ignored under this `patchType`");
+        for other in others.filter_map(|(_, (_, key, _))| node.filled(key)) {
+            self.broken(
+                &other.path,
+                "this is not of the `patchType`; give it an entry of its own",
+            );
         }
         let patch = self.required(node, key)?;
         self.fields(&patch, &["expression"]);

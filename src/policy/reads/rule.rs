@@ -98,6 +98,7 @@ impl<'a> Analysis<'a> {
             background: _,
             reads_roles,
             exemption,
+            expires: _,
             problems: _,
             warnings: _,
         } = exception;
@@ -109,7 +110,7 @@ impl<'a> Analysis<'a> {
             program,
             images: _,
             values: _,
-            expires: _,
+            is_for_payloads: _,
             counts_as_pass: _,
             properties: _,
         }) = exemption

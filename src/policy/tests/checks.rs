@@ -87,7 +87,6 @@ fn warnings_about_what_does_nothing() {
         preconditions: [{key: '{{ to_string(nope) }}', operator: Equals}] ; .preconditions[0].key ; unknown variable `nope`
         validate: {pattern: {metadata: {labels: {a: true}}}} ; .validate.pattern.metadata.labels.a ; checks nothing
         validate: {pattern: {a: [1, 2]}} ; .validate.pattern.a ; only the first entry
-        validate: {deny: {}, pattern: {a: 1}} ; .validate.pattern ; ignored beside `deny`
         match: {resources: {kinds: [Pod], name: 'a | b'}} ; .match.resources ; `|` is plain text";
     assert_table(table, |compiled| {
         assert_eq!(compiled.problems(), []);

@@ -2,6 +2,7 @@ mod autogen;
 mod cel;
 mod checks;
 mod files;
+mod inventory;
 
 use serde_json::{Value, json};
 

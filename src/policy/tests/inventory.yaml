@@ -1,0 +1,130 @@
+# Between them, these set every field that is honoured. They are compiled, and never run.
+- apiVersion: kyverno.io/v1
+  kind: ClusterPolicy
+  metadata: {name: p}
+  spec:
+    admission: true
+    background: false
+    applyRules: All
+    emitWarning: true
+    failurePolicy: Fail
+    validationFailureAction: Enforce
+    validationFailureActionOverrides:
+    - action: Audit
+      namespaces: [a]
+      namespaceSelector: {matchLabels: {a: b}, matchExpressions: [{key: a, operator: In, values: [b]}]}
+    webhookTimeoutSeconds: 5
+    webhookConfiguration: {failurePolicy: Fail, timeoutSeconds: 5, matchConditions: [{name: a, expression: 'true'}]}
+    rules:
+    - name: filters
+      match:
+        any:
+        - resources: {kinds: [Service], names: [a], namespaces: [a], annotations: {a: b}, selector: {}, namespaceSelector: {}, operations: [CREATE]}
+          subjects: [{kind: ServiceAccount, name: a, namespace: a}]
+          roles: ['a:b']
+          clusterRoles: [a]
+      exclude: {resources: {name: a}, subjects: [{kind: User, name: a}], roles: ['a:b'], clusterRoles: [a]}
+      context:
+      - {name: a, variable: {value: {}, jmesPath: a, default: a}}
+      - {name: b, configMap: {name: a, namespace: a}}
+      - {name: c, apiCall: {urlPath: /api/v1/pods, jmesPath: a, default: a}}
+      - {name: d, apiCall: {method: POST, data: [{key: a, value: a}], service: {url: 'https://a', caBundle: a, headers: [{key: a, value: a}]}}}
+      imageExtractors: {Service: [{path: /a, value: a, name: a, key: a, jmesPath: a}]}
+      preconditions: {any: [{key: a, operator: Equals, value: a, message: a}], all: []}
+      reportProperties: {a: b}
+      validate: {message: a, failureAction: Audit, failureActionOverrides: [], allowExistingViolations: false, deny: {conditions: []}}
+    - {name: pattern, match: {all: [{resources: {kinds: [Service]}}]}, validate: {pattern: {}}}
+    - {name: any, match: {resources: {kinds: [Service]}}, validate: {anyPattern: []}}
+    - {name: assert, match: {resources: {kinds: [Service]}}, validate: {assert: {object: {}}}}
+    - name: pod-security
+      match: {resources: {kinds: [Pod]}}
+      validate:
+        podSecurity:
+          level: baseline
+          version: latest
+          exclude: [{controlName: Capabilities, images: [a], restrictedField: 'spec.containers[*].securityContext.capabilities.add', values: [a]}]
+    - name: checks
+      match: {resources: {kinds: [Service]}}
+      validate:
+        foreach:
+        - {list: request.object, context: [], preconditions: [], elementScope: true, deny: {}}
+        - {list: request.object, pattern: {}}
+        - {list: request.object, anyPattern: []}
+        - {list: request.object, foreach: [{list: element, deny: {}}]}
+    - name: cel
+      match: {resources: {kinds: [Service]}}
+      celPreconditions: []
+      validate:
+        cel:
+          variables: [{name: a, expression: 'true'}]
+          expressions: [{expression: 'true', message: a, messageExpression: "'a'"}]
+          auditAnnotations: [{key: a, valueExpression: "'a'"}]
+          paramKind: {apiVersion: v1, kind: ConfigMap}
+          paramRef: {name: a, namespace: a, parameterNotFoundAction: Deny}
+    - name: selected-params
+      match: {resources: {kinds: [Service]}}
+      validate: {cel: {expressions: [{expression: 'true'}], paramKind: {apiVersion: v1, kind: ConfigMap}, paramRef: {selector: {}}}}
+    - {name: merge, match: {resources: {kinds: [Service]}}, mutate: {patchStrategicMerge: {a: b}}}
+    - {name: json, match: {resources: {kinds: [Service]}}, mutate: {patchesJson6902: '[]'}}
+    - name: patches
+      match: {resources: {kinds: [Service]}}
+      mutate:
+        foreach:
+        - {list: request.object, context: [], preconditions: [], order: Ascending, patchStrategicMerge: {a: b}}
+        - {list: request.object, foreach: [{list: element, patchesJson6902: '[]'}]}
+- apiVersion: kyverno.io/v2
+  kind: PolicyException
+  metadata: {name: e}
+  spec:
+    background: true
+    exceptions: [{policyName: p, ruleNames: [a]}]
+    match: {any: [{resources: {kinds: [Pod]}}]}
+    conditions: {all: []}
+    podSecurity: [{controlName: Host Namespaces}]
+- apiVersion: policies.kyverno.io/v1
+  kind: ValidatingPolicy
+  metadata: {name: p}
+  spec:
+    matchConstraints:
+      resourceRules: &pods [{apiGroups: [''], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
+      excludeResourceRules: [{apiGroups: [''], apiVersions: [v1], resources: [pods], operations: [CREATE], resourceNames: [a], scope: '*'}]
+      namespaceSelector: {}
+      objectSelector: {}
+      matchPolicy: Equivalent
+    matchConditions: []
+    variables: []
+    auditAnnotations: []
+    failurePolicy: Fail
+    evaluation: {mode: Kubernetes, admission: {enabled: true}, background: {enabled: true}}
+    autogen: {podControllers: {controllers: []}}
+    webhookConfiguration: {timeoutSeconds: 5}
+    validations: [{expression: 'true'}]
+    validationActions: [Deny]
+- apiVersion: policies.kyverno.io/v1
+  kind: MutatingPolicy
+  metadata: {name: p}
+  spec:
+    matchConstraints: {resourceRules: *pods}
+    matchConditions: []
+    variables: []
+    auditAnnotations: []
+    failurePolicy: Fail
+    evaluation: {useServerSideApply: true}
+    autogen: {}
+    webhookConfiguration: {}
+    reinvocationPolicy: Never
+    mutations:
+    - {patchType: ApplyConfiguration, applyConfiguration: {expression: 'Object{}'}}
+    - {patchType: JSONPatch, jsonPatch: {expression: '[]'}}
+- apiVersion: policies.kyverno.io/v1
+  kind: PolicyException
+  metadata: {name: e}
+  spec:
+    policyRefs: [{name: p, kind: ValidatingPolicy}]
+    matchConditions: []
+    images: [a]
+    allowedValues: [a]
+    expiresAt: '2030-01-01T00:00:00Z'
+    reportResult: pass
+    properties: {a: b}
+    evaluationMode: Kubernetes
