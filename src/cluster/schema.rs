@@ -115,6 +115,7 @@ struct Node {
     items: Option<Box<Node>>,
     additional_properties: Option<Additional>,
     default: Option<Value>,
+    nullable: bool,
     #[serde(rename = "x-kubernetes-preserve-unknown-fields")]
     keeps_unknown: bool,
     #[serde(rename = "x-kubernetes-embedded-resource")]
@@ -219,6 +220,11 @@ impl<'a> Shape<'a> {
     /// Whether the server keeps fields here that the schema does not name.
     pub(crate) fn keeps_unknown(self) -> bool {
         self.node.is_some_and(|node| node.keeps_unknown)
+    }
+
+    /// Whether the server keeps a null here, rather than taking the field as absent.
+    pub(crate) fn keeps_null(self) -> bool {
+        self.node.is_none_or(|node| node.nullable)
     }
 
     /// Whether this is a whole object within another, or a map that takes any member unchecked.

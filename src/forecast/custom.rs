@@ -17,7 +17,7 @@ pub(super) fn body(
     if root.is_special() || root.field("metadata").properties().any(has_default) {
         return Err(Unforeseen);
     }
-    map(object, root, notes)?;
+    map(object, root, notes, false)?;
     if definition.has_status_subresource {
         object.remove("status");
         notes.doubt_field("status");
@@ -25,12 +25,32 @@ pub(super) fn body(
     Ok(())
 }
 
+/// The same for a whole object, carrying on where the result is not sure.
+pub(super) fn fill_defaults(object: &mut Map<String, Value>, definition: &Definition) {
+    let status = definition.has_status_subresource.then_some("status");
+    let untouched = ["apiVersion", "kind", "metadata"].into_iter().chain(status);
+    let kept: Vec<_> = untouched.map(|name| (name, object.remove(name))).collect();
+    let root = definition.schema.root();
+    if !root.is_special() {
+        // It does not fail when it is lenient.
+        let _ = map(object, root, &mut Notes::default(), true);
+    }
+    for (name, value) in kept {
+        object.remove(name);
+        object.extend(value.map(|value| (name.to_owned(), value)));
+    }
+}
+
 /// An undeclared `shape` lies beneath a place that keeps unknown fields.
 fn map(
     members: &mut Map<String, Value>,
     shape: Shape<'_>,
     notes: &mut Notes,
+    is_lenient: bool,
 ) -> Result<(), Unforeseen> {
+    if is_lenient {
+        members.retain(|name, held| !held.is_null() || shape.field(name).keeps_null());
+    }
     if shape.is_declared() && !shape.keeps_unknown() {
         members.retain(|name, _| shape.field(name).is_declared());
     }
@@ -39,24 +59,31 @@ fn map(
             .default_value()
             .filter(|_| !members.contains_key(name))
         {
-            notes.spend(FIELD_COST + 8 * default.to_string().len())?;
+            if !is_lenient {
+                notes.spend(FIELD_COST + 8 * default.to_string().len())?;
+            }
             members.insert(name.to_owned(), default.clone());
         }
     }
     members.iter_mut().try_for_each(|(name, member)| {
         notes.beneath(name.clone(), |notes| {
-            value(member, shape.field(name), notes)
+            value(member, shape.field(name), notes, is_lenient)
         })
     })
 }
 
-fn value(held: &mut Value, shape: Shape<'_>, notes: &mut Notes) -> Result<(), Unforeseen> {
+fn value(
+    held: &mut Value,
+    shape: Shape<'_>,
+    notes: &mut Notes,
+    is_lenient: bool,
+) -> Result<(), Unforeseen> {
     match held {
         _ if !is_sure(held, shape) => notes.doubt(),
-        Value::Object(members) => map(members, shape, notes)?,
+        Value::Object(members) => map(members, shape, notes, is_lenient)?,
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
-                notes.beneath(index, |notes| value(item, shape.item(), notes))?;
+                notes.beneath(index, |notes| value(item, shape.item(), notes, is_lenient))?;
             }
         }
         Value::Null | Value::Bool(_) | Value::Number(_) | Value::String(_) => {}

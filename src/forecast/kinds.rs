@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use super::doubts::Notes;
 use super::{Unforeseen, leaves};
 use crate::cluster::api::{items, text};
+use crate::expr::image::Image;
 
 pub(super) const MODELLED: [&str; 20] = [
     "v1.ConfigMap",
@@ -99,6 +100,18 @@ pub(super) fn prepare(
     Ok(())
 }
 
+/// Fills in what `prepare` is not sure of with what is most likely.
+pub(super) fn guess(message: &str, object: &mut Map<String, Value>) {
+    if message == "v1.Container" && is_blank(object, "imagePullPolicy") {
+        // What is left has no tag or `latest`, which count only in a reference that can be read.
+        let policy = match Image::parse(word(object, "image")) {
+            Ok(_) => "Always",
+            Err(_) => "IfNotPresent",
+        };
+        set(object, "imagePullPolicy", policy);
+    }
+}
+
 fn pod_spec(spec: &mut Map<String, Value>, notes: &mut Notes) {
     // Two names for one field, of which the newer wins.
     let names = ["serviceAccountName", "serviceAccount"];
@@ -131,25 +144,24 @@ fn pod_spec(spec: &mut Map<String, Value>, notes: &mut Notes) {
     }
 }
 
+/// On failure the Secret is left as it was.
 fn merge_string_data(secret: &mut Map<String, Value>) -> Result<(), Unforeseen> {
-    let plain = match secret.remove("stringData") {
-        None | Some(Value::Null) => return Ok(()),
-        Some(Value::Object(plain)) => plain,
+    let encode = |(key, value): (&String, &Value)| {
+        let text = value.as_str().ok_or(Unforeseen)?;
+        Ok((key.clone(), BASE64_STANDARD.encode(text).into()))
+    };
+    let encoded: Map<String, Value> = match secret.get("stringData") {
+        None => return Ok(()),
+        Some(Value::Null) => Map::new(),
+        Some(Value::Object(plain)) => plain.iter().map(encode).collect::<Result<_, _>>()?,
         Some(_) => return Err(Unforeseen),
     };
-    let data = secret.entry("data").or_insert(Value::Null);
-    if data.is_null() {
-        *data = Map::new().into();
+    match secret.entry("data").or_insert(Value::Null) {
+        Value::Object(data) => data.extend(encoded),
+        data @ Value::Null => *data = encoded.into(),
+        _ => return Err(Unforeseen),
     }
-    let data = data.as_object_mut().ok_or(Unforeseen)?;
-    for (key, value) in plain {
-        data.insert(
-            key,
-            BASE64_STANDARD
-                .encode(value.as_str().ok_or(Unforeseen)?)
-                .into(),
-        );
-    }
+    secret.remove("stringData");
     Ok(())
 }
 

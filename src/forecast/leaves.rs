@@ -61,6 +61,14 @@ fn quantity(text: &str) -> Option<String> {
         .filter(|once| written(once).as_ref() == Some(once))
 }
 
+/// How the server most likely writes a quantity whose spelling is not plain.
+pub(super) fn guess_quantity(value: &mut Value) {
+    let text = (value.as_str()).map_or_else(|| value.to_string(), str::to_owned);
+    if let Some(quantity) = Quantity::parse(&text) {
+        *value = quantity.to_string().into();
+    }
+}
+
 /// `None` where it depends on whether the server can parse an odd reference.
 pub(super) fn pull_policy(image: &str) -> Option<&'static str> {
     let (named, digest) = image.split_once('@').unzip();

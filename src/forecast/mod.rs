@@ -4,6 +4,7 @@
 //! would judge the server's preview.
 
 mod custom;
+mod defaults;
 mod doubts;
 mod habits;
 mod kinds;
@@ -17,6 +18,7 @@ use serde_json::{Map, Value};
 use crate::built_in::{self, Message};
 use crate::cluster::api::text;
 use crate::cluster::schema::Schema;
+pub(crate) use defaults::fill_defaults;
 pub(crate) use doubts::{Doubts, first_difference};
 use doubts::{Notes, Step};
 pub(crate) use kinds::JOB_LABELS;
@@ -44,6 +46,16 @@ pub(crate) enum Model<'a> {
 pub(crate) struct Definition {
     pub(crate) schema: Schema,
     pub(crate) has_status_subresource: bool,
+}
+
+impl Definition {
+    /// `version` is an entry of a CustomResourceDefinition's `versions`.
+    pub(crate) fn of_version(version: &Value) -> Option<Self> {
+        Some(Self {
+            schema: Schema::inline(version.pointer("/schema/openAPIV3Schema")?)?,
+            has_status_subresource: version.pointer("/subresources/status").is_some(),
+        })
+    }
 }
 
 /// The object holds something that is not modelled, or that the server would refuse.
@@ -101,7 +113,7 @@ impl Model<'_> {
 }
 
 /// For a built-in kind that is modelled.
-pub(crate) fn of_created(object: Value) -> Option<Forecast> {
+fn of_created(object: Value) -> Option<Forecast> {
     let model = Model::built_in(text(&object, "/apiVersion"), text(&object, "/kind"), false)?;
     model.forecast(object, None).ok()
 }

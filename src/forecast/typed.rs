@@ -11,11 +11,34 @@ use crate::expr::member;
 pub(super) struct Walk<'a> {
     notes: &'a mut Notes,
     is_newer: bool,
+    /// Whether to pass over what is not foreseen and carry on, when nothing is sure anyway.
+    is_lenient: bool,
 }
 
 impl<'a> Walk<'a> {
     pub(super) fn new(notes: &'a mut Notes, is_newer: bool) -> Self {
-        Self { notes, is_newer }
+        Self {
+            notes,
+            is_newer,
+            is_lenient: false,
+        }
+    }
+
+    pub(super) fn lenient(notes: &'a mut Notes) -> Self {
+        Self {
+            notes,
+            is_newer: false,
+            is_lenient: true,
+        }
+    }
+
+    fn forgive<T: Default>(&self, outcome: Result<T, Unforeseen>) -> Result<T, Unforeseen> {
+        outcome.or_else(|cause| self.is_lenient.then(T::default).ok_or(cause))
+    }
+
+    fn spend(&mut self) -> Result<(), Unforeseen> {
+        let spent = self.notes.spend(FIELD_COST);
+        self.forgive(spent)
     }
 
     /// A whole object, less its type, metadata and status.
@@ -45,18 +68,23 @@ impl<'a> Walk<'a> {
         message: &'static Message,
         skipped: &[&str],
     ) -> Result<(), Unforeseen> {
-        self.notes.spend(FIELD_COST)?;
-        kinds::prepare(message.name, object, self.notes)?;
+        self.spend()?;
+        let prepared = kinds::prepare(message.name, object, self.notes);
+        self.forgive(prepared)?;
+        if self.is_lenient {
+            kinds::guess(message.name, object);
+        }
         let mut known = 0;
         each_field(message, &mut |name, field, habit| {
             if !skipped.contains(&name) {
                 self.notes.enter(name);
-                known += usize::from(self.field(object, name, field, habit)?);
+                let is_there = self.field(object, name, field, habit);
+                known += usize::from(self.forgive(is_there)?);
                 self.notes.leave();
             }
             Ok(())
         })?;
-        if known < object.len() {
+        if known < object.len() && !self.is_lenient {
             return Err(Unforeseen);
         }
         Ok(())
@@ -84,10 +112,12 @@ impl<'a> Walk<'a> {
     ) -> Result<bool, Unforeseen> {
         let sent = member(object, name);
         let is_set = sent.is_some_and(|value| !is_unset(value, field));
-        if !is_set && sent.is_some() {
+        // Where JSON always shows the field, what was sent is a better guess than nothing.
+        if !is_set && sent.is_some() && (field.omit_zero || !self.is_lenient) {
             object.remove(name);
         }
         let start = match (habit, is_set) {
+            (_, true) if self.is_lenient => None,
             (Some(Habit::Unmodelled), true) => return Err(Unforeseen),
             (Some(Habit::Theirs), _)
             | (Some(Habit::Gated), true)
@@ -107,7 +137,7 @@ impl<'a> Walk<'a> {
             (_, false) => self.zero(field),
         };
         if let Some(start) = start {
-            self.notes.spend(FIELD_COST)?;
+            self.spend()?;
             object.insert(name.to_owned(), start);
         } else if !is_set {
             return Ok(false);
@@ -127,7 +157,7 @@ impl<'a> Walk<'a> {
                     let Item::Leaf(leaf) = field.item else {
                         return Err(Unforeseen);
                     };
-                    if !leaves::settle(value, leaf)? {
+                    if !self.leaf(value, leaf)? {
                         self.notes.beneath(key.clone(), Notes::doubt);
                     }
                 }
@@ -158,16 +188,26 @@ impl<'a> Walk<'a> {
 
     fn item(&mut self, value: &mut Value, item: Item) -> Result<(), Unforeseen> {
         match item {
-            Item::Message(message) => {
-                self.fields(value.as_object_mut().ok_or(Unforeseen)?, message)
-            }
+            Item::Message(message) => match value {
+                Value::Object(fields) => self.fields(fields, message),
+                _ => self.forgive(Err(Unforeseen)),
+            },
             Item::Leaf(leaf) => {
-                if !leaves::settle(value, leaf)? {
+                if !self.leaf(value, leaf)? {
                     self.notes.doubt();
                 }
                 Ok(())
             }
         }
+    }
+
+    /// Whether the result is sure.
+    fn leaf(&self, value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> {
+        let is_sure = self.forgive(leaves::settle(value, leaf))?;
+        if !is_sure && self.is_lenient && leaf == Leaf::Quantity {
+            leaves::guess_quantity(value);
+        }
+        Ok(is_sure)
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 
 use super::{
-    InputError, Resource, fields::Fields, global_context::GlobalContext, resource::plural,
+    Defaults, InputError, Resource, fields::Fields, global_context::GlobalContext, resource::plural,
 };
 use crate::{
     documents::{self, Document},
@@ -81,6 +81,16 @@ impl Cluster {
             {
                 known.push(object);
             }
+        }
+    }
+
+    pub(crate) fn objects(&self) -> impl Iterator<Item = &Value> {
+        self.objects.iter().flatten().map(|it| &it.object)
+    }
+
+    pub(crate) fn fill_defaults(&mut self, defaults: &Defaults) {
+        for resource in self.objects.iter_mut().flatten() {
+            defaults.fill(&mut resource.object);
         }
     }
 

@@ -1,170 +1,122 @@
-//! Says where an offline verdict rests on a field that the server would default or change.
-//!
-//! The manifest is judged again as the server would hand it to admission. Where a result differs,
-//! a bisection over the server's changes finds one that tips it.
+//! Brings a manifest into the form in which the server hands it to admission, and says where a
+//! cluster may add more.
 
-use std::collections::BTreeMap;
-
-use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
-use super::{Judge, Resource};
+use super::{Judge, Resource, Verdict};
 use crate::cluster::api::{items, text};
-use crate::engine::{Phase, RuleResult, Status};
-use crate::forecast::{self, Forecast};
+use crate::engine::RuleResult;
+use crate::forecast::{self, Definition, Doubts};
 use crate::judge::TOKEN_VOLUME;
-use crate::policy::{Key, Selected};
-use crate::support::one_line;
+use crate::policy::Selected;
 
-const MAX_VALUE: usize = 60;
 const TOKEN_PATH: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 /// The server adds only its own bookkeeping here, which a rule on these places is not after.
 const UNREMARKABLE: [&str; 3] = ["metadata.annotations", "metadata.finalizers", "status"];
 
-/// What each rule does to a write. One that leaves it alone is not listed.
-type Effects = BTreeMap<(Key, String), &'static str>;
+/// The definitions of the custom resources, by `apiVersion` and kind.
+pub(crate) struct Defaults(Vec<([String; 2], Definition)>);
 
-fn effects(results: &[RuleResult]) -> Effects {
-    let effect = |result: &RuleResult| {
-        let effect = match (result.status, result.phase) {
-            (Status::Fail | Status::Error, _) => "fails",
-            (Status::Pass, Phase::Mutate) => "mutates",
-            (Status::Pass | Status::Skip, _) => return None,
-        };
-        Some((
-            (result.policy.key().clone(), result.rule.to_string()),
-            effect,
-        ))
-    };
-    results.iter().filter_map(effect).collect()
+impl Defaults {
+    /// Takes the CustomResourceDefinitions among `objects`.
+    pub(crate) fn new<'o>(objects: impl Iterator<Item = &'o Value>) -> Self {
+        let mut known = Vec::new();
+        for definition in objects.filter(|it| text(it, "/kind") == "CustomResourceDefinition") {
+            let [group, kind] = ["/spec/group", "/spec/names/kind"].map(|at| text(definition, at));
+            for version in items(definition, "/spec/versions") {
+                let key = [
+                    format!("{group}/{}", text(version, "/name")),
+                    kind.to_owned(),
+                ];
+                known.extend(Definition::of_version(version).map(|it| (key, it)));
+            }
+        }
+        Self(known)
+    }
+
+    /// Returns the places that a cluster may still change.
+    pub(super) fn fill(&self, object: &mut Value) -> Option<Doubts> {
+        let key = [text(object, "/apiVersion"), text(object, "/kind")];
+        let is_pod = key == ["v1", "Pod"];
+        let definition = self.0.iter().find(|(own, _)| *own == key);
+        let doubts = forecast::fill_defaults(object, definition.map(|(_, it)| it));
+        if let Some(spec) = object.get_mut("spec").filter(|it| is_pod && it.is_object()) {
+            default_pod(spec);
+            admit_pod(spec);
+        }
+        doubts
+    }
 }
 
 impl Judge {
-    /// `results` are those of `resource` as it is written.
-    pub(crate) fn caveats(&self, resource: &Resource, results: &[RuleResult]) -> Vec<String> {
-        let selections = self.selections(resource);
-        let is_judged = !resource.is_payload() && selections.iter().any(|each| !each.is_empty());
-        let forecast = is_judged.then(|| forecast::of_created(resource.object.clone()));
-        let Some(Forecast { mut object, doubts }) = forecast.flatten() else {
+    /// The fields that decided `verdict` by being unset, and that only a cluster could fill in.
+    pub(crate) fn caveats(&self, resource: &Resource, verdict: &Verdict) -> Vec<String> {
+        let mut object = verdict.object.clone();
+        let Some(doubts) = self.fill_defaults(resource, &mut object) else {
             return Vec::new();
         };
-        admit_pod(&mut object);
-        let rules =
-            || (selections.iter()).flat_map(|each| each.rules().iter().zip(each.footprints()));
-        let is_read = rules().any(|(_, footprint)| {
-            forecast::first_difference(&resource.object, &object, &footprint.object).is_some()
-        });
-        let unfilled = |reads| doubts.unfilled(&object, reads);
+        let selections = self.selections(resource);
+        let rules = (selections.iter()).flat_map(|each| each.rules().iter().zip(each.footprints()));
         let mut caveats = Vec::new();
-        if is_read {
-            // A forecast leaves out what it doubts, which is not to say that the server does.
-            let unsure: Vec<String> = rules().flat_map(|(_, it)| unfilled(&it.object)).collect();
-            let mut changes = json_patch::diff(&resource.object, &object).0;
-            changes.retain(|change| !unsure.contains(&dotted(change)));
-            caveats = self.reversals(resource, &changes, &effects(results));
-        }
-        for (Selected { policy, rule, .. }, footprint) in rules() {
+        for (Selected { policy, rule, .. }, footprint) in rules {
             let is_own = |result: &RuleResult| {
                 result.policy.key() == policy.key() && result.rule == rule.name
             };
-            let mut places = unfilled(&footprint.object);
+            let mut places = doubts.unfilled(&object, &footprint.object);
             let place = places.find(|place| !UNREMARKABLE.iter().any(|it| place.starts_with(it)));
-            if let Some(place) = place.filter(|_| results.iter().any(is_own)) {
+            if let Some(place) = place.filter(|_| verdict.results.iter().any(is_own)) {
                 caveats.push(format!(
                     "{} reads {place}, which a {} leaves unset and the server may fill in; --cluster would tell",
-                    name(policy.key(), &rule.name),
+                    format!("{}/{}", policy.key(), rule.name).trim_end_matches('/'),
                     resource.kind()
                 ));
             }
         }
         caveats
     }
+}
 
-    fn reversals(
-        &self,
-        resource: &Resource,
-        changes: &[PatchOperation],
-        here: &Effects,
-    ) -> Vec<String> {
-        let mut known = BTreeMap::new();
-        let mut after = |count: usize| -> Effects {
-            let judge = || {
-                let mut changed = resource.clone();
-                let first = changes.get(..count).unwrap_or_default();
-                match json_patch::patch(&mut changed.object, first) {
-                    Ok(()) => effects(&self.judge(&changed, None).results),
-                    Err(_) => here.clone(),
-                }
-            };
-            known.entry(count).or_insert_with(judge).clone()
-        };
-        let there = after(changes.len());
-        let only_there = there.keys().filter(|rule| !here.contains_key(*rule));
-        let rules = here.keys().chain(only_there);
-        let mut caveats = Vec::new();
-        for rule in rules.filter(|rule| here.get(*rule) != there.get(*rule)) {
-            let (mut same, mut other) = (0, changes.len());
-            while other - same > 1 {
-                let middle = same.midpoint(other);
-                match after(middle).get(rule) == here.get(rule) {
-                    true => same = middle,
-                    false => other = middle,
-                }
-            }
-            let contrast = match (here.get(rule), there.get(rule)) {
-                (Some(here), None) => format!("{here} here, but not in a cluster"),
-                (None, Some(there)) => format!("{there} in a cluster, but not here"),
-                (Some(here), Some(there)) => format!("{here} here, but {there} in a cluster"),
-                (None, None) => continue,
-            };
-            caveats.extend(changes.get(same).map(|change| {
-                let (origin, name) = (&resource.origin, name(&rule.0, &rule.1));
-                let change = describe(change, resource);
-                format!("{origin}: {resource}: {name} {contrast}: the server {change}")
-            }));
-        }
-        caveats
+/// The server ends this name with five random letters.
+pub(super) fn token_volume() -> String {
+    format!("{TOKEN_VOLUME}xxxxx")
+}
+
+fn each_container(spec: &mut Value, mut visit: impl FnMut(&mut Value)) {
+    for list in ["containers", "initContainers"] {
+        let containers = spec.get_mut(list).and_then(Value::as_array_mut);
+        containers.into_iter().flatten().for_each(&mut visit);
     }
 }
 
-fn name(policy: &Key, rule: &str) -> String {
-    format!("{policy}/{rule}").trim_end_matches('/').to_owned()
-}
-
-fn dotted(change: &PatchOperation) -> String {
-    let steps = change.path().tokens().map(|token| match token.to_index() {
-        Ok(index) => format!("[{index}]"),
-        Err(_) => format!(".{}", token.decoded()),
-    });
-    steps.collect::<String>().trim_start_matches('.').to_owned()
-}
-
-/// As in `defaults spec.type to "ClusterIP"`.
-fn describe(change: &PatchOperation, resource: &Resource) -> String {
-    let path = dotted(change);
-    let (verb, value) = match change {
-        PatchOperation::Add(add) => ("defaults", &add.value),
-        PatchOperation::Replace(new) => ("changes", &new.value),
-        _ => return format!("drops {path}"),
+/// Adds the members of `defaults` that `parent` lacks.
+fn supply(parent: &mut Value, defaults: &Value) {
+    let Value::Object(parent) = parent else {
+        return;
     };
-    match resource.kind() == "Secret" && path != "type" {
-        true => format!("sets {path}"),
-        false => format!(
-            "{verb} {path} to {}",
-            one_line(&value.to_string(), MAX_VALUE)
-        ),
+    for (name, value) in defaults.as_object().into_iter().flatten() {
+        supply(parent.entry(name).or_insert_with(|| value.clone()), value);
     }
+}
+
+/// What a Pod is given and a template is not. A forecast only doubts these places.
+fn default_pod(spec: &mut Value) {
+    supply(spec, &json!({"enableServiceLinks": true}));
+    let is_on_host = spec.get("hostNetwork") == Some(&Value::Bool(true));
+    each_container(spec, |container| {
+        if let Some(limits) = container.pointer("/resources/limits") {
+            let requests = json!({"resources": {"requests": limits}});
+            supply(container, &requests);
+        }
+        let ports = container.get_mut("ports").and_then(Value::as_array_mut);
+        for port in ports.into_iter().flatten().filter(|_| is_on_host) {
+            supply(port, &json!({"hostPort": port.get("containerPort")}));
+        }
+    });
 }
 
 /// What the admission plugins that are on by default give a Pod. A forecast only doubts these
 /// places, since a cluster may be set up otherwise.
-fn admit_pod(pod: &mut Value) {
-    if (text(pod, "/apiVersion"), text(pod, "/kind")) != ("v1", "Pod") {
-        return;
-    }
-    let Some(spec) = pod.get_mut("spec") else {
-        return;
-    };
+fn admit_pod(spec: &mut Value) {
     if text(spec, "/serviceAccountName").is_empty() {
         let account = json!({"serviceAccountName": "default", "serviceAccount": "default"});
         json_patch::merge(spec, &account);
@@ -183,15 +135,12 @@ fn admit_pod(pod: &mut Value) {
     if spec.get("automountServiceAccountToken") == Some(&Value::Bool(false)) {
         return;
     }
-    let (name, mut is_mounted) = (format!("{TOKEN_VOLUME}xxxxx"), false);
-    for list in ["containers", "initContainers"] {
-        let containers = spec.get_mut(list).and_then(Value::as_array_mut);
-        for container in containers.into_iter().flatten() {
-            let mount = json!({"name": name, "mountPath": TOKEN_PATH, "readOnly": true});
-            let is_token = |other: &Value| text(other, "/mountPath") == TOKEN_PATH;
-            is_mounted |= add_unless(container, "volumeMounts", mount, is_token);
-        }
-    }
+    let (name, mut is_mounted) = (token_volume(), false);
+    each_container(spec, |container| {
+        let mount = json!({"name": name, "mountPath": TOKEN_PATH, "readOnly": true});
+        let is_token = |other: &Value| text(other, "/mountPath") == TOKEN_PATH;
+        is_mounted |= add_unless(container, "volumeMounts", mount, is_token);
+    });
     let sources = json!([
         {"serviceAccountToken": {"expirationSeconds": 3607, "path": "token"}},
         {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},

@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde_json::Value;
 
 use super::{
-    Account, Cluster, InputError, Resource, User, Values,
+    Account, Cluster, Defaults, InputError, Resource, User, Values,
+    manifest::mutated_manifest,
     values::{namespace_object, overlay},
 };
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
         self, Explainer, Gvk, LookupError, Lookups, Request, RequestParts, Roles, RuleResult,
         Served, ServiceCall, Status, UserInfo,
     },
+    forecast::Doubts,
     policy::{self, Compiled, Key, Operation, Options, Policy, PolicyKind, PolicySet},
     report::publishable,
 };
@@ -148,11 +150,13 @@ pub(crate) struct Judge {
     /// With none, rules ignore their conditions on identity, as in a scan.
     pub(crate) user: Option<User>,
     pub(crate) cluster: Cluster,
+    /// With none, a manifest is judged as it is written, as Kyverno's tests expect.
+    pub(crate) defaults: Option<Defaults>,
 }
 
 pub(crate) struct Verdict {
     pub(crate) results: Vec<RuleResult>,
-    /// After every mutation.
+    /// The manifest after every mutation, without defaults.
     pub(crate) object: Value,
     /// The object as each policy with a mutate result left it.
     pub(super) mutated_by: BTreeMap<Key, Value>,
@@ -197,6 +201,12 @@ impl Judge {
         publishable(&result, &target).message.to_string()
     }
 
+    /// `object` is a state of `resource`. Returns the places that a cluster may still change.
+    pub(super) fn fill_defaults(&self, resource: &Resource, object: &mut Value) -> Option<Doubts> {
+        let defaults = self.defaults.as_ref().filter(|_| !resource.is_payload());
+        defaults?.fill(object)
+    }
+
     /// Of each policy, the rules that could match.
     pub(super) fn selections<'j>(&'j self, resource: &'j Resource) -> Vec<policy::Selection<'j>> {
         let selection = |loaded| Trial::new(self, loaded, resource, None, None).selection;
@@ -209,6 +219,12 @@ impl Judge {
         operation: Option<Operation>,
         explainer: Option<&Explainer>,
     ) -> Verdict {
+        let written = &resource.object;
+        let mut resource = resource.clone();
+        let mut before = written.clone();
+        self.fill_defaults(&resource, &mut before);
+        resource.object = before;
+        let resource = &resource;
         let mut verdict = Verdict {
             results: Vec::new(),
             object: resource.object.clone(),
@@ -233,10 +249,15 @@ impl Judge {
                 verdict.results.extend(results);
             }
         }
+        let mut mutated = verdict.object.clone();
+        if self.defaults.is_some() {
+            verdict.object = mutated_manifest(written, &resource.object, &mutated);
+            self.fill_defaults(resource, &mut mutated);
+        }
         for trial in trials.iter().filter(|trial| trial.selection.validates()) {
             verdict.results.extend(engine::validate(
                 &trial.selection,
-                &trial.request(&verdict.object),
+                &trial.request(&mutated),
                 trial,
             ));
         }

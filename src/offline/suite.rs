@@ -116,6 +116,7 @@ impl Suite {
                 values,
                 user,
                 cluster,
+                defaults: None,
             },
             resources,
             expectations: results

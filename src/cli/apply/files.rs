@@ -2,7 +2,7 @@
 
 use super::{Apply, Finding, nothing_in};
 use crate::engine::Explainer;
-use crate::offline::{Cluster, InputError, Judge, Policies, Resource, Values};
+use crate::offline::{Cluster, Defaults, InputError, Judge, Policies, Resource, Values};
 
 impl Apply {
     pub(super) fn judge_offline(
@@ -19,7 +19,7 @@ impl Apply {
             notes.extend(judge.policies.near_miss(&resource));
             let explainer = self.explain.then(Explainer::default);
             let verdict = judge.judge_aloud(&resource, None, explainer.as_ref());
-            notes.extend(judge.caveats(&resource, &verdict.results));
+            notes.extend(judge.caveats(&resource, &verdict));
             let mut account = judge.account(&resource, verdict.results, explainer.as_ref());
             account.mutation = Some([resource.object.clone(), verdict.object.clone()]);
             findings.push(Finding {
@@ -49,6 +49,12 @@ impl Apply {
         let mut cluster = Cluster::default();
         cluster.add(resources.clone());
         cluster.read(&self.context_files, notes)?;
+        let defaults = Defaults::new(
+            cluster
+                .objects()
+                .chain(documents.iter().map(|it| &it.value)),
+        );
+        cluster.fill_defaults(&defaults);
         resources.extend(Resource::payloads(&self.payloads)?);
         if resources.is_empty() {
             return Err(nothing_in(&self.payloads, "document"));
@@ -58,6 +64,7 @@ impl Apply {
             values,
             user,
             cluster,
+            defaults: Some(defaults),
         };
         Ok((judge, resources))
     }
