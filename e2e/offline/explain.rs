@@ -149,8 +149,9 @@ fn a_foreach_shows_each_element_and_an_error_that_it_passes_over() {
         "{ON_PODS}, validate: {{foreach: [{{{list}, {unless}, deny: {{}}}}, {{{list}, {deny}}}]}}"
     );
     let run = Folder::new().rule(&rule).explained_pod("");
-    run.is(1, "foreach request.object.spec.containers: 2 elements\nelement 0: value {\"image\":\"good.io/app:1\",\"name\":\"app\"}\nerror: Unknown key \"absent\" in path\nelement 1");
-    run.is(1, "\"name\":\"side\"}\nyes deny any[0]: {{ element.image }} NotEquals \"good.io/*\"; key \"evil.io/side:latest\"");
+    run.is(1, "foreach request.object.spec.containers: 2 elements\nelement 0: value {\"image\":\"good.io/app:1\",");
+    run.is(1, "\nerror: Unknown key \"absent\" in path\nelement 1: value {\"image\":\"evil.io/side:latest\",");
+    run.is(1, "\nyes deny any[0]: {{ element.image }} NotEquals \"good.io/*\"; key \"evil.io/side:latest\"");
 }
 
 #[test]
@@ -434,6 +435,6 @@ fn an_assertion_tree_shows_where_it_failed_and_what_it_found() {
     run.is(1, "yes assert\n");
     run.is(
         1,
-        r#"no  assert object.metadata.name: expected "good", actual "bad""#,
+        r#"no assert object.metadata.name: expected "good", actual "bad""#,
     );
 }

@@ -90,7 +90,7 @@ fn it_agrees_with_the_proxy_where_offline_apply_cannot() {
     );
     assert_eq!(
         failures(&laptop, &format!("policy.json -n {}", lab.namespace)),
-        ["old looked-up", "e looked-up", "f looked-up", "g mutated"]
+        ["a defaulted", "old looked-up", "e looked-up", "f looked-up"]
     );
 
     let piped = laptop.run(&format!("{APPLY} policy.json --cluster -o yaml"));
@@ -284,7 +284,7 @@ fn with_no_files_it_takes_the_clusters_policies_and_mutates_once_beside_the_webh
 }
 
 #[test]
-fn offline_warnings_foretell_the_clusters_verdicts() {
+fn offline_verdicts_that_rest_on_defaults_are_the_clusters() {
     let lab = Lab::new();
     let rule = |name: &str, pattern: &str| {
         format!(
@@ -300,19 +300,67 @@ fn offline_warnings_foretell_the_clusters_verdicts() {
         rule("volumes", "{=(volumes): [{X(projected): 'null'}]}"),
     ];
     let laptop = laptop(&lab, &lab.plane.tom, &rules.concat(), &[pod("p")]);
-    assert_eq!(failures(&laptop, "policy.json"), ["p pull"]);
     let live = failures(&laptop, "policy.json --cluster");
     assert_eq!(
         live,
         ["p account", "p mounts", "p tolerations", "p volumes"]
     );
-    let warnings = laptop.run(&format!("{APPLY} policy.json")).err;
-    assert_eq!(warnings.lines().count(), live.len() + 1, "{warnings}");
-    assert_mentions(&warnings, &["/pull fails here, but not in a cluster"]);
-    for failure in live {
-        assert_mentions(
-            &warnings,
-            &[&(failure.replace("p ", "/") + " fails in a cluster")],
-        );
+    assert_eq!(failures(&laptop, "policy.json"), live);
+}
+
+#[test]
+fn offline_rules_see_the_spec_that_the_server_makes() {
+    let lab = Lab::new();
+    let schema = json!({"type": "object", "properties": {
+        "colour": {"type": "string", "default": "red"},
+        "note": {"type": "string", "default": "none", "nullable": true},
+        "size": {"type": "integer"},
+    }});
+    let mut widget = lab.define_widgets(&schema);
+    widget["spec"] = json!({"colour": null, "note": null, "size": null});
+    let spec = yaml(
+        "
+hostNetwork: true
+hostPID: false
+hostUsers: true
+containers:
+- {name: a, image: my_org/a, ports: [{containerPort: 80}], resources: {limits: {cpu: 0.5, memory: 1024Mi}}}
+- {name: b, image: 'b:1', lifecycle: {preStop: {sleep: {seconds: 1}}}, readinessProbe: {httpGet: {port: 80}}}
+volumes: [{name: v}, {name: w, ephemeral: {volumeClaimTemplate: {spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}}}]",
+    );
+    let manifests = [
+        with(pod("p"), json!({"spec": spec})),
+        with(
+            deployment("d"),
+            json!({"spec": {"template": {"spec": spec}}}),
+        ),
+        widget,
+    ];
+    let rules = "
+- name: show
+  match: {any: [{resources: {kinds: [Pod, Deployment, Widget]}}]}
+  validate: {message: 'is {{ request.object.spec }}', deny: {}}";
+    let laptop = laptop(&lab, &lab.plane.tom, rules, &manifests);
+    let definition = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.{ns}.example";
+    (laptop.home).write("crd.json", lab.direct.get(definition).ok().to_string());
+    let run = laptop.run(&format!(
+        "{APPLY} policy.json --context-file crd.json -o json"
+    ));
+    let report: Value = serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:?}"));
+    for (index, manifest) in manifests.iter().enumerate() {
+        let message = report["results"][index]["message"].as_str().unwrap();
+        let seen: Value = serde_json::from_str(&message["is ".len()..]).unwrap();
+        let mut made = lab
+            .direct
+            .post(&format!("{}?dryRun=All", collection(manifest)), manifest)
+            .ok()["spec"]
+            .take();
+        if manifest["kind"] == "Pod" {
+            // These depend on the cluster's PriorityClasses, and the token volume's name on chance.
+            made = with(made, json!({"priority": null, "preemptionPolicy": null}));
+            let name = made["volumes"][2]["name"].as_str().unwrap();
+            made = yaml(&made.to_string().replace(name, "kube-api-access-xxxxx"));
+        }
+        assert_eq!(seen, made);
     }
 }

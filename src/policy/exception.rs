@@ -125,7 +125,7 @@ impl Reader {
         let Some(node) = self.required(spec, "match") else {
             return Filters::default();
         };
-        if node.filled("any").or_else(|| node.filled("all")).is_none() {
+        if node.value.is_object() && node.filled("any").or_else(|| node.filled("all")).is_none() {
             self.warn(
                 &node.path,
                 "this exempts nothing; an exception's filters go under `any` or `all`",

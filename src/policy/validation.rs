@@ -1,5 +1,7 @@
 //! The `validate` block of a rule.
 
+use serde_json::{Value, json};
+
 use super::assertion::AssertionTree;
 use super::cel::CelCheck;
 use super::condition::Conditions;
@@ -97,7 +99,9 @@ impl Reader {
         let Some((key, node)) = present.next() else {
             return self.no_check(parent);
         };
-        for (_, second) in present {
+        // Some tools write an empty value for an unset one, but `deny: {}` always denies.
+        let is_empty = |value: &Value| *value == json!({}) || *value == json!([]);
+        for (_, second) in present.filter(|(key, it)| *key == "deny" || !is_empty(it.value)) {
             let message = format!(
                 "only one check can be specified, and `{key}` is one; give this a rule of its own"
             );

@@ -67,7 +67,7 @@ fn a_tilde_goes_through_a_list_or_a_map() {
 fn a_binding_reaches_descendants_only() {
     assert_table(
         r#"
-        (a.num)->two: {(add($two, $two))->two: {($two): 4}, ($two): 2} ; holds
+        (a.num)->two: {"(add($two, $two))->two": {($two): 4}, ($two): 2} ; holds
         ~.list -> all: {(length($all)): 2, "($all[0].x)": 1} ; holds
         (@)->root: {~.list: {(x < $root.a.num): true}} ; .(@).list[1].(x < $root.a.num) is false
         map: ($given) ; holds

@@ -68,7 +68,13 @@ fn rewrite(source: &str, from: &str, to: &str, nesting: usize) -> String {
                     .binary_search_by_key(&end, |token| token.range.end)
                     .is_ok()
             {
-                out.push_str(to);
+                // `!` binds tighter than a dot, so a name that becomes a path needs parentheses.
+                let is_negated = previous == "!" && !from.contains('.');
+                out.extend(if is_negated {
+                    ["(", to, ")"]
+                } else {
+                    ["", to, ""]
+                });
                 done = end;
             } else {
                 out.push_str(&template::rewrite_variables(token.text, &|inner| {
