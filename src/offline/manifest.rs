@@ -51,11 +51,11 @@ fn map(written: &Value, before: &Value, after: &Map<String, Value>) -> Value {
     {
         let [own, old] = [written, before].map(|it| it.get(key).unwrap_or(&Value::Null));
         let value = carried(own, old, new);
-        // Only items that the server adds were changed.
-        let is_theirs = own.is_null() && items(&value).is_empty() && !items(new).is_empty();
-        if !is_theirs {
-            fields.insert(key.clone(), value);
-        }
+        // The list holds only what the server adds.
+        match items(&value).is_empty() && !items(new).is_empty() {
+            true => fields.remove(key),
+            false => fields.insert(key.clone(), value),
+        };
     }
     fields.into()
 }
