@@ -10,6 +10,9 @@ use super::defaults::token_volume;
 /// The fields by which a changed item is recognized, the most telling first.
 const IDENTITIES: [&str; 5] = ["mountPath", "name", "containerPort", "port", "key"];
 
+/// An item of a list, with its position.
+type Placed<'v> = (usize, &'v Value);
+
 /// `before` is `written` with its defaults, and `after` is that mutated.
 pub(crate) fn mutated_manifest(written: &Value, before: &Value, after: &Value) -> Value {
     let mut manifest = carried(written, before, after);
@@ -62,8 +65,8 @@ fn map(written: &Value, before: &Value, after: &Map<String, Value>) -> Value {
 
 fn list(written: &[Value], before: &[Value], after: &[Value]) -> Value {
     let mut origins: Vec<Option<usize>> = vec![None; after.len()];
-    let mut unclaimed: Vec<(usize, &Value)> = before.iter().enumerate().collect();
-    let mut pair = |is_same: &dyn Fn((usize, &Value), (usize, &Value)) -> bool| {
+    let mut unclaimed: Vec<Placed> = before.iter().enumerate().collect();
+    let mut pair = |is_same: &dyn Fn(Placed, Placed) -> bool| {
         for (origin, new) in origins.iter_mut().zip(after.iter().enumerate()) {
             if origin.is_none() {
                 let found = unclaimed.iter().position(|old| is_same(*old, new));
