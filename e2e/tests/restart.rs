@@ -82,7 +82,8 @@ fn a_restart_writes_no_status() {
     // A path that is turned off is still taken out of the status.
     stop(proxy);
     lab.kubegate("unregister", &home).ok();
-    let _proxy = lab.serve().by_hand().set("--namespace", &home).start();
+    let lab = lab.proxy_only();
+    let _proxy = lab.serve().set("--namespace", &home).start();
     eventually("the webhook's condition goes", || {
         !holds(&lab, &policies[0], &ALL[1..2])
     });

@@ -13,8 +13,9 @@ use crate::offline::InputError;
 /// Check an installation, and list which path enforces each rule
 #[derive(clap::Args)]
 #[command(
-    after_help = "Exits 0 when healthy, 1 when something is broken, and 2 on bad input. With --preflight: 0 when
-an install is safe, 1 when it would start denying or mutate twice, and 2 when that cannot be told.
+    after_help = "Exits 0 when healthy, 1 when something is broken, and 2 when your rights do not show which, or on
+bad input. With --preflight: 0 when an install is safe, 1 when it would start denying or mutate twice,
+and 2 when that cannot be told.
 
 Examples:
   kubegate doctor
@@ -61,6 +62,10 @@ impl Doctor {
                 Output::Json => format!("{:#}\n", serde_json::json!(diagnosis)),
             };
             console::print(std::io::stdout(), &page)?;
+            if diagnosis.is_inconclusive() {
+                let problem = "too little could be seen to tell whether kubegate is healthy";
+                return Err(InputError(problem.to_owned()));
+            }
             Ok(diagnosis.healthy)
         })
     }

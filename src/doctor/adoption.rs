@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::coverage::Coverage;
 use super::heartbeat::Instance;
 use super::kyverno::{Deployment, REMOVE_WEBHOOKS, Webhooks};
+use super::paths::Answer;
 use super::{Findings, Health};
 use crate::adoption::WAYS_ON;
 use crate::cluster::api::Api;
@@ -38,19 +39,17 @@ pub(super) fn first_start(instances: &[Instance], findings: &mut Findings) -> bo
     !denials.is_empty() && !instances.iter().any(|instance| instance.is_ready)
 }
 
-/// Says nothing of a cluster without Kyverno.
+/// Says nothing of a cluster without Kyverno. `mutates` is whether kubegate does, by any path.
 pub(super) async fn kyverno(
     api: &Api,
     selector: &PolicySelector,
     coverage: &Coverage,
+    mutates: Answer,
     findings: &mut Findings,
 ) {
     let webhooks = match Webhooks::find(api).await {
         Ok(webhooks) => webhooks,
-        Err(error) => {
-            let message = format!("cannot tell whether it is live: {error}");
-            return findings.add("kyverno", Health::Warning, message);
-        }
+        Err(error) => return findings.cannot_see("kyverno", "whether it is live", &error),
     };
     let names = webhooks.names().join(", ");
     if names.is_empty() {
@@ -61,8 +60,13 @@ pub(super) async fn kyverno(
         }
         return;
     }
-    let is_gone = (Deployment::find(api).await)
-        .is_ok_and(|found| !found.iter().any(Deployment::is_admitting));
+    let is_gone = match Deployment::find(api).await {
+        Ok(found) => !found.iter().any(Deployment::is_admitting),
+        Err(error) => {
+            let what = "whether it still runs behind its webhooks";
+            return findings.cannot_see("kyverno", what, &error);
+        }
+    };
     let mutating =
         (coverage.rules.iter()).filter(|rule| rule.at_admission && rule.action == "Mutate");
     let twice = Vec::from_iter(BTreeSet::from_iter(mutating.map(|rule| &*rule.policy)));
@@ -71,7 +75,10 @@ pub(super) async fn kyverno(
             "no Deployment of it runs, yet these can still block writes: {names}; run `{REMOVE_WEBHOOKS}`"
         );
         (Health::Warning, message)
-    } else if twice.is_empty() || webhooks.mutating.is_empty() || coverage.observes {
+    } else if mutates == Answer::CannotSee && !webhooks.mutating.is_empty() {
+        let message = "live; cannot see whether a policy mutates twice";
+        (Health::Unknown, message.to_owned())
+    } else if twice.is_empty() || webhooks.mutating.is_empty() || mutates == Answer::No {
         (Health::Ok, "live beside kubegate".to_owned())
     } else {
         let message = format!("live, so these policies mutate twice: {}", twice.join(", "));

@@ -4,73 +4,95 @@ use std::collections::BTreeSet;
 
 use super::coverage::Coverage;
 use super::heartbeat::Instance;
+use super::paths::Natives;
 use super::{Findings, Health, patiently};
 use crate::backstop::{BINDINGS, POLICIES};
 use crate::cluster::api::{Api, ApiError, Collection, text};
 use crate::cluster::owned;
 
-/// Gives the names of those that are in force.
+/// Each `Option` is `None` where that cannot be seen.
 pub(super) async fn check(
     api: &Api,
     namespace: &str,
-    instances: &[Instance],
-    coverage: &Coverage,
+    instances: Option<&[Instance]>,
+    coverage: Option<&Coverage>,
+    is_suspended: Option<bool>,
     findings: &mut Findings,
-) -> BTreeSet<String> {
-    let is_on = instances.iter().any(|instance| instance.has_backstop);
-    let wanted: BTreeSet<String> = coverage
-        .rules
-        .iter()
-        .filter_map(|rule| rule.native.clone())
-        .collect();
-    let is_settled = |found: &Result<BTreeSet<String>, ApiError>| {
-        found
-            .as_ref()
-            .map_or(true, |found| found.is_superset(&wanted))
+) -> Natives {
+    let is_on = instances.map(|all| all.iter().any(|instance| instance.has_backstop));
+    let plan = coverage.filter(|_| is_on == Some(true));
+    let rules = plan.into_iter().flat_map(|plan| &plan.rules);
+    let wanted = BTreeSet::from_iter(rules.clone().filter_map(|rule| rule.native.clone()));
+    // Nothing is installed during a pause.
+    let is_final = |found: &Result<BTreeSet<String>, ApiError>| {
+        is_suspended == Some(true) || found.as_ref().map_or(true, |it| it.is_superset(&wanted))
     };
-    let found = patiently(async || bound(api, namespace).await, is_settled).await;
-    let (health, message) = match &found {
-        Err(error) if is_on => (
-            Health::Broken,
-            format!("cannot read the native policies: {error}"),
-        ),
-        Ok(found) if !is_on && !found.is_empty() => (
-            Health::Broken,
-            format!(
+    let unsure = if plan.is_some() {
+        Natives::AsPlanned
+    } else {
+        Natives::Unplanned
+    };
+    let found = match patiently(async || bound(api, namespace).await, is_final).await {
+        Ok(found) => found,
+        Err(error) => {
+            findings.cannot_see("backstop", "the native policies", &error);
+            return if is_suspended == Some(true) {
+                Natives::None
+            } else {
+                unsure
+            };
+        }
+    };
+    let (health, message, natives) = match is_on {
+        Some(false) | None if found.is_empty() => {
+            let state = if is_on.is_some() {
+                "off"
+            } else {
+                "no native policy is installed"
+            };
+            let message = format!("{state}, so the API server enforces no rule by itself");
+            (Health::Warning, message, Natives::None)
+        }
+        _ if is_suspended == Some(true) => {
+            let message = "suspended, so the API server only warns";
+            (Health::Warning, message.to_owned(), Natives::None)
+        }
+        Some(false) => {
+            let message = format!(
                 "no kubegate keeps these native policies in step, yet they are enforced: {}; start one with \
                  --backstop, or run `kubegate unregister`",
                 names(found.iter())
-            ),
-        ),
-        Ok(found) if !found.is_superset(&wanted) => (
-            Health::Broken,
-            format!(
-                "not installed: {}; each policy's Backstop condition says why",
-                names(wanted.difference(found))
-            ),
-        ),
-        Ok(_) if is_on => {
-            let enforcing = (coverage.rules.iter())
-                .filter(|rule| rule.at_admission && rule.action.contains("Enforce"));
-            let native = enforcing
-                .clone()
-                .filter(|rule| rule.native.is_some())
-                .count();
-            (
-                Health::Ok,
-                format!(
-                    "the API server enforces {native} of {} enforcing rules by itself",
-                    enforcing.count()
-                ),
-            )
+            );
+            (Health::Broken, message, unsure)
         }
-        _ => (
-            Health::Warning,
-            "off, so the API server enforces no rule by itself".to_owned(),
-        ),
+        _ if plan.is_none() || is_suspended.is_none() => {
+            let message = format!(
+                "{} native policies are bound; cannot see which rules they enforce",
+                found.len()
+            );
+            (Health::Unknown, message, unsure)
+        }
+        _ if !found.is_superset(&wanted) => {
+            let message = format!(
+                "not installed: {}; each policy's Backstop condition says why",
+                names(wanted.difference(&found))
+            );
+            (Health::Broken, message, Natives::InForce(found))
+        }
+        _ => {
+            let enforcing =
+                rules.filter(|rule| rule.at_admission && rule.action.contains("Enforce"));
+            let native = enforcing.clone().filter(|rule| rule.native.is_some());
+            let message = format!(
+                "the API server enforces {} of {} enforcing rules by itself",
+                native.count(),
+                enforcing.count()
+            );
+            (Health::Ok, message, Natives::InForce(found))
+        }
     };
     findings.add("backstop", health, message);
-    found.unwrap_or_default()
+    natives
 }
 
 fn names<'n>(names: impl Iterator<Item = &'n String>) -> String {

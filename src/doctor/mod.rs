@@ -9,29 +9,36 @@ pub(crate) mod coverage;
 pub(crate) mod heartbeat;
 mod kyverno;
 mod leader;
+mod paths;
 mod pause;
+mod policies;
 pub(crate) mod preflight;
 pub(crate) mod render;
 mod rights;
 mod stored;
+mod webhook;
 
-use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::time::Duration;
 
 use serde::Serialize;
 
 use crate::cluster::api::Api;
-use coverage::{Coverage, Rule};
 use heartbeat::Instance;
+use paths::{Answer, Covered, Paths};
 
 /// For a kubegate that has only just started, or only just seen a policy.
 const PATIENCE: Duration = Duration::from_secs(4);
 const POLL: Duration = Duration::from_millis(200);
+/// Without these checks it is still known what is enforced.
+const SIDE_CHECKS: [&str; 2] = ["rbac", "kyverno"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Health {
     Ok,
+    /// Whoever runs the check may not, or cannot, read what it needs.
+    Unknown,
     Warning,
     Broken,
 }
@@ -54,81 +61,45 @@ impl Findings {
             message: message.into(),
         });
     }
-}
 
-/// A rule, and the paths that enforce it right now.
-#[derive(Serialize)]
-pub(crate) struct Covered {
-    policy: String,
-    rule: String,
-    action: String,
-    paths: Vec<&'static str>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    notes: Vec<String>,
+    fn cannot_see(&mut self, check: &'static str, what: &str, cause: &impl Display) {
+        self.add(
+            check,
+            Health::Unknown,
+            format!("cannot see {what}: {cause}"),
+        );
+    }
 }
 
 #[derive(Serialize)]
 pub(crate) struct Diagnosis {
+    /// Known to be so.
     pub(crate) healthy: bool,
     checks: Vec<Finding>,
     rules: Vec<Covered>,
 }
 
-/// Which paths work.
-#[derive(Default)]
-struct Paths {
-    proxy: bool,
-    webhook: bool,
-    /// The native policies that are installed and bound.
-    backstop: BTreeSet<String>,
-    scan: bool,
-    /// Those that a pause has suspended.
-    idle: Vec<&'static str>,
+impl Diagnosis {
+    fn has(&self, health: Health) -> bool {
+        self.checks.iter().any(|finding| finding.status == health)
+    }
+
+    pub(crate) fn is_inconclusive(&self) -> bool {
+        !self.healthy && !self.has(Health::Broken)
+    }
 }
 
 pub(crate) async fn examine(api: &Api, namespace: &str) -> Diagnosis {
     let mut findings = Findings::default();
-    let mut rules = Vec::new();
-    if checks::server(api, &mut findings).await {
-        // The replicas say which policies are theirs, but are reported on after them.
-        let mut later = Findings::default();
-        let instances = checks::instances(api, namespace, &mut later).await;
-        let selector = adoption::selector(&instances, &mut later);
-        let policies = checks::policies(api, &selector, &mut findings).await;
-        findings.0.append(&mut later.0);
-        let is_held = adoption::first_start(&instances, &mut findings);
-        let coverage = match instances.is_empty() || is_held {
-            true => Coverage::unserved(&policies),
-            false => checks::coverage(api, namespace, &policies, &mut findings).await,
-        };
-        leader::check(&instances, &mut findings);
-        checks::certificates(&instances, &mut findings);
-        rights::check(api, namespace, &instances, &coverage, &mut findings).await;
-        let idle = pause::check(api, namespace, &mut findings).await;
-        // Nothing is meant to be registered before the first start.
-        let paths = if is_held {
-            Paths::default()
-        } else {
-            Paths {
-                proxy: instances.iter().any(|it| it.is_ready && !it.observes),
-                webhook: checks::webhook(api, namespace, &instances, &mut findings).await,
-                backstop: backstop::check(api, namespace, &instances, &coverage, &mut findings)
-                    .await,
-                scan: instances.iter().any(Instance::is_scanning),
-                idle,
-            }
-        };
-        adoption::kyverno(api, &selector, &coverage, &mut findings).await;
-        rules = coverage
-            .rules
-            .into_iter()
-            .map(|rule| covered(rule, &paths))
-            .collect();
-    }
-    let healthy = findings
-        .0
-        .iter()
-        .all(|finding| finding.status != Health::Broken);
+    let rules = match checks::server(api, &mut findings).await {
+        true => examine_installation(api, namespace, &mut findings).await,
+        false => Vec::new(),
+    };
+    let healthy = findings.0.iter().all(|finding| match finding.status {
+        Health::Ok | Health::Warning => true,
+        Health::Unknown => SIDE_CHECKS.contains(&finding.check),
+        Health::Broken => false,
+    });
     Diagnosis {
         healthy,
         checks: findings.0,
@@ -136,29 +107,69 @@ pub(crate) async fn examine(api: &Api, namespace: &str) -> Diagnosis {
     }
 }
 
-fn covered(rule: Rule, paths: &Paths) -> Covered {
-    let candidates = [
-        ("proxy", rule.at_admission && paths.proxy),
-        ("webhook", rule.at_admission && paths.webhook),
-        (
-            "backstop",
-            rule.native
-                .as_ref()
-                .is_some_and(|name| paths.backstop.contains(name)),
-        ),
-        ("scan", rule.in_scans && paths.scan),
-    ];
-    Covered {
-        paths: candidates
-            .into_iter()
-            .filter(|(path, covers)| *covers && !paths.idle.contains(path))
-            .map(|(path, _)| path)
-            .collect(),
-        policy: rule.policy,
-        rule: rule.rule,
-        action: rule.action,
-        notes: rule.notes,
-    }
+/// Throughout, `None` stands for what cannot be seen, which is not the same as there being none.
+async fn examine_installation(api: &Api, namespace: &str, findings: &mut Findings) -> Vec<Covered> {
+    // The replicas say which policies are theirs, but are reported on after them.
+    let mut later = Findings::default();
+    let instances = checks::instances(api, namespace, &mut later).await;
+    let (instances, running) = (
+        instances.as_deref(),
+        instances.as_deref().unwrap_or_default(),
+    );
+    let selector = instances.map(|all| adoption::selector(all, &mut later));
+    let stored = policies::read(api, selector.as_ref(), findings).await;
+    let is_held = adoption::first_start(running, &mut later);
+    let loaded = match instances {
+        None => None,
+        Some(all) if is_held || all.is_empty() => Some(stored.unserved(findings)),
+        Some(_) => stored.coverage(api, namespace, findings).await,
+    };
+    let is_known = loaded.is_some();
+    let coverage = loaded.unwrap_or_else(|| stored.unserved(findings));
+    let known = Some(&coverage).filter(|_| is_known);
+    findings.0.append(&mut later.0);
+    leader::check(running, findings);
+    checks::certificates(running, findings);
+    rights::check(api, namespace, running, known, findings).await;
+    let suspended = pause::check(api, namespace, running, findings).await;
+    let any =
+        |holds: fn(&Instance) -> bool| Answer::from(instances.map(|all| all.iter().any(holds)));
+    // Nothing is meant to be registered before the first start.
+    let paths = if is_held {
+        Paths::default()
+    } else {
+        let is_unpaused = Answer::from(suspended.proxy.map(|is_paused| !is_paused));
+        Paths {
+            proxy: any(|it| it.is_ready && !it.observes).min(is_unpaused),
+            webhook: webhook::check(api, namespace, instances, suspended.webhook, findings).await,
+            backstop: backstop::check(
+                api,
+                namespace,
+                instances,
+                known,
+                suspended.backstop,
+                findings,
+            )
+            .await,
+            scan: any(Instance::is_scanning),
+        }
+    };
+    let most = if is_known {
+        Answer::Yes
+    } else {
+        Answer::CannotSee
+    };
+    let mutates = paths.proxy.max(paths.webhook).min(most);
+    adoption::kyverno(
+        api,
+        &selector.unwrap_or_default(),
+        &coverage,
+        mutates,
+        findings,
+    )
+    .await;
+    let rules = coverage.rules.into_iter();
+    rules.map(|rule| paths.cover(rule, is_known)).collect()
 }
 
 /// Repeats `look` until `is_final` holds or patience runs out.

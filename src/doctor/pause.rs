@@ -1,63 +1,85 @@
 //! Whether enforcement is paused, or was left suspended with no replica to end that.
 
+use super::heartbeat::Instance;
 use super::{Findings, Health, patiently};
-use crate::cluster::api::Api;
+use crate::cluster::api::{Api, ApiError};
 use crate::pause::State;
-use crate::pause::registrations::Registration;
+use crate::pause::registrations::{Count, Registration};
 
-/// Gives the names of the paths that enforce nothing for now.
+/// Whether each path enforces nothing for now. `None` where that cannot be seen.
+pub(super) struct Suspended {
+    pub(super) proxy: Option<bool>,
+    pub(super) webhook: Option<bool>,
+    pub(super) backstop: Option<bool>,
+}
+
 pub(super) async fn check(
     api: &Api,
     namespace: &str,
+    instances: &[Instance],
     findings: &mut Findings,
-) -> Vec<&'static str> {
-    let mut add = |health, message: String| findings.add("pause", health, message);
+) -> Suspended {
     let is_paused = match State::read(api, namespace).await {
         Ok(State::Paused(pause)) => {
-            add(Health::Warning, format!("enforcement is {pause}"));
-            true
+            findings.add("pause", Health::Warning, format!("enforcement is {pause}"));
+            Some(true)
         }
-        Ok(State::Absent | State::Over(_)) => false,
+        Ok(State::Absent | State::Over(_)) => Some(false),
         Ok(State::Malformed(problem)) => {
-            add(Health::Warning, problem);
-            false
+            findings.add("pause", Health::Warning, problem);
+            Some(false)
         }
+        Err(_) if instances.iter().any(|it| it.paused_until.is_some()) => {
+            let message = "the replicas say that enforcement is paused";
+            findings.add("pause", Health::Warning, message);
+            Some(true)
+        }
+        Err(_) if instances.iter().any(Instance::is_enforcer) => Some(false),
         Err(error) => {
-            add(
-                Health::Warning,
-                format!("cannot tell if enforcement is paused: {error}"),
-            );
-            return Vec::new();
+            findings.cannot_see("pause", "whether enforcement is paused", &error);
+            None
         }
     };
-    let mut idle = Vec::from_iter(is_paused.then_some("proxy"));
-    for registration in Registration::ALL {
-        // The registration's own check says if it cannot be read.
-        let look = async || registration.count(api, namespace).await.unwrap_or_default();
-        let count = patiently(look, |count| match is_paused {
-            true => count.enforcing == 0,
-            false => count.suspended == 0,
-        })
-        .await;
-        let name = registration.as_str();
-        if is_paused && count.enforcing > 0 {
-            add(
-                Health::Broken,
-                format!(
-                    "the {name} enforces despite the pause: run `kubegate pause` as an administrator"
-                ),
-            );
-        } else if count.suspended > 0 {
-            idle.push(name);
-            if !is_paused {
-                add(
-                    Health::Broken,
-                    format!(
-                        "the pause is over, but the {name} stays suspended until a kubegate runs and leads"
-                    ),
-                );
-            }
-        }
+    Suspended {
+        proxy: is_paused,
+        webhook: is_suspended(Registration::Webhook, api, namespace, is_paused, findings).await,
+        backstop: is_suspended(Registration::Backstop, api, namespace, is_paused, findings).await,
     }
-    idle
+}
+
+async fn is_suspended(
+    registration: Registration,
+    api: &Api,
+    namespace: &str,
+    is_paused: Option<bool>,
+    findings: &mut Findings,
+) -> Option<bool> {
+    let is_final = |count: &Result<Count, ApiError>| match (count, is_paused) {
+        (Ok(count), Some(true)) => count.enforcing == 0,
+        (Ok(count), Some(false)) => count.suspended == 0,
+        _ => true,
+    };
+    let look = async || registration.count(api, namespace).await;
+    // The registration's own check says if it cannot be read.
+    let Ok(count) = patiently(look, is_final).await else {
+        return is_paused.filter(|is_paused| !is_paused);
+    };
+    let name = registration.as_str();
+    match is_paused {
+        Some(true) if count.enforcing > 0 => {
+            let message = format!(
+                "the {name} enforces despite the pause: run `kubegate pause` as an administrator"
+            );
+            findings.add("pause", Health::Broken, message);
+            Some(false)
+        }
+        Some(false) if count.suspended > 0 => {
+            let message = format!(
+                "the pause is over, but the {name} stays suspended until a kubegate runs and leads"
+            );
+            findings.add("pause", Health::Broken, message);
+            Some(true)
+        }
+        _ => is_paused.or(Some(count.suspended > 0)),
+    }
 }

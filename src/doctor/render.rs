@@ -9,6 +9,7 @@ pub(crate) fn text(diagnosis: &Diagnosis) -> String {
     let checks = diagnosis.checks.iter().map(|finding| {
         let status = match finding.status {
             Health::Ok => "ok",
+            Health::Unknown => "unknown",
             Health::Warning => "warning",
             Health::Broken => "BROKEN",
         };
@@ -21,10 +22,10 @@ pub(crate) fn text(diagnosis: &Diagnosis) -> String {
     let mut page = table(checks.collect());
     if !diagnosis.rules.is_empty() {
         let rules = diagnosis.rules.iter().map(|row| {
-            let paths = if row.paths.is_empty() {
-                "nothing".to_owned()
-            } else {
-                row.paths.join(", ")
+            let paths = match (row.paths.join(", "), row.unknown.join(", ")) {
+                (paths, unknown) if paths.is_empty() && unknown.is_empty() => "nothing".to_owned(),
+                (paths, unknown) if unknown.is_empty() => paths,
+                (paths, unknown) => format!("{paths} (cannot see: {unknown})"),
             };
             [
                 row.policy.clone(),
@@ -41,10 +42,12 @@ pub(crate) fn text(diagnosis: &Diagnosis) -> String {
         );
         page += "\nThe proxy covers only the clients that point at it. A scan reports and does not block.\n";
     }
-    page + if diagnosis.healthy {
-        "\nHealthy.\n"
-    } else {
+    page + if diagnosis.has(Health::Broken) {
         "\nSomething is broken.\n"
+    } else if diagnosis.has(Health::Unknown) {
+        "\nNothing that could be seen is broken.\n"
+    } else {
+        "\nHealthy.\n"
     }
 }
 

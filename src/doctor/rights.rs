@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
-use super::checks::REPORTS;
 use super::coverage::Coverage;
 use super::heartbeat::Instance;
+use super::policies::REPORTS;
 use super::{Findings, Health};
 use crate::backstop::{BINDINGS, POLICIES};
 use crate::cluster::access;
@@ -215,27 +215,25 @@ pub(super) async fn check(
     api: &Api,
     namespace: &str,
     instances: &[Instance],
-    coverage: &Coverage,
+    coverage: Option<&Coverage>,
     findings: &mut Findings,
 ) {
+    let no_rules = Coverage::default();
     let mut checked = BTreeSet::new();
     for instance in instances
         .iter()
         .filter(|instance| checked.insert(&instance.user.username))
     {
-        let (user, needs) = (&instance.user, needs(instance, namespace, coverage));
+        let (user, needs) = (
+            &instance.user,
+            needs(instance, namespace, coverage.unwrap_or(&no_rules)),
+        );
         let reviews = stream::iter(&needs)
             .map(|need| lacking(api, user, need))
             .buffered(AT_ONCE);
         let lacks: Vec<Vec<&str>> = match reviews.try_collect().await {
             Ok(lacks) => lacks,
-            Err(error) => {
-                return findings.add(
-                    "rbac",
-                    Health::Warning,
-                    format!("cannot check kubegate's rights: {error}"),
-                );
-            }
+            Err(error) => return findings.cannot_see("rbac", "kubegate's rights", &error),
         };
         for (need, verbs) in needs
             .iter()
@@ -251,7 +249,10 @@ pub(super) async fn check(
             let (name, verbs) = (&user.username, verbs.join(", "));
             findings.add("rbac", need.without, format!("{name} may not {verbs} {resource} in API group {group:?}, so it cannot {purpose}"));
         }
-        if lacks.iter().all(Vec::is_empty) {
+        if coverage.is_none() {
+            let message = "cannot see which rights the loaded rules need";
+            findings.add("rbac", Health::Unknown, message);
+        } else if lacks.iter().all(Vec::is_empty) {
             findings.add(
                 "rbac",
                 Health::Ok,
