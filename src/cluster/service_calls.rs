@@ -14,9 +14,7 @@ use tower::BoxError;
 use url::{Origin, Position, Url};
 
 use crate::engine::ServiceCall;
-use crate::net::connector::{Connector, Tls};
 use crate::net::pool::Pool;
-use crate::net::proxy_url::ProxyUrl;
 use crate::net::root_cause;
 use crate::server::full;
 use crate::tls::outbound::Trust;
@@ -133,12 +131,7 @@ fn pool(url: &Url, bundle: Option<&str>) -> Result<Arc<Pool>, String> {
         Some(bundle) => Trust::bundle(bundle.as_bytes()).map_err(|e| format!("caBundle: {e}"))?,
         None => Trust::system(),
     };
-    let tls = Tls {
-        config: trust.config(None)?,
-        server_name: None,
-    };
-    let connector = Connector::new(url, tls, ProxyUrl::from_environment(url)?)?;
-    Pool::new(connector).map(Arc::new)
+    Pool::to(url, &trust).map(Arc::new)
 }
 
 #[cfg(test)]

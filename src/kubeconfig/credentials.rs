@@ -48,12 +48,19 @@ impl Context {
         let acts_as = acts_as(&self.user)?;
         self.read_token_file()?;
         let has = |name: &&str| self.user.get(name).is_some();
-        let exec = (self.user.get("exec")).filter(|_| !FIXED_CREDENTIALS.iter().any(has));
+        let uses_provider = has(&"auth-provider") && !has(&"token");
+        let exec = (self.user.get("exec").cloned()).filter(|_| !FIXED_CREDENTIALS.iter().any(has));
         // kubectl sends no credential in the clear. Over loopback, nobody else can read it.
         let is_private = server.url.scheme() == "https" || is_loopback(&server.url);
-        let (user, expiry) = match exec {
+        let (user, expiry) = match &exec {
             _ if !is_private => (json!({}), None),
             Some(exec) => plugin::run(exec, &self.cluster)?,
+            None if uses_provider => {
+                let (token, expiry) = self.provider_token()?;
+                let mut user = self.user.clone();
+                json_patch::merge(&mut user, &json!({"token": token}));
+                (user, Some(expiry))
+            }
             None => (self.user.clone(), None),
         };
         let prefix = server.url.path().trim_end_matches('/').to_owned();
@@ -99,10 +106,7 @@ fn identity(user: &Value) -> Result<Option<Identity>, String> {
 }
 
 fn authorization(user: &Value) -> Result<Option<HeaderValue>, String> {
-    let token = match field::<String>(user, "token")? {
-        None => provider_token(user)?,
-        token => token,
-    };
+    let token = field::<String>(user, "token")?;
     match (token, field::<String>(user, "username")?) {
         (None, None) => Ok(None),
         (Some(_), Some(_)) => Err("a token cannot go with a username".to_owned()),
@@ -116,22 +120,6 @@ fn authorization(user: &Value) -> Result<Option<HeaderValue>, String> {
             value.set_sensitive(true);
             Ok(Some(value))
         }
-    }
-}
-
-/// `oidc` is the only `auth-provider` that kubectl still has. It keeps its token in the kubeconfig.
-fn provider_token(user: &Value) -> Result<Option<String>, String> {
-    let Some(provider) = user.get("auth-provider") else {
-        return Ok(None);
-    };
-    match (text(provider, "/name"), text(provider, "/config/id-token")) {
-        ("oidc", "") => {
-            Err("the auth-provider oidc has no id-token; run kubectl to get one".into())
-        }
-        ("oidc", token) => Ok(Some(token.to_owned())),
-        (name, _) => Err(format!(
-            "the auth-provider {name:?} is not in kubectl any more; use a credential plugin"
-        )),
     }
 }
 

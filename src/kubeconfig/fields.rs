@@ -16,12 +16,14 @@ pub(super) fn field<T: DeserializeOwned>(entry: &Value, name: &str) -> Result<Op
 
 /// The PEM in `NAME-data`, or else in the file that `NAME` names.
 pub(super) fn pem(entry: &Value, name: &str) -> Result<Option<Vec<u8>>, String> {
-    if let Some(mut data) = field::<String>(entry, &format!("{name}-data"))? {
+    let text =
+        |name: &str| Ok::<_, String>(field::<String>(entry, name)?.filter(|it| !it.is_empty()));
+    if let Some(mut data) = text(&format!("{name}-data"))? {
         // `base64` wraps its output.
         data.retain(|c| !c.is_ascii_whitespace());
         let decoded = BASE64.decode(data).map(Some);
         return decoded.map_err(|_| format!("{name}-data is not base64"));
     }
     let read = |file: String| std::fs::read(&file).map_err(|e| format!("{name} {file}: {e}"));
-    field(entry, name)?.map(read).transpose()
+    text(name)?.map(read).transpose()
 }

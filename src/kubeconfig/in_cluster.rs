@@ -25,6 +25,7 @@ impl Context {
             namespace: "default".to_owned(),
             cluster: json!({"server": server, "certificate-authority": format!("{MOUNT}/ca.crt")}),
             user: json!({"tokenFile": format!("{MOUNT}/token")}),
+            user_entry: None,
         }
     }
 }

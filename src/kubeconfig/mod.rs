@@ -6,6 +6,7 @@ mod credentials;
 mod fields;
 mod file;
 mod in_cluster;
+mod oidc;
 mod plugin;
 pub(crate) mod proxy_context;
 mod server;
@@ -52,12 +53,14 @@ const FILE_FIELDS: [&str; 4] = [
 pub(crate) struct Files(Vec<File>);
 
 /// What one context names, with every path absolute.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Context {
     pub(crate) name: String,
     pub(crate) namespace: String,
     cluster: Value,
     user: Value,
+    /// The file that defines the user, and the name there. A pipe cannot be read again.
+    user_entry: Option<(PathBuf, String)>,
 }
 
 impl Files {
@@ -127,7 +130,12 @@ impl Files {
             self.error("there is no current context; set one with `kubectl config use-context`")
         })?;
         let (_, context) = self.require(CONTEXTS, name)?;
-        let user = match text(context, "/user") {
+        let user_name = text(context, "/user");
+        let home = self
+            .find(USERS, user_name)
+            .and_then(|(index, _)| self.0.get(index));
+        let home = home.filter(|file| file.path.is_file());
+        let user = match user_name {
             "" => serde_json::json!({}),
             user => self.resolved(USERS, user)?,
         };
@@ -137,6 +145,7 @@ impl Files {
             namespace: namespace.unwrap_or("default").to_owned(),
             cluster: self.resolved(CLUSTERS, text(context, "/cluster"))?,
             user,
+            user_entry: home.map(|file| (file.path.clone(), user_name.to_owned())),
         })
     }
 

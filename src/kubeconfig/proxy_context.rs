@@ -43,9 +43,8 @@ impl Entries {
     pub(crate) fn anonymous(&self) -> Context {
         Context {
             name: self.name.clone(),
-            namespace: String::new(),
             cluster: self.cluster.clone(),
-            user: json!({}),
+            ..Context::default()
         }
     }
 }

@@ -95,10 +95,8 @@ mod tests {
 
     fn url(cluster: Value) -> Result<String, String> {
         let context = Context {
-            name: String::new(),
-            namespace: String::new(),
             cluster,
-            user: json!({}),
+            ..Context::default()
         };
         context.server_url().map(String::from)
     }

@@ -16,12 +16,15 @@ use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use tower::BoxError;
+use url::Url;
 
-use super::connector::Connector;
+use super::connector::{Connector, Tls};
+use super::proxy_url::ProxyUrl;
 use super::root_cause;
 use crate::server::{Body, full};
 use crate::shards::{self, MAX_SHARDS};
 use crate::support::locked;
+use crate::tls::outbound::Trust;
 
 /// Shorter than the server's 90 s, so that we never reuse a connection as it is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
@@ -61,6 +64,19 @@ impl Pool {
             by_shard: Default::default(),
             outside_shards: Arc::default(),
         })
+    }
+
+    /// For a server that needs no client certificate, through the environment's proxy.
+    pub(crate) fn to(server: &Url, trust: &Arc<Trust>) -> Result<Self, String> {
+        let tls = Tls {
+            config: trust.config(None)?,
+            server_name: None,
+        };
+        Self::new(Connector::new(
+            server,
+            tls,
+            ProxyUrl::from_environment(server)?,
+        )?)
     }
 
     /// Opens another connection rather than wait. The request's URI is a path and query.

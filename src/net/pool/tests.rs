@@ -5,8 +5,6 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
-use crate::net::connector::Tls;
-use crate::tls::outbound::Trust;
 
 /// A server whose replies are chosen by path, and name the connection that they came on.
 struct Peer {
@@ -40,12 +38,8 @@ impl Peer {
 }
 
 fn pool_for(scheme: &str, listener: &TcpListener) -> Pool {
-    let tls = Tls {
-        config: Arc::new(Trust::Anybody).config(None).unwrap(),
-        server_name: None,
-    };
     let server = format!("{scheme}://{}", listener.local_addr().unwrap());
-    Pool::new(Connector::new(&server.parse().unwrap(), tls, None).unwrap()).unwrap()
+    Pool::to(&server.parse().unwrap(), &Arc::new(Trust::Anybody)).unwrap()
 }
 
 async fn answer(stream: TcpStream, number: usize, heard: Arc<AtomicUsize>) {
