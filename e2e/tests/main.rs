@@ -30,6 +30,7 @@ mod logs;
 mod manners;
 mod matching;
 mod mutation;
+mod network;
 mod observe;
 mod overload;
 mod pause;

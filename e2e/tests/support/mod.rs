@@ -1,9 +1,11 @@
 //! Servers, clients and sample objects for the tests. Everything listens on loopback.
 
+mod bastion;
 mod chart;
 mod client;
 mod endpoint;
 mod forms;
+mod gateway;
 mod lab;
 mod laptop;
 mod objects;
@@ -19,13 +21,15 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
+pub(crate) use bastion::Bastion;
 pub(crate) use client::{APPLY, Client, JSON, MERGE, Reply, STRATEGIC};
 pub(crate) use endpoint::{Output, Upgrade};
 pub(crate) use forms::Form;
+pub(crate) use gateway::{Fault, Gateway};
 pub(crate) use lab::Lab;
 pub(crate) use laptop::{Laptop, Run};
 pub(crate) use objects::*;
-pub(crate) use pki::{Authority, DAY, User};
+pub(crate) use pki::{Authority, DAY, Pair, User};
 pub(crate) use plane::Plane;
 pub(crate) use process::Scratch;
 pub(crate) use proxy::{Proxy, Serve};
