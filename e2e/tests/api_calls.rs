@@ -71,6 +71,14 @@ fn a_policy_stores_nothing_unless_the_operator_names_the_resource() {
     }
     proxy.logged(&["RulesCannotRun", advice]);
 
+    let preflight = |flags: &str| {
+        let laptop = Laptop::with(&lab.server.kubeconfig(&lab.plane.admin));
+        laptop.run(&format!("kubegate doctor --preflight {flags}"))
+    };
+    preflight("").ends(1, &[advice]);
+    let rest = "--allow-api-call=nodes/proxy --allow-api-call=leases.coordination.k8s.io";
+    preflight(&format!("{advice} {rest}")).ends(0, &[advice]);
+
     let tom = proxy.client(&lab.plane.tom);
     let encoded = REGISTRATIONS.replace("v1/v", "v1%2F%76") + "/?dryRun=All";
     for (name, target) in [

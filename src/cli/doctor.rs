@@ -9,6 +9,7 @@ use crate::cluster::service_calls::AllowedUrl;
 use crate::doctor::preflight::{self, Intent};
 use crate::doctor::{self, render};
 use crate::offline::InputError;
+use crate::policy::ApiResource;
 
 /// Check an installation, and list which path enforces each rule
 #[derive(clap::Args)]
@@ -37,6 +38,9 @@ pub(super) struct Doctor {
     /// For --preflight: each --allow-service-url that you mean to install with
     #[arg(long, value_name = "URL", help_heading = "Before an install")]
     allow_service_url: Vec<AllowedUrl>,
+    /// For --preflight: each --allow-api-call that you mean to install with
+    #[arg(long, value_name = "RESOURCE", help_heading = "Before an install")]
+    allow_api_call: Vec<ApiResource>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -51,8 +55,11 @@ impl Doctor {
             if self.preflight {
                 return self.look_ahead();
             }
-            if self.policy_selector.is_some() || !self.allow_service_url.is_empty() {
-                notes.push("--policy-selector and --allow-service-url are for --preflight; the running replicas' own count here".to_owned());
+            if self.policy_selector.is_some()
+                || !self.allow_service_url.is_empty()
+                || !self.allow_api_call.is_empty()
+            {
+                notes.push("--policy-selector, --allow-service-url and --allow-api-call are for --preflight; the running replicas' own count here".to_owned());
             }
             let diagnosis = self
                 .cluster
@@ -74,6 +81,7 @@ impl Doctor {
         let intent = Intent {
             selector: self.policy_selector.clone().unwrap_or_default(),
             allowed_services: self.allow_service_url.clone(),
+            allowed_calls: self.allow_api_call.clone(),
         };
         let found = (self.cluster).with_api(async |api| preflight::examine(api, &intent).await)?;
         let found = found.map_err(InputError)?;

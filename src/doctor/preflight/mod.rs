@@ -12,6 +12,7 @@ use super::{Findings, checks};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::policies::PolicySelector;
 use crate::cluster::service_calls::AllowedUrl;
+use crate::policy::ApiResource;
 use policies::Row;
 use settings::Settings;
 
@@ -19,6 +20,7 @@ use settings::Settings;
 pub(crate) struct Intent {
     pub(crate) selector: PolicySelector,
     pub(crate) allowed_services: Vec<AllowedUrl>,
+    pub(crate) allowed_calls: Vec<ApiResource>,
 }
 
 #[derive(Default, Serialize)]

@@ -87,7 +87,11 @@ fn rows_of(document: &Value, intent: &Intent, exceptions: &ExceptionScope) -> Ve
     if !intent.selector.takes(document) {
         return vec![Row::of(document, Fate::NotSelected, Vec::new())];
     }
-    let compiled = policy::compile(document, &Options::default());
+    let options = Options {
+        allowed_calls: intent.allowed_calls.clone(),
+        ..Options::default()
+    };
+    let compiled = policy::compile(document, &options);
     match &compiled {
         Compiled::Policy(policy) if !policy.rules().is_empty() => {
             let row = |rule| rule_row(document, &compiled, policy, rule, intent);

@@ -50,6 +50,8 @@ impl Settings {
         settings.arguments(deployments);
         let services = intent.allowed_services.iter();
         (settings.flags).extend(services.map(|url| format!("--allow-service-url={url}")));
+        let calls = intent.allowed_calls.iter();
+        (settings.flags).extend(calls.map(|call| format!("--allow-api-call={call}")));
         settings.values = json!({"extraArgs": settings.flags});
         if !intent.selector.takes_all() {
             let selector = intent.selector.to_string();
