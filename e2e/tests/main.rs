@@ -16,6 +16,7 @@ mod certificates;
 mod compare;
 mod context;
 mod deletes;
+mod doctor;
 mod events;
 mod exec;
 mod faults;
