@@ -349,7 +349,7 @@ volumes: [{name: v}, {name: w, ephemeral: {volumeClaimTemplate: {spec: {accessMo
     let report: Value = serde_json::from_str(&run.out).unwrap_or_else(|_| panic!("{run:?}"));
     for (index, manifest) in manifests.iter().enumerate() {
         let message = report["results"][index]["message"].as_str().unwrap();
-        let seen: Value = serde_json::from_str(&message["is ".len()..]).unwrap();
+        let seen: Value = serde_json::from_str(message.strip_prefix("is ").unwrap()).unwrap();
         let mut made = lab
             .direct
             .post(&format!("{}?dryRun=All", collection(manifest)), manifest)

@@ -30,14 +30,22 @@ impl Diagnosis {
         let found = self.statuses("policies proxy pause webhook backstop");
         assert_eq!(found, statuses, "{:#}", self.0);
         let rule = &self.0["rules"][0];
-        assert_eq!(json!([rule["paths"], rule["unknown"]]), *paths, "{:#}", self.0);
+        assert_eq!(
+            json!([rule["paths"], rule["unknown"]]),
+            *paths,
+            "{:#}",
+            self.0
+        );
         self
     }
 }
 
 /// A user who may get and list these resources, and do nothing else.
 fn reader(lab: &Lab, name: &str, groups: &[&str], resources: &[&str]) -> User {
-    let (user, name) = (lab.service_account(name), format!("{}-{name}", lab.namespace));
+    let (user, name) = (
+        lab.service_account(name),
+        format!("{}-{name}", lab.namespace),
+    );
     let rules = json!({"rules": [
         {"apiGroups": groups, "resources": resources, "verbs": ["get", "list"]},
         {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list"]},
@@ -72,7 +80,10 @@ fn what_a_user_may_not_read_is_unknown_and_neither_off_nor_broken() {
     examine(&lab.plane.admin, 0).says("ok ok ok ok", &json!([every_path, null]));
 
     let nobody = examine(&lab.service_account("nobody"), 2);
-    nobody.says("unknown unknown unknown unknown unknown", &json!([null, null]));
+    nobody.says(
+        "unknown unknown unknown unknown unknown",
+        &json!([null, null]),
+    );
     assert_eq!(nobody.statuses("crds kyverno"), "ok unknown");
     assert_eq!(nobody.0["healthy"], false);
 
@@ -93,7 +104,11 @@ fn what_a_user_may_not_read_is_unknown_and_neither_off_nor_broken() {
     let text = Laptop::with(&lab.server.kubeconfig(&viewer))
         .run(&format!("kubegate doctor --namespace {}", proxy.home))
         .ends(2, &["proxy (cannot see: webhook, backstop)"]);
-    assert!(!text.out.contains("Healthy") && !text.out.contains(" off"), "{}", text.out);
+    assert!(
+        !text.out.contains("Healthy") && !text.out.contains(" off"),
+        "{}",
+        text.out
+    );
 }
 
 #[test]
@@ -105,7 +120,9 @@ fn no_path_is_ok_while_it_enforces_nothing() {
     let nothing = json!([[], null]);
 
     Laptop::with(&lab.server.kubeconfig(&lab.plane.admin))
-        .run(&format!("kubegate pause --for 10m --reason test --namespace {home}"))
+        .run(&format!(
+            "kubegate pause --for 10m --reason test --namespace {home}"
+        ))
         .ends(0, &[]);
     // Its native policy is not installed until the pause ends, and that is no fault.
     let added = with(lab.policy(NO_PINK), json!({"metadata": {"name": "z"}}));
