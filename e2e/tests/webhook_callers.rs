@@ -134,7 +134,7 @@ fn a_path_that_an_outage_gave_away_is_replaced_and_kubegate_repeats_none() {
     assert_mentions(installation.write("blue").failed(500), &[&secrets[0]]);
     let shown = |path: &str| lab.direct.get(path).ok().to_string();
     let (policy, events) = (path(&lab.policy(LOOKUP)), "/api/v1/events");
-    let redacted = format!("{}/***/canary", installation.relay.port);
+    let redacted = format!("{}/***", installation.relay.port);
     eventually("the outage is reported", || {
         shown(&policy).contains(&redacted) && shown(events).contains(&redacted)
     });

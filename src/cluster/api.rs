@@ -253,7 +253,7 @@ impl Api {
         let reply: Value = serde_json::from_slice(bytes).unwrap_or_default();
         let message = match text(&reply, "/message") {
             "" => format!("{path}: {status}"),
-            message => message.to_owned(),
+            message => without_webhook_paths(message),
         };
         let code = status.as_u16();
         Err(match retry_after(status, response.headers()) {
@@ -265,6 +265,22 @@ impl Api {
             None => ApiError::Refused { code, message },
         })
     }
+}
+
+/// The server quotes the URL of a webhook that it could not call, and our own holds a secret. Errors
+/// go on to logs, Events and policies' status, which many may read.
+fn without_webhook_paths(message: &str) -> String {
+    if !message.contains("failed calling webhook") {
+        return message.to_owned();
+    }
+    let shown = |part: &str| match part
+        .strip_prefix("https://")
+        .and_then(|url| url.split_once('/'))
+    {
+        Some((host, _)) => format!("https://{host}/***"),
+        None => part.to_owned(),
+    };
+    Vec::from_iter(message.split('"').map(shown)).join("\"")
 }
 
 /// A list, read a page at a time.
@@ -295,5 +311,21 @@ impl Pages<'_> {
             Some(Value::Array(items)) => items,
             _ => Vec::new(),
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_webhooks_url_loses_its_path() {
+        let quote = |path: &str| format!("Post \"https://a.example:1/{path}\": EOF");
+        let failure = |path| format!("failed calling webhook \"w\": {}", quote(path));
+        assert_eq!(
+            without_webhook_paths(&failure("b/secret/mutate?timeout=3s")),
+            failure("***")
+        );
+        assert_eq!(without_webhook_paths(&quote("b")), quote("b"));
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use tracing::{info, warn};
 
-use super::{Webhook, callers, route};
+use super::{Webhook, callers};
 use crate::cluster::api::{Api, Collection};
 use crate::cluster::leader::LEASES;
 use crate::cluster::owned::name_prefix;
@@ -75,7 +75,7 @@ pub(crate) async fn send(api: &Api, namespace: &str) -> Reach {
     match api
         .post(&path, &lease)
         .await
-        .map_err(|error| route::without_secrets(&error.to_string()))
+        .map_err(|error| error.to_string())
     {
         Ok(_) => Reach::Unasked,
         Err(message) if message.contains(REPLY) => Reach::Reachable,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tracing::{debug, warn};
 
 use super::canary::{self, Reach};
-use super::route::{self, Seed};
+use super::route::Seed;
 use super::{State, Webhook, configuration, interest};
 use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{ApiError, items, text};
@@ -95,7 +95,7 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
                 .sync(snapshot, &reach)
                 .await
                 .err()
-                .map(|error| route::without_secrets(&error.to_string()));
+                .map(|error| error.to_string());
             if webhook.change(|state| state.registration_error.clone_from(&error))
                 && let Some(error) = &error
             {

@@ -72,12 +72,6 @@ fn is_secret(segment: &str) -> bool {
     segment.len() == SECRET_LENGTH && segment.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// An error of the API server's, fit for a log, an Event or a status.
-pub(super) fn without_secrets(message: &str) -> String {
-    let shown = |segment| if is_secret(segment) { "***" } else { segment };
-    Vec::from_iter(message.split('/').map(shown)).join("/")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,12 +94,5 @@ mod tests {
             assert_ne!(digest(&path), digest(&other), "{other}");
         }
         assert!(Target::of("/").is_none());
-    }
-
-    #[test]
-    fn a_quoted_url_loses_its_secret() {
-        let quote = |path: &str| format!("Post \"https://a.example/b{path}?timeout=3s\": EOF");
-        let message = quote(&Seed::random().path(CANARY));
-        assert_eq!(without_secrets(&message), quote("/***/canary"));
     }
 }
