@@ -104,6 +104,26 @@ pub(crate) fn kind(api_version: &str, kind: &str) -> Option<&'static Message> {
     message(api_version, kind).filter(|message| message.role == Role::Kind)
 }
 
+/// Whether two versions of a kind look the same in JSON, as a beta and its successor mostly do.
+pub(crate) fn have_same_fields(api_versions: [&str; 2], name: &str) -> bool {
+    // Only a schema contains itself, and that has one version.
+    fn are_alike(a: &Message, b: &Message, depth: u8) -> bool {
+        let is_alike = |(a, b): (&Field, &Field)| {
+            (a.name, a.omit_zero, a.shape) == (b.name, b.omit_zero, b.shape)
+                && match (a.item, b.item) {
+                    (Item::Leaf(a), Item::Leaf(b)) => a == b,
+                    (Item::Message(a), Item::Message(b)) => depth > 0 && are_alike(a, b, depth - 1),
+                    _ => false,
+                }
+        };
+        let fields = a.fields().zip(b.fields());
+        a.name == b.name
+            || fields.is_some_and(|(a, b)| a.len() == b.len() && a.iter().zip(b).all(is_alike))
+    }
+    let [a, b] = api_versions.map(|api_version| kind(api_version, name));
+    a.zip(b).is_some_and(|(a, b)| are_alike(a, b, 16))
+}
+
 impl Message {
     fn parse(paragraph: &'static str) -> Option<Self> {
         let (head, lines) = paragraph.split_once('\n').unwrap_or((paragraph, ""));

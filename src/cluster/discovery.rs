@@ -1,5 +1,7 @@
 //! What the server says a resource is: its kind, scope, subresources and versions.
 
+mod conversion_webhook;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,9 +14,9 @@ use tokio::sync::{OnceCell, watch};
 
 use super::api::{Api, ApiError, Collection, escape, group_version_path, items, text};
 use super::cache::{Stale, WatchedCache};
-use super::schema::Schema;
 use crate::engine::Gvk;
 use crate::forecast::Definition;
+use conversion_webhook::ConversionWebhook;
 
 const DEFINITIONS: Collection<'static> =
     Collection::new("apiextensions.k8s.io", "v1", "customresourcedefinitions");
@@ -66,6 +68,7 @@ pub(crate) struct Resource {
     pub(crate) subresources: BTreeMap<String, Gvk>,
     /// The other versions under which the same objects are served.
     pub(crate) other_versions: Vec<String>,
+    pub(crate) conversion_webhook: Option<ConversionWebhook>,
     /// Read on first use: most schemas are large, and never needed.
     model: OnceCell<Option<Definition>>,
 }
@@ -289,6 +292,7 @@ impl Discovery {
             origin,
             subresources,
             other_versions,
+            conversion_webhook: None,
             model: OnceCell::new(),
         })
     }
@@ -365,6 +369,8 @@ fn defined(definition: &Value, wanted: Collection<'_>) -> Resource {
             .filter(|name| *name != wanted.version)
             .map(str::to_owned)
             .collect(),
+        conversion_webhook: (definition.pointer("/spec/conversion/webhook"))
+            .and_then(ConversionWebhook::of),
         model: OnceCell::new(),
     }
 }
@@ -379,8 +385,5 @@ fn modelled(definition: &Value, version: &str) -> Option<Definition> {
     if converts || !prunes || served.get("schema") != stored.get("schema") {
         return None;
     }
-    Some(Definition {
-        schema: Schema::inline(served.pointer("/schema/openAPIV3Schema")?)?,
-        has_status_subresource: served.pointer("/subresources/status").is_some(),
-    })
+    Definition::of_version(served)
 }

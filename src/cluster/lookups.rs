@@ -148,7 +148,7 @@ impl From<ApiError> for LookupError {
 }
 
 /// The engine is synchronous, so the rare lookup that leaves the process parks its thread.
-fn wait<T>(future: impl Future<Output = T>) -> T {
+pub(super) fn wait<T>(future: impl Future<Output = T>) -> T {
     tokio::task::block_in_place(|| Handle::current().block_on(future))
 }
 

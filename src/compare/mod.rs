@@ -21,7 +21,7 @@ use crate::credential::{self, WITHHELD};
 use crate::engine::{Explanation, RuleResult, UserInfo};
 use crate::expr::glob::Glob;
 use crate::gate::Gate;
-use crate::judge::{Facts, Judge, Judged, Scope};
+use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
 use crate::offline::{self, InputError};
 use crate::policy::Operation;
 use crate::support::is_dns_label;
@@ -112,6 +112,15 @@ enum Stop {
 impl From<ApiError> for Stop {
     fn from(error: ApiError) -> Self {
         Self::Abort(error)
+    }
+}
+
+impl From<JudgeError> for Stop {
+    fn from(error: JudgeError) -> Self {
+        match error {
+            JudgeError::Busy(error) => Self::Skip(error.to_string()),
+            JudgeError::Stored(error) => Self::Abort(error),
+        }
     }
 }
 
@@ -311,14 +320,7 @@ impl Comparer {
         let started = Instant::now();
         let snapshot = self.gate.policies.current();
         let snapshot = snapshot.ok_or_else(|| Stop::Skip("no policies are loaded".to_owned()))?;
-        let scope = Scope {
-            gate: &self.gate,
-            set: &snapshot.set,
-            collection: write.collection,
-            subresource: "",
-            name: None,
-            resource,
-        };
+        let scope = Scope::new(&self.gate, &snapshot.set, write.collection, resource);
         let judge = Judge {
             scope,
             user: self.user(),
@@ -331,10 +333,11 @@ impl Comparer {
             operation,
             object: object.clone(),
             old_object: write.stored.cloned().unwrap_or_default(),
+            hides_old_object: false,
             options: json!({"apiVersion": "meta.k8s.io/v1", "kind": options, "dryRun": ["All"]}),
             dry_run: true,
         };
-        let mut judged = judge.mutate(facts(sent));
+        let mut judged = judge.mutate(facts(sent)).map_err(JudgeError::from)?;
         if judged.denial().is_none() {
             judged = judge
                 .validate(facts(judged.request.object()), judged.results)

@@ -30,9 +30,7 @@ pub(crate) struct Coverage {
     pub(super) policies: BTreeSet<String>,
     pub(super) rules: Vec<Rule>,
     pub(super) rules_left_out: usize,
-    /// The group and name of each resource whose stored objects rules need.
-    pub(super) reads: BTreeSet<(String, String)>,
-    /// The same for those that scans go through.
+    /// The group and name of each resource that scans go through.
     pub(super) lists: BTreeSet<(String, String)>,
     pub(super) observes: bool,
     /// The uid of our ClusterRole. This record outlives an uninstall, and that does not.
@@ -123,19 +121,6 @@ impl Coverage {
                             .lists
                             .insert((served.group.clone(), served.resource.clone()));
                     }
-                }
-                if matches!(operation, Operation::Update | Operation::Delete)
-                    && !selection.is_empty()
-                {
-                    // Any other subresource is read through its parent.
-                    let scale = if served.subresource == "scale" {
-                        "/scale"
-                    } else {
-                        ""
-                    };
-                    coverage
-                        .reads
-                        .insert((served.group.clone(), format!("{}{scale}", served.resource)));
                 }
             }
         }

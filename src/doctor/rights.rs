@@ -113,11 +113,6 @@ fn needs<'a>(instance: &Instance, namespace: &'a str, coverage: &'a Coverage) ->
             ));
         }
     }
-    let stored = coverage.reads.iter();
-    needs.extend(
-        stored
-            .map(|(group, resource)| need(&["get"], group, resource, "judge updates and deletes")),
-    );
     if instance.impersonates {
         let parts = [
             ("", "users"),

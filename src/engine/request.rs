@@ -60,6 +60,7 @@ pub(crate) struct Request {
     user: Option<UserInfo>,
     /// In the shape of an AdmissionRequest, so that the variable `request` is a borrow.
     value: Value,
+    hides_old_object: bool,
     service_account_name: Value,
     service_account_namespace: Value,
     images: OnceLock<Result<Option<Value>, EvalError>>,
@@ -122,6 +123,7 @@ impl Request {
             target,
             user,
             value,
+            hides_old_object: false,
             images: OnceLock::new(),
             deletion_view: OnceLock::new(),
         }
@@ -145,6 +147,30 @@ impl Request {
 
     pub(crate) fn old_object(&self) -> &Value {
         self.field("oldObject")
+    }
+
+    /// Whether the old object holds only a name, because the stored one may not be read.
+    pub(crate) fn hides_old_object(&self) -> bool {
+        self.hides_old_object
+    }
+
+    pub(crate) fn hide_old_object(&mut self) {
+        self.hides_old_object = true;
+    }
+
+    /// The objects were converted from the `version` that the writer used.
+    pub(crate) fn note_conversion_from(&mut self, version: &str) {
+        let has_own_kind = self.object_kind() == self.target.kind;
+        let kind = has_own_kind.then_some("/requestKind/version");
+        for pointer in kind.into_iter().chain(["/requestResource/version"]) {
+            if let Some(named) = self.value.pointer_mut(pointer) {
+                *named = version.into();
+            }
+        }
+    }
+
+    pub(crate) fn options(&self) -> &Value {
+        self.field("options")
     }
 
     pub(crate) fn dry_run(&self) -> bool {

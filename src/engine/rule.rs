@@ -12,9 +12,11 @@ use super::run::Run;
 use super::scope::Frame;
 use super::{action, cel};
 use crate::policy::{
-    Body, Check, Exception, FailurePolicy, Key, Phase, Policy, Selected, Selection, Validation,
+    Body, Check, Exception, FailurePolicy, Key, Phase, Policy, Selected, Selection, Stage,
+    Validation,
 };
 
+const HIDDEN: &str = "the rule needs the stored object, which neither you nor kubegate may read: either needs the right to get it";
 const UNMET: &str = "preconditions not met";
 static UNMET_MESSAGE: LazyLock<Arc<str>> = LazyLock::new(|| UNMET.into());
 
@@ -85,6 +87,13 @@ impl<'a> Trial<'a> {
         body: impl FnOnce(&Frame, &[&Exception]) -> Option<Finding>,
     ) -> Option<RuleResult> {
         let Selected { policy, rule, .. } = self.selected;
+        let blind_stage = (self.request.hides_old_object())
+            .then(|| self.selected.needs_stored_object(self.request.target()))
+            .flatten();
+        let hidden = || Finding::new(Status::Error, HIDDEN);
+        if blind_stage == Some(Stage::Match) {
+            return Some(self.result(hidden()));
+        }
         let matched = self.matcher().matches_rule(rule);
         if let Some(explainer) = self.facts.explainer {
             explainer.begin_rule(self, matched == Ok(true));
@@ -95,6 +104,9 @@ impl<'a> Trial<'a> {
             Err(cause) => {
                 return Some(self.result(Finding::error("failed to match the rule", cause)));
             }
+        }
+        if blind_stage == Some(Stage::Conditions) {
+            return Some(self.result(hidden()));
         }
         let mut run = Run::new(self.request, self.facts, policy, rule);
         run.reads_roles |= self
@@ -109,6 +121,9 @@ impl<'a> Trial<'a> {
         }
         let frame = Frame::root(&run);
         let mut finding = unmet_preconditions(&frame).or_else(|| {
+            if blind_stage.is_some() {
+                return Some(hidden());
+            }
             let exceptions = self.exceptions(&frame);
             let is_pod_security = matches!(
                 rule.body,

@@ -103,7 +103,7 @@ impl Judge<'_> {
             rule,
             ..
         } = *frame.run;
-        if request.old_object().is_null() {
+        if request.old_object().is_null() || request.hides_old_object() {
             return false;
         }
         let old = request.replay();

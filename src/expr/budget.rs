@@ -17,18 +17,40 @@ const MAX_VALUE_DEPTH: usize = 256;
 /// Counts the steps left to one rule. Once it is spent, every further step fails.
 #[derive(Debug)]
 pub(crate) struct Budget {
+    granted: u64,
     remaining: Cell<u64>,
+}
+
+thread_local! {
+    /// The steps that the budgets of this thread have left between them, during [`Budget::within`].
+    static SHARED: Cell<Option<u64>> = const { Cell::new(None) };
 }
 
 impl Default for Budget {
     fn default() -> Self {
+        let granted = SHARED.get().map_or(STEPS, |left| left.min(STEPS));
         Self {
-            remaining: Cell::new(STEPS),
+            granted,
+            remaining: Cell::new(granted),
         }
     }
 }
 
+impl Drop for Budget {
+    fn drop(&mut self) {
+        let spent = self.granted - self.remaining.get();
+        SHARED.set(SHARED.get().map(|left| left.saturating_sub(spent)));
+    }
+}
+
 impl Budget {
+    /// What `work` gives, if the budgets that it makes need fewer than `steps` in all.
+    pub(crate) fn within<T>(steps: u64, work: impl FnOnce() -> T) -> Option<T> {
+        SHARED.set(Some(steps));
+        let outcome = work();
+        SHARED.take().filter(|left| *left > 0).map(|_| outcome)
+    }
+
     #[inline]
     pub(crate) fn spend(&self, steps: u64) -> Result<(), EvalError> {
         let remaining = self.remaining.get().checked_sub(steps);
@@ -130,6 +152,14 @@ mod tests {
         assert_eq!(budget.spend(STEPS - 10), Ok(()));
         assert!(matches!(budget.spend(11), Err(EvalError::Limit(_))));
         assert!(budget.spend(1).is_err());
+    }
+
+    #[test]
+    fn budgets_share_the_steps_of_a_bounded_run_and_only_of_that() {
+        let three_rules = || [(); 3].map(|()| Budget::default().spend(40).is_ok());
+        assert_eq!(Budget::within(121, three_rules), Some([true; 3]));
+        assert_eq!(Budget::within(100, three_rules), None);
+        assert_eq!(Budget::default().spend(STEPS), Ok(()));
     }
 
     #[test]

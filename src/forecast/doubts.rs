@@ -37,12 +37,14 @@ impl From<usize> for Step {
 }
 
 /// Its parent is sure to exist.
+#[derive(PartialEq)]
 struct Doubt {
     path: Vec<Step>,
     /// With these, the place is a map that may only gain members under other names.
     sure_members: Option<Vec<Step>>,
 }
 
+#[derive(Default)]
 pub(crate) struct Doubts(Vec<Doubt>);
 
 impl Doubts {
@@ -79,8 +81,9 @@ impl Doubts {
         Some(dotted(&found.path))
     }
 
-    /// A place that was not doubted, and where `actual` is not as `forecast` had it.
-    pub(crate) fn first_surprise(&self, forecast: &Value, actual: &Value) -> Option<String> {
+    /// The places that were not doubted, and where `actual` is not as `forecast` had it. One item of
+    /// a list stands for all.
+    pub(crate) fn surprises(&self, forecast: &Value, actual: &Value) -> Self {
         let [forecast, actual] = [forecast, actual].map(|object| {
             let mut object = object.clone();
             self.0
@@ -88,8 +91,50 @@ impl Doubts {
                 .for_each(|doubt| doubt.erase(&doubt.path, &mut object));
             object
         });
-        let changes = json_patch::diff(&forecast, &actual);
-        Some(changes.first()?.path().to_string())
+        let mut found = Self::default();
+        found.add_differences(&mut Vec::new(), Some(&forecast), Some(&actual));
+        found
+    }
+
+    fn add_differences(&mut self, path: &mut Vec<Step>, a: Option<&Value>, b: Option<&Value>) {
+        let mut beneath = |step, a, b| {
+            path.push(step);
+            self.add_differences(path, a, b);
+            path.pop();
+        };
+        match (a, b) {
+            _ if a == b => {}
+            (Some(Value::Object(a)), Some(Value::Object(b))) => {
+                for name in BTreeSet::from_iter(a.keys().chain(b.keys())) {
+                    beneath(name.clone().into(), a.get(name), b.get(name));
+                }
+            }
+            (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() => {
+                (a.iter().zip(b)).for_each(|(a, b)| beneath(Step::Item(0), Some(a), Some(b)));
+            }
+            _ => self.0.push(Doubt {
+                path: path.clone(),
+                sure_members: None,
+            }),
+        }
+    }
+
+    /// Takes on the doubts of `other`. False if that would make more than `limit`.
+    pub(crate) fn absorb(&mut self, other: Self, limit: usize) -> bool {
+        for doubt in other.0 {
+            if !self.0.contains(&doubt) {
+                if self.0.len() >= limit {
+                    return false;
+                }
+                self.0.push(doubt);
+            }
+        }
+        true
+    }
+
+    /// As a dotted path.
+    pub(crate) fn first(&self) -> Option<String> {
+        self.0.first().map(|doubt| dotted(&doubt.path))
     }
 
     /// Whether a change lies in a doubted place, or in a list that holds one. A changed list is

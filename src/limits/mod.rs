@@ -3,13 +3,14 @@
 pub(crate) mod connections;
 pub(crate) mod queues;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use http_body::Body as _;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::server::Body;
+use crate::shards;
 use queues::Queues;
 
 /// Nearly every object is smaller, and never waits behind one that is not.
@@ -69,6 +70,13 @@ impl Pool {
             .flatten()
             .ok_or(BusyError(self.contents))
     }
+}
+
+/// More long evaluations than cores would only slow each other. Every listener has the same cores.
+pub(crate) async fn turn_for_long_evaluation(user: &str) -> Result<Held, BusyError> {
+    static TURNS: LazyLock<Pool> =
+        LazyLock::new(|| Pool::new("writes that are costly to judge", shards::count().max(2)));
+    TURNS.take(user, 1).await
 }
 
 /// What one listener may hold of the requests that it judges.

@@ -47,6 +47,8 @@ pub(crate) struct Filter {
     pub(crate) is_namespaced: Option<bool>,
     /// From `matchConstraints`, where names and selectors follow Kubernetes' rules, not Kyverno's.
     pub(crate) is_resource_rule: bool,
+    /// `matchPolicy: Exact`: a write in another version is not converted to match.
+    pub(crate) is_exact: bool,
 }
 
 #[derive(Clone)]
@@ -95,6 +97,10 @@ impl Filter {
 }
 
 impl Filters {
+    pub(crate) fn is_exact(&self) -> bool {
+        self.filters.iter().any(|filter| filter.is_exact)
+    }
+
     /// Combines the verdicts of the filters.
     pub(super) fn holds(&self, test: impl FnMut(&Filter) -> bool) -> bool {
         let mut filters = self.filters.iter();
@@ -172,10 +178,12 @@ impl Reader {
                 "can't specify any and all together; keep one of them",
             );
         } else if !(any.is_empty() && all.is_empty() || direct.is_empty()) {
-            self.broken(
-                &node.path,
-                "fields cannot stand beside `any` or `all`; move them into it",
-            );
+            let message = "fields cannot stand beside `any` or `all`; move them into it";
+            // Kyverno accepts a user's fields there and ignores them, so stored policies have them.
+            match node.filled("resources") {
+                Some(_) => self.broken(&node.path, message),
+                None => self.warn(&node.path, format!("{message}, as they are ignored")),
+            }
         }
         let (needs_all, filters) = match (any.is_empty(), all.is_empty()) {
             (false, _) => (false, any),

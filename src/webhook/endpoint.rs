@@ -16,6 +16,7 @@ use tracing::warn;
 use super::callers::{CallerError, Callers};
 use super::review::{self, AdmissionRequest, Answer};
 use super::route::{CANARY, Target};
+use crate::engine::UserInfo;
 use crate::gate::Gate;
 use crate::limits::{BusyError, Capacity};
 use crate::server::{self, Body, BodyError, Handler, Received};
@@ -38,8 +39,11 @@ struct Review<R> {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Identified {
     uid: String,
+    #[serde(default)]
+    user_info: UserInfo,
 }
 
 pub(crate) fn handler(gate: Arc<Gate>, callers: Arc<Callers>) -> impl Handler {
@@ -129,12 +133,6 @@ async fn answer(
             _ => (StatusCode::BAD_REQUEST, error.to_string()),
         })?;
     let waiver = review::waiver(gate, route);
-    // Slow lookups must not make the webhook look unreachable.
-    let _judging = match route {
-        CANARY => None,
-        _ if waiver.is_some() => None,
-        _ => Some(capacity.turn_to_judge(&client).await.map_err(busy)?),
-    };
     let envelope: Review<Identified> = serde_json::from_slice(&bytes).map_err(|error| {
         (
             StatusCode::BAD_REQUEST,
@@ -150,6 +148,13 @@ async fn answer(
             format!("only {VERSION} is spoken here"),
         ));
     }
+    // Slow rules must not make the webhook look unreachable, nor hold up another writer.
+    let writer = &envelope.request.user_info.username;
+    let _judging = match route {
+        CANARY => None,
+        _ if waiver.is_some() => None,
+        _ => Some(capacity.turn_to_judge(writer).await.map_err(busy)?),
+    };
     // A denial and not an HTTP error, which `failurePolicy: Ignore` would turn into an admission.
     let answer =
         match waiver.ok_or_else(|| serde_json::from_slice::<Review<AdmissionRequest>>(&bytes)) {

@@ -15,7 +15,8 @@ use crate::cluster::api::Collection;
 use crate::cluster::policies::Snapshot;
 use crate::engine::UserInfo;
 use crate::gate::Gate;
-use crate::judge::{Facts, Judge, Judged, Scope};
+use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
+use crate::limits::BusyError;
 use crate::policy::Operation;
 use crate::report::{Decision, DenialId, Outcome, Path, worded_denial};
 use crate::support::warning_line;
@@ -26,6 +27,8 @@ const OBSERVING: &str = "kubegate only observes, and does not judge writes at it
 #[serde(rename_all = "camelCase")]
 pub(super) struct AdmissionRequest {
     resource: Resource,
+    /// What the writer addressed, if the server has converted it to `resource`.
+    request_resource: Option<Resource>,
     operation: String,
     #[serde(default)]
     sub_resource: String,
@@ -55,7 +58,8 @@ struct Resource {
 
 #[derive(Default)]
 pub(super) struct Answer {
-    denial: Option<String>,
+    /// A `Status`.
+    denial: Option<Value>,
     warnings: Vec<String>,
     patch: json_patch::Patch,
 }
@@ -80,7 +84,20 @@ impl Answer {
 
     fn deny(message: String) -> Self {
         Self {
-            denial: Some(message),
+            denial: Some(
+                json!({"status": "Failure", "code": 403, "reason": "Forbidden", "message": message}),
+            ),
+            ..Self::default()
+        }
+    }
+
+    fn busy(error: &BusyError) -> Self {
+        let status = json!({
+            "status": "Failure", "code": 429, "reason": "TooManyRequests",
+            "message": error.to_string(), "details": {"retryAfterSeconds": 1},
+        });
+        Self {
+            denial: Some(status),
             ..Self::default()
         }
     }
@@ -103,7 +120,7 @@ impl Answer {
             (!self.patch.is_empty()).then(|| STANDARD.encode(json!(self.patch).to_string()));
         let mut response = json!({"uid": uid, "allowed": self.denial.is_none()});
         let optional = json!({
-            "status": self.denial.map(|message| json!({"status": "Failure", "code": 403, "reason": "Forbidden", "message": message})),
+            "status": self.denial,
             "warnings": (!warnings.is_empty()).then_some(warnings),
             "patchType": patch.is_some().then_some("JSONPatch"),
             "patch": patch,
@@ -173,13 +190,12 @@ async fn judge(
     let found = found.map_err(|error| format!("kubegate cannot discover {resource}: {error}"))?;
     let found =
         found.ok_or_else(|| format!("the API server does not serve {}", collection.path()))?;
+    let requested = (request.request_resource.as_ref()).filter(|it| it.group == *group);
     let scope = Scope {
-        gate,
-        set: &snapshot.set,
-        collection,
+        request_version: requested.map_or(version, |it| &it.version),
         subresource: &request.sub_resource,
         name: Some(request.name.as_str()).filter(|name| !name.is_empty()),
-        resource: &found,
+        ..Scope::new(gate, &snapshot.set, collection, &found)
     };
     let judge = Judge {
         scope,
@@ -190,6 +206,7 @@ async fn judge(
         operation,
         object: request.object,
         old_object: request.old_object,
+        hides_old_object: false,
         options: request.options,
         dry_run: request.dry_run.unwrap_or_default(),
     };
@@ -198,18 +215,20 @@ async fn judge(
         return Ok(Answer::allow(links.foresee(gate, &snapshot.set, &request)));
     }
     let mutates = route == MUTATE;
-    let (judged, patch) = if mutates {
+    let (judged, before) = if mutates {
         let before = facts.object.clone();
-        let judged = judge.mutate(facts);
-        let patch = json_patch::diff(&before, judged.request.object());
-        (judged, patch)
+        (judge.mutate(facts).map_err(JudgeError::from), Some(before))
     } else {
-        let judged = judge.validate(facts, Vec::new()).await;
-        (
-            judged.map_err(|error| format!("kubegate cannot read the stored object: {error}"))?,
-            json_patch::Patch::default(),
-        )
+        (judge.validate(facts, Vec::new()).await, None)
     };
+    let judged = match judged {
+        Ok(judged) => judged,
+        // Not an error, which `failurePolicy: Ignore` would turn into a way past the rules.
+        Err(JudgeError::Busy(error)) => return Ok(Answer::busy(&error)),
+        Err(error) => return Err(error.to_string()),
+    };
+    let patch = (before.map(|before| json_patch::diff(&before, judged.request.object())))
+        .unwrap_or_default();
     Ok(match (judged.denial(), mutates && rehearses) {
         (Some(_), true) => Answer::allow(vec![Proof::Declined.warning()]),
         (None, true) => Answer {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::{LOCAL, count};
+use super::{LOCAL, count, previewed};
 use crate::support::{Client, Lab, Proxy, Reply, Serve, eventually, namespace};
 
 pub(super) struct BothWays<'a> {
@@ -89,9 +89,9 @@ impl<'a> BothWays<'a> {
             )
         };
         let previewed = send(&self.clients[0], &format!("{}&dryRun=All", write.target));
-        let decided = count(&self.tuned, LOCAL);
+        let decided = forecasts(&self.tuned);
         let tuned = send(&self.clients[1], &write.target);
-        let is_local = count(&self.tuned, LOCAL) > decided;
+        let is_local = forecasts(&self.tuned) > decided;
         self.writes += 1;
         if !is_local {
             return;
@@ -135,10 +135,11 @@ impl<'a> BothWays<'a> {
         self.differences.push(format!("{difference}\n{account}"));
     }
 
-    pub(super) fn assert_agreement(&self) {
-        // The last write is audited a moment after its reply.
-        std::thread::sleep(std::time::Duration::from_millis(200));
+    pub(super) fn assert_agreement(&mut self) {
         let metrics = self.tuned.metrics();
+        // A write is compared with its forecast after its reply, and shutdown waits for that.
+        self.tuned.terminate();
+        assert!(self.tuned.exit_status().success());
         let reasons = metrics
             .lines()
             .filter(|line| line.starts_with("kubegate_previewed_writes"));
@@ -171,9 +172,14 @@ impl<'a> BothWays<'a> {
             .filter(|account| name.is_some_and(|name| account.contains(name)));
         let accounts = accounts.cloned().collect::<Vec<_>>().join("\n\n");
         assert!(wrong.is_empty(), "{wrong:#?}\n{accounts}");
-        assert_eq!(count(&self.tuned, "kubegate_forecast_misses_total"), 0);
+        assert!(!log.contains("did not foresee"));
         assert_eq!(count(&self.previewing, LOCAL), 0);
     }
+}
+
+/// The writes that were judged on their forecast, whether or not a preview then bore that out.
+fn forecasts(proxy: &Proxy) -> u32 {
+    count(proxy, LOCAL) + previewed(proxy, "unproven") + previewed(proxy, "sampled")
 }
 
 fn outcome(reply: &Reply) -> &'static str {

@@ -250,9 +250,8 @@ fn with_version(mut patch: Value, seen: &Value) -> Value {
 /// Each folder's policies, made namespaced, judge the resources in that folder and beneath it.
 #[test]
 fn corpus_writes_end_alike_both_ways() {
-    let Some(corpus) = std::env::var_os("KUBEGATE_CORPUS") else {
-        return eprintln!("KUBEGATE_CORPUS is not set, so no corpus is compared");
-    };
+    let own = concat!(env!("CARGO_MANIFEST_DIR"), "/e2e/tests/local/corpus");
+    let corpus = std::env::var_os("KUBEGATE_CORPUS").unwrap_or_else(|| own.into());
     let plane = plane();
     let lab = Lab::on(&plane).proxy_only();
     let mut ways = BothWays::start(&lab);

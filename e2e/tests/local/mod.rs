@@ -41,6 +41,29 @@ fn await_local(proxy: &Proxy, client: &Client) {
     });
 }
 
+/// The first writes of each resource and operation are previewed.
+fn earn_trust(proxy: &Proxy, client: &Client) {
+    for object in [config_map("warm", "blue"), deployment("warm")] {
+        client.create(&object).ok();
+        let writes: [&dyn Fn() -> Reply; 2] = [
+            &|| {
+                dry_run(
+                    client,
+                    &with(object.clone(), json!({"metadata": {"name": "dry"}})),
+                )
+            },
+            &|| client.merge(&path(&object), &json!({})),
+        ];
+        for write in writes {
+            eventually("the forecast is trusted", || {
+                let before = count(proxy, LOCAL);
+                write().ok();
+                count(proxy, LOCAL) > before
+            });
+        }
+    }
+}
+
 const RULES: &str = "
 - name: no-pink
   match: {any: [{resources: {kinds: [ConfigMap]}}]}
@@ -74,6 +97,7 @@ fn writes_are_decided_locally_only_while_that_is_certain() {
     let proxy = lab.serve().policy(&policy).start();
     let client = proxy.client(&plane.tom);
     await_local(&proxy, &client);
+    earn_trust(&proxy, &client);
 
     common_writes_cost_one_request(&lab, &proxy);
     a_stale_cache_changes_no_verdict(&lab, &client);
@@ -82,7 +106,7 @@ fn writes_are_decided_locally_only_while_that_is_certain() {
     text_is_stored_as_it_was_judged(&lab, &client);
     a_failed_reply_repeats_no_write(&lab, &client);
     another_mutator_brings_previews_back(&lab, &proxy, &client);
-    a_disproved_forecast_is_said_and_not_made_again(&lab, &policy);
+    an_unlisted_plugin_is_found(&lab, &policy);
 }
 
 fn common_writes_cost_one_request(lab: &Lab<'_>, proxy: &Proxy) {
@@ -120,7 +144,7 @@ fn common_writes_cost_one_request(lab: &Lab<'_>, proxy: &Proxy) {
         let audited = lab.audited(&path, |event| event["verb"] == "patch");
         audited
             .iter()
-            .filter(|event| event["user"]["username"] == "kubegate")
+            .filter(|event| event["user"]["username"] == proxy.account())
             .count()
     });
     assert_eq!(own_reads.min(), Some(0));
@@ -259,7 +283,7 @@ fn config_map_creates() -> Value {
     json!([{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"], "operations": ["CREATE"]}])
 }
 
-/// A webhook that makes each new ConfigMap pink, and its configuration.
+/// A webhook that makes each new ConfigMap pink whose name begins with `painted`, and its configuration.
 fn painter(lab: &Lab<'_>, name: &str) -> (Stub, Value) {
     let repaint = json!([{"op": "add", "path": "/data/color", "value": "pink"}]);
     let patch = BASE64_STANDARD.encode(repaint.to_string());
@@ -280,6 +304,7 @@ fn painter(lab: &Lab<'_>, name: &str) -> (Stub, Value) {
         ),
         json!({"webhooks": [{
             "name": "painter.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None", "rules": config_map_creates(),
+            "matchConditions": [{"name": "painted", "expression": "request.name.startsWith('painted')"}],
             "clientConfig": {"url": painter.url(), "caBundle": BASE64_STANDARD.encode(lab.plane.authority.pem())},
         }]}),
     );
@@ -335,7 +360,7 @@ fn another_mutator_brings_previews_back(lab: &Lab<'_>, proxy: &Proxy, client: &C
 }
 
 /// A webhook under our own name stands in for an admission plugin that no API lists.
-fn a_disproved_forecast_is_said_and_not_made_again(lab: &Lab<'_>, policy: &Value) {
+fn an_unlisted_plugin_is_found(lab: &Lab<'_>, policy: &Value) {
     let (home, nowhere) = (lab.home(), format!("https://127.0.0.1:{}", free_port()));
     let (_painter, webhook) = painter(lab, &format!("kubegate-{home}"));
     // While another holds the Lease, this replica leaves the registration alone.
@@ -346,23 +371,45 @@ fn a_disproved_forecast_is_said_and_not_made_again(lab: &Lab<'_>, policy: &Value
             &lease,
         )
         .ok();
-    let serve = lab
-        .serve()
-        .policy(policy)
-        .webhook()
-        .set("--webhook-url", &nowhere);
     lab.direct.create(&webhook).ok();
     await_pink(lab);
-    let proxy = serve.set("--namespace", &home).start();
-    let client = proxy.client(&lab.plane.carol);
+    let start = || {
+        let serve = lab.serve().policy(policy).webhook();
+        let serve = serve.set("--webhook-url", &nowhere);
+        let proxy = serve.set("--namespace", &home).start();
+        let client = proxy.client(&lab.plane.carol);
+        (proxy, client)
+    };
+    let is_found = |proxy: &Proxy| {
+        proxy.logged(&[
+            "the API server changed data.color",
+            "previews all configmaps",
+        ]);
+    };
+
+    // One that acts on the first writes stores nothing unjudged.
+    let (proxy, client) = start();
+    eventually("a forecast is tried", || {
+        (client.create(&config_map("painted", "blue"))).denied_by("no-pink");
+        previewed(&proxy, "disproved") > 0
+    });
+    is_found(&proxy);
+    assert_eq!(count(&proxy, "kubegate_forecast_misses_total"), 0);
+
+    // One that acts rarely gets a write past, which is then reported.
+    let (proxy, client) = start();
     await_local(&proxy, &client);
-    proxy.logged(&[
-        "the API server changed data.color",
-        "previews all configmaps",
-    ]);
+    let stored = client.create(&config_map("painted-late", "blue")).ok();
+    is_found(&proxy);
+    proxy.logged(&["violates an enforced rule", "painted-late", "no-pink"]);
     assert_eq!(count(&proxy, "kubegate_forecast_misses_total"), 1);
-    client
-        .create(&config_map("painted", "blue"))
-        .denied_by("no-pink");
+    let events = format!(
+        "/api/v1/namespaces/{{ns}}/events?fieldSelector=involvedObject.uid={}",
+        stored["metadata"]["uid"].as_str().unwrap()
+    );
+    eventually("the violation is an Event", || {
+        lab.direct.get(&events).to_string().contains("no-pink fail")
+    });
+    (client.create(&config_map("painted", "blue"))).denied_by("no-pink");
     assert_eq!(previewed(&proxy, "disproved"), 1);
 }

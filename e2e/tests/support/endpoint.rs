@@ -132,7 +132,7 @@ impl Endpoint {
         user: &User,
         path: &str,
         length: usize,
-    ) -> impl Read + Write + use<> {
+    ) -> StreamOwned<ClientConnection, TcpStream> {
         self.send_head(user, "POST", path, &format!("Content-Length: {length}"))
     }
 
@@ -181,6 +181,10 @@ impl Output {
             text: format!("{output}{errors}"),
             output_length: output.len(),
         }
+    }
+
+    pub(crate) fn succeeded(&self) -> bool {
+        self.success
     }
 
     #[track_caller]

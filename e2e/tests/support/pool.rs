@@ -5,7 +5,7 @@
 use std::sync::Mutex;
 
 use super::plane::POLICY_COLLECTIONS;
-use super::{Client, Plane};
+use super::{Client, Plane, eventually};
 
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 
@@ -37,14 +37,16 @@ impl Drop for Turn {
 
 fn clear(plane: &Plane) {
     let admin = plane.server.client(&plane.admin);
-    let registrations = [
-        "mutatingwebhookconfigurations",
-        "validatingwebhookconfigurations",
+    let mut had_any = false;
+    for resource in [
         "validatingadmissionpolicybindings",
         "validatingadmissionpolicies",
-    ];
-    let removed = registrations.map(|resource| delete_all(&admin, ADMISSION, resource));
-    if removed.contains(&true) {
+        "mutatingwebhookconfigurations",
+        "validatingwebhookconfigurations",
+    ] {
+        had_any |= delete_all(&admin, ADMISSION, resource);
+    }
+    if had_any {
         plane.await_admission();
     }
     for collection in POLICY_COLLECTIONS {
@@ -62,9 +64,11 @@ fn delete_all(admin: &Client, root: &str, resource: &str) -> bool {
             .map(|namespace| format!("/namespaces/{namespace}"))
             .unwrap_or_default();
         let name = metadata["name"].as_str().unwrap();
-        admin
-            .delete(&format!("{root}{scope}/{resource}/{name}"))
-            .ok();
+        // A native policy that has just been deleted may still deny this.
+        eventually("an earlier test's object is deleted", || {
+            let reply = admin.delete(&format!("{root}{scope}/{resource}/{name}"));
+            [200, 404].contains(&reply.code)
+        });
     }
     !items.is_empty()
 }

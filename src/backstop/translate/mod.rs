@@ -186,9 +186,10 @@ fn spec(
     let rules = resources
         .iter()
         .map(|(resource, operations)| resource.rule(operations));
+    let is_exact = (natives.iter()).any(|(selected, _)| selected.rule.matches.is_exact());
     let mut spec = json!({
         "failurePolicy": "Ignore",
-        "matchConstraints": {"matchPolicy": "Equivalent", "resourceRules": Vec::from_iter(rules)},
+        "matchConstraints": {"matchPolicy": if is_exact { "Exact" } else { "Equivalent" }, "resourceRules": Vec::from_iter(rules)},
         "matchConditions": conditions,
         "variables": Vec::from_iter(body.variables.iter().map(|(name, source)| json!({"name": name, "expression": source}))),
         "validations": body.validations,

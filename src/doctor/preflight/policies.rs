@@ -133,16 +133,13 @@ fn rule_row(
     let mut notes = differences(document, policy, rule, intent);
     let problems = compiled.problems().iter().filter(is_own);
     notes.extend(problems.map(|found| format!("its policy is not Ready: {}", finding(found))));
-    // The other warnings are of parts that do nothing in Kyverno either.
-    let (changes, slips): (Vec<_>, Vec<_>) = (compiled.warnings().iter().filter(is_own))
-        .partition(|found| found.field.ends_with("matchPolicy"));
-    notes.extend(changes.into_iter().map(finding));
     let fate = if notes.is_empty() {
         Fate::WillRun
     } else {
         Fate::Differs
     };
-    notes.extend(slips.into_iter().map(finding));
+    // Warnings are of parts that do nothing in Kyverno either.
+    notes.extend(compiled.warnings().iter().filter(is_own).map(finding));
     Row {
         mutates: policy.admission() && rule.phase == Phase::Mutate,
         intervenes: policy.admission() && policy.can_intervene(rule),

@@ -32,15 +32,8 @@ impl Reader {
         };
         let faults = self.rule.faults.len();
         self.fields(&node, &FIELDS);
-        if self.choice(
-            &node,
-            "matchPolicy",
-            &[("Equivalent", false), ("Exact", true)],
-        ) == Some(true)
-        {
-            let message = "a resource is matched in all of its versions, as under `Equivalent`";
-            self.warn(&node.path_to("matchPolicy"), message);
-        }
+        let policies = [("Equivalent", false), ("Exact", true)];
+        let is_exact = self.choice(&node, "matchPolicy", &policies) == Some(true);
         let objects = self.selector(&node, "objectSelector");
         let namespaces = self.selector(&node, "namespaceSelector");
         let mut excludes = self.resource_rules(&node, "excludeResourceRules");
@@ -51,6 +44,7 @@ impl Reader {
         }
         // The API server fills in empty selectors, which must cost no lookup.
         for filter in &mut matches.filters {
+            filter.is_exact = is_exact;
             filter.selector = objects.clone().filter(|selector| !selector.is_empty());
             filter.namespace_selector = namespaces.clone().filter(|selector| !selector.is_empty());
         }

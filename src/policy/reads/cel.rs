@@ -112,7 +112,8 @@ impl Walk<'_> {
         match name {
             Global::Object => return Flow::object(),
             Global::Request => return Flow::request(),
-            Global::OldObject | Global::NamespaceObject | Global::Params | Global::Exceptions => {}
+            Global::OldObject => return Flow::old_object(),
+            Global::NamespaceObject | Global::Params | Global::Exceptions => {}
         }
         Flow::default()
     }

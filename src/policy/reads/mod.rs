@@ -25,7 +25,7 @@ mod variables;
 use std::sync::{Arc, OnceLock};
 
 pub(super) use self::family::Family;
-use super::Selected;
+use super::{Operation, Selected};
 
 /// The places of an object on which a result may depend, as a tree.
 ///
@@ -56,6 +56,24 @@ impl Reads {
         self.each.as_deref()
     }
 
+    /// Whether nothing is read but the type, `metadata` and what `allows` of that.
+    fn stays_in_metadata(&self, allows: impl Fn(&Self) -> bool) -> bool {
+        let is_within = |(name, reads): (&str, &Self)| match name {
+            "apiVersion" | "kind" => true,
+            "metadata" => allows(reads),
+            _ => false,
+        };
+        !self.is_whole && self.each.is_none() && self.fields().all(is_within)
+    }
+
+    /// Whether more is read than a request's path says of its object.
+    fn goes_beyond_name(&self) -> bool {
+        // `generateName` is read only in place of a name.
+        let is_name =
+            |(name, _): (&str, &Self)| matches!(name, "name" | "generateName" | "namespace");
+        !self.stays_in_metadata(|it| !it.is_whole && it.each.is_none() && it.fields().all(is_name))
+    }
+
     /// A dotted path, in which `*` is each item or member and a last `**` all that is beneath.
     #[cfg(test)]
     pub(crate) fn along(path: &str) -> Self {
@@ -71,13 +89,41 @@ impl Reads {
 }
 
 /// What one rule depends on, with its policy's match conditions and the exceptions that name it.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Footprint {
     /// Includes every place that a mutation may write. In a deletion, these are places of the old
     /// object.
     pub(crate) object: Reads,
     /// Whether it may ask the cluster or a service for more than the Namespace and ConfigMaps.
     pub(crate) looks_up: bool,
+    old_object: Reads,
+    /// The first stage that reads more than its name, of the old object and of either.
+    beyond_name: [Option<Stage>; 2],
+}
+
+/// The parts of a rule, in the order in which they run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Match,
+    /// Match conditions and preconditions.
+    Conditions,
+    Body,
+}
+
+impl Footprint {
+    pub(crate) fn is_within_metadata(&self) -> bool {
+        let mut objects = [&self.object, &self.old_object].into_iter();
+        objects.all(|reads| reads.stays_in_metadata(|_| true))
+    }
+
+    /// The first stage that cannot run with only the name of the stored object.
+    pub(crate) fn needs_stored_object(&self, operation: Operation) -> Option<Stage> {
+        let [of_old, of_either] = self.beyond_name;
+        match operation {
+            Operation::Delete => of_either,
+            _ => of_old,
+        }
+    }
 }
 
 /// A rule's footprint on each family of kinds, worked out when it is first asked for.

@@ -2,21 +2,18 @@
 
 use super::tracer::{Flow, Tracer};
 use super::variables::{Analysis, Honouring};
-use super::{Family, Footprint, cel};
+use super::{Family, Footprint, Stage, cel};
 use crate::expr::assertion::{Branch, Projection, Tree};
 use crate::expr::glob::Glob;
 use crate::policy::selector::Requirement;
 use crate::policy::{
     Anchor, Body, Check, CheckLoop, Exception, Exemption, Field, FieldName, Filter, Filters,
-    Mutation, Pattern, Rule, Scalar, Selected, Selector, Shape, Validation,
+    Mutation, Pattern, Program, Rule, Scalar, Selected, Selector, Shape, Validation,
 };
 
 pub(super) fn footprint(selected: Selected, family: Family) -> Footprint {
     let mut analysis = Analysis::new(selected.rule, Tracer::new(family));
-    if let Some(gate) = selected.policy.gate() {
-        cel::program(&mut analysis.tracer, gate, []);
-    }
-    analysis.rule();
+    analysis.rule(selected.policy.gate());
     for exception in selected.exceptions {
         analysis.exception(exception);
     }
@@ -25,7 +22,7 @@ pub(super) fn footprint(selected: Selected, family: Family) -> Footprint {
 
 impl<'a> Analysis<'a> {
     /// Leaves the rule's context in scope, for its exceptions.
-    fn rule(&mut self) {
+    fn rule(&mut self, gate: Option<&Program>) {
         let Rule {
             name: _,
             phase: _,
@@ -47,6 +44,10 @@ impl<'a> Analysis<'a> {
         self.tracer.looks_up |= reads_roles;
         self.tracer.filters(matches);
         self.tracer.filters(excludes);
+        self.tracer.end_stage(Stage::Match);
+        if let Some(gate) = gate {
+            cel::program(&mut self.tracer, gate, []);
+        }
         self.context(context);
         for (_, message) in report_properties {
             self.message(message);
@@ -58,6 +59,7 @@ impl<'a> Analysis<'a> {
                 check,
             }) => {
                 self.conditions(preconditions, Honouring::Positive);
+                self.tracer.end_stage(Stage::Conditions);
                 self.check(check, &Flow::object());
             }
             Body::Mutate {
@@ -65,6 +67,7 @@ impl<'a> Analysis<'a> {
                 expanded_first,
             } => {
                 self.conditions(preconditions, Honouring::Neither);
+                self.tracer.end_stage(Stage::Conditions);
                 if let Some(tree) = expanded_first {
                     self.tree(tree);
                 }
@@ -83,6 +86,7 @@ impl<'a> Analysis<'a> {
                 if self.tracer.family == Family::Other {
                     self.tracer.subject_name();
                 }
+                self.tracer.end_stage(Stage::Conditions);
             }
         }
     }
@@ -271,7 +275,8 @@ impl Tracer {
             roles,
             cluster_roles,
             is_namespaced: _,
-            is_resource_rule: _,
+            is_resource_rule,
+            is_exact: _,
         } = filter;
         let is_namespace = self.family == Family::Namespace;
         if !names.is_empty() || is_namespace && !namespaces.is_empty() {
@@ -281,6 +286,10 @@ impl Tracer {
         let of_itself = namespace_selector.iter().filter(|_| is_namespace);
         for selector in selector.iter().chain(of_itself) {
             self.selector(selector);
+        }
+        // Either object may satisfy the selector of a resource rule.
+        if *is_resource_rule && selector.is_some() {
+            self.path(&Flow::old_object(), &["metadata", "labels"]);
         }
         self.looks_up |= !roles.is_empty() || !cluster_roles.is_empty();
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Family, Footprint, Reads};
+use super::{Family, Footprint, Reads, Stage};
 
 /// The work that one rule's analysis may take before it settles for everything.
 const MAX_STEPS: usize = 100_000;
@@ -13,6 +13,9 @@ const MAX_STEPS: usize = 100_000;
 const MAX_NESTING: usize = 200;
 /// A place this deep is read whole.
 const MAX_DEPTH: usize = 32;
+/// The places at the two roots.
+const OBJECT: usize = 0;
+const OLD_OBJECT: usize = 1;
 
 /// The parts of the object that a value may be, or hold. None for a value that follows from what
 /// has been noted already.
@@ -32,7 +35,11 @@ enum Source {
 
 impl Flow {
     pub(super) fn object() -> Self {
-        Self(vec![Source::Place(0)])
+        Self(vec![Source::Place(OBJECT)])
+    }
+
+    pub(super) fn old_object() -> Self {
+        Self(vec![Source::Place(OLD_OBJECT)])
     }
 
     pub(super) fn request() -> Self {
@@ -79,6 +86,7 @@ pub(super) struct Tracer {
     built: Vec<Vec<Member>>,
     steps: usize,
     nesting: usize,
+    beyond_name: [Option<Stage>; 2],
 }
 
 impl Tracer {
@@ -86,27 +94,38 @@ impl Tracer {
         Self {
             family,
             looks_up: false,
-            places: vec![Place::default()],
+            places: vec![Place::default(), Place::default()],
             built: Vec::new(),
             steps: 0,
             nesting: 0,
+            beyond_name: [None; 2],
         }
     }
 
-    pub(super) fn finish(self) -> Footprint {
-        let is_lost = self.steps > MAX_STEPS;
-        let everything = Reads {
-            is_whole: true,
-            ..Reads::default()
-        };
-        Footprint {
-            object: if is_lost { everything } else { self.reads(0) },
-            looks_up: self.looks_up || is_lost,
+    pub(super) fn end_stage(&mut self, stage: Stage) {
+        let [of_new, of_old] = [OBJECT, OLD_OBJECT].map(|it| self.reads(it).goes_beyond_name());
+        for (first, is_read) in self.beyond_name.iter_mut().zip([of_old, of_old || of_new]) {
+            *first = first.or(is_read.then_some(stage));
         }
+    }
+
+    pub(super) fn finish(mut self) -> Footprint {
+        self.end_stage(Stage::Body);
+        Footprint {
+            object: self.reads(OBJECT),
+            looks_up: self.looks_up || self.is_lost(),
+            old_object: self.reads(OLD_OBJECT),
+            beyond_name: self.beyond_name,
+        }
+    }
+
+    fn is_lost(&self) -> bool {
+        self.steps > MAX_STEPS
     }
 
     fn reads(&self, place: usize) -> Reads {
-        let Some(place) = self.places.get(place).filter(|place| !place.is_whole) else {
+        let Some(place) = (self.places.get(place)).filter(|it| !it.is_whole && !self.is_lost())
+        else {
             return Reads {
                 is_whole: true,
                 ..Reads::default()
@@ -196,7 +215,7 @@ impl Tracer {
         let mut waiting = self.copy(flow).0;
         while let Some(source) = waiting.pop() {
             match source {
-                Source::Request => waiting.push(Source::Place(0)),
+                Source::Request => waiting.extend([OBJECT, OLD_OBJECT].map(Source::Place)),
                 Source::Place(place) | Source::Item(place) => {
                     if let Some(place) = self.places.get_mut(place) {
                         place.is_whole = true;
@@ -219,6 +238,7 @@ impl Tracer {
     fn of_request(&mut self, field: &str) -> Flow {
         match field {
             "object" => return Flow::object(),
+            "oldObject" => return Flow::old_object(),
             "name" => self.request_name(),
             _ => {}
         }

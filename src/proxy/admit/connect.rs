@@ -45,6 +45,7 @@ pub(super) async fn foresee(exchange: &Exchange<'_>) -> Result<Judged, Refusal> 
         operation: Operation::Connect,
         object: Value::Object(object),
         old_object: Value::Null,
+        hides_old_object: false,
         options: Value::Null,
         dry_run: false,
     };

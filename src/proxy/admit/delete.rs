@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::body;
 use super::exchange::{ATTEMPTS, Claims, Exchange, JSON, Message, back_off, kept_changing};
+use super::stored::Stored;
 use crate::cluster::api::{api_version, items, text};
 use crate::judge::{Facts, Judged};
 use crate::policy::Operation;
@@ -35,13 +36,16 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
 pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Vec<Judged>, Refusal> {
     let (delete, _claims) = Delete::read(exchange, body).await?;
     exchange.sender.require_access().await?;
-    let objects = match exchange.route.action {
-        Action::DeleteCollection => delete.take_items(&mut delete.selection().await?)?,
-        _ => Vec::from_iter(exchange.stored().await?),
+    let deletions = match exchange.route.action {
+        Action::DeleteCollection => {
+            let items = delete.take_items(&mut delete.selection().await?)?;
+            items.into_iter().map(|item| delete.facts(item)).collect()
+        }
+        _ => Vec::from_iter(delete.facts_of(exchange.stored().await?)),
     };
     let mut verdicts = Vec::new();
-    for object in objects {
-        verdicts.push(exchange.foresee(delete.facts(object), Vec::new()).await?);
+    for facts in deletions {
+        verdicts.push(exchange.foresee(facts, Vec::new()).await?);
     }
     Ok(verdicts)
 }
@@ -119,8 +123,10 @@ impl<'a> Delete<'a> {
             query.with(name, self.query.first(name).as_slice())
         });
         let path = format!("{}?{}", exchange.route.collection().path(), query.encode());
-        let list = exchange.scope.gate.cluster.api.get(&path).await;
-        list.map_err(Refusal::own("list what the request would delete"))
+        match exchange.read(&path).await? {
+            Stored::Read(list) => Ok(list.unwrap_or_default()),
+            Stored::Hidden => Ok(Value::Null),
+        }
     }
 
     fn message(&self, query: Query, overrides: &Value) -> Message {
@@ -159,8 +165,20 @@ impl<'a> Delete<'a> {
             operation: Operation::Delete,
             object: Value::Null,
             old_object: stored,
+            hides_old_object: false,
             dry_run: !items(&options, "/dryRun").is_empty(),
             options,
+        }
+    }
+
+    /// `None` if there is nothing to delete.
+    fn facts_of(&self, stored: Stored) -> Option<Facts> {
+        match stored {
+            Stored::Read(stored) => stored.map(|stored| self.facts(stored)),
+            Stored::Hidden => Some(Facts {
+                hides_old_object: true,
+                ..self.facts(self.exchange.identity(&Value::Null))
+            }),
         }
     }
 
@@ -174,13 +192,13 @@ impl<'a> Delete<'a> {
                 .pointer(&format!("/preconditions/{name}"))
                 .and_then(Value::as_str)
             {
+                _ if judged.is_empty() => {}
                 Some(asked) if asked != judged => {
                     let message = format!(
                         "Precondition failed: {name} in precondition: {asked}, in object: {judged}"
                     );
                     return Err(Refusal::Conflict(message));
                 }
-                _ if judged.is_empty() => {}
                 _ => drop(pins.insert(name.to_owned(), json!(judged))),
             }
         }
@@ -199,13 +217,13 @@ impl<'a> Delete<'a> {
             };
             let (allowed, stored) = tokio::join!(allowed, exchange.stored());
             allowed?;
-            let stored = match stored? {
-                Some(stored) => stored,
+            let facts = match self.facts_of(stored?) {
+                Some(facts) => facts,
                 None if exchange.is_aggregated() => return Err(Refusal::NotServed),
                 None => continue,
             };
-            let message = self.pinned(self.query.clone(), &stored)?;
-            let judged = self.validate(stored).await?;
+            let message = self.pinned(self.query.clone(), &facts.old_object)?;
+            let judged = exchange.validate(facts, Vec::new()).await?;
             let mut reply = exchange.sender.commit(message, None).await?;
             if reply.code != StatusCode::CONFLICT {
                 exchange.conclude(&judged, &mut reply);

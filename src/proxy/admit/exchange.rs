@@ -7,14 +7,13 @@ use bytes::Bytes;
 use http::header::{ACCEPT, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Uri};
-use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Admitted, Shared, created};
 use crate::cluster::discovery::Origin;
 use crate::cluster::policies::Snapshot;
 use crate::engine::{RuleResult, UserInfo};
-use crate::judge::{Facts, Judge, Judged, Scope};
+use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
 use crate::limits::{BusyError, Held};
 use crate::policy::PolicyKind;
 use crate::proxy::authenticate::Caller;
@@ -31,7 +30,6 @@ use crate::tls::clients::ANONYMOUS;
 /// How often a write is judged anew while others keep changing its object.
 pub(super) const ATTEMPTS: u32 = 20;
 const TURN_PATIENCE: Duration = Duration::from_secs(30);
-const READ_STORED: &str = "read the stored object";
 pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 pub(super) struct Sender<'a> {
@@ -252,14 +250,6 @@ impl Exchange<'_> {
         }
     }
 
-    pub(super) async fn stored(&self) -> Result<Option<Value>, Refusal> {
-        let found = self
-            .scope
-            .stored(&self.route.version, &self.route.name)
-            .await;
-        found.map_err(Refusal::own(READ_STORED))
-    }
-
     /// Fails with the denial, if there is one.
     pub(super) async fn validate(
         &self,
@@ -278,7 +268,10 @@ impl Exchange<'_> {
         mutations: Vec<RuleResult>,
     ) -> Result<Judged, Refusal> {
         let judged = self.judge().validate(facts, mutations).await;
-        judged.map_err(Refusal::own(READ_STORED))
+        judged.map_err(|error| match error {
+            JudgeError::Busy(error) => error.into(),
+            JudgeError::Stored(error) => Refusal::own("read the stored object")(error),
+        })
     }
 
     /// Ends the request if a rule blocks it.

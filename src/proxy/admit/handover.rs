@@ -69,24 +69,28 @@ impl Write<'_> {
 
     /// With no dry run there is no proof to be had. A mutation that is harmless twice is made
     /// here. Any other is left to the webhook, and only foreseen for validation's sake.
-    pub(super) fn without_proof(&self, object: Value, stored: Option<&Value>) -> Preview {
+    pub(super) fn without_proof(
+        &self,
+        object: Value,
+        stored: Option<&Value>,
+    ) -> Result<Preview, Refusal> {
         let operation = self.operation(stored);
         if !self.expects_webhook() || !self.has_mutate_rules(operation) {
-            return Preview::Object(object);
+            return Ok(Preview::Object(object));
         }
-        let mutate = |object: &Value| {
-            self.exchange
-                .judge()
-                .mutate(self.facts(operation, object.clone(), stored))
-                .request
-                .into_object()
-        };
-        let once = mutate(&object);
-        if mutate(&once) == once {
+        let once = self
+            .mutate(operation, object.clone(), stored)?
+            .request
+            .into_object();
+        let twice = self
+            .mutate(operation, once.clone(), stored)?
+            .request
+            .into_object();
+        Ok(if twice == once {
             Preview::Object(object)
         } else {
             Preview::Mutated(Ok(once))
-        }
+        })
     }
 
     /// Takes the webhook's proof out of a preview, and says who is to mutate.

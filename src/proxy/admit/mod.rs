@@ -20,6 +20,7 @@ mod preview;
 #[cfg(test)]
 mod properties;
 mod retain;
+mod stored;
 mod strategic;
 mod write;
 
@@ -73,6 +74,7 @@ struct Shared {
     turns: Queues,
     capacity: Capacity,
     memory: Memory,
+    forbidden: stored::Forbidden,
 }
 
 /// What a request's head says about judging it.
@@ -93,6 +95,7 @@ impl Admit {
             turns: Queues::new(1),
             capacity: Capacity::default(),
             memory: Memory::default(),
+            forbidden: stored::Forbidden::default(),
         }))
     }
 }
@@ -241,13 +244,11 @@ impl Shared {
             sender.require_access().await?;
             return Err(Refusal::NotServed);
         };
+        let (collection, resource) = (route.collection(), resource.insert(found));
         let scope = Scope {
-            gate: &self.gate,
-            set: &snapshot.set,
-            collection: route.collection(),
             subresource: &route.subresource,
             name: route.known_name(),
-            resource: resource.insert(found),
+            ..Scope::new(&self.gate, &snapshot.set, collection, resource)
         };
         let operations = route
             .action

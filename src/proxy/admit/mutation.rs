@@ -65,14 +65,10 @@ impl Write<'_> {
             let sent = payload.project(stored, schema.root()).unwrap_or_default();
             made_up::scrub(&mut before, &sent, stored);
         }
-        let judged = self.exchange.judge().mutate(self.facts(
-            self.operation(stored),
-            before.clone(),
-            stored,
-        ));
+        let judged = self.mutate(self.operation(stored), before.clone(), stored)?;
         self.exchange.enforce(&judged)?;
         let mut after = judged.request.object().clone();
-        mutation.retain_created(&before, &mut after);
+        mutation.retain_created(&before, &mut after)?;
         if before == after {
             return Ok(unchanged(first?, judged.results));
         }
@@ -120,14 +116,13 @@ impl Write<'_> {
             // What the apply drops may be the very thing refused.
             Err(refusal) if self.may_repair(refusal, stored).await => {
                 let sent = self.as_sent(payload, None, &schema)?;
-                let facts = self.facts(Operation::Update, sent.clone(), stored);
-                let foreseen = self.exchange.judge().mutate(facts).request.into_object();
-                (sent, foreseen)
+                let foreseen = self.mutate(Operation::Update, sent.clone(), stored)?;
+                (sent, foreseen.request.into_object())
             }
             Err(refusal) => return Err(refusal.clone().into()),
         };
         let mut after = before.clone();
-        mutation.retain_created(&previewed, &mut after);
+        mutation.retain_created(&previewed, &mut after)?;
         if before == after {
             return Ok(candidate(Cow::Borrowed(payload), first?));
         }
@@ -202,9 +197,9 @@ impl<'a> Mutation<'a> {
             let Ok(sent) = write.as_sent(self.payload, base, self.schema) else {
                 continue;
             };
-            let facts = write.facts(write.operation(stored), sent.clone(), stored);
-            let mut repaired = write.exchange.judge().mutate(facts).request.into_object();
-            self.retain_created(&sent, &mut repaired);
+            let trial = write.mutate(write.operation(stored), sent.clone(), stored)?;
+            let mut repaired = trial.request.into_object();
+            self.retain_created(&sent, &mut repaired)?;
             if repaired == sent {
                 continue;
             }
@@ -222,13 +217,9 @@ impl<'a> Mutation<'a> {
 
     /// What a rule added when an apply created the object belongs to that apply's manager, so the
     /// next apply would remove it again.
-    fn retain_created(&self, before: &Value, after: &mut Value) {
+    fn retain_created(&self, before: &Value, after: &mut Value) -> Result<(), Refusal> {
         if let (Payload::Apply { .. }, Some(stored)) = (self.payload, self.stored) {
-            let replay = self.write.exchange.judge().mutate(self.write.facts(
-                Operation::Create,
-                before.clone(),
-                None,
-            ));
+            let replay = self.write.mutate(Operation::Create, before.clone(), None)?;
             retain::additions(
                 before,
                 replay.request.object(),
@@ -237,6 +228,7 @@ impl<'a> Mutation<'a> {
                 self.schema.root(),
             );
         }
+        Ok(())
     }
 
     pub(super) fn amend(

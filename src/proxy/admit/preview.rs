@@ -9,6 +9,7 @@ use super::write::Write;
 use crate::cluster::api::{api_version, text};
 use crate::cluster::schema::Schema;
 use crate::proxy::classify::Action;
+use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 use crate::webhook::handover::REHEARSAL;
@@ -40,11 +41,17 @@ impl Write<'_> {
 
     pub(super) async fn dry_run(&self, payload: &Payload) -> Result<Reply, Refusal> {
         let mut message = payload.message(&self.query, None)?;
-        // Any other mode is the caller's mistake, and the server's to refuse.
-        if self.query.all("dryRun").all(|mode| mode == "All") {
-            message.query = message.query.with("dryRun", &REHEARSAL);
-        }
+        message.query = Self::as_dry_run(message.query);
         self.exchange.sender.rehearse(message).await
+    }
+
+    pub(super) fn as_dry_run(query: Query) -> Query {
+        // Any other mode is the caller's mistake, and the server's to refuse.
+        let is_valid = query.all("dryRun").all(|mode| mode == "All");
+        match is_valid {
+            true => query.with("dryRun", &REHEARSAL),
+            false => query,
+        }
     }
 
     /// Reads a dry run that should have started from `stored`.
@@ -69,7 +76,10 @@ impl Write<'_> {
         let version = |object| text(object, "/metadata/resourceVersion");
         let is_current = match stored {
             Some(stored) => {
-                reply.code != StatusCode::CREATED && version(stored) == version(&object)
+                // A hidden object's version is not known until a preview succeeds.
+                let is_unknown = self.is_stored_hidden && version(stored).is_empty();
+                reply.code != StatusCode::CREATED
+                    && (is_unknown || version(stored) == version(&object))
             }
             None => reply.code == StatusCode::CREATED || route.action == Action::Create,
         };

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::body;
 use super::exchange::{ATTEMPTS, Exchange, back_off, kept_changing};
 use super::payload::{Payload, Pin};
-use super::preview::Preview;
+use super::stored::Stored;
 use crate::cluster::api::text;
 use crate::cluster::schema::Schema;
 use crate::engine::RuleResult;
@@ -25,6 +25,8 @@ pub(super) struct Write<'a> {
     pub(super) exchange: &'a Exchange<'a>,
     pub(super) query: Query,
     pub(super) payload: Payload,
+    /// Whether what goes by the name of the stored object only stands in for it.
+    pub(super) is_stored_hidden: bool,
 }
 
 /// A payload, and the object that it would store.
@@ -39,10 +41,11 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
     let (query, bytes, _claims) = sender.read(body).await?;
     let body_size = bytes.len();
     let payload = Payload::read(route.action, body::media_type(&sender.head.headers), bytes);
-    let write = Write {
+    let mut write = Write {
         exchange,
         query,
         payload: sender.after_rbac(payload).await?,
+        is_stored_hidden: false,
     };
 
     if let Some(outcome) = write.decide_locally(body_size).await {
@@ -60,14 +63,28 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
 
 impl Write<'_> {
     /// `None` when another writer got there first.
-    async fn attempt(&self) -> Result<Option<Reply>, Refusal> {
+    async fn attempt(&mut self) -> Result<Option<Reply>, Refusal> {
         let (exchange, route) = (self.exchange, self.exchange.route);
-        let (payload, preview, stored) = self.first_preview().await?;
+        let (dry_run, stored) = self.dry_run_and_read().await?;
         let stored = stored.as_ref();
+        let (payload, preview) = match dry_run {
+            Some(reply) => {
+                let preview = self.read_dry_run(reply, stored).await?;
+                (Cow::Borrowed(&self.payload), preview)
+            }
+            None => {
+                let (payload, object) = self.judge_body(stored).await?;
+                (Cow::Owned(payload), self.without_proof(object, stored)?)
+            }
+        };
         let Some(candidate) = self.mutated(&payload, preview, stored).await? else {
             return Ok(None);
         };
         let was_mutated = matches!(candidate.payload, Cow::Owned(_));
+        let pin = match self.is_stored_hidden {
+            true => Pin::to(stored.and(Some(&candidate.object))),
+            false => Pin::to(stored),
+        };
         let facts = self.facts(self.operation(stored), candidate.object, stored);
         let mut judged = exchange.validate(facts, candidate.mutations).await?;
         if exchange.policy_kind.is_some() {
@@ -80,7 +97,7 @@ impl Write<'_> {
             route.action != Action::Create && (stored.is_some() || route.subresource.is_empty());
         let message = candidate
             .payload
-            .message(&self.query, is_pinned.then(|| Pin::to(stored)).as_ref())?;
+            .message(&self.query, is_pinned.then_some(&pin))?;
         let mut reply = exchange.sender.commit(message, None).await?;
         if is_pinned && self.lost_race(&reply) {
             return Ok(None);
@@ -99,34 +116,45 @@ impl Write<'_> {
         Ok(Some(reply))
     }
 
-    async fn first_preview(&self) -> Result<(Cow<'_, Payload>, Preview, Option<Value>), Refusal> {
-        let (exchange, route) = (self.exchange, self.exchange.route);
+    /// The write's first dry run, where it has one, and the stored object.
+    async fn dry_run_and_read(&mut self) -> Result<(Option<Reply>, Option<Value>), Refusal> {
+        let exchange = self.exchange;
         let read = async {
-            match route.action {
-                Action::Create => Ok(None),
+            match exchange.route.action {
+                Action::Create => Ok(Stored::Read(None)),
                 _ => exchange.stored().await,
             }
         };
-        if !self.has_dry_run() {
-            exchange.sender.require_access().await?;
-            let stored = read.await?;
-            let (payload, object) = self.judge_body(stored.as_ref()).await?;
-            let preview = self.without_proof(object, stored.as_ref());
-            return Ok((Cow::Owned(payload), preview, stored));
-        }
-        let (reply, stored) = tokio::join!(self.dry_run(&self.payload), read);
-        // A caller without the right must not hear that our own read failed.
-        let reply = if stored.is_err() {
-            reply?.success()?
+        let (reply, stored) = if self.has_dry_run() {
+            let (reply, stored) = tokio::join!(self.dry_run(&self.payload), read);
+            // A caller without the right must not hear that our own read failed.
+            match stored {
+                Ok(stored) => (Some(reply?), stored),
+                Err(refusal) => return reply?.success().and(Err(refusal)),
+            }
         } else {
-            reply?
+            exchange.sender.require_access().await?;
+            (None, read.await?)
         };
-        let stored = stored?;
-        Ok((
-            Cow::Borrowed(&self.payload),
-            self.read_dry_run(reply, stored.as_ref()).await?,
-            stored,
-        ))
+        let stored = self.settle_stored(stored, reply.as_ref()).await?;
+        Ok((reply, stored))
+    }
+
+    /// The stored object, or what stands in for a hidden one.
+    pub(super) async fn settle_stored(
+        &mut self,
+        stored: Stored,
+        dry_run: Option<&Reply>,
+    ) -> Result<Option<Value>, Refusal> {
+        self.is_stored_hidden = matches!(stored, Stored::Hidden);
+        match (stored, dry_run) {
+            (Stored::Read(stored), _) => Ok(stored),
+            (Stored::Hidden, Some(reply)) => self.stand_in(reply).await,
+            (Stored::Hidden, None) => Err(Refusal::Forbidden(format!(
+                "kubegate cannot judge this write to an aggregated API unless you or it may get {}",
+                self.exchange.route.resource
+            ))),
+        }
     }
 
     pub(super) fn lost_race(&self, reply: &Reply) -> bool {
@@ -167,13 +195,29 @@ impl Write<'_> {
             "dryRun": self.query.first("dryRun").map(|mode| [mode]),
         });
         json_patch::merge(&mut options, &given);
+        let hidden = stored.filter(|_| self.is_stored_hidden);
         Facts {
             operation,
             object,
-            old_object: stored.cloned().unwrap_or_default(),
+            old_object: match hidden {
+                Some(stand_in) => self.exchange.identity(stand_in),
+                None => stored.cloned().unwrap_or_default(),
+            },
+            hides_old_object: hidden.is_some(),
             options,
             dry_run: self.query.first("dryRun").is_some(),
         }
+    }
+
+    /// Runs the mutate rules, and neither enforces nor records.
+    pub(super) fn mutate(
+        &self,
+        operation: Operation,
+        object: Value,
+        stored: Option<&Value>,
+    ) -> Result<Judged, Refusal> {
+        let facts = self.facts(operation, object, stored);
+        Ok(self.exchange.judge().mutate(facts)?)
     }
 
     pub(super) async fn schema(&self) -> Result<Schema, Refusal> {

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::authenticate::Caller;
 use super::refusal::Refusal;
 use super::upstream::{Reply, Upstream};
+use crate::cluster::api::USER_AGENT;
 use crate::server::full;
 
 /// Posts a review as the caller whose request had `headers`.
@@ -29,6 +30,24 @@ async fn review(
         header::CONTENT_TYPE,
         HeaderValue::from_static("application/json"),
     );
+    upstream.ask(request, caller).await
+}
+
+/// Reads JSON as the caller whose request had `headers`.
+pub(super) async fn read(
+    upstream: &Upstream,
+    caller: &Caller,
+    headers: &HeaderMap,
+    path: &str,
+) -> Result<Reply, Refusal> {
+    let mut request = Request::new(full(""));
+    *request.uri_mut() = Uri::try_from(path)
+        .map_err(|error| Refusal::Malformed(format!("the request path cannot be read: {error}")))?;
+    *request.headers_mut() = credentials(headers);
+    request.headers_mut().extend([
+        (header::ACCEPT, HeaderValue::from_static("application/json")),
+        (header::USER_AGENT, HeaderValue::from_static(USER_AGENT)),
+    ]);
     upstream.ask(request, caller).await
 }
 

@@ -13,10 +13,11 @@ use tracing::debug;
 use super::events::policy_and_rule;
 use crate::cluster::api::text;
 use crate::documents::{self, Document};
-use crate::engine::{self, Gvk, Request, RequestParts, UserInfo};
+use crate::engine::{self, Gvk, Lookups, Request, RequestParts, UserInfo};
 use crate::expr::Budget;
 use crate::expr::template::{Template, ValueTemplate};
 use crate::gate::Gate;
+use crate::judge;
 use crate::policy::{Operation, PolicySet, Target};
 use crate::support::is_dns_label;
 
@@ -112,6 +113,23 @@ impl Links {
 
     /// Warnings for the creator of a source whose product the policies would deny.
     pub(crate) fn foresee(&self, gate: &Gate, set: &PolicySet, request: &Request) -> Vec<String> {
+        let foresee = |lookups: &dyn Lookups| self.denials(gate, set, request, lookups);
+        match request.user() {
+            // A warning is not worth a refusal.
+            Some(user) if self.is_source(&request.target().group, &request.target().resource) => {
+                judge::evaluate(user, &gate.cluster.lookups, foresee).unwrap_or_default()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn denials(
+        &self,
+        gate: &Gate,
+        set: &PolicySet,
+        request: &Request,
+        lookups: &dyn Lookups,
+    ) -> Vec<String> {
         let mut warnings = Vec::new();
         for mut product in self.products_of(request) {
             let is_excluded = (gate.exclusions).covers(product.target(), Some(product.name()))
@@ -121,7 +139,7 @@ impl Links {
             if is_excluded {
                 continue;
             }
-            let (selection, lookups) = (set.select(product.target()), &gate.cluster.lookups);
+            let selection = set.select(product.target());
             let mut results = engine::mutate(&selection, &mut product, lookups);
             results.extend(engine::validate(&selection, &product, lookups));
             warnings.extend(results.iter().filter(|result| result.blocks).map(|result| {

@@ -5,25 +5,28 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tracing::{Level, debug, enabled, warn};
+use tower::BoxError;
+use tracing::warn;
 
-use super::Disproved;
-use crate::forecast::{Doubts, first_difference};
+use super::comparison::Comparison;
+use super::trust::Trust;
+use crate::cluster::api::Collection;
+use crate::engine::{Phase, RuleResult};
+use crate::forecast::Doubts;
 use crate::gate::Gate;
-use crate::judge::Judged;
+use crate::judge::{Facts, Judge, Judged, Scope};
 use crate::policy::Footprint;
 use crate::proxy::admit::body;
 use crate::proxy::upstream::Reply;
-use crate::report::{Created, Decision, Outcome, Path};
+use crate::report::{Created, Decision, Outcome, Path, policy_and_rule};
 use crate::server::Drain;
-use crate::support::locked;
 
 /// A caller on the same machine is woken on our core, and would wait for this work to end.
 const DELAY: Duration = Duration::from_millis(2);
 
 pub(super) struct Aftermath {
     pub(super) gate: Arc<Gate>,
-    pub(super) disproved: Disproved,
+    pub(super) trust: Arc<Trust>,
     pub(super) judged: Judged,
     pub(super) footprints: Vec<Arc<Footprint>>,
     pub(super) doubts: Doubts,
@@ -32,16 +35,19 @@ pub(super) struct Aftermath {
 }
 
 impl Aftermath {
-    pub(super) fn begin(self, drain: &Drain) {
+    pub(super) fn begin(mut self, drain: &Drain) {
         self.gate.metrics.decided(&self.decision());
         drain.tasks.spawn(async move {
             tokio::time::sleep(DELAY).await;
             let stored = body::of_reply(&self.reply).filter(|_| self.reply.code.is_success());
-            let created = || Created::deserialize(stored.as_ref()?.get("metadata")?).ok();
-            self.gate.recorder.publish(&self.decision(), created);
-            if let Some(stored) = stored {
-                self.audit(stored);
+            let created =
+                (stored.as_ref()).and_then(|it| Created::deserialize(it.get("metadata")?).ok());
+            if let Some(stored) = stored.and_then(|stored| self.unforeseen(stored))
+                && let Err(error) = Box::pin(self.judge_again(stored)).await
+            {
+                warn!(%error, "cannot judge the object as it was stored");
             }
+            self.gate.recorder.publish(&self.decision(), || created);
         });
     }
 
@@ -55,32 +61,62 @@ impl Aftermath {
         }
     }
 
-    /// Compares what was stored with what was judged, which catches a server that is not as modelled.
-    fn audit(&self, mut stored: Value) {
-        let (request, target) = (&self.judged.request, self.judged.request.target());
-        let (judged, resource, name) = (request.object(), &target.resource, request.name());
+    /// The stored object, if a rule could tell it from the one that was judged.
+    fn unforeseen(&self, mut stored: Value) -> Option<Value> {
+        let request = &self.judged.request;
         // Admission sees the version that a write replaces.
-        let version = judged.pointer("/metadata/resourceVersion");
+        let version = request.object().pointer("/metadata/resourceVersion");
         json_patch::merge(
             &mut stored,
             &json!({"metadata": {"resourceVersion": version}}),
         );
-        let differs =
-            |footprint: &Arc<Footprint>| first_difference(judged, &stored, &footprint.object);
-        if let Some(field) = self.footprints.iter().find_map(differs) {
-            locked(&self.disproved).insert((target.group.clone(), resource.clone()));
-            self.gate.metrics.forecast_missed();
+        let comparison = Comparison {
+            trust: &self.trust,
+            metrics: &self.gate.metrics,
+            target: request.target(),
+            forecast: request.object(),
+            doubts: &self.doubts,
+            footprints: &self.footprints,
+        };
+        (!comparison.with_stored(&stored)).then_some(stored)
+    }
+
+    /// It is too late to deny, so the results of the stored object go to Events and reports in place
+    /// of the forecast's.
+    async fn judge_again(&mut self, stored: Value) -> Result<(), BoxError> {
+        let (gate, request) = (&*self.gate, &self.judged.request);
+        let target = request.target();
+        let collection = Collection::new(&target.group, &target.version, &target.resource)
+            .within(target.object_namespace());
+        let snapshot = gate.policies.current().ok_or("no policies are loaded")?;
+        let resource = gate.cluster.discovery.resource(collection).await?;
+        let resource = resource.ok_or("its resource is no longer served")?;
+        let judge = Judge {
+            scope: Scope {
+                name: Some(request.name()),
+                ..Scope::new(gate, &snapshot.set, collection, &resource)
+            },
+            user: request.user().ok_or("its writer is unknown")?,
+        };
+        let is_mutation = |result: &&RuleResult| result.phase == Phase::Mutate;
+        let mutations = self.judged.results.iter().filter(is_mutation).cloned();
+        let facts = Facts {
+            object: stored,
+            ..Facts::of(request)
+        };
+        let judged = judge.validate(facts, mutations.collect()).await?;
+        let blocking = judged.results.iter().filter(|result| result.blocks);
+        let rules = Vec::from_iter(blocking.map(policy_and_rule));
+        if !rules.is_empty() && !request.dry_run() {
             warn!(
+                resource = target.resource,
                 namespace = target.namespace,
-                name,
-                "the API server changed {field}, which a rule reads, after kubegate had judged this write; \
-                 kubegate previews all {resource} from now on"
+                name = request.name(),
+                rules = rules.join(","),
+                "the API server stored an object that violates an enforced rule"
             );
         }
-        if enabled!(Level::DEBUG)
-            && let Some(field) = self.doubts.first_surprise(judged, &stored)
-        {
-            debug!(resource, name, field, "the forecast was wrong");
-        }
+        self.judged = judged;
+        Ok(())
     }
 }

@@ -1,21 +1,25 @@
 //! The steps of one local decision.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use http::StatusCode;
 use serde_json::Value;
 
 use super::aftermath::Aftermath;
+use super::comparison::Comparison;
 use super::{Detour, Reason, applied, patched};
 use crate::cluster::api::{api_version, text};
 use crate::cluster::schema::Schema;
 use crate::engine::{Lookups, Status};
 use crate::forecast::{Doubts, Forecast, Model};
 use crate::judge::{Facts, Judged};
-use crate::policy::{Footprint, Operation};
+use crate::policy::{Footprint, Operation, Target};
 use crate::proxy::admit::mutation::Mutation;
 use crate::proxy::admit::payload::{Payload, Pin};
+use crate::proxy::admit::preview::Preview;
+use crate::proxy::admit::stored::Stored;
 use crate::proxy::admit::write::Write;
 use crate::proxy::classify::Action;
 use crate::proxy::headers::add_warnings;
@@ -25,6 +29,8 @@ use crate::proxy::upstream::Reply;
 pub(super) struct Local<'a> {
     pub(super) write: &'a Write<'a>,
     pub(super) model: Model<'a>,
+    /// Why the forecast was compared with a preview, if it was.
+    pub(super) compared: &'a OnceLock<Reason>,
 }
 
 /// The stored object that a write is built on.
@@ -52,12 +58,9 @@ impl Local<'_> {
             .recent
             .take(exchange.sender.head.uri.path());
         let recent = recent.filter(|object| self.is_addressed(object));
-        // A caller without the right must not hear that our own read failed.
         let object = match recent {
             Some(object) => Some(object),
-            None => Box::pin(self.lately_stored())
-                .await
-                .map_err(|_| Reason::Refusal)?,
+            None => readable(Box::pin(exchange.lately_stored()).await)?,
         };
         match self
             .on(Base {
@@ -67,7 +70,7 @@ impl Local<'_> {
             .await
         {
             Err(Detour::Stale) => {
-                let object = exchange.stored().await.map_err(|_| Reason::Refusal)?;
+                let object = readable(exchange.stored().await)?;
                 Box::pin(self.on(Base {
                     object,
                     is_live: true,
@@ -75,17 +78,6 @@ impl Local<'_> {
                 .await
             }
             outcome => outcome,
-        }
-    }
-
-    /// The stored object as the server's cache has it, which may trail the live one.
-    async fn lately_stored(&self) -> Result<Option<Value>, Refusal> {
-        let (sender, route) = (&self.write.exchange.sender, self.write.exchange.route);
-        let path = route.collection().item(&route.name) + "?resourceVersion=0";
-        let reply = sender.shared.upstream.read_as_ourselves(&path).await?;
-        match reply.code {
-            StatusCode::NOT_FOUND => Ok(None),
-            _ => reply.success()?.json().map(Some),
         }
     }
 
@@ -125,6 +117,10 @@ impl Local<'_> {
             });
         }
         let mut forecast = self.forecast(&write.payload, &base, &schema, &footprints)?;
+        let name = text(&forecast.object, "/metadata/name");
+        let target = (exchange.scope).target(operation, &exchange.route.version, name);
+        let trust = &exchange.sender.shared.memory.trust;
+        let due = trust.demands_preview(&target, &footprints, Instant::now())?;
         if footprints.iter().any(|footprint| footprint.looks_up) {
             self.require_rights(operation).await?;
         }
@@ -132,9 +128,7 @@ impl Local<'_> {
         let (mut payload, mut mutations) = (Cow::Borrowed(&write.payload), Vec::new());
         if rules.mutates() {
             let before = &forecast.object;
-            let judged = exchange
-                .judge()
-                .mutate(write.facts(operation, before.clone(), stored));
+            let judged = write.mutate(operation, before.clone(), stored)?;
             self.enforce(&judged, base.is_live).await?;
             let after = judged.request.object();
             if after != before {
@@ -148,14 +142,17 @@ impl Local<'_> {
             }
             mutations = judged.results;
         }
+        if let Some(reason) = due {
+            self.compared.get_or_init(|| reason);
+            Box::pin(self.compare(&payload, &base, &forecast, &target, &footprints)).await?;
+        }
         let Forecast { object, doubts } = forecast;
         let pin = (exchange.route.action != Action::Create).then(|| Pin::to(stored));
         let facts = Facts {
             old_object: base.object.take().unwrap_or_default(),
             ..write.facts(operation, object, None)
         };
-        let judged = exchange.judge().validate(facts, mutations).await;
-        let judged = judged.map_err(|_| Reason::Refusal)?;
+        let judged = exchange.foresee(facts, mutations).await?;
         self.enforce(&judged, base.is_live).await?;
 
         let message = payload
@@ -175,6 +172,37 @@ impl Local<'_> {
                 self.conclude(judged, footprints, doubts, &mut reply);
                 Ok(reply)
             }
+        }
+    }
+
+    /// Previews the write, and goes on only if the rules could not tell that from the forecast.
+    async fn compare(
+        &self,
+        payload: &Payload,
+        base: &Base,
+        forecast: &Forecast,
+        target: &Target,
+        footprints: &[Arc<Footprint>],
+    ) -> Result<(), Detour> {
+        let (write, shared) = (self.write, self.write.exchange.sender.shared);
+        let reply = write.dry_run(payload).await?;
+        let preview = match write.read_dry_run(reply, base.object.as_ref()).await? {
+            Preview::Object(preview) => preview,
+            Preview::Raced => return Err(Self::doubt(base)),
+            Preview::Refused(_) => return Err(Reason::Refusal.into()),
+            Preview::Mutated(_) => return Err(Reason::Mutator.into()),
+        };
+        let comparison = Comparison {
+            trust: &shared.memory.trust,
+            metrics: &shared.gate.metrics,
+            target,
+            forecast: &forecast.object,
+            doubts: &forecast.doubts,
+            footprints,
+        };
+        match comparison.with_preview(&preview) {
+            true => Ok(()),
+            false => Err(Reason::Disproved.into()),
         }
     }
 
@@ -319,9 +347,7 @@ impl Local<'_> {
         let is_current = async {
             let version = |object: &Value| text(object, "/metadata/resourceVersion").to_owned();
             is_live
-                || exchange
-                    .stored()
-                    .await
+                || readable(exchange.stored().await)
                     .is_ok_and(|live| version(&live.unwrap_or_default()) == version(old))
         };
         let (rights, is_current) = tokio::join!(
@@ -360,7 +386,7 @@ impl Local<'_> {
         add_warnings(&mut reply.headers, &judged.warnings());
         let aftermath = Aftermath {
             gate: Arc::clone(&shared.gate),
-            disproved: Arc::clone(&shared.memory.disproved),
+            trust: Arc::clone(&shared.memory.trust),
             judged,
             footprints,
             doubts,
@@ -368,5 +394,14 @@ impl Local<'_> {
             elapsed: exchange.started.elapsed(),
         };
         aftermath.begin(&shared.upstream.drain);
+    }
+}
+
+/// A failed read is left to the preview, after which the caller may hear of it.
+fn readable(read: Result<Stored, Refusal>) -> Result<Option<Value>, Reason> {
+    match read {
+        Ok(Stored::Read(object)) => Ok(object),
+        Ok(Stored::Hidden) => Err(Reason::Rights),
+        Err(_) => Err(Reason::Refusal),
     }
 }

@@ -5,13 +5,14 @@
 
 mod aftermath;
 mod applied;
+mod comparison;
 mod decision;
 mod grants;
 mod patched;
 mod recent;
+mod trust;
 
-use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
 use http::header::ACCEPT;
 
@@ -25,10 +26,10 @@ use crate::forecast::{Model, Unforeseen};
 use crate::proxy::headers;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
-use crate::support::locked;
 use decision::Local;
 use grants::Grants;
 pub(super) use recent::Recent;
+use trust::Trust;
 
 /// Parsed, a body can take a hundred times its size. The server bears that for a preview.
 const MAX_BODY: usize = 256 << 10;
@@ -38,11 +39,8 @@ const MAX_BODY: usize = 256 << 10;
 pub(super) struct Memory {
     pub(super) recent: Recent,
     grants: Grants,
-    disproved: Disproved,
+    trust: Arc<Trust>,
 }
-
-/// The group and resource of each forecast that the server proved wrong.
-type Disproved = Arc<Mutex<BTreeSet<(String, String)>>>;
 
 /// Why a write is previewed.
 #[derive(Clone, Copy)]
@@ -52,7 +50,7 @@ pub(super) enum Reason {
     Kind,
     /// A large or YAML body, or a reply in a form that cannot be audited.
     Form,
-    /// The caller may not make this write under every name.
+    /// The caller may not make this write under every name, or nobody may read the stored object.
     Rights,
     /// Another mutating webhook or policy may match, or our own.
     Mutator,
@@ -66,6 +64,9 @@ pub(super) enum Reason {
     Patch,
     /// The server has refused the write, or is likely to.
     Refusal,
+    /// Too few previews have agreed with the forecast so far.
+    Unproven,
+    Sampled,
     Disproved,
 }
 
@@ -82,6 +83,8 @@ impl Reason {
             Self::Field => "field",
             Self::Patch => "patch",
             Self::Refusal => "refusal",
+            Self::Unproven => "unproven",
+            Self::Sampled => "sampled",
             Self::Disproved => "disproved",
         }
     }
@@ -117,8 +120,16 @@ impl Write<'_> {
     /// `None` when the write needs a preview.
     pub(super) async fn decide_locally(&self, body_size: usize) -> Option<Result<Reply, Refusal>> {
         let metrics = &self.exchange.scope.gate.metrics;
+        let compared = OnceLock::new();
         let outcome = match self.model(body_size).await {
-            Ok(model) => Local { write: self, model }.decide().await,
+            Ok(model) => {
+                let local = Local {
+                    write: self,
+                    model,
+                    compared: &compared,
+                };
+                local.decide().await
+            }
             Err(reason) => Err(reason.into()),
         };
         let decided = match outcome {
@@ -127,9 +138,9 @@ impl Write<'_> {
             Err(Detour::Preview(reason)) => Err(reason),
             Err(Detour::Stale) => Err(Reason::Refusal),
         };
-        match &decided {
-            Ok(_) => metrics.decided_locally(),
-            Err(reason) => metrics.needed_preview(reason.as_str()),
+        match decided.as_ref().err().or(compared.get()) {
+            None => metrics.decided_locally(),
+            Some(reason) => metrics.needed_preview(reason.as_str()),
         }
         decided.ok()
     }
@@ -149,15 +160,6 @@ impl Write<'_> {
         }
         if body_size > MAX_BODY || !self.has_plain_forms() {
             return Err(Reason::Form);
-        }
-        let is_ours = |(group, resource): &(String, String)| {
-            (group, resource) == (&route.group, &route.resource)
-        };
-        if locked(&exchange.sender.shared.memory.disproved)
-            .iter()
-            .any(is_ours)
-        {
-            return Err(Reason::Disproved);
         }
         let operations = self.possible_operations();
         // Our webhook's registration trails the policies, so it may be about to match.

@@ -15,6 +15,7 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use serde_json::Value;
 
+use crate::credential;
 use crate::server::{Body, full};
 
 /// Controllers soon change an object's status, and a wrong guess costs more than a read. This
@@ -55,7 +56,7 @@ impl Recent {
     }
 
     pub(super) fn keep(&self, path: String, headers: &HeaderMap, object: &[u8]) {
-        if is_json(headers) && object.len() <= MAX_OBJECT && !is_secret(&path) {
+        if is_json(headers) && object.len() <= MAX_OBJECT && !is_unfit(&path) {
             // A copy, since a slice would hold on to its whole read buffer.
             self.0
                 .insert(path, (Instant::now(), Bytes::copy_from_slice(object)));
@@ -67,7 +68,7 @@ impl Recent {
         let (uri, path) = (request.uri(), request.uri().path());
         if request.method() != Method::GET
             || uri.query().is_some_and(|query| query.contains("watch"))
-            || is_secret(path)
+            || is_unfit(path)
         {
             return None;
         }
@@ -123,8 +124,9 @@ fn is_json(headers: &HeaderMap) -> bool {
         && !headers.contains_key(CONTENT_ENCODING)
 }
 
-fn is_secret(path: &str) -> bool {
-    path.contains("/secrets/") || path.contains('%')
+/// An entry is found by its path as written, so one with another spelling is of no use.
+fn is_unfit(path: &str) -> bool {
+    path.contains('%') || credential::at_path(path)
 }
 
 #[cfg(test)]

@@ -15,10 +15,12 @@ use crate::proxy::admit::carry::{self, Mode};
 use crate::proxy::admit::exchange::Exchange;
 use crate::proxy::admit::payload::Payload;
 use crate::proxy::admit::preview::Preview;
+use crate::proxy::admit::stored::Stored;
 use crate::proxy::admit::write::Write;
 use crate::proxy::admit::{body, made_up};
 use crate::proxy::classify::Action;
 use crate::proxy::refusal::Refusal;
+use crate::proxy::upstream::Reply;
 use crate::server::Body;
 
 pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Verdict, Refusal> {
@@ -28,30 +30,36 @@ pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Verdi
         exchange,
         query,
         payload: Payload::read(route.action, body::media_type(&sender.head.headers), bytes)?,
+        is_stored_hidden: false,
     };
     write.foresee().await
 }
 
 impl Write<'_> {
-    async fn foresee(&self) -> Result<Verdict, Refusal> {
+    async fn foresee(mut self) -> Result<Verdict, Refusal> {
         let exchange = self.exchange;
         let stored = match exchange.route.action {
-            Action::Create => None,
+            Action::Create => Stored::Read(None),
             _ => exchange.stored().await?,
         };
+        let dry_run = match self.has_dry_run() {
+            true => Some(self.dry_run(&self.payload).await?),
+            false => None,
+        };
+        let stored = self.settle_stored(stored, dry_run.as_ref()).await?;
         let (stored, schema) = (stored.as_ref(), self.schema().await?);
-        let preview = self.preview_or_access(stored).await?;
+        let preview = self.preview_or_access(dry_run, stored).await?;
         let sent = self.as_sent(&self.payload, stored, &schema);
         let is_from_body = preview.is_none();
         let (sent, before, mut object) = match preview {
             Some(preview) => {
                 let sent = sent.unwrap_or_default();
-                let before = self.unmutated(preview.clone(), &sent, stored, &schema);
+                let before = self.unmutated(preview.clone(), &sent, stored, &schema)?;
                 (sent, before, Some(preview))
             }
             None => sent.map(|sent| (sent.clone(), forecast::with_defaults(sent), None))?,
         };
-        let mut judged = self.mutate_only(before.clone(), stored);
+        let mut judged = self.mutate(self.operation(stored), before.clone(), stored)?;
         let change = Change::between(before, judged.request.object().clone());
         let is_made = |preview: &Value| {
             (change.as_ref()).is_some_and(|it| it.missing_from(preview).is_none())
@@ -81,11 +89,14 @@ impl Write<'_> {
     }
 
     /// `None` where the server shows no object to a caller who may make the write.
-    async fn preview_or_access(&self, stored: Option<&Value>) -> Result<Option<Value>, Refusal> {
+    async fn preview_or_access(
+        &self,
+        dry_run: Option<Reply>,
+        stored: Option<&Value>,
+    ) -> Result<Option<Value>, Refusal> {
         let (sender, route) = (&self.exchange.sender, self.exchange.route);
-        if self.has_dry_run() {
-            let reply = self.dry_run(&self.payload).await?;
-            if reply.code.is_success() {
+        match dry_run {
+            Some(reply) if reply.code.is_success() => {
                 let mut object = reply.json()?;
                 if let Some(token) = object.pointer_mut("/status/token")
                     && route.subresource == "token"
@@ -94,6 +105,11 @@ impl Write<'_> {
                 }
                 return Ok(Some(object));
             }
+            // A patch means nothing without the object that it changes.
+            Some(reply) if self.is_stored_hidden && route.action == Action::Patch => {
+                return Err(reply.into());
+            }
+            _ => {}
         }
         sender.require_access().await?;
         if route.action != Action::Create && self.operation(stored) == Operation::Create {
@@ -109,13 +125,13 @@ impl Write<'_> {
         sent: &Value,
         stored: Option<&Value>,
         schema: &Schema,
-    ) -> Value {
+    ) -> Result<Value, Refusal> {
         made_up::scrub(&mut preview, sent, stored);
         if sent.is_null() || !self.has_mutate_rules(self.operation(stored)) {
-            return preview;
+            return Ok(preview);
         }
-        let trial = self.mutate_only(sent.clone(), stored).request.into_object();
-        if let Some(change) = Change::between(sent.clone(), trial)
+        let trial = self.mutate(self.operation(stored), sent.clone(), stored)?;
+        if let Some(change) = Change::between(sent.clone(), trial.request.into_object())
             && change.missing_from(&preview).is_none()
         {
             carry::carry(
@@ -126,12 +142,7 @@ impl Write<'_> {
                 Mode::Whole,
             );
         }
-        preview
-    }
-
-    fn mutate_only(&self, object: Value, stored: Option<&Value>) -> Judged {
-        let facts = self.facts(self.operation(stored), object, stored);
-        self.exchange.judge().mutate(facts)
+        Ok(preview)
     }
 
     fn foresee_review(&self, judged: &mut Judged, sent: &Value) {

@@ -1,0 +1,71 @@
+//! Compares a forecast with what the API server really made of the write.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde_json::Value;
+use tracing::{Level, debug, enabled, warn};
+
+use super::trust::Trust;
+use crate::cluster::api::text;
+use crate::forecast::{Doubts, first_difference};
+use crate::metrics::Metrics;
+use crate::policy::{Footprint, Target};
+
+pub(super) struct Comparison<'a> {
+    pub(super) trust: &'a Trust,
+    pub(super) metrics: &'a Metrics,
+    pub(super) target: &'a Target,
+    pub(super) forecast: &'a Value,
+    pub(super) doubts: &'a Doubts,
+    pub(super) footprints: &'a [Arc<Footprint>],
+}
+
+impl Comparison<'_> {
+    /// Whether the two agree wherever a rule reads.
+    pub(super) fn with_preview(&self, preview: &Value) -> bool {
+        let surprises = self.surprises(preview);
+        let agrees = self.agrees(preview);
+        if agrees {
+            self.trust.agreed(self.target, surprises, Instant::now());
+        }
+        agrees
+    }
+
+    /// The same, once the write is stored.
+    pub(super) fn with_stored(&self, stored: &Value) -> bool {
+        if enabled!(Level::DEBUG) {
+            self.surprises(stored);
+        }
+        let agrees = self.agrees(stored);
+        if !agrees {
+            self.metrics.forecast_missed();
+        }
+        agrees
+    }
+
+    fn agrees(&self, actual: &Value) -> bool {
+        let differs = |it: &Arc<Footprint>| first_difference(self.forecast, actual, &it.object);
+        let Some(field) = self.footprints.iter().find_map(differs) else {
+            return true;
+        };
+        self.trust.disprove(self.target);
+        warn!(
+            namespace = self.target.namespace,
+            name = text(actual, "/metadata/name"),
+            "the API server changed {field}, which a rule reads, in a way that kubegate did not foresee; \
+             kubegate previews all {} from now on",
+            self.target.resource
+        );
+        false
+    }
+
+    fn surprises(&self, actual: &Value) -> Doubts {
+        let surprises = self.doubts.surprises(self.forecast, actual);
+        if let Some(field) = surprises.first() {
+            let (resource, name) = (&self.target.resource, text(actual, "/metadata/name"));
+            debug!(resource, name, field, "the forecast was wrong");
+        }
+        surprises
+    }
+}

@@ -1,0 +1,144 @@
+//! Reads the stored object that a write replaces.
+//!
+//! kubegate's own rights leave out Secrets and custom resources, and a caller may write what they
+//! cannot read. So either identity will do. Where neither does, the rules get only the object's name.
+
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use quick_cache::sync::Cache;
+use serde_json::{Value, json};
+
+use super::exchange::Exchange;
+use super::payload::Payload;
+use super::write::Write;
+use crate::cluster::api::{ApiError, api_version, text};
+use crate::policy::Operation;
+use crate::proxy::classify::Action;
+use crate::proxy::identity;
+use crate::proxy::refusal::Refusal;
+use crate::proxy::upstream::Reply;
+
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(60);
+
+pub(super) enum Stored {
+    /// `None` if there is no such object.
+    Read(Option<Value>),
+    /// Neither kubegate nor the caller may read it.
+    Hidden,
+}
+
+/// The collections that we were lately forbidden to read. There the caller's rights are tried
+/// first, which spares each write a request, and the audit log a refusal.
+pub(super) struct Forbidden(Cache<String, Instant>);
+
+impl Default for Forbidden {
+    fn default() -> Self {
+        Self(Cache::new(1024))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reader {
+    Kubegate,
+    Caller,
+}
+
+impl Exchange<'_> {
+    pub(super) async fn stored(&self) -> Result<Stored, Refusal> {
+        self.read(&self.stored_path()).await
+    }
+
+    /// As the server's cache has it, which may trail the live object.
+    pub(super) async fn lately_stored(&self) -> Result<Stored, Refusal> {
+        self.read(&(self.stored_path() + "?resourceVersion=0"))
+            .await
+    }
+
+    fn stored_path(&self) -> String {
+        (self.scope).stored_path(&self.route.version, &self.route.name)
+    }
+
+    /// `path` is within the request's collection.
+    pub(super) async fn read(&self, path: &str) -> Result<Stored, Refusal> {
+        let (sender, collection) = (&self.sender, self.route.collection().path());
+        let (upstream, forbidden) = (&sender.shared.upstream, &sender.shared.forbidden.0);
+        let readers = match forbidden.get(&collection) {
+            Some(since) if since.elapsed() < REFUSAL_LIFETIME => [Reader::Caller, Reader::Kubegate],
+            _ => [Reader::Kubegate, Reader::Caller],
+        };
+        for reader in readers {
+            let reply = match reader {
+                Reader::Kubegate => upstream.read_as_ourselves(path).await?,
+                Reader::Caller => {
+                    let headers = &sender.head.headers;
+                    Box::pin(identity::read(upstream, &sender.caller, headers, path)).await?
+                }
+            };
+            match (reply.code, reader) {
+                (StatusCode::FORBIDDEN, Reader::Kubegate) => {
+                    forbidden.insert(collection.clone(), Instant::now());
+                }
+                (StatusCode::FORBIDDEN, Reader::Caller) => {}
+                (StatusCode::NOT_FOUND, _) => return Ok(Stored::Read(None)),
+                (StatusCode::METHOD_NOT_ALLOWED, _) if self.is_aggregated() => {
+                    return Ok(Stored::Read(None));
+                }
+                // Passed on, it would have the caller doubt their own credential.
+                (StatusCode::UNAUTHORIZED, Reader::Kubegate) => return Err(own_refusal(&reply)),
+                _ => return Ok(Stored::Read(Some(reply.success()?.json()?))),
+            }
+        }
+        Ok(Stored::Hidden)
+    }
+
+    /// All that the rules are told of a hidden object. `shown` is a preview, or null.
+    pub(super) fn identity(&self, shown: &Value) -> Value {
+        let (route, kind) = (self.route, self.scope.object_kind());
+        let known = [
+            ("name", route.name.as_str()),
+            ("namespace", &route.namespace),
+            ("uid", text(shown, "/metadata/uid")),
+            ("resourceVersion", text(shown, "/metadata/resourceVersion")),
+        ];
+        let metadata = Value::from_iter(known.into_iter().filter(|(_, value)| !value.is_empty()));
+        json!({"apiVersion": api_version(&kind.group, &kind.version), "kind": kind.kind, "metadata": metadata})
+    }
+}
+
+fn own_refusal(reply: &Reply) -> Refusal {
+    Refusal::own("read the stored object")(ApiError::Refused {
+        code: reply.code.as_u16(),
+        message: reply.code.to_string(),
+    })
+}
+
+impl Write<'_> {
+    /// What takes a hidden object's place in the pipeline, given the write's first dry run.
+    pub(super) async fn stand_in(&self, first: &Reply) -> Result<Option<Value>, Refusal> {
+        if first.code == StatusCode::CREATED {
+            return Ok(None);
+        }
+        let mut operations = [Operation::Create, Operation::Update].into_iter();
+        let is_patch = self.exchange.route.action == Action::Patch;
+        if !is_patch || !operations.any(|operation| self.has_mutate_rules(operation)) {
+            let shown = match first.code.is_success() {
+                true => first.json()?,
+                false => Value::Null,
+            };
+            return Ok(Some(self.exchange.identity(&shown)));
+        }
+        // A mutated patch is rewritten against the stored object, which an empty patch shows to
+        // anybody who may patch. Admission may have changed that copy, so no rule sees it.
+        let empty = Payload::MergePatch(json!({}));
+        let mut message = empty.message(&Default::default(), None)?;
+        message.query = Self::as_dry_run(message.query);
+        let reply = self.exchange.sender.rehearse(message).await?;
+        match reply.code {
+            StatusCode::NOT_FOUND => Ok(None),
+            code if code.is_success() => reply.json().map(Some),
+            _ if first.code.is_success() => Err(reply.into()),
+            _ => Err(first.clone().into()),
+        }
+    }
+}
