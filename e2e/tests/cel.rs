@@ -145,7 +145,7 @@ fn a_validating_policy_applies_to_the_very_next_request_in_every_version() {
 
 #[test]
 fn an_expression_that_does_not_compile_is_refused_or_fails_closed() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.serve().start();
     let client = proxy.client(&lab.plane.admin);
     let spec = "validations: [{expression: object.data.color.startWith('p')}]";
@@ -171,7 +171,7 @@ fn an_expression_that_does_not_compile_is_refused_or_fails_closed() {
 
 #[test]
 fn a_runaway_is_an_error_under_the_failure_policy() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let serve = |failure_policy: &str| {
         let expression = "cel.bind(l, lists.range(1000), l.all(a, l.all(b, l.all(c, true))))";
         let spec = format!(
@@ -268,7 +268,7 @@ fn an_apply_configuration_merges_a_custom_list_by_its_keys() {
 
 #[test]
 fn expressions_look_up_resources_and_call_only_allowed_services() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     lab.direct
         .create(&labelled(service("grey"), "bans", "color"))
         .ok();

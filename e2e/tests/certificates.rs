@@ -72,7 +72,7 @@ fn replicas_share_one_generated_authority_through_renewal_and_deletion() {
 fn a_secret_that_cannot_be_used_stops_start_up_and_is_left_alone() {
     let lab = Lab::new().proxy_only();
     assert_mentions(
-        &generating(&lab, "{ns}-absent").refusal(),
+        &generating(&lab, "{ns}-absent").by_hand().refusal(),
         &["kubegate-tls", "--tls-cert", "not found"],
     );
     let data = json!({"data": {"ca.crt": BASE64_STANDARD.encode(lab.plane.authority.pem())}});
@@ -186,12 +186,10 @@ fn a_client_authority_that_is_removed_stops_vouching_on_open_connections() {
 
 #[test]
 fn the_clusters_own_client_authority_is_used_only_when_asked_for() {
-    let lab = Lab::new().with_client_certificates().proxy_only();
-    let serve = || lab.serve().unset(&["--client-ca"]);
-    let (without, with) = (
-        serve().start(),
-        serve().flag("--client-ca-from-cluster").start(),
-    );
+    let lab = Lab::new().proxy_only();
+    let without = lab.serve().start();
+    let lab = lab.with_client_certificates();
+    let with = lab.serve().start();
     assert_mentions(
         without
             .client(&lab.plane.carol)

@@ -135,7 +135,7 @@ fn a_service_is_called_only_if_allowed_and_needed_and_never_with_a_token() {
 
 #[test]
 fn a_lookup_that_fails_overflows_or_hangs_follows_the_failure_policy() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let service = Stub::http(|request| match request.split(' ').nth(1).unwrap() {
         "/c-fails" => Answer::Json(500, json!("grey")),
         "/c-overflows" => Answer::Json(200, json!("x".repeat(4 << 20))),

@@ -140,7 +140,8 @@ fn an_audit_failure_is_told_to_the_object_that_was_really_stored() {
 
 #[test]
 fn a_denial_goes_to_the_top_owner_and_never_along_a_false_reference() {
-    let (lab, elsewhere) = (Lab::new(), Lab::new());
+    let lab = Lab::new();
+    let elsewhere = Lab::on(lab.plane);
     let proxy = lab.enforce(NO_PINK);
     let store = |lab: &Lab, object| lab.direct.create(&object).ok();
     let top = store(&lab, deployment("top"));

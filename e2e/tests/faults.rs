@@ -138,7 +138,7 @@ fn assert_follows_policies(lab: &Lab, proxy: &Proxy, kind: &str) {
 fn the_api_server_restarts_and_a_watch_expires() {
     let plane = Plane::start(&[]);
     plane.install_crds();
-    let lab = Lab::on(&plane);
+    let lab = Lab::on(&plane).with_client_certificates();
     lab.direct.create(&lab.policy(NO_PINK)).ok();
     let proxy = lab.serve().start();
     survive(&lab, writers(&lab, &proxy), |progress| {
@@ -160,7 +160,7 @@ fn the_api_server_restarts_and_a_watch_expires() {
 
 #[test]
 fn the_leader_is_killed_and_another_drains() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let home = lab.home();
     let replica = || lab.serve().set("--namespace", &home).rules(NO_PINK).start();
     let killed = replica();
@@ -180,7 +180,7 @@ fn the_leader_is_killed_and_another_drains() {
 
 #[test]
 fn a_lookup_hangs() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let mut service = Relay::to(free_port());
     service.swallow();
     let url = format!("http://127.0.0.1:{}", service.port);
@@ -228,7 +228,7 @@ fn our_certificate_and_our_token_rotate() {
     let mut kubeconfig = lab.server.kubeconfig(&old);
     kubeconfig["users"][0]["user"] = json!({"tokenFile": token(&old)});
     let [crt, key] = certificate();
-    let serve = lab.serve().rules(NO_PINK).kubeconfig(&kubeconfig);
+    let serve = lab.serve().by_hand().rules(NO_PINK).kubeconfig(&kubeconfig);
     let proxy = serve.set("--tls-cert", &crt).set("--tls-key", &key).start();
     // Only a certificate user's writes depend on our token.
     survive(&lab, vec![proxy.client(&lab.plane.carol)], |_| {
@@ -250,7 +250,7 @@ fn our_certificate_and_our_token_rotate() {
 
 #[test]
 fn clients_hang_up_mid_write() {
-    let lab = Lab::new();
+    let lab = Lab::new().with_client_certificates();
     let proxy = lab.enforce(NO_PINK);
     survive(&lab, writers(&lab, &proxy), |_| {
         // Ever later, so that some go during the preview and some during the commit.

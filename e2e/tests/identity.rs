@@ -63,7 +63,7 @@ fn a_token_is_forwarded_and_a_certificate_is_impersonated() {
     writers.dedup();
     assert_eq!(
         writers,
-        [json!(["kubegate", "carol"]), json!(["tom", null])]
+        [json!([proxy.account(), "carol"]), json!(["tom", null])]
     );
 }
 
@@ -228,7 +228,7 @@ fn naming_identity_headers_in_connection_does_not_shed_the_identity() {
 
 #[test]
 fn a_caller_without_the_right_learns_nothing_of_policies_or_objects() {
-    let lab = Lab::new().with_client_certificates();
+    let lab = Lab::new().with_client_certificates().proxy_only();
     let lookups = Stub::http(|_| Answer::Json(200, json!(true)));
     let rules = [
         deny_when(
@@ -377,7 +377,7 @@ fn our_own_token_is_reloaded_when_it_rotates() {
     let mut kubeconfig = lab.server.kubeconfig(&old);
     kubeconfig["users"][0]["user"] =
         json!({"tokenFile": lab.files.write("token", old.token.as_ref().unwrap())});
-    let proxy = lab.serve().kubeconfig(&kubeconfig).start();
+    let proxy = lab.serve().by_hand().kubeconfig(&kubeconfig).start();
     let client = proxy.client(&lab.plane.carol);
     client.get(CONFIG_MAPS).ok();
 
@@ -401,7 +401,7 @@ fn our_own_certificate_is_reloaded_when_it_rotates() {
     let (old, files) = issue("old");
     let mut kubeconfig = lab.server.kubeconfig(&old);
     kubeconfig["users"][0]["user"] = files;
-    let proxy = lab.serve().kubeconfig(&kubeconfig).start();
+    let proxy = lab.serve().by_hand().kubeconfig(&kubeconfig).start();
     proxy.client(&lab.plane.carol).get(CONFIG_MAPS).ok();
 
     issue("new");

@@ -38,7 +38,7 @@ echo '{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential"
 
 #[test]
 fn the_new_context_goes_through_the_proxy_with_the_users_own_plugin() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.enforce(NO_PINK);
     let authority = lab.plane.authority.pem();
     let published = with(

@@ -99,7 +99,7 @@ fn a_wrong_flag_or_certificate_stops_start_up_with_its_cause() {
         ("--client-ca", &prose, &[&prose, "certificate"]),
     ];
     for (flag, value, expected) in cases {
-        assert_mentions(&lab.serve().set(flag, value).refusal(), expected);
+        assert_mentions(&lab.serve().by_hand().set(flag, value).refusal(), expected);
     }
 }
 

@@ -90,7 +90,7 @@ fn selectors_and_overrides_follow_the_namespaces_labels() {
 
 #[test]
 fn an_existing_violation_may_still_be_updated() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.enforce(NO_PINK);
     let stored = path(&lab.direct.create(&config_map("c", "pink")).ok());
     proxy
@@ -101,7 +101,7 @@ fn an_existing_violation_may_still_be_updated() {
 
 #[test]
 fn default_exclusions_apply_unless_switched_off() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let rules = deny_when("nothing", "{kinds: [ConfigMap, Node]}", "`true`");
     let (usual, strict) = (
         lab.serve()
@@ -151,7 +151,8 @@ fn an_operator_can_exclude_resources_users_and_groups() {
 
 #[test]
 fn exceptions_count_only_in_the_named_namespace() {
-    let (lab, elsewhere) = (Lab::new(), Lab::new());
+    let lab = Lab::new().proxy_only();
+    let elsewhere = Lab::on(lab.plane);
     let honouring = lab
         .serve()
         .rules(NO_PINK)
@@ -197,7 +198,7 @@ fn exceptions_count_only_in_the_named_namespace() {
 
 #[test]
 fn a_metadata_rule_guards_the_template_only_if_it_names_pods_alone() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let on_top = labelled(deployment("top"), "team", "a");
     let in_template = with(
         deployment("inner"),

@@ -1,4 +1,6 @@
 //! Mutations reach the stored object on every write path, in one write.
+//!
+//! The webhook is firewalled here, which leaves every mutation to the proxy.
 
 use serde_json::{Value, json};
 
@@ -26,7 +28,7 @@ fn mutating(kind: &str, patch: &str) -> String {
 
 #[test]
 fn every_form_of_write_is_mutated_then_validated_and_stored_once() {
-    let lab = Lab::new().with_client_certificates();
+    let lab = Lab::new().with_client_certificates().firewalled();
     let proxy = lab.enforce(LABEL_COLOR);
     let mut watch = lab.direct.follow(&format!("{CONFIG_MAPS}?watch=true"));
     let mut next_version =
@@ -59,7 +61,7 @@ fn every_form_of_write_is_mutated_then_validated_and_stored_once() {
 
 #[test]
 fn a_mutated_apply_stays_an_apply_and_a_second_changes_nothing() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let proxy = lab.enforce(LABEL_COLOR);
     let client = proxy.client(&lab.plane.tom);
     let first = client
@@ -83,7 +85,7 @@ fn a_mutated_apply_stays_an_apply_and_a_second_changes_nothing() {
 
 #[test]
 fn an_apply_is_forced_for_a_mutation_but_not_for_the_callers_own_conflict() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let proxy = lab.enforce(LABEL_COLOR);
     let client = proxy.client(&lab.plane.tom);
     let theirs = labelled(config_map("c", "blue"), "color", "theirs");
@@ -107,7 +109,7 @@ fn an_apply_is_forced_for_a_mutation_but_not_for_the_callers_own_conflict() {
 
 #[test]
 fn an_apply_is_refused_if_it_cannot_express_the_mutation() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let proxy = lab.enforce(&mutating(
         "ConfigMap",
         "patchStrategicMerge: {data: {theirs: null}}",
@@ -126,7 +128,7 @@ fn an_apply_is_refused_if_it_cannot_express_the_mutation() {
 
 #[test]
 fn a_mutated_strategic_patch_stores_what_the_server_would() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let proxy = lab.enforce(&mutating(
         "Deployment",
         "patchStrategicMerge: {metadata: {labels: {seen: 'yes'}}}",
@@ -165,7 +167,7 @@ fn a_mutated_strategic_patch_stores_what_the_server_would() {
 
 #[test]
 fn a_change_to_the_defaulted_object_lands_on_the_right_list_element() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let patch = "patchStrategicMerge: {spec: {containers: [{(imagePullPolicy): Always, env: [{name: FRESH, value: always}]}]}}";
     let proxy = lab.enforce(&mutating("Pod", patch));
     let containers = json!({"spec": {"containers": [{"name": "a", "image": "a:1"}, {"name": "b", "image": "b:latest"}]}});
@@ -198,7 +200,7 @@ fn a_change_to_the_defaulted_object_lands_on_the_right_list_element() {
 
 #[test]
 fn values_that_a_preview_makes_up_are_not_committed() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let proxy = lab.enforce(&mutating(
         "Service",
         "patchStrategicMerge: {metadata: {labels: {stamp: here}}}",
@@ -239,7 +241,7 @@ fn values_that_a_preview_makes_up_are_not_committed() {
 
 #[test]
 fn a_mutation_can_repair_what_the_server_would_refuse_as_sent() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let harden = "patchStrategicMerge: {spec: {hostPID: false, containers: [{(name): '*', image: 'app:1'}]}}";
     let proxy = lab.enforce(&mutating("Pod", harden));
     lab.direct
@@ -285,7 +287,7 @@ fn a_mutation_can_repair_what_the_server_would_refuse_as_sent() {
 
 #[test]
 fn a_patch_that_appends_is_applied_once() {
-    let lab = Lab::new().with_client_certificates();
+    let lab = Lab::new().with_client_certificates().firewalled();
     let proxy = lab.enforce(&mutating("Pod", "patchesJson6902: '[{\"op\": \"add\", \"path\": \"/spec/containers/0/args/-\", \"value\": \"--safe\"}]'"));
     for user in lab.developers() {
         assert_eq!(
@@ -297,7 +299,7 @@ fn a_patch_that_appends_is_applied_once() {
 
 #[test]
 fn text_from_a_request_is_neither_a_template_nor_part_of_a_patch() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let proxy = lab.enforce(
         r#"
 - name: merge
@@ -328,7 +330,7 @@ fn text_from_a_request_is_neither_a_template_nor_part_of_a_patch() {
 
 #[test]
 fn an_operator_can_name_a_further_pod_controller() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let widget = lab
         .define_widgets(&json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
     let rules = [
@@ -367,7 +369,7 @@ fn an_operator_can_name_a_further_pod_controller() {
 
 #[test]
 fn a_change_to_a_secret_outlasts_its_string_data() {
-    let lab = Lab::new().with_client_certificates();
+    let lab = Lab::new().with_client_certificates().firewalled();
     let proxy = lab.enforce(&mutating(
         "Secret",
         "patchStrategicMerge: {data: {changed: bmV3, removed: null}}",
@@ -390,7 +392,7 @@ fn a_change_to_a_secret_outlasts_its_string_data() {
 
 #[test]
 fn applying_twice_keeps_an_immutable_field_that_a_rule_added() {
-    let lab = Lab::new().with_client_certificates();
+    let lab = Lab::new().with_client_certificates().firewalled();
     let addition = "{nodeSelector: {pool: batch}, containers: [{name: sidecar, image: 'registry.example/sidecar:1'}]}";
     for (number, operations) in ["[CREATE]", "[CREATE, UPDATE]"].into_iter().enumerate() {
         let rule = mutating("Pod", &format!("patchStrategicMerge: {{spec: {addition}}}"));
@@ -420,7 +422,7 @@ fn applying_twice_keeps_an_immutable_field_that_a_rule_added() {
 
 #[test]
 fn a_removed_token_stays_removed() {
-    let lab = Lab::new();
+    let lab = Lab::new().firewalled();
     let removal = "[{op: remove, path: /spec/volumes/0}, {op: remove, path: /spec/containers/0/volumeMounts/0}]";
     let proxy = lab.enforce(&mutating("Pod", &format!("patchesJson6902: '{removal}'")));
     let stored = proxy.client(&lab.plane.tom).create(&pod("p")).ok();

@@ -1,6 +1,7 @@
 //! What is committed is what was judged, even if the object changes in between.
 //!
 //! The rules call a service while they judge, which lets a test make its change at just that point.
+//! The proxy runs alone, or the webhook would judge that change too.
 
 use std::sync::{Arc, Mutex};
 
@@ -78,7 +79,7 @@ impl Race {
 
 #[test]
 fn an_update_is_judged_again_when_its_object_changes() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let race = Race::new(&lab);
     for form in Form::UPDATES {
         let name = form.name("locked");
@@ -104,7 +105,7 @@ fn an_update_is_judged_again_when_its_object_changes() {
 
 #[test]
 fn a_version_that_the_caller_set_is_not_retried_but_an_empty_one_is() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let race = Race::new(&lab);
     let object = lab.direct.create(&config_map("c", "blue")).ok();
     let versioned = |version: &Value| {
@@ -127,7 +128,7 @@ fn a_version_that_the_caller_set_is_not_retried_but_an_empty_one_is() {
 
 #[test]
 fn an_object_that_never_stops_changing_ends_in_a_conflict() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let race = Race::new(&lab);
     let stored = path(&lab.direct.create(&config_map("c", "blue")).ok());
     let (target, mut round) = (stored.clone(), 0);
@@ -146,7 +147,7 @@ fn an_object_that_never_stops_changing_ends_in_a_conflict() {
 
 #[test]
 fn a_write_judged_as_an_update_does_not_create() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let race = Race::new(&lab);
     let writes: [(Value, Write); 2] = [
         (config_map("gone", "blue"), Client::apply),
@@ -162,7 +163,7 @@ fn a_write_judged_as_an_update_does_not_create() {
 
 #[test]
 fn a_write_judged_as_a_create_does_not_update() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let race = Race::new(&lab);
     let writes: [(Value, Write); 2] = [
         (config_map("c", "blue"), Client::apply),
@@ -181,7 +182,7 @@ fn a_write_judged_as_a_create_does_not_update() {
 
 #[test]
 fn a_delete_is_judged_again_when_its_object_changes() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let race = Race::new(&lab);
     for (name, target) in [
         ("one", "/one"),
@@ -198,7 +199,7 @@ fn a_delete_is_judged_again_when_its_object_changes() {
 
 #[test]
 fn a_collection_delete_spares_an_object_that_arrived_after_judgement() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let race = Race::new(&lab);
     let judged = lab.direct.create(&config_map("judged", "blue")).ok();
     race.at_next_judgement(|direct| {
@@ -211,7 +212,7 @@ fn a_collection_delete_spares_an_object_that_arrived_after_judgement() {
 
 #[test]
 fn shutdown_lets_a_write_that_is_being_judged_finish() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let mut race = Race::new(&lab);
     let (release, held) = std::sync::mpsc::channel::<()>();
     race.at_each_judgement(move |_| held.recv().unwrap_or_default());

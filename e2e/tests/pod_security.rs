@@ -66,7 +66,7 @@ fn restricted_pod(variant: &Value) -> Value {
 
 #[test]
 fn verdicts_agree_with_the_server_at_each_level_and_version() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let (mut names, mut rules) = (Vec::new(), Vec::new());
     for level in ["baseline", "restricted"] {
         for minor in MINORS {

@@ -81,7 +81,8 @@ fn a_policy_written_directly_is_followed_and_becomes_ready() {
 
 #[test]
 fn a_namespaced_policy_stays_in_its_namespace() {
-    let (lab, other) = (Lab::new(), Lab::new());
+    let lab = Lab::new();
+    let other = Lab::on(lab.plane);
     let proxy = lab.serve().start();
     let client = proxy.client(&lab.plane.tom);
     let everything = lab.policy(&deny_when("nothing", "{kinds: [ConfigMap]}", "`true`"));
@@ -125,7 +126,7 @@ fn a_wrong_policy_is_refused_with_every_problem() {
 
 #[test]
 fn a_rule_that_cannot_run_is_refused_or_else_fails_closed_and_says_so() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.serve().start();
     let client = proxy.client(&lab.plane.admin);
     let policy = lab.policy(
@@ -212,7 +213,7 @@ fn status_shows_json_patches_moved_into_each_controllers_template() {
 
 #[test]
 fn policy_files_are_reloaded_and_a_broken_one_keeps_the_last_good_set() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let banning = |color| lab.policy(&NO_PINK.replace("pink", color)).to_string();
     lab.files.write("policies/README.md", "Not a policy.");
     lab.files.write("policies/colors.yaml", banning("pink"));

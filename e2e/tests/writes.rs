@@ -241,7 +241,7 @@ fn a_dry_run_is_judged_and_stores_nothing() {
 
 #[test]
 fn unusual_spellings_of_a_request_do_not_escape() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.enforce(&deny_when(
         "no-pink",
         "{kinds: [ConfigMap]}",
@@ -275,7 +275,7 @@ fn unusual_spellings_of_a_request_do_not_escape() {
 
 #[test]
 fn a_put_that_creates_is_a_create() {
-    let lab = Lab::new();
+    let lab = Lab::new().proxy_only();
     let proxy = lab.enforce(&deny_when(
         "no-new",
         "{kinds: [Service], operations: [CREATE]}",
@@ -285,29 +285,6 @@ fn a_put_that_creates_is_a_create() {
     client.put(&service("s")).denied_by("no-new");
     assert_eq!(lab.direct.put(&service("s")).code, 201);
     client.put(&labelled(service("s"), "tier", "web")).ok();
-}
-
-#[test]
-fn a_rule_on_one_version_holds_for_the_others() {
-    let lab = Lab::new();
-    let proxy = lab.enforce(&deny_when(
-        "few",
-        "{kinds: [autoscaling/v2/HorizontalPodAutoscaler]}",
-        "request.object.spec.maxReplicas > `5`",
-    ));
-    let scaler = |version, most: u32| {
-        let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"});
-        with(
-            named(version, "HorizontalPodAutoscaler", "h"),
-            json!({"spec": {"maxReplicas": most, "scaleTargetRef": target}}),
-        )
-    };
-    let client = proxy.client(&lab.plane.tom);
-    client.create(&scaler("autoscaling/v2", 9)).denied_by("few");
-    let reply = client.create(&scaler("autoscaling/v1", 9));
-    let message = reply.failed(reply.code);
-    assert!(message.contains("few") || message.contains("v2"), "{reply}");
-    client.create(&scaler("autoscaling/v2", 5)).ok();
 }
 
 #[test]

@@ -191,7 +191,7 @@ fn controllers_subresources_exclusions_and_mutations_are_as_in_the_engine() {
     // Its own namespace keeps the other tests' proxies from removing its objects.
     let _proxy = (lab
         .serve()
-        .set("--namespace", "{ns}-own")
+        .set("--namespace", &lab.home())
         .flag("--backstop"))
     .set("--exclude-user", &lab.plane.tom.name)
     .set("--exclude-resource", "[Pod,*,spared-*]")
@@ -232,7 +232,7 @@ fn controllers_subresources_exclusions_and_mutations_are_as_in_the_engine() {
 
     let sized = |size| namespace(&format!("{}-{size}", lab.namespace));
     assert!(denies(&lab.direct, &sized("xl")));
-    assert!(!denies(&lab.direct, &sized("sm")) && !denies(&lab.direct, &sized("own")));
+    assert!(!denies(&lab.direct, &sized("sm")) && !denies(&lab.direct, &sized("home")));
     let widget = lab.define_widgets(&json!({"type": "object"}));
     assert!(denies(&lab.direct, &widget), "a new kind's first object");
 }
@@ -247,7 +247,7 @@ fn a_request_that_exhausts_the_servers_budget_is_not_denied() {
   validate: {deny: {conditions: [{key: '{{ request.object.spec.a }}', operator: AnyIn, value: '{{ request.object.spec.b }}'}]}}";
     let proxy = lab
         .serve()
-        .set("--namespace", "{ns}-own")
+        .set("--namespace", &lab.home())
         .flag("--backstop")
         .rules(rule)
         .start();
