@@ -28,6 +28,8 @@ use crate::server::{Body, BodyError, Drain, full};
 
 /// Longer than the server's own 60 s, so that its timeout is the one that callers see.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
+/// How long a streamed request waits for its reply before we ask whether the server is there.
+const PROBE_INTERVAL: Duration = Duration::from_secs(15);
 const MAX_REPLY: usize = 128 << 20;
 
 /// A whole response.
@@ -120,6 +122,19 @@ impl Upstream {
         (Reply::gather(sent, api::DEADLINE).await).map_err(Refusal::of_read)
     }
 
+    /// Returns once the server has stopped answering at all. A deadline would not do, since a
+    /// large list or a proxied request may rightly take minutes to begin its reply.
+    async fn silence(&self) -> SendError {
+        loop {
+            tokio::time::sleep(PROBE_INTERVAL).await;
+            if let Err(Refusal::Unreachable(cause)) =
+                Box::pin(self.read_as_ourselves("/livez/ping")).await
+            {
+                return SendError::BrokenOff(cause);
+            }
+        }
+    }
+
     /// No deadline applies: the response may be a watch, a log or a tunnel.
     async fn stream(self, admitted: Admitted) -> Result<Response<Body>, Refusal> {
         let (mut request, caller) = admitted.into_parts();
@@ -130,7 +145,12 @@ impl Upstream {
         let watches = is_watch(&request);
         let is_read = pool::is_read(&request);
         let credential = credential(&caller, request.headers())?;
-        let mut response = match self.sessions.stream(request, credential).await {
+        let sent = tokio::select! {
+            biased;
+            sent = self.sessions.stream(request, credential) => sent,
+            silence = self.silence() => Err(silence),
+        };
+        let mut response = match sent {
             Ok(response) => response,
             Err(error) if is_read => return Err(Refusal::from(error).of_read()),
             Err(error) => return Err(error.into()),

@@ -168,6 +168,19 @@ fn in_an_outage_each_request_gets_a_status_and_the_log_stays_short() {
     assert_mentions(&read_until(&mut stream, "\r\n"), &["503"]);
 }
 
+#[test]
+fn a_request_to_a_server_that_has_gone_silent_gets_a_status() {
+    let lab = Lab::new();
+    let relay = Relay::to(lab.server.port);
+    let proxy = lab.serve().through(relay.port).start();
+    let client = proxy.client(&lab.plane.tom);
+    client.get(CONFIG_MAPS).ok();
+    relay.answer_new(false);
+    relay.stall();
+    let reply = client.get(CONFIG_MAPS);
+    assert_mentions(reply.failed(503), &["cannot reach the API server"]);
+}
+
 fn read_until(stream: &mut impl Read, end: &str) -> String {
     let (mut text, mut byte) = (String::new(), [0]);
     while !text.ends_with(end) {
