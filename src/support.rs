@@ -35,11 +35,6 @@ pub(crate) fn one_line(text: &str, max_chars: usize) -> String {
     line
 }
 
-/// Text fit for a `Warning` header. Both paths cut alike, so that a repeat can be recognized.
-pub(crate) fn warning_line(text: &str) -> String {
-    one_line(text, 1024)
-}
-
 /// Whether `text` could name a namespace.
 pub(crate) fn is_dns_label(text: &str) -> bool {
     text.len() <= 63 && is_dns_word(text)

@@ -18,8 +18,15 @@ const MAX_LINES: usize = 80;
 const ELLIPSIS: &str = "...";
 const LEFT_OUT: &str = "kubegate left out further warnings, for lack of room: ";
 
+/// Whether the server has had to drop any warning that came after these.
+pub(crate) fn are_full(present: &[String]) -> bool {
+    let chars = present.iter().map(|text| text.chars().count());
+    chars.sum::<usize>() >= TOTAL_CHARS
+}
+
 /// The warnings for a reply that has `present` and is to gain `ours`.
 pub(crate) fn merge(present: &[String], ours: &[String]) -> Vec<String> {
+    // The server drops a warning that has a line break.
     let ours = distinct(ours.iter().map(|text| one_line(text, TOTAL_CHARS)));
     let (mut all, mut left_out, mut has_copies) = (Vec::new(), 0_usize, false);
     for text in present {

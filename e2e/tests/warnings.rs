@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::json;
+use base64::prelude::*;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -83,4 +84,61 @@ fn warnings_fit_the_budget_are_shown_once_and_are_counted_when_left_out() {
             assert!(ours.iter().all(is_right), "{case}: {shown:?}");
         }
     }
+}
+
+#[test]
+fn a_write_is_mutated_once_when_the_servers_warnings_leave_no_room_for_the_webhooks_proof() {
+    const APPEND: &str = "
+- name: append
+  match: {any: [{resources: {kinds: [ConfigMap], namespaces: ['{ns}']}}]}
+  mutate: {patchStrategicMerge: {data: {color: '{{ request.object.data.color }}!'}}}
+";
+    let lab = Lab::new();
+    let proxy = lab.enforce(APPEND);
+    let dry = format!("{CONFIG_MAPS}?dryRun=All");
+    eventually("the webhook mutates", || {
+        lab.direct.post(&dry, &config_map("c", "blue")).ok()["data"]["color"] == "blue!"
+    });
+    let mut object = config_map("c", "blue");
+    for number in 0..40 {
+        object[format!("{number}{}", "x".repeat(200))] = 1.into();
+    }
+    let tom = proxy.client(&lab.plane.tom);
+    for target in [&dry, CONFIG_MAPS] {
+        let reply = tom.post(target, &object);
+        let warnings = reply.warnings();
+        assert_eq!(reply.ok()["data"]["color"], "blue!");
+        assert!(warnings.contains("unknown field") && !warnings.contains("kubegate-mutation"));
+    }
+
+    // Nothing can quiet another webhook that comes before ours.
+    let talker = Stub::https(&lab.plane.authority, |request| {
+        let review: Value =
+            serde_json::from_str(request.split_once("\r\n\r\n").unwrap().1).unwrap();
+        let warnings = Vec::from_iter((0..40).map(|number| format!("{number:0200}")));
+        let response =
+            json!({"uid": review["request"]["uid"], "allowed": true, "warnings": warnings});
+        Answer::Json(
+            200,
+            json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}),
+        )
+    });
+    let authority = BASE64_STANDARD.encode(lab.plane.authority.pem());
+    let hooks = json!({"webhooks": [{
+        "name": "talker.example.com", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "clientConfig": {"url": talker.url(), "caBundle": authority},
+        "objectSelector": {"matchLabels": {"talk": "yes"}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["configmaps"], "operations": ["CREATE"]}],
+    }]});
+    let registration = named(
+        "admissionregistration.k8s.io/v1",
+        "MutatingWebhookConfiguration",
+        "a-talker",
+    );
+    lab.direct.create(&with(registration, hooks)).ok();
+    let object = labelled(config_map("talked-of", "blue"), "talk", "yes");
+    eventually("it talks", || {
+        !lab.direct.post(&dry, &object).warnings().is_empty()
+    });
+    assert_mentions(tom.create(&object).failed(403), &["4,096 characters"]);
 }

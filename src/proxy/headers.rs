@@ -77,14 +77,19 @@ pub(super) fn add_warnings(headers: &mut HeaderMap, warnings: &[String]) {
     if warnings.is_empty() {
         return;
     }
-    let present = Vec::from_iter(headers.get_all(WARNING).iter().map(warning_text));
+    let present = warnings_in(headers);
     headers.remove(WARNING);
     for text in crate::warnings::merge(&present, warnings) {
         let quoted = text.replace('\\', "\\\\").replace('"', "\\\"");
-        if let Ok(value) = HeaderValue::try_from(format!("{WARNING_START}{quoted}\"")) {
+        if let Ok(value) = HeaderValue::from_bytes(format!("{WARNING_START}{quoted}\"").as_bytes())
+        {
             headers.append(WARNING, value);
         }
     }
+}
+
+pub(super) fn warnings_in(headers: &HeaderMap) -> Vec<String> {
+    headers.get_all(WARNING).iter().map(warning_text).collect()
 }
 
 /// A header in another form than the API server's is taken whole, so nothing of it is lost.

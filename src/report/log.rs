@@ -6,7 +6,7 @@ use super::{Decision, DenialId, redact};
 use crate::engine::{RuleResult, Status};
 use crate::judge::Judged;
 use crate::policy::Target;
-use crate::support::warning_line;
+use crate::support::one_line;
 
 /// A line that starts with who did what to which object.
 macro_rules! info_about {
@@ -56,7 +56,8 @@ impl Observed<'_> {
             request,
             rules = rules(&judged.results),
             would = self.would,
-            reason = (reason.as_deref().or(judged.objection.as_deref())).map(warning_line),
+            reason = (reason.as_deref().or(judged.objection.as_deref()))
+                .map(|reason| one_line(reason, 1024)),
             paths = self.paths,
             server = self.server,
             from_body = self.is_from_body,

@@ -19,7 +19,6 @@ use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
 use crate::limits::BusyError;
 use crate::policy::Operation;
 use crate::report::{Decision, DenialId, Outcome, Path, worded_denial};
-use crate::support::warning_line;
 
 const OBSERVING: &str = "kubegate only observes, and does not judge writes at its webhook";
 
@@ -110,12 +109,8 @@ impl Answer {
     }
 
     pub(super) fn render(self, uid: &str) -> Value {
-        // The server drops a warning that has a line break.
-        let warnings: Vec<String> = self
-            .warnings
-            .iter()
-            .map(|warning| warning_line(warning))
-            .collect();
+        // The server would drop what is over its budget, and tell nobody.
+        let warnings = crate::warnings::merge(&[], &self.warnings);
         let patch =
             (!self.patch.is_empty()).then(|| STANDARD.encode(json!(self.patch).to_string()));
         let mut response = json!({"uid": uid, "allowed": self.denial.is_none()});

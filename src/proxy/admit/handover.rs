@@ -12,15 +12,19 @@ use crate::cluster::probe::Probe;
 use crate::gate::Gate;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::Route;
+use crate::proxy::headers::warnings_in;
 use crate::proxy::identity::impersonation;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
+use crate::warnings;
 use crate::webhook::handover::{JUDGED, Proof};
 use crate::webhook::{self, Webhook};
 
 /// Registration trails a policy by about a second. This must run out before the attempts do.
 const PATIENCE: Duration = Duration::from_secs(4);
 const POLL: Duration = Duration::from_millis(250);
+const CROWDED_OUT: &str = "kubegate cannot tell whether its webhook mutates this write: other \
+    admission plugins fill the 4,096 characters that the API server allows for warnings";
 
 #[derive(PartialEq, Eq)]
 pub(super) enum Mutator {
@@ -127,14 +131,28 @@ impl Write<'_> {
                 let is_due =
                     self.expects_webhook() && self.has_mutate_rules(self.operation(stored));
                 // A refusal may have come before admission, so it says nothing of the webhook.
-                if !(is_due && is_patient && preview.code.is_success()) {
+                if !(is_due && preview.code.is_success()) {
                     return Ok(Mutator::Proxy);
+                }
+                if !is_patient {
+                    // A guess would mutate the write twice, or not at all.
+                    return match may_have_lost_proof(&preview.headers) {
+                        true => Err(Refusal::Forbidden(CROWDED_OUT.to_owned())),
+                        false => Ok(Mutator::Proxy),
+                    };
                 }
             }
         }
         tokio::time::sleep(POLL).await;
         Ok(Mutator::Undecided)
     }
+}
+
+/// The server drops the warnings that come after its budget is used up.
+pub(super) fn may_have_lost_proof(headers: &HeaderMap) -> bool {
+    let mut values = headers.get_all(WARNING).iter();
+    values.all(|value| Proof::read(value.as_bytes()).is_none())
+        && warnings::are_full(&warnings_in(headers))
 }
 
 fn take_proof(headers: &mut HeaderMap) -> Option<Proof> {

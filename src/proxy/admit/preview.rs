@@ -1,9 +1,10 @@
 //! Finds out what a write would store.
 
 use http::StatusCode;
+use http::header::WARNING;
 use serde_json::{Value, json};
 
-use super::handover::Mutator;
+use super::handover::{Mutator, may_have_lost_proof};
 use super::payload::Payload;
 use super::write::Write;
 use crate::cluster::api::{api_version, text};
@@ -42,7 +43,20 @@ impl Write<'_> {
     pub(super) async fn dry_run(&self, payload: &Payload) -> Result<Reply, Refusal> {
         let mut message = payload.message(&self.query, None)?;
         message.query = Self::as_dry_run(message.query);
-        self.exchange.sender.rehearse(message).await
+        let reply = self.exchange.sender.rehearse(message).await?;
+        if !(self.expects_webhook() && may_have_lost_proof(&reply.headers)) {
+            return Ok(reply);
+        }
+        // Warnings of unknown fields come first, and a caller can cause any number of them.
+        let mut message = payload.message(&self.query, None)?;
+        message.query = Self::as_dry_run(message.query).with("fieldValidation", &["Ignore"]);
+        let mut quieter = self.exchange.sender.rehearse(message).await?;
+        if !quieter.code.is_success() {
+            for warning in reply.headers.get_all(WARNING) {
+                quieter.headers.append(WARNING, warning.clone());
+            }
+        }
+        Ok(quieter)
     }
 
     pub(super) fn as_dry_run(query: Query) -> Query {
