@@ -241,7 +241,9 @@ impl Discovery {
                 Ok(document) if text(&document, "/info/title") == DEFINED_TITLE => {
                     self.inferred.insert(path, Instant::now());
                 }
-                Err(error @ ApiError::Unreachable(_)) => return Err(error),
+                Err(error @ (ApiError::Unreachable(_) | ApiError::Busy { .. })) => {
+                    return Err(error);
+                }
                 _ => return Ok(Origin::Aggregated),
             }
         }
