@@ -7,19 +7,6 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// An error with each cause that its own text leaves out.
-pub(crate) fn causes(mut error: &dyn std::error::Error) -> String {
-    let mut text = error.to_string();
-    while let Some(source) = error.source() {
-        let cause = source.to_string();
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
-        }
-        error = source;
-    }
-    text
-}
-
 /// The time as Kubernetes writes it.
 pub(crate) fn now() -> String {
     format!("{:.0}", jiff::Timestamp::now())
