@@ -152,7 +152,7 @@ fn native_policies_follow_their_policy_from_start_to_end() {
         &doctor(),
         &["no kubegate keeps these native policies in step", &name],
     );
-    lab.serve().start().logged(&[
+    lab.serve().flag("--remove-backstop").start().logged(&[
         "removed, since the backstop is off",
         "validatingadmissionpolicies",
     ]);
