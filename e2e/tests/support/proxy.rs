@@ -300,8 +300,14 @@ impl Proxy {
             let name = format!("kubegate-{}", self.home).replace("kubegate-kubegate", "kubegate");
             let registrations =
                 "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
+            let host = |suffix: &str| {
+                let stored = lab.direct.get(&format!("{registrations}/{name}{suffix}"));
+                let url = stored.body["webhooks"][0]["clientConfig"]["url"].as_str()?;
+                url.split('/').nth(2).map(str::to_owned)
+            };
+            // After a restart at another address, it follows the canary there.
             eventually("the webhook is registered", || {
-                lab.direct.exists(&format!("{registrations}/{name}"))
+                lab.direct.exists(&format!("{registrations}/{name}")) && host("") == host("-canary")
             });
         }
         lab.plane.await_admission();
