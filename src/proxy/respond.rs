@@ -8,12 +8,14 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures::future::BoxFuture;
-use http::Response;
+use http::{Response, StatusCode};
 use tower::{Service, ServiceExt};
 use tracing::{debug, warn};
 
 use super::headers::add_warnings;
 use super::refusal::Refusal;
+use super::upstream::Reply;
+use crate::cluster::session::retry_after;
 use crate::server::{self, Body, Received};
 use crate::support::locked;
 
@@ -92,7 +94,7 @@ impl Faults {
 
 fn status(refusal: Refusal) -> Response<Body> {
     if let Refusal::Server(reply) = refusal {
-        return reply.into_response();
+        return passed_on(*reply);
     }
     let (code, reason) = refusal.code_and_reason();
     let mut response =
@@ -101,6 +103,18 @@ fn status(refusal: Refusal) -> Response<Body> {
         add_warnings(response.headers_mut(), warnings);
     }
     response
+}
+
+/// The server throttles in plain text, and a load balancer reports an outage in HTML.
+fn passed_on(reply: Reply) -> Response<Body> {
+    let code = reply.code;
+    let is_passing = code == StatusCode::TOO_MANY_REQUESTS || code.is_server_error();
+    if !is_passing || reply.json().is_ok() {
+        return reply.into_response();
+    }
+    let reason = code.canonical_reason().unwrap_or_default();
+    let message = format!("the API server answered {code}");
+    server::status_with_retry(code, reason, &message, retry_after(code, &reply.headers))
 }
 
 #[cfg(test)]
