@@ -156,11 +156,9 @@ mod tests {
         let from_webhook = merge(&[], &ours);
         assert_eq!(merge(&from_webhook, &ours), from_webhook);
 
-        let cut_by_server = [ours[0][..256].to_owned(), ours[0][..20].to_owned()];
-        assert_eq!(
-            merge(&cut_by_server, &ours[..1]),
-            [&ours[0][..20], &ours[0]]
-        );
+        let [cut_by_server, another] = [256, 20].map(|chars| numbered(1, chars, "x"));
+        let present = [cut_by_server, another.clone()].concat();
+        assert_eq!(merge(&present, &ours[..1]), [&another, &ours[..1]].concat());
     }
 
     #[test]

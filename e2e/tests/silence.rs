@@ -23,6 +23,10 @@ fn a_forgotten_watch_is_replaced_within_a_minute_and_its_age_counts_from_the_sil
     let registration = format!("{registrations}/kubegate-{}", recovers.home);
     assert_eq!([&recovers, &cut_off].map(sync_age), [0.0; 2]);
 
+    // This leaves an idle connection, on which a later request would wait for ever.
+    let tom = recovers.client(&lab.plane.tom);
+    tom.get(CONFIG_MAPS).ok();
+
     relays[1].answer_new(false);
     relays.iter().for_each(Relay::stall);
     let stalled = Instant::now();
@@ -50,7 +54,8 @@ fn a_forgotten_watch_is_replaced_within_a_minute_and_its_age_counts_from_the_sil
         "{in_force:?}"
     );
     let pink = config_map("c", "pink");
-    let reply = recovers.client(&lab.plane.tom).create(&pink);
+    tom.get(CONFIG_MAPS).ok();
+    let reply = tom.create(&pink);
     assert_mentions(reply.failed(403), &["pink is taken"]);
     eventually("the registration is restored", || {
         lab.direct.exists(&registration)

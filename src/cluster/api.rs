@@ -156,6 +156,11 @@ impl Api {
         kube::Client::new(tower::service_fn(send), "default")
     }
 
+    /// Has later requests, callers' too, open new connections.
+    pub(super) fn close_idle(&self) {
+        self.sessions.close_idle();
+    }
+
     pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
         self.send(Method::GET, path, None).await
     }

@@ -106,6 +106,12 @@ impl Sessions {
         Some(self.0.current.load().acts_as.as_ref()?.0.clone())
     }
 
+    pub(super) fn close_idle(&self) {
+        let session = self.0.current.load();
+        session.bare.close_idle();
+        session.ours.close_idle();
+    }
+
     pub(super) fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }

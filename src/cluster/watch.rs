@@ -67,7 +67,7 @@ impl Watch {
     pub(crate) async fn next(&mut self) -> Result<Event, WatchError> {
         if let Some((mut lines, end)) = self.open.take() {
             let line = timeout_at(end.max(Instant::now()) + GRACE, lines.try_next()).await;
-            let line = line.map_err(|_| silent())?;
+            let line = line.map_err(|_| self.silent())?;
             if let Some(line) = line.map_err(|error| WatchError::Interrupted(root_cause(&error)))? {
                 self.open = Some((lines, end));
                 return self.read(&line);
@@ -85,7 +85,7 @@ impl Watch {
         let client = self.api.client();
         let reply = timeout(DEADLINE, client.request_stream(request)).await;
         let body = reply
-            .map_err(|_| silent())?
+            .map_err(|_| self.silent())?
             .map_err(|error| failed(&error))?;
         let end = Instant::now() + Duration::from_secs(REQUEST_SECONDS);
         self.open = Some((Box::pin(body.lines()), end));
@@ -103,10 +103,12 @@ impl Watch {
             _ => Ok(Event::Applied(object)),
         }
     }
-}
 
-fn silent() -> WatchError {
-    WatchError::Interrupted("the watch has gone silent".to_owned())
+    /// What forgot this connection has forgotten the idle ones too, and a request would hang on each.
+    fn silent(&self) -> WatchError {
+        self.api.close_idle();
+        WatchError::Interrupted("the watch has gone silent".to_owned())
+    }
 }
 
 fn failed(error: &dyn std::error::Error) -> WatchError {

@@ -126,7 +126,7 @@ impl Pool {
     }
 
     /// What forgot one connection has likely forgotten the others, and a write could not go again.
-    fn close_idle(&self) {
+    pub(crate) fn close_idle(&self) {
         for idle in self.by_shard.iter().chain([&self.outside_shards]) {
             locked(&idle.0).clear();
         }
