@@ -283,6 +283,30 @@ fn both_installs_run_under_their_own_rights_and_uninstall_cleanly() {
         .fails_with("so it cannot elect a leader");
     // A replica that is still up must not bring anything back.
     kubectl("delete -k manifests/kubegate --ignore-not-found");
-    proxy.logged(&["cannot register the webhook"]);
+    proxy.logged(&["cannot follow policies"]);
     assert_uninstalled(&lab, "after-kustomize");
+}
+
+#[test]
+fn a_rule_on_every_kind_spares_our_own_registration_and_reports() {
+    let lab = Lab::new();
+    let proxy = lab.enforce(
+        "
+- name: team
+  match: {any: [{resources: {kinds: ['*'], operations: [CREATE]}}]}
+  validate: {pattern: {metadata: {labels: {team: '?*'}}}}",
+    );
+    let registration = format!(
+        "/apis/admissionregistration.k8s.io/v1/{}/kubegate-{}",
+        REGISTRATIONS[0], proxy.home
+    );
+    lab.direct.delete(&registration).ok();
+    eventually("it is restored", || lab.direct.exists(&registration));
+    let good = labelled(config_map("c", "blue"), "team", "a");
+    let stored = proxy.client(&lab.plane.tom).create(&good).ok();
+    let report = format!(
+        "/apis/wgpolicyk8s.io/v1alpha2/namespaces/{{ns}}/policyreports/{}",
+        stored["metadata"]["uid"].as_str().unwrap()
+    );
+    eventually("it is reported", || lab.direct.exists(&report));
 }

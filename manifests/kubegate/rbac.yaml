@@ -81,6 +81,10 @@ rules:
   - apiGroups: [wgpolicyk8s.io]
     resources: [policyreports, clusterpolicyreports]
     verbs: [get, list, create, update, delete]
+  # Put a denied Namespace's Event on the anchor that asked for it.
+  - apiGroups: [hnc.x-k8s.io]
+    resources: [subnamespaceanchors]
+    verbs: [get]
   # Register the webhook and its canary. RBAC cannot limit a create by name.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]

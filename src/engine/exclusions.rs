@@ -98,7 +98,8 @@ impl Names {
 }
 
 impl Exclusions {
-    /// `own_namespace` is always excluded; `defaults` adds Kyverno's default exclusions.
+    /// `own_namespace` is always excluded, and so is our service account there: a rule on every kind
+    /// would deny our own reports and registrations. `defaults` adds Kyverno's default exclusions.
     pub(crate) fn new(
         own_namespace: &str,
         defaults: bool,
@@ -120,6 +121,8 @@ impl Exclusions {
         let built_in = namespaces
             .chain(kinds)
             .filter_map(|(kind, namespace)| ResourceFilter::new(kind, namespace, "*"));
+        let account = (!own_namespace.is_empty())
+            .then(|| format!("system:serviceaccount:{own_namespace}:kubegate"));
         Self {
             filters: built_in.chain(filters.iter().cloned()).collect(),
             groups: Names::new(
@@ -128,7 +131,7 @@ impl Exclusions {
                     .map(String::as_str)
                     .chain(defaults.then_some(NODES)),
             ),
-            usernames: Names::new(usernames.iter().map(String::as_str)),
+            usernames: Names::new(usernames.iter().chain(&account).map(String::as_str)),
         }
     }
 
