@@ -69,7 +69,7 @@ fn rewrite(source: &str, from: &str, to: &str, nesting: usize) -> String {
                     .is_ok()
             {
                 // `!` binds tighter than a dot, so a name that becomes a path needs parentheses.
-                let is_negated = previous == "!" && !from.contains('.');
+                let is_negated = previous == "!" && !from.contains('.') && to.contains('.');
                 out.extend(if is_negated {
                     ["(", to, ")"]
                 } else {
