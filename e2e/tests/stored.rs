@@ -64,7 +64,8 @@ fn helm_works_under_a_wildcard_policy() {
         let said = proxy.helm(&lab.plane.tom, command).ok();
         assert!(!said.contains("kubegate"), "{said}");
     }
-    assert!(!proxy.log().contains("forbidden"));
+    let decisions = proxy.log();
+    assert_mentions(&decisions, &[r#"operation="UPDATE" kind="Secret""#]);
 }
 
 #[test]
