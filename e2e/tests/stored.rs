@@ -155,11 +155,49 @@ fn a_rule_that_reads_a_hidden_object_fails_closed_and_shows_nothing() {
     let quoting = "validate: {message: 'it was {{ request.oldObject.data.word }}', deny: {}}";
     let on_create =
         "preconditions: {all: [{key: '{{ request.operation }}', operator: Equals, value: CREATE}]}";
+    let is_tls = "{key: '{{ request.object.type }}', operator: Equals, value: kubernetes.io/tls}";
+    let no_team = "validate: {message: no team, pattern: {metadata: {labels: {team: '?*'}}}}";
+    let not_us = format!(
+        "exclude: {{any: [{{subjects: [{{kind: User, name: '{}'}}]}}]}}",
+        user.name
+    );
     let hidden = "neither you nor kubegate may read";
     for (rules, update, deletion) in [
         (rule("", quoting), Some(hidden), Some(hidden)),
         (rule("", &format!("{on_create}, {quoting}")), None, None),
         (rule("names: [other]", quoting), None, None),
+        (
+            rule(
+                "",
+                &format!(
+                    "{}, {quoting}",
+                    on_create.replace("}]}", &format!("}}, {is_tls}]}}"))
+                ),
+            ),
+            None,
+            None,
+        ),
+        (
+            rule(
+                "",
+                &format!("preconditions: {{all: [{is_tls}]}}, {no_team}"),
+            ),
+            None,
+            None,
+        ),
+        (
+            rule(
+                "selector: {matchLabels: {a: b}}",
+                &format!("{not_us}, {quoting}"),
+            ),
+            None,
+            None,
+        ),
+        (
+            rule("", &quoting.replace("data.word", "metadata.generateName")),
+            Some(hidden),
+            Some(hidden),
+        ),
         (
             rule(
                 "selector: {matchLabels: {expired: 'yes'}}",
@@ -177,16 +215,13 @@ fn a_rule_that_reads_a_hidden_object_fails_closed_and_shows_nothing() {
             Some(hidden),
         ),
         // The name alone would fail this too, and so pass for an existing violation.
-        (
-            rule(
-                "",
-                "validate: {message: no team, pattern: {metadata: {labels: {team: '?*'}}}}",
-            ),
-            Some("no team"),
-            None,
-        ),
+        (rule("", no_team), Some("no team"), None),
     ] {
-        let proxy = lab.enforce(&rules);
+        let lenient = json!({"spec": {"failurePolicy": "Ignore"}});
+        let proxy = lab
+            .serve()
+            .policy(&with(lab.policy(&rules), lenient))
+            .start();
         let (client, dry) = (proxy.client(&user), format!("{at}?dryRun=All"));
         let replies = [
             client.send("PUT", &dry, JSON, other.to_string()),
@@ -204,4 +239,48 @@ fn a_rule_that_reads_a_hidden_object_fails_closed_and_shows_nothing() {
             }
         }
     }
+}
+
+#[test]
+fn a_caller_who_may_not_read_keeps_their_exception_and_may_repair_an_object() {
+    let lab = Lab::new().firewalled();
+    let user = writer(&lab, "blind", &["patch"]);
+    let stamped = json!({"metadata": {"annotations": {"last": "UPDATE"}}});
+    let at = path(&lab.direct.create(&with(secret("s"), stamped)).ok());
+    let needs_team = yaml(
+        "{matchConstraints: {resourceRules: [{apiGroups: [''], apiVersions: [v1], resources: [secrets], operations: [UPDATE]}]},
+          validations: [{expression: 'has(object.metadata.labels.team)'}]}",
+    );
+    let bound = json!({"policyName": "team", "validationActions": ["Deny"]});
+    for (kind, spec) in [("Policy", needs_team), ("PolicyBinding", bound)] {
+        let kind = format!("ValidatingAdmission{kind}");
+        let native = named("admissionregistration.k8s.io/v1", &kind, "team");
+        lab.direct.create(&with(native, json!({"spec": spec}))).ok();
+    }
+    let exception = json!({"spec": {
+        "exceptions": [{"policyName": lab.namespace, "ruleNames": ["locked"]}],
+        "match": {"any": [{"resources": {"kinds": ["Secret"], "names": ["s"]}}]},
+    }});
+    (lab.direct.create(&with(
+        named("kyverno.io/v2", "PolicyException", "e"),
+        exception,
+    )))
+    .ok();
+    let locked = deny_when(
+        "locked",
+        "{kinds: [Secret]}",
+        "request.oldObject.type == 'Opaque'",
+    );
+    let serve = lab.serve().rules(&format!("{STAMP}{locked}"));
+    let proxy = serve.set("--exception-namespace", "{ns}").start();
+    let client = proxy.client(&user);
+    let unstamped = with(
+        label("team"),
+        json!({"metadata": {"annotations": {"last": "x"}}}),
+    );
+    assert_mentions(
+        client.merge(&at, &unstamped).failed(403),
+        &["cannot mutate this patch"],
+    );
+    client.merge(&at, &label("team")).ok();
 }

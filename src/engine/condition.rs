@@ -71,7 +71,7 @@ impl View<'_> {
         Ok(Decision { holds, messages })
     }
 
-    fn holds(&self, condition: &Condition, effect: Effect) -> Result<bool, EvalError> {
+    pub(super) fn holds(&self, condition: &Condition, effect: Effect) -> Result<bool, EvalError> {
         let Condition {
             key,
             operator,

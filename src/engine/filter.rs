@@ -52,7 +52,7 @@ impl Matcher<'_> {
             return self.resource_rule(filter);
         }
         Ok(filter.admits(self.request.target())
-            && self.object(filter)
+            && self.object(filter, role)
             && self.namespace(filter, role)?
             && self.identity(filter, role)?)
     }
@@ -66,9 +66,10 @@ impl Matcher<'_> {
             && (filter.names.is_empty()
                 || filter.names.iter().any(|name| name.matches(request.name())))
             && filter.selector.as_ref().is_none_or(|selector| {
-                objects
-                    .iter()
-                    .any(|object| object.get("metadata").is_some() && selector.matches(object))
+                request.hides_old_object()
+                    || objects
+                        .iter()
+                        .any(|object| object.get("metadata").is_some() && selector.matches(object))
             });
         Ok(match &filter.namespace_selector {
             Some(selector) if is_picked && target.is_namespace() => {
@@ -81,7 +82,7 @@ impl Matcher<'_> {
         })
     }
 
-    fn object(&self, filter: &Filter) -> bool {
+    fn object(&self, filter: &Filter, role: Block) -> bool {
         let subject = || self.request.subject();
         let names_subject = |globs: &[crate::expr::glob::Glob]| {
             globs.is_empty()
@@ -92,11 +93,17 @@ impl Matcher<'_> {
         let annotations = || subject().get("metadata")?.get("annotations");
         names_subject(&filter.names)
             && (!self.request.target().is_namespace() || names_subject(&filter.namespaces))
-            && (filter.annotations.is_empty() || has_pairs(annotations(), &filter.annotations))
-            && filter
-                .selector
-                .as_ref()
-                .is_none_or(|selector| selector.matches(subject()))
+            && match self.request.hides_old_object() && self.request.is_deletion() {
+                // What is not known may match, and neither excludes nor exempts.
+                true => {
+                    role == Block::Match
+                        || filter.annotations.is_empty() && filter.selector.is_none()
+                }
+                false => {
+                    (filter.annotations.is_empty() || has_pairs(annotations(), &filter.annotations))
+                        && (filter.selector.as_ref()).is_none_or(|it| it.matches(subject()))
+                }
+            }
     }
 
     fn namespace(&self, filter: &Filter, role: Block) -> Result<bool, String> {

@@ -10,6 +10,7 @@ mod draft;
 mod exclusions;
 mod explain;
 mod filter;
+mod hidden;
 mod images;
 mod lookups;
 mod mutate;

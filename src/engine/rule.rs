@@ -10,13 +10,12 @@ use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::run::Run;
 use super::scope::Frame;
-use super::{action, cel};
+use super::{action, cel, hidden};
 use crate::policy::{
-    Body, Check, Exception, FailurePolicy, Key, Phase, Policy, Selected, Selection, Stage,
+    Body, Check, Exception, FailurePolicy, Key, Part, Phase, Policy, Selected, Selection,
     Validation,
 };
 
-const HIDDEN: &str = "the rule needs the stored object, which neither you nor kubegate may read: either needs the right to get it";
 const UNMET: &str = "preconditions not met";
 static UNMET_MESSAGE: LazyLock<Arc<str>> = LazyLock::new(|| UNMET.into());
 
@@ -87,12 +86,8 @@ impl<'a> Trial<'a> {
         body: impl FnOnce(&Frame, &[&Exception]) -> Option<Finding>,
     ) -> Option<RuleResult> {
         let Selected { policy, rule, .. } = self.selected;
-        let blind_stage = (self.request.hides_old_object())
-            .then(|| self.selected.needs_stored_object(self.request.target()))
-            .flatten();
-        let hidden = || Finding::new(Status::Error, HIDDEN);
-        if blind_stage == Some(Stage::Match) {
-            return Some(self.result(hidden()));
+        if self.passes_whatever_is_stored() {
+            return None;
         }
         let matched = self.matcher().matches_rule(rule);
         if let Some(explainer) = self.facts.explainer {
@@ -105,8 +100,8 @@ impl<'a> Trial<'a> {
                 return Some(self.result(Finding::error("failed to match the rule", cause)));
             }
         }
-        if blind_stage == Some(Stage::Conditions) {
-            return Some(self.result(hidden()));
+        if self.is_blind_to(Part::MatchConditions) {
+            return Some(self.result(hidden::finding()));
         }
         let mut run = Run::new(self.request, self.facts, policy, rule);
         run.reads_roles |= self
@@ -120,10 +115,14 @@ impl<'a> Trial<'a> {
             Err(finding) => return Some(self.result(finding)),
         }
         let frame = Frame::root(&run);
-        let mut finding = unmet_preconditions(&frame).or_else(|| {
-            if blind_stage.is_some() {
-                return Some(hidden());
-            }
+        let is_blind = self.is_blind_to(Part::Rest);
+        let unmet = match is_blind {
+            true => self
+                .unmet_whatever_is_stored(&frame)
+                .then(|| Finding::new(Status::Skip, UNMET)),
+            false => unmet_preconditions(&frame),
+        };
+        let mut finding = unmet.or_else(|| {
             let exceptions = self.exceptions(&frame);
             let is_pod_security = matches!(
                 rule.body,
@@ -148,7 +147,8 @@ impl<'a> Trial<'a> {
                 Body::Unrunnable { reason, .. } => {
                     Some(Finding::error("the rule cannot be run", reason))
                 }
-                _ => body(&frame, &exceptions),
+                _ if is_blind => Some(hidden::finding()),
+                _ => body(&frame, &exceptions).map(|found| self.unless_guessed(found)),
             }
         })?;
         for (name, value) in &rule.report_properties {
@@ -173,6 +173,9 @@ impl<'a> Trial<'a> {
     /// An exception that cannot be evaluated does not apply.
     fn exceptions(&self, frame: &Frame) -> Vec<&'a Exception> {
         let applies = |exception: &&Exception| {
+            if self.is_blind_to(Part::Exception(exception)) {
+                return false;
+            }
             if let Some(exemption) = &exception.exemption {
                 return cel::exempts(frame.run, exception, exemption);
             }

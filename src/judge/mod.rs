@@ -161,32 +161,39 @@ impl<'a> Judge<'a> {
         let (mut results, mut unjudged) = (Vec::new(), Vec::new());
         let had_token = facts.operation == Operation::Create && has_token_volume(&facts.object);
         for (version, selection) in self.rules(&facts).0 {
-            let mut run = |selection: &Selection<'_>, facts: &Facts| {
-                let (found, object) = self.evaluate(|lookups| {
+            let run = |selection: &Selection<'_>, facts: &Facts| {
+                self.evaluate(|lookups| {
                     let mut request = self.request(version, facts.clone());
                     let found = engine::mutate(selection, &mut request, lookups);
                     (found, request.into_object())
-                })?;
-                results.extend(found);
-                Ok::<_, BusyError>(object)
+                })
             };
             if !selection.mutates() {
                 continue;
             }
             if version == own {
-                facts.object = run(&selection, &facts)?;
+                let (found, object) = run(&selection, &facts)?;
+                results.extend(found);
+                facts.object = object;
                 continue;
             }
             let selection = selection.of_phase(Phase::Mutate);
-            let change = match self.converted(&facts, version) {
-                Ok(converted) => self.change_back(&converted.object, &run(&selection, &converted)?),
+            let outcome = match self.converted(&facts, version) {
+                Ok(converted) => {
+                    let (found, object) = run(&selection, &converted)?;
+                    (self.change_back(&converted.object, &object)).map(|change| (found, change))
+                }
                 Err(cause) => Err(cause),
             };
-            match change {
-                Ok(change) => json_patch::merge(&mut facts.object, &change),
+            match outcome {
+                Ok((found, change)) => {
+                    results.extend(found);
+                    json_patch::merge(&mut facts.object, &change);
+                }
                 Err(cause) => {
                     let (anywhere, versioned) = by_metadata_alone(&selection);
-                    let object = run(&anywhere, &self.relabelled(facts.clone(), version))?;
+                    let (found, object) = run(&anywhere, &self.relabelled(facts.clone(), version))?;
+                    results.extend(found);
                     facts.object = self.scope.relabel(object, own);
                     unjudged.push((version, versioned, cause));
                 }

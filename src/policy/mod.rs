@@ -60,7 +60,7 @@ pub(crate) use self::load::{CLEANUP_KINDS, LoadError, compile_documents};
 pub(crate) use self::mutation::{Draft, DraftKey, Fill, Mutation, MutationLoop};
 pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};
 use self::reader::{Reader, Source};
-pub(crate) use self::reads::{Footprint, Reads, Stage};
+pub(crate) use self::reads::{Footprint, Part, Reads};
 pub(crate) use self::rule::{Body, Phase, Rule};
 pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
 pub(crate) use self::selector::{Selector, has_pairs};

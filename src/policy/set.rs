@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::reads::{Family, Footprint, Footprints, Stage};
+use super::reads::{Family, Footprint, Footprints};
 use super::rule::{Body, Phase, Rule};
 use super::{Compiled, Exception, Filter, KindSelector, Operation, Policy, Target};
 use crate::expr::glob::Glob;
@@ -192,15 +192,6 @@ fn is_called_for(rule: &Rule, target: &Target) -> bool {
 }
 
 impl Selected<'_> {
-    /// The first stage of the rule that cannot run with only the name of the stored object.
-    pub(crate) fn needs_stored_object(self, target: &Target) -> Option<Stage> {
-        let footprint = self.footprints.of(self, Family::of(target));
-        let has_no_body = target.operation == Operation::Delete
-            && matches!(&self.rule.body, Body::Validate(it) if it.check.ignores_deletion());
-        (footprint.needs_stored_object(target.operation))
-            .filter(|stage| !(has_no_body && *stage == Stage::Body))
-    }
-
     /// The only namespaces in which the rule can match, where it spells them out.
     pub(crate) fn namespaces(&self) -> Option<BTreeSet<String>> {
         if let Some(own) = &self.policy.key().namespace {

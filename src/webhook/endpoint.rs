@@ -150,26 +150,29 @@ async fn answer(
     }
     // Slow rules must not make the webhook look unreachable, nor hold up another writer.
     let writer = &envelope.request.user_info.username;
-    let _judging = match route {
+    let turn = match route {
         CANARY => None,
         _ if waiver.is_some() => None,
-        _ => Some(capacity.turn_to_judge(writer).await.map_err(busy)?),
+        _ => Some(capacity.turn_to_judge(writer).await),
     };
+    let refusal = (turn.as_ref()).and_then(|turn| turn.as_ref().err().map(Answer::busy));
     // A denial and not an HTTP error, which `failurePolicy: Ignore` would turn into an admission.
-    let answer =
-        match waiver.ok_or_else(|| serde_json::from_slice::<Review<AdmissionRequest>>(&bytes)) {
-            Ok(waiver) => waiver,
-            Err(Ok(review)) => Box::pin(review::answer(gate, route, review.request))
-                .await
-                .map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))?,
-            Err(Err(error)) => {
-                let cause = format!(
-                    "kubegate cannot read this admission request: {}",
-                    place(&error)
-                );
-                Answer::refuse(&cause, None, cause.clone())
-            }
-        };
+    let answer = match waiver
+        .or(refusal)
+        .ok_or_else(|| serde_json::from_slice::<Review<AdmissionRequest>>(&bytes))
+    {
+        Ok(answer) => answer,
+        Err(Ok(review)) => Box::pin(review::answer(gate, route, review.request))
+            .await
+            .map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))?,
+        Err(Err(error)) => {
+            let cause = format!(
+                "kubegate cannot read this admission request: {}",
+                place(&error)
+            );
+            Answer::refuse(&cause, None, cause.clone())
+        }
+    };
     let review = json!({"apiVersion": VERSION, "kind": "AdmissionReview", "response": answer.render(&envelope.request.uid)});
     Ok(server::respond(
         StatusCode::OK,

@@ -90,7 +90,7 @@ impl Answer {
         }
     }
 
-    fn busy(error: &BusyError) -> Self {
+    pub(super) fn busy(error: &BusyError) -> Self {
         let status = json!({
             "status": "Failure", "code": 429, "reason": "TooManyRequests",
             "message": error.to_string(), "details": {"retryAfterSeconds": 1},

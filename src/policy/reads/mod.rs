@@ -12,6 +12,7 @@
 
 mod cel;
 mod family;
+mod hidden;
 mod jmespath;
 mod merge;
 mod patch;
@@ -25,7 +26,8 @@ mod variables;
 use std::sync::{Arc, OnceLock};
 
 pub(super) use self::family::Family;
-use super::{Operation, Selected};
+pub(crate) use self::hidden::Part;
+use super::Selected;
 
 /// The places of an object on which a result may depend, as a tree.
 ///
@@ -68,9 +70,7 @@ impl Reads {
 
     /// Whether more is read than a request's path says of its object.
     fn goes_beyond_name(&self) -> bool {
-        // `generateName` is read only in place of a name.
-        let is_name =
-            |(name, _): (&str, &Self)| matches!(name, "name" | "generateName" | "namespace");
+        let is_name = |(name, _): (&str, &Self)| matches!(name, "name" | "namespace");
         !self.stays_in_metadata(|it| !it.is_whole && it.each.is_none() && it.fields().all(is_name))
     }
 
@@ -97,32 +97,12 @@ pub(crate) struct Footprint {
     /// Whether it may ask the cluster or a service for more than the Namespace and ConfigMaps.
     pub(crate) looks_up: bool,
     old_object: Reads,
-    /// The first stage that reads more than its name, of the old object and of either.
-    beyond_name: [Option<Stage>; 2],
-}
-
-/// The parts of a rule, in the order in which they run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
-    Match,
-    /// Match conditions and preconditions.
-    Conditions,
-    Body,
 }
 
 impl Footprint {
     pub(crate) fn is_within_metadata(&self) -> bool {
         let mut objects = [&self.object, &self.old_object].into_iter();
         objects.all(|reads| reads.stays_in_metadata(|_| true))
-    }
-
-    /// The first stage that cannot run with only the name of the stored object.
-    pub(crate) fn needs_stored_object(&self, operation: Operation) -> Option<Stage> {
-        let [of_old, of_either] = self.beyond_name;
-        match operation {
-            Operation::Delete => of_either,
-            _ => of_old,
-        }
     }
 }
 

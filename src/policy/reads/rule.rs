@@ -2,18 +2,22 @@
 
 use super::tracer::{Flow, Tracer};
 use super::variables::{Analysis, Honouring};
-use super::{Family, Footprint, Stage, cel};
+use super::{Family, Footprint, cel};
 use crate::expr::assertion::{Branch, Projection, Tree};
 use crate::expr::glob::Glob;
 use crate::policy::selector::Requirement;
 use crate::policy::{
     Anchor, Body, Check, CheckLoop, Exception, Exemption, Field, FieldName, Filter, Filters,
-    Mutation, Pattern, Program, Rule, Scalar, Selected, Selector, Shape, Validation,
+    Mutation, Pattern, Rule, Scalar, Selected, Selector, Shape, Validation,
 };
 
 pub(super) fn footprint(selected: Selected, family: Family) -> Footprint {
     let mut analysis = Analysis::new(selected.rule, Tracer::new(family));
-    analysis.rule(selected.policy.gate());
+    if let Some(gate) = selected.policy.gate() {
+        cel::program(&mut analysis.tracer, gate, []);
+    }
+    analysis.filters();
+    analysis.rule();
     for exception in selected.exceptions {
         analysis.exception(exception);
     }
@@ -21,13 +25,18 @@ pub(super) fn footprint(selected: Selected, family: Family) -> Footprint {
 }
 
 impl<'a> Analysis<'a> {
-    /// Leaves the rule's context in scope, for its exceptions.
-    fn rule(&mut self, gate: Option<&Program>) {
+    pub(super) fn filters(&mut self) {
+        self.tracer.filters(&self.rule.matches);
+        self.tracer.filters(&self.rule.excludes);
+    }
+
+    /// All but the filters. Leaves the rule's context in scope, for its exceptions.
+    pub(super) fn rule(&mut self) {
         let Rule {
             name: _,
             phase: _,
-            matches,
-            excludes,
+            matches: _,
+            excludes: _,
             // Overrides test the Namespace that holds the object.
             actions: _,
             context,
@@ -42,12 +51,6 @@ impl<'a> Analysis<'a> {
             pass_message: _,
         } = self.rule;
         self.tracer.looks_up |= reads_roles;
-        self.tracer.filters(matches);
-        self.tracer.filters(excludes);
-        self.tracer.end_stage(Stage::Match);
-        if let Some(gate) = gate {
-            cel::program(&mut self.tracer, gate, []);
-        }
         self.context(context);
         for (_, message) in report_properties {
             self.message(message);
@@ -59,7 +62,6 @@ impl<'a> Analysis<'a> {
                 check,
             }) => {
                 self.conditions(preconditions, Honouring::Positive);
-                self.tracer.end_stage(Stage::Conditions);
                 self.check(check, &Flow::object());
             }
             Body::Mutate {
@@ -67,7 +69,6 @@ impl<'a> Analysis<'a> {
                 expanded_first,
             } => {
                 self.conditions(preconditions, Honouring::Neither);
-                self.tracer.end_stage(Stage::Conditions);
                 if let Some(tree) = expanded_first {
                     self.tree(tree);
                 }
@@ -86,12 +87,11 @@ impl<'a> Analysis<'a> {
                 if self.tracer.family == Family::Other {
                     self.tracer.subject_name();
                 }
-                self.tracer.end_stage(Stage::Conditions);
             }
         }
     }
 
-    fn exception(&mut self, exception: &Exception) {
+    pub(super) fn exception(&mut self, exception: &Exception) {
         let Exception {
             key: _,
             covered: _,
@@ -245,7 +245,9 @@ impl Tracer {
 
     fn subject_name(&mut self) {
         self.metadata("name");
-        self.metadata("generateName");
+        if self.may_lack_name {
+            self.metadata("generateName");
+        }
     }
 
     fn metadata(&mut self, field: &str) -> Flow {

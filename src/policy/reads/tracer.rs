@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Family, Footprint, Reads, Stage};
+use super::{Family, Footprint, Reads};
 
 /// The work that one rule's analysis may take before it settles for everything.
 const MAX_STEPS: usize = 100_000;
@@ -82,11 +82,12 @@ struct Place {
 pub(super) struct Tracer {
     pub(super) family: Family,
     pub(super) looks_up: bool,
+    /// Whether `generateName` may be read in place of a name.
+    pub(super) may_lack_name: bool,
     places: Vec<Place>,
     built: Vec<Vec<Member>>,
     steps: usize,
     nesting: usize,
-    beyond_name: [Option<Stage>; 2],
 }
 
 impl Tracer {
@@ -94,28 +95,19 @@ impl Tracer {
         Self {
             family,
             looks_up: false,
+            may_lack_name: true,
             places: vec![Place::default(), Place::default()],
             built: Vec::new(),
             steps: 0,
             nesting: 0,
-            beyond_name: [None; 2],
         }
     }
 
-    pub(super) fn end_stage(&mut self, stage: Stage) {
-        let [of_new, of_old] = [OBJECT, OLD_OBJECT].map(|it| self.reads(it).goes_beyond_name());
-        for (first, is_read) in self.beyond_name.iter_mut().zip([of_old, of_old || of_new]) {
-            *first = first.or(is_read.then_some(stage));
-        }
-    }
-
-    pub(super) fn finish(mut self) -> Footprint {
-        self.end_stage(Stage::Body);
+    pub(super) fn finish(self) -> Footprint {
         Footprint {
             object: self.reads(OBJECT),
             looks_up: self.looks_up || self.is_lost(),
             old_object: self.reads(OLD_OBJECT),
-            beyond_name: self.beyond_name,
         }
     }
 

@@ -258,7 +258,7 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    fn condition(&mut self, condition: &Condition, honouring: Honouring) {
+    pub(super) fn condition(&mut self, condition: &Condition, honouring: Honouring) {
         let Condition {
             key,
             operator,

@@ -236,6 +236,7 @@ impl<'a> Mutation<'a> {
         before: &Value,
         after: &Value,
     ) -> Result<(Payload, Carried), Refusal> {
+        self.write.require_base(self.stored)?;
         let shape = self.schema.root();
         if let Payload::Apply { configuration, .. } = self.payload {
             let mut configuration = configuration.clone();

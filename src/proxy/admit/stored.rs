@@ -114,6 +114,18 @@ fn own_refusal(reply: &Reply) -> Refusal {
 }
 
 impl Write<'_> {
+    /// Fails for a patch that has no object to be rewritten against.
+    pub(super) fn require_base(&self, stored: Option<&Value>) -> Result<(), Refusal> {
+        let is_name_only = |stored: &Value| *stored == self.exchange.identity(stored);
+        let is_patch = self.exchange.route.action == Action::Patch
+            && !matches!(self.payload, Payload::Apply { .. });
+        if self.is_stored_hidden && is_patch && stored.is_some_and(is_name_only) {
+            let why = "kubegate cannot mutate this patch unless you or it may get the object: send an update or an apply";
+            return Err(Refusal::Forbidden(why.to_owned()));
+        }
+        Ok(())
+    }
+
     /// What takes a hidden object's place in the pipeline, given the write's first dry run.
     pub(super) async fn stand_in(&self, first: &Reply) -> Result<Option<Value>, Refusal> {
         if first.code == StatusCode::CREATED {
@@ -137,7 +149,8 @@ impl Write<'_> {
         match reply.code {
             StatusCode::NOT_FOUND => Ok(None),
             code if code.is_success() => reply.json().map(Some),
-            _ if first.code.is_success() => Err(reply.into()),
+            // The write may repair what admission holds against the object as it is.
+            _ if first.code.is_success() => Ok(Some(self.exchange.identity(&first.json()?))),
             _ => Err(first.clone().into()),
         }
     }

@@ -115,9 +115,12 @@ impl Links {
     pub(crate) fn foresee(&self, gate: &Gate, set: &PolicySet, request: &Request) -> Vec<String> {
         let foresee = |lookups: &dyn Lookups| self.denials(gate, set, request, lookups);
         match request.user() {
-            // A warning is not worth a refusal.
             Some(user) if self.is_source(&request.target().group, &request.target().resource) => {
-                judge::evaluate(user, &gate.cluster.lookups, foresee).unwrap_or_default()
+                judge::evaluate(user, &gate.cluster.lookups, foresee).unwrap_or_else(|error| {
+                    vec![format!(
+                        "what this object asks for was not checked: {error}"
+                    )]
+                })
             }
             _ => Vec::new(),
         }
