@@ -5,16 +5,22 @@ use std::sync::Arc;
 
 use http::{Response, StatusCode};
 
-use crate::gate::Gate;
+use crate::cluster::policies::Policies;
+use crate::metrics::Metrics;
 use crate::server::{Body, Handler, Received, respond};
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-pub(crate) fn handler(gate: Arc<Gate>, serving: crate::server::Drain) -> impl Handler {
+pub(crate) fn handler(
+    policies: Arc<Policies>,
+    metrics: Arc<Metrics>,
+    serving: crate::server::Drain,
+) -> impl Handler {
     tower::service_fn(move |received: Received| {
         let response = answer(
-            &gate,
+            &policies,
+            &metrics,
             serving.signal.is_cancelled(),
             received.request.uri().path(),
         );
@@ -22,13 +28,13 @@ pub(crate) fn handler(gate: Arc<Gate>, serving: crate::server::Drain) -> impl Ha
     })
 }
 
-fn answer(gate: &Gate, is_draining: bool, path: &str) -> Response<Body> {
+fn answer(policies: &Policies, metrics: &Metrics, is_draining: bool, path: &str) -> Response<Body> {
     let unready = |reason: &'static str| respond(StatusCode::SERVICE_UNAVAILABLE, TEXT, reason);
     match path {
         "/readyz" if is_draining => unready("shutting down\n"),
-        "/readyz" if gate.policies.current().is_none() => unready("policies are not loaded\n"),
+        "/readyz" if policies.current().is_none() => unready("policies are not loaded\n"),
         "/healthz" | "/readyz" => respond(StatusCode::OK, TEXT, "ok\n"),
-        "/metrics" => match gate.metrics.render() {
+        "/metrics" => match metrics.render() {
             Ok(page) => respond(StatusCode::OK, OPEN_METRICS, page),
             Err(error) => respond(StatusCode::INTERNAL_SERVER_ERROR, TEXT, error.to_string()),
         },

@@ -18,7 +18,6 @@ mod documents;
 mod engine;
 mod expr;
 mod forecast;
-mod gate;
 mod judge;
 mod kubeconfig;
 mod laptop;

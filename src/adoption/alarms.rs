@@ -5,40 +5,41 @@ use std::time::Duration;
 
 use tracing::warn;
 
+use super::Migration;
 use super::outlook;
 use crate::cluster::service_calls::AllowedUrl;
-use crate::gate::Gate;
 use crate::policy::PolicyKind;
-use crate::report;
 
 /// An uninstall deletes one definition after another, and that is one alarm.
 const GATHER: Duration = Duration::from_secs(1);
 
 /// Never returns. Every replica runs it, since each has metrics of its own.
 pub(super) async fn watch(
-    gate: &Gate,
+    migration: &Migration,
     namespace: &str,
     allowed: &[AllowedUrl],
     had_policies: bool,
 ) {
     let raise = async |reason, note: String| {
         warn!(reason, "{note}");
-        if !gate.observes {
-            report::alarm(gate, namespace, reason, &note).await;
+        if !migration.observes {
+            migration.events.alarm(namespace, reason, &note).await;
         }
     };
-    gate.policies.replaced(None).await;
-    let mut changes = gate.policies.changes();
+    migration.policies.replaced(None).await;
+    let mut changes = migration.policies.changes();
     let (mut gone, mut denying) = (BTreeSet::new(), BTreeSet::new());
     let mut was_empty = false;
     loop {
         changes.mark_unchanged();
-        let Some(snapshot) = gate.policies.current() else {
+        let Some(snapshot) = migration.policies.current() else {
             return;
         };
-        let losses = gate.policies.losses();
+        let losses = migration.policies.losses();
         let is_empty = losses.has_lost_all || had_policies && snapshot.set.policies().is_empty();
-        gate.metrics.policies_lost(losses.kinds.len(), is_empty);
+        migration
+            .metrics
+            .policies_lost(losses.kinds.len(), is_empty);
 
         let name = |kind: &PolicyKind| format!("{}.{}", kind.plural(), kind.group());
         let vanished = Vec::from_iter(losses.kinds.difference(&gone).map(name));
@@ -58,7 +59,7 @@ pub(super) async fn watch(
         let denials = outlook::denials(snapshot.set.policies(), allowed);
         let denials = BTreeSet::from_iter(denials);
         let fresh = Vec::from_iter(denials.difference(&denying).map(String::as_str));
-        if !gate.observes && !fresh.is_empty() {
+        if !migration.observes && !fresh.is_empty() {
             raise("RulesCannotRun", fresh.join("; ")).await;
         }
         (gone, was_empty, denying) = (losses.kinds, is_empty, denials);

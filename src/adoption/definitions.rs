@@ -12,11 +12,10 @@ use tokio::time::{sleep, timeout};
 use tower::BoxError;
 use tracing::{error, info, warn};
 
+use super::Migration;
 use crate::cluster::api::{ApiError, Collection, text};
 use crate::expr::yaml;
-use crate::gate::Gate;
 use crate::policy::PolicyKind;
-use crate::report;
 
 const DEFINITIONS: Collection<'static> =
     Collection::new("apiextensions.k8s.io", "v1", "customresourcedefinitions");
@@ -40,23 +39,27 @@ const RETRY: Duration = Duration::from_secs(5);
 
 /// After a failure it goes on in the background, since the obstacle may be our own webhook, which
 /// answers only once the start is over.
-pub(super) async fn install(gate: &Arc<Gate>, namespace: &str, had_policies: bool) {
-    let Err(error) = attempt(gate, namespace, had_policies).await else {
+pub(super) async fn install(migration: &Arc<Migration>, namespace: &str, had_policies: bool) {
+    let Err(error) = attempt(migration, namespace, had_policies).await else {
         return;
     };
     error!(%error, "cannot create the missing CRDs, and will go on trying");
-    let (gate, namespace) = (Arc::clone(gate), namespace.to_owned());
+    let (migration, namespace) = (Arc::clone(migration), namespace.to_owned());
     tokio::spawn(async move {
         sleep(RETRY).await;
-        while attempt(&gate, &namespace, had_policies).await.is_err() {
+        while attempt(&migration, &namespace, had_policies).await.is_err() {
             sleep(RETRY).await;
         }
     });
 }
 
-async fn attempt(gate: &Gate, namespace: &str, had_policies: bool) -> Result<(), BoxError> {
+async fn attempt(
+    migration: &Migration,
+    namespace: &str,
+    had_policies: bool,
+) -> Result<(), BoxError> {
     let mut created = Vec::new();
-    let outcome = create_missing(gate, &mut created).await;
+    let outcome = create_missing(migration, &mut created).await;
     let names = Vec::from_iter(created.iter().map(|it| text(it, "/metadata/name")));
     if !names.is_empty() {
         info!(
@@ -75,23 +78,26 @@ async fn attempt(gate: &Gate, namespace: &str, had_policies: bool) -> Result<(),
             emptied.join(", ")
         );
         warn!("{note}");
-        if !gate.observes {
-            report::alarm(gate, namespace, "PolicyCRDsCreated", &note).await;
+        if !migration.observes {
+            migration
+                .events
+                .alarm(namespace, "PolicyCRDsCreated", &note)
+                .await;
         }
     }
     // So that policies can be written as soon as we are ready. Late ones are followed all the same.
-    let _ = timeout(ESTABLISHED_WITHIN, established(gate, &created)).await;
+    let _ = timeout(ESTABLISHED_WITHIN, established(migration, &created)).await;
     outcome
 }
 
-async fn create_missing(gate: &Gate, created: &mut Vec<Value>) -> Result<(), BoxError> {
-    let api = &gate.cluster.api;
+async fn create_missing(migration: &Migration, created: &mut Vec<Value>) -> Result<(), BoxError> {
+    let api = &migration.cluster.api;
     let exists = async |name: &str| -> Result<bool, ApiError> {
         let found: Option<IgnoredAny> = api.find(&DEFINITIONS.item(name)).await?;
         Ok(found.is_some())
     };
     // An observer leaves a cluster that has policies as it is.
-    if gate.observes && exists(CLUSTER_POLICIES).await? {
+    if migration.observes && exists(CLUSTER_POLICIES).await? {
         return Ok(());
     }
     for manifest in MANIFESTS {
@@ -109,13 +115,13 @@ async fn create_missing(gate: &Gate, created: &mut Vec<Value>) -> Result<(), Box
     Ok(())
 }
 
-async fn established(gate: &Gate, definitions: &[Value]) {
+async fn established(migration: &Migration, definitions: &[Value]) {
     for definition in definitions {
         let (group, plural) = (
             text(definition, "/spec/group"),
             text(definition, "/spec/names/plural"),
         );
-        let discovery = &gate.cluster.discovery;
+        let discovery = &migration.cluster.discovery;
         while !matches!(discovery.stored_version(group, plural).await, Ok(Some(_))) {
             sleep(POLL).await;
         }

@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use tracing::{error, info, warn};
 
+use super::Migration;
 use super::outlook;
 use crate::cluster::admission::VALIDATING;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned;
 use crate::cluster::service_calls::AllowedUrl;
 use crate::doctor::coverage::Coverage;
-use crate::gate::Gate;
-use crate::report;
 
 const RECHECK: Duration = Duration::from_secs(2);
 /// An Event lasts an hour, and a log scrolls.
@@ -24,22 +23,22 @@ pub(crate) const WAYS_ON: &str = "To go on, leave those policies out (--policy-s
     policySelector), only observe (--observe, observe=true), change the policies, or accept the \
     denials (--accept-unrunnable, acceptUnrunnable=true)";
 
-pub(super) async fn until_safe(gate: &Gate, namespace: &str, allowed: &[AllowedUrl]) {
-    let mut changes = gate.policies.changes();
+pub(super) async fn until_safe(migration: &Migration, namespace: &str, allowed: &[AllowedUrl]) {
+    let mut changes = migration.policies.changes();
     let mut told: Option<(Vec<String>, std::time::Instant)> = None;
     loop {
         changes.mark_unchanged();
-        if let Some(policies) = gate.policies.listed() {
+        if let Some(policies) = migration.policies.listed() {
             let denials = outlook::denials(&policies, allowed);
             if denials.is_empty() {
                 break;
             }
             let is_news = (told.as_ref())
                 .is_none_or(|(known, since)| *known != denials || since.elapsed() > REMIND);
-            match has_enforced(&gate.cluster.api, namespace).await {
+            match has_enforced(&migration.cluster.api, namespace).await {
                 Ok(true) => break,
                 Ok(false) if is_news => {
-                    tell(gate, namespace, &denials).await;
+                    tell(migration, namespace, &denials).await;
                     told = Some((denials, std::time::Instant::now()));
                 }
                 Ok(false) => {}
@@ -53,13 +52,13 @@ pub(super) async fn until_safe(gate: &Gate, namespace: &str, allowed: &[AllowedU
     if told.is_some() {
         info!("nothing holds the first start back any more");
     }
-    gate.policies.release();
-    gate.metrics.first_start_held(false);
+    migration.policies.release();
+    migration.metrics.first_start_held(false);
 }
 
-async fn tell(gate: &Gate, namespace: &str, denials: &[String]) {
-    gate.policies.held_by(denials);
-    gate.metrics.first_start_held(true);
+async fn tell(migration: &Migration, namespace: &str, denials: &[String]) {
+    migration.policies.held_by(denials);
+    migration.metrics.first_start_held(true);
     for denial in denials {
         error!("{denial}");
     }
@@ -69,7 +68,10 @@ async fn tell(gate: &Gate, namespace: &str, denials: &[String]) {
     );
     error!("{summary}");
     let note = format!("{summary}: {}", denials.join("; "));
-    report::alarm(gate, namespace, "FirstStartHeld", &note).await;
+    migration
+        .events
+        .alarm(namespace, "FirstStartHeld", &note)
+        .await;
 }
 
 /// Either sign is enough: a recovery deletes the registration, and anybody may delete the record.

@@ -4,28 +4,27 @@ use std::time::Duration;
 
 use tracing::{debug, error};
 
+use super::Migration;
 use crate::backstop::BINDINGS;
 use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{Api, ApiError, Collection, text};
 use crate::cluster::owned;
-use crate::gate::Gate;
-use crate::report;
 
 /// An Event lasts an hour, and a log scrolls.
 const REMIND: Duration = Duration::from_secs(600);
 
 /// For a leader without the backstop. Never returns.
-pub(crate) async fn native_policies(gate: &Gate, namespace: &str) {
+pub(crate) async fn native_policies(migration: &Migration, namespace: &str) {
     let advice = "Start kubegate with --backstop to keep them in step, or with --remove-backstop";
-    remind(gate, namespace, &[BINDINGS], "native policies", advice).await;
+    remind(migration, namespace, &[BINDINGS], "native policies", advice).await;
 }
 
 /// For a leader without the webhook. Never returns.
-pub(crate) async fn registration(gate: &Gate, namespace: &str) {
+pub(crate) async fn registration(migration: &Migration, namespace: &str) {
     let advice =
         "Start kubegate with --webhook-service or --webhook-url, or run `kubegate unregister`";
     remind(
-        gate,
+        migration,
         namespace,
         &[VALIDATING, MUTATING],
         "webhook configurations",
@@ -35,14 +34,14 @@ pub(crate) async fn registration(gate: &Gate, namespace: &str) {
 }
 
 async fn remind(
-    gate: &Gate,
+    migration: &Migration,
     namespace: &str,
     collections: &[Collection<'_>],
     what: &str,
     advice: &str,
 ) {
     loop {
-        match names(&gate.cluster.api, namespace, collections).await {
+        match names(&migration.cluster.api, namespace, collections).await {
             Ok(names) if names.is_empty() => {}
             Ok(names) => {
                 let note = format!(
@@ -50,7 +49,10 @@ async fn remind(
                     names.join(", ")
                 );
                 error!("{note}");
-                report::alarm(gate, namespace, "StaleEnforcement", &note).await;
+                migration
+                    .events
+                    .alarm(namespace, "StaleEnforcement", &note)
+                    .await;
             }
             // An installation that never had them need not have the right to look.
             Err(error) => debug!(%error, "cannot look for {what} from another run"),

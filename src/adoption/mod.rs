@@ -8,9 +8,12 @@ pub(crate) mod outlook;
 
 use std::sync::Arc;
 
+use crate::cluster::Cluster;
+use crate::cluster::policies::Policies;
 use crate::cluster::service_calls::AllowedUrl;
 use crate::doctor::coverage::Coverage;
-use crate::gate::Gate;
+use crate::metrics::Metrics;
+use crate::report::events::writer::EventWriter;
 
 pub(crate) use hold::WAYS_ON;
 
@@ -21,22 +24,36 @@ pub(crate) struct Settings {
     pub(crate) allowed_services: Vec<AllowedUrl>,
 }
 
+pub(crate) struct Migration {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) policies: Arc<Policies>,
+    pub(crate) events: Arc<EventWriter>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) observes: bool,
+}
+
 /// Comes before the policies are followed, while the last run's record is still as it left it.
-pub(crate) async fn start(gate: &Arc<Gate>, namespace: &str, settings: Settings) {
-    let last_run = Coverage::read(&gate.cluster.api, namespace).await;
+pub(crate) async fn start(migration: &Arc<Migration>, namespace: &str, settings: Settings) {
+    let last_run = Coverage::read(&migration.cluster.api, namespace).await;
     let had_policies = last_run.is_ok_and(|found| found.is_some_and(|run| run.has_policies()));
     if settings.installs_crds {
-        definitions::install(gate, namespace, had_policies).await;
+        definitions::install(migration, namespace, had_policies).await;
     }
-    let holds = settings.holds_first_start && !gate.observes;
+    let holds = settings.holds_first_start && !migration.observes;
     if holds {
-        gate.policies.hold();
+        migration.policies.hold();
     }
-    let (gate, namespace) = (Arc::clone(gate), namespace.to_owned());
+    let (migration, namespace) = (Arc::clone(migration), namespace.to_owned());
     tokio::spawn(async move {
         if holds {
-            hold::until_safe(&gate, &namespace, &settings.allowed_services).await;
+            hold::until_safe(&migration, &namespace, &settings.allowed_services).await;
         }
-        alarms::watch(&gate, &namespace, &settings.allowed_services, had_policies).await;
+        alarms::watch(
+            &migration,
+            &namespace,
+            &settings.allowed_services,
+            had_policies,
+        )
+        .await;
     });
 }

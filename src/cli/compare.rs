@@ -133,10 +133,10 @@ impl Compare {
             "--policies"
         };
         let probe = self.explain.then(|| Arc::new(Probe::default()));
-        let gate = personal::gate(&self.judging, server, policies, probe)?;
+        let parts = personal::proxy_parts(&self.judging, server, policies, probe)?;
         let proxy = match proxied {
             Some(context) => laptop::reach(context).await?,
-            None => laptop::reach_temporary(Arc::clone(&gate), sessions, direct).await?,
+            None => laptop::reach_temporary(Arc::clone(&parts), sessions, direct).await?,
         };
         let sources = Sources {
             proxy: proxied.map_or(format!("a temporary one, with {origin}"), |context| {
@@ -150,8 +150,13 @@ impl Compare {
             .iter()
             .map(|field| Glob::new(field))
             .collect();
-        let comparer =
-            Comparer::new(gate, (Api::new(proxy), proxied.is_none()), catalog, ignored).await;
+        let comparer = Comparer::new(
+            &parts,
+            (Api::new(proxy), proxied.is_none()),
+            catalog,
+            ignored,
+        )
+        .await;
         Ok((comparer.map_err(unusable)?, sources))
     }
 

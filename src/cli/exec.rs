@@ -88,8 +88,9 @@ impl Exec {
             .files()?
             .context(self.source.context.as_deref())?;
         let sessions = laptop::reach(&context).await?;
-        let gate = personal::gate(&self.judging, Api::new(sessions.clone()), policies, None)?;
-        let proxy = TemporaryProxy::start(gate, sessions, &context).await?;
+        let parts =
+            personal::proxy_parts(&self.judging, Api::new(sessions.clone()), policies, None)?;
+        let proxy = TemporaryProxy::start(parts, sessions, &context).await?;
         let ended = tokio::task::block_in_place(|| self.run_command(&proxy.kubeconfig));
         let status =
             ended.map_err(|error| InputError(format!("cannot run the command: {error}")))?;

@@ -10,13 +10,12 @@ use crate::cluster::policies::{ExceptionScope, Policies};
 use crate::cluster::probe::Probe;
 use crate::compare;
 use crate::documents;
-use crate::gate::Gate;
 use crate::kubeconfig::Files;
 use crate::metrics::Metrics;
 use crate::offline::InputError;
-use crate::pause::Switch;
 use crate::policy::{self, Compiled};
-use crate::report::{Links, Recorder, Settings};
+use crate::proxy::Parts;
+use crate::report::{Links, Recorder};
 use crate::shards;
 
 #[derive(clap::Args)]
@@ -105,33 +104,33 @@ impl ClusterPolicies<'_> {
     }
 }
 
-/// A gate that writes nothing to the cluster.
-pub(super) fn gate(
+/// For a proxy that writes nothing of its own to the cluster.
+pub(super) fn proxy_parts(
     judging: &JudgingArgs,
     api: Api,
     policies: Vec<Compiled>,
     probe: Option<Arc<Probe>>,
-) -> Result<Arc<Gate>, InputError> {
+) -> Result<Arc<Parts>, InputError> {
     let metrics = Arc::new(Metrics::new());
-    let silence = Settings {
-        reports: None,
-        topics: Vec::new(),
-        links: Links::load(&[]).map_err(InputError)?,
-    };
-    Ok(Arc::new(Gate {
-        cluster: Arc::new(judging.cluster(api).for_a_person(probe)),
-        policies: Arc::new(Policies::fixed(
-            judging.options(),
-            policies,
-            Arc::clone(&metrics),
-        )),
+    let links = Links::load(&[]).map_err(InputError)?;
+    let overrides = probe.as_ref().map(|probe| Arc::clone(&probe.overrides));
+    let policies = Policies::fixed(judging.options(), policies, Arc::clone(&metrics));
+    Ok(Arc::new(Parts {
+        cluster: Arc::new(judging.cluster(api).for_a_person(overrides)),
+        policies: Arc::new(policies),
         exclusions: Arc::new(judging.exclusions("")),
-        recorder: Recorder::new(Arc::clone(&metrics), silence),
+        recorder: Arc::new(Recorder::new(
+            Arc::clone(&metrics),
+            links,
+            Vec::new(),
+            false,
+        )),
         metrics,
+        pause: Arc::default(),
         backstop: None,
         webhook: None,
+        probe,
         observes: false,
-        pause: Switch::default(),
     }))
 }
 

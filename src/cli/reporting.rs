@@ -1,10 +1,13 @@
 //! The flags of `kubegate serve` that say how people are told of decisions.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::expr::duration;
-use crate::report::{Links, ReportSettings, Settings, Topic};
+use crate::metrics::Metrics;
+use crate::report::reports::ReportSettings;
+use crate::report::{Links, Recorder, Topic};
 use crate::support::is_dns_label;
 
 #[derive(clap::Args)]
@@ -66,19 +69,22 @@ impl ReportArgs {
         self.reports() && !self.no_scans
     }
 
-    pub(super) fn settings(self) -> Result<Settings, String> {
-        Ok(Settings {
-            topics: if self.no_events {
-                Vec::new()
-            } else {
-                self.events
-            },
-            links: Links::load(&self.links).map_err(|error| format!("--links: {error}"))?,
-            reports: (!self.no_reports).then_some(ReportSettings {
-                scans: !self.no_scans,
-                interval: self.scan_interval,
-                manager: self.report_managed_by,
-            }),
-        })
+    pub(super) fn recorder(&self, metrics: Arc<Metrics>) -> Result<Recorder, String> {
+        let links = Links::load(&self.links).map_err(|error| format!("--links: {error}"))?;
+        let topics = if self.no_events { &[] } else { &*self.events };
+        Ok(Recorder::new(
+            metrics,
+            links,
+            topics.to_vec(),
+            self.reports(),
+        ))
+    }
+
+    pub(super) fn report_settings(&self) -> ReportSettings {
+        ReportSettings {
+            scans: !self.no_scans,
+            interval: self.scan_interval,
+            manager: self.report_managed_by.clone(),
+        }
     }
 }

@@ -15,10 +15,9 @@ use crate::adoption;
 use crate::backstop::Backstop;
 use crate::cluster::api::Api;
 use crate::cluster::policies::{self, ExceptionScope, Policies};
-use crate::gate::Gate;
 use crate::metrics::Metrics;
 use crate::pause::Switch;
-use crate::report::Recorder;
+use crate::proxy::Parts;
 use crate::webhook::{self, Address};
 
 /// Run the proxy in front of an API server
@@ -148,12 +147,12 @@ impl PolicyArgs {
         }
     }
 
-    pub(super) fn gate(
+    pub(super) fn parts(
         self,
         api: Api,
         own_namespace: &str,
-        reporting: ReportArgs,
-    ) -> Result<Gate, BoxError> {
+        reporting: &ReportArgs,
+    ) -> Result<Parts, BoxError> {
         let metrics = Arc::new(Metrics::new());
         let options = self.judging.options();
         let exceptions = self.exception_namespace.unwrap_or(ExceptionScope::Nowhere);
@@ -164,16 +163,17 @@ impl PolicyArgs {
         let exclusions = Arc::new(self.judging.exclusions(own_namespace));
         let backstop = (self.backstop && !self.observe)
             .then(|| Arc::new(Backstop::new(own_namespace, Arc::clone(&exclusions))));
-        Ok(Gate {
+        Ok(Parts {
             cluster: Arc::new(self.judging.cluster(api).observing(self.observe)),
             policies,
             exclusions,
             backstop,
-            recorder: Recorder::new(Arc::clone(&metrics), reporting.settings()?),
+            recorder: Arc::new(reporting.recorder(Arc::clone(&metrics))?),
             metrics,
             webhook: None,
             observes: self.observe,
-            pause: Switch::new(own_namespace),
+            pause: Arc::new(Switch::new(own_namespace)),
+            probe: None,
         })
     }
 }

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use super::api::{Api, ApiError, Collection, text};
 use super::cache::{Stale, WatchedCache, object_key};
 use super::notes::CONFIG_MAPS;
-use super::probe::Probe;
+use super::overrides::Overrides;
 use super::roles::{BINDINGS, Bindings};
 use super::service_calls::{AllowedUrl, Services};
 use crate::engine::{Explainer, LookupError, Lookups, Roles, ServiceCall, UserInfo};
@@ -36,7 +36,7 @@ pub(crate) struct ClusterLookups {
     pub(crate) allowed_calls: Vec<ApiResource>,
     /// Outranks `allowed_calls`.
     pub(super) only_reads: bool,
-    pub(crate) probe: Option<Arc<Probe>>,
+    pub(crate) overrides: Option<Arc<Overrides>>,
 }
 
 impl ClusterLookups {
@@ -48,7 +48,7 @@ impl ClusterLookups {
             services: Services::new(allowed_services),
             allowed_calls: Vec::new(),
             only_reads: false,
-            probe: None,
+            overrides: None,
             api,
         }
     }
@@ -84,8 +84,8 @@ impl ClusterLookups {
 impl Lookups for ClusterLookups {
     fn namespace(&self, name: &str) -> Result<Arc<Value>, LookupError> {
         let live = self.object(&self.namespaces, NAMESPACES, name);
-        match &self.probe {
-            Some(probe) => probe.namespace(name, live),
+        match &self.overrides {
+            Some(overrides) => overrides.namespace(name, live),
             None => live,
         }
     }
@@ -122,7 +122,11 @@ impl Lookups for ClusterLookups {
     }
 
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {
-        if let Some(given) = self.probe.as_ref().and_then(|probe| probe.roles.clone()) {
+        if let Some(given) = self
+            .overrides
+            .as_ref()
+            .and_then(|overrides| overrides.roles.clone())
+        {
             return Ok(given);
         }
         let fetch = async { Bindings::fetch(&self.api).await.map(Arc::new) };
@@ -134,7 +138,7 @@ impl Lookups for ClusterLookups {
     }
 
     fn explainer(&self) -> Option<&Explainer> {
-        Some(&self.probe.as_ref()?.explainer)
+        Some(&self.overrides.as_ref()?.explainer)
     }
 }
 

@@ -13,6 +13,7 @@ pub(crate) mod leader;
 pub(crate) mod lookups;
 pub(crate) mod mutators;
 pub(crate) mod notes;
+pub(crate) mod overrides;
 pub(crate) mod owned;
 pub(crate) mod policies;
 pub(crate) mod probe;
@@ -29,7 +30,7 @@ use api::{Api, Collection};
 use discovery::Discovery;
 use lookups::ClusterLookups;
 use mutators::Mutators;
-use probe::Probe;
+use overrides::Overrides;
 use schema::Schemas;
 use service_calls::AllowedUrl;
 
@@ -55,10 +56,10 @@ impl Cluster {
     }
 
     /// For a person's own credential, with which no policy may write.
-    pub(crate) fn for_a_person(mut self, probe: Option<Arc<Probe>>) -> Self {
-        // A probe is to hear what the rules make of the server's own preview.
-        self.mutators.take_if(|_| probe.is_some());
-        self.lookups.probe = probe;
+    pub(crate) fn for_a_person(mut self, overrides: Option<Arc<Overrides>>) -> Self {
+        // The command is to show what the rules make of the server's own preview.
+        self.mutators.take_if(|_| overrides.is_some());
+        self.lookups.overrides = overrides;
         self.lookups.only_reads = true;
         self
     }

@@ -1,26 +1,19 @@
-//! Lets a command watch its own temporary proxy judge, and put givens in place of live facts.
+//! Lets a command watch its own temporary proxy judge.
 
-use std::collections::BTreeMap;
-use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
-use serde_json::{Value, json};
-
-use crate::engine::{Explainer, LookupError, Roles, RuleResult, UserInfo};
-use crate::support::{is_dns_label, locked};
+use crate::cluster::overrides::Overrides;
+use crate::engine::{RuleResult, UserInfo};
+use crate::support::locked;
 
 /// Hears of one request at a time.
 #[derive(Default)]
 pub(crate) struct Probe {
     /// Whom the rules see. The server still sees the caller.
     pub(crate) user: Option<Arc<UserInfo>>,
-    pub(crate) roles: Option<Roles>,
-    pub(crate) labels: Vec<NamespaceLabel>,
-    /// By name, the Namespaces among the manifests. One counts until the cluster has it.
-    pub(crate) planned_namespaces: BTreeMap<String, Value>,
+    pub(crate) overrides: Arc<Overrides>,
     /// Whether the policies are the cluster's, which its webhook may already have applied.
     pub(crate) has_cluster_policies: bool,
-    pub(crate) explainer: Explainer,
     pub(crate) heard: Mutex<Heard>,
 }
 
@@ -35,7 +28,7 @@ impl Probe {
     /// Forgets the last request.
     pub(crate) fn reset(&self) {
         self.take();
-        self.explainer.reset();
+        self.overrides.explainer.reset();
     }
 
     pub(crate) fn take(&self) -> Heard {
@@ -50,70 +43,5 @@ impl Probe {
     pub(crate) fn webhook_mutated(&self) -> bool {
         locked(&self.heard).webhook_mutated = true;
         self.has_cluster_policies
-    }
-
-    pub(super) fn namespace(
-        &self,
-        name: &str,
-        live: Result<Arc<Value>, LookupError>,
-    ) -> Result<Arc<Value>, LookupError> {
-        let mut namespace = match (live, self.planned_namespaces.get(name)) {
-            (Err(LookupError::NotFound(_)), Some(planned)) => planned.clone(),
-            (live, _) => Arc::unwrap_or_clone(live?),
-        };
-        NamespaceLabel::put(&self.labels, name, &mut namespace);
-        Ok(Arc::new(namespace))
-    }
-}
-
-/// `[NAMESPACE:]KEY=VALUE`.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct NamespaceLabel {
-    /// `None` for every namespace.
-    namespace: Option<String>,
-    key: String,
-    value: String,
-}
-
-impl NamespaceLabel {
-    /// Whether any of `labels` was for this namespace. One that names it outranks the others.
-    pub(crate) fn put(labels: &[Self], name: &str, namespace: &mut Value) -> bool {
-        let general = labels.iter().filter(|label| label.namespace.is_none());
-        let own = (labels.iter()).filter(|label| label.namespace.as_deref() == Some(name));
-        let given: Value = (general.chain(own))
-            .map(|label| (label.key.as_str(), label.value.as_str()))
-            .collect();
-        let is_labelled = given != json!({});
-        if is_labelled {
-            json_patch::merge(namespace, &json!({"metadata": {"labels": given}}));
-        }
-        is_labelled
-    }
-}
-
-impl FromStr for NamespaceLabel {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let form = "expected KEY=VALUE, or NAMESPACE:KEY=VALUE";
-        let (left, value) = text.trim().split_once('=').ok_or(form)?;
-        let (namespace, key) = match left.split_once(':') {
-            Some((namespace, key)) => (Some(namespace), key),
-            None => (None, left),
-        };
-        let is_plain = |text: &str, more: &str| {
-            (text.chars()).all(|c| c.is_ascii_alphanumeric() || more.contains(c))
-        };
-        if !namespace.is_none_or(is_dns_label) {
-            Err(format!("{form}; that is not a namespace's name"))
-        } else if key.is_empty() || !is_plain(key, "-_./") || !is_plain(value, "-_.") {
-            Err(format!("{form}; a label holds letters, digits and -_."))
-        } else {
-            Ok(Self {
-                namespace: namespace.map(str::to_owned),
-                key: key.to_owned(),
-                value: value.to_owned(),
-            })
-        }
     }
 }

@@ -14,16 +14,20 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError, Collection, api_version, text};
 use crate::cluster::catalog::Served;
 use crate::cluster::discovery::{Discovery, Origin, Resource};
+use crate::cluster::policies::Policies;
+use crate::cluster::probe::Probe;
 use crate::credential::{self, WITHHELD};
+use crate::engine::Exclusions;
 use crate::engine::{Explanation, RuleResult, UserInfo};
 use crate::expr::glob::Glob;
-use crate::gate::Gate;
 use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
 use crate::offline::{self, InputError};
 use crate::policy::Operation;
+use crate::proxy::Parts;
 use crate::support::is_dns_label;
 use differences::{Field, Objects};
 use dry_run::DryRun;
@@ -125,9 +129,12 @@ impl From<JudgeError> for Stop {
 }
 
 pub(crate) struct Comparer {
-    gate: Arc<Gate>,
+    cluster: Arc<Cluster>,
+    policies: Arc<Policies>,
+    exclusions: Arc<Exclusions>,
+    probe: Option<Arc<Probe>>,
     proxy: Api,
-    /// Whether the proxy is a temporary one, which judges with `gate`.
+    /// Whether the proxy is a temporary one, which judges with these.
     is_own_proxy: bool,
     /// The proxy's context may lead to another cluster.
     behind_proxy: Discovery,
@@ -137,14 +144,14 @@ pub(crate) struct Comparer {
 }
 
 impl Comparer {
-    /// `gate` has the way to the server, and the policies for the engine.
+    /// `parts` are those of a temporary proxy, whether or not that is started.
     pub(crate) async fn new(
-        gate: Arc<Gate>,
+        parts: &Parts,
         (proxy, is_own_proxy): (Api, bool),
         catalog: Vec<Served>,
         ignored: Vec<Glob>,
     ) -> Result<Self, ApiError> {
-        let review = gate.cluster.api.post(OWN_REVIEW, &json!({})).await?;
+        let review = parts.cluster.api.post(OWN_REVIEW, &json!({})).await?;
         let user = review
             .pointer("/status/userInfo")
             .cloned()
@@ -152,7 +159,10 @@ impl Comparer {
         Ok(Self {
             behind_proxy: Discovery::new(proxy.clone()),
             user: serde_json::from_value(user).unwrap_or_default(),
-            gate,
+            cluster: Arc::clone(&parts.cluster),
+            policies: Arc::clone(&parts.policies),
+            exclusions: Arc::clone(&parts.exclusions),
+            probe: parts.probe.clone(),
             proxy,
             is_own_proxy,
             catalog,
@@ -228,13 +238,13 @@ impl Comparer {
             None => Err(Stop::Skip("its kind is not served".to_owned())),
         };
         checked(self.behind_proxy.resource(collection).await?)?;
-        checked(self.gate.cluster.discovery.resource(collection).await?)
+        checked(self.cluster.discovery.resource(collection).await?)
     }
 
     async fn stored(&self, all: Collection<'_>, manifest: &Value) -> Result<Option<Value>, Stop> {
         Ok(match text(manifest, "/metadata/name") {
             "" => None,
-            name => match self.gate.cluster.api.find(&all.item(name)).await {
+            name => match self.cluster.api.find(&all.item(name)).await {
                 // If it does exist, the creation is refused and says so.
                 Err(error) if matches!(error.code(), Some(400 | 403 | 405)) => None,
                 found => found?,
@@ -244,7 +254,10 @@ impl Comparer {
 
     /// Whom the rules see.
     fn user(&self) -> &UserInfo {
-        let given = self.gate.probe().and_then(|probe| probe.user.as_deref());
+        let given = self
+            .probe
+            .as_deref()
+            .and_then(|probe| probe.user.as_deref());
         given.unwrap_or(&self.user)
     }
 
@@ -254,7 +267,7 @@ impl Comparer {
         manifest: Value,
         comparison: &mut Comparison,
     ) -> Result<(), Stop> {
-        let server = &self.gate.cluster.api;
+        let server = &self.cluster.api;
         let collection = Collection::new(&served.group, &served.version, &served.resource)
             .within(text(&manifest, "/metadata/namespace"));
         let resource = self.safe_resource(collection).await?;
@@ -262,7 +275,7 @@ impl Comparer {
         let stored = stored.as_ref();
         let dry_run = DryRun { collection, stored };
         let (sent, target) = (dry_run.sent(&manifest), dry_run.target(served, &manifest));
-        let probe = self.gate.probe();
+        let probe = self.probe.as_deref();
         let mut explain = |path, answer: &Answer| {
             if let Some(probe) = probe {
                 let (account, _) = self.account(probe, &target, &manifest, answer);
@@ -318,9 +331,15 @@ impl Comparer {
         sent: &Value,
     ) -> Result<(Answer, Judged), Stop> {
         let started = Instant::now();
-        let snapshot = self.gate.policies.current();
+        let snapshot = self.policies.current();
         let snapshot = snapshot.ok_or_else(|| Stop::Skip("no policies are loaded".to_owned()))?;
-        let scope = Scope::new(&self.gate, &snapshot.set, write.collection, resource);
+        let scope = Scope::new(
+            &self.cluster,
+            &self.exclusions,
+            &snapshot.set,
+            write.collection,
+            resource,
+        );
         let judge = Judge {
             scope,
             user: self.user(),
@@ -343,7 +362,9 @@ impl Comparer {
                 .validate(facts(judged.request.object()), judged.results)
                 .await?;
         }
-        (self.gate.probe()).inspect(|probe| probe.decided(&judged.results));
+        self.probe
+            .as_deref()
+            .inspect(|probe| probe.decided(&judged.results));
         let (verdict, message, object) = match judged.denial() {
             Some(message) => (Verdict::Denied, message, Value::Null),
             None => (

@@ -49,7 +49,7 @@ impl Comparer {
         served: &Served,
         manifest: &Value,
     ) -> Result<Previewed, Stop> {
-        let cluster = &self.gate.cluster;
+        let cluster = &self.cluster;
         let collection = Collection::new(&served.group, &served.version, &served.resource)
             .within(text(manifest, "/metadata/namespace"));
         let resource = cluster.discovery.resource(collection).await?;
@@ -66,7 +66,10 @@ impl Comparer {
             _ => Ok(write.send(&self.proxy, manifest).await?),
         };
         let answer = answer.and_then(|answer| {
-            let is_planned = probe.planned_namespaces.contains_key(collection.namespace);
+            let is_planned = probe
+                .overrides
+                .planned_namespaces
+                .contains_key(collection.namespace);
             match is_planned && answer.message == super::no_namespace(collection.namespace) {
                 true => Err("its namespace does not exist yet"),
                 false => Ok(answer),
@@ -116,14 +119,14 @@ impl Comparer {
         manifest: &Value,
         answer: &Answer,
     ) -> (Account, bool) {
-        let (heard, explainer) = (probe.take(), &probe.explainer);
+        let (heard, explainer) = (probe.take(), &probe.overrides.explainer);
         let results: &[RuleResult] = heard.results.as_deref().unwrap_or_default();
         let mut account = Account::new(Some(explainer), target, results);
         // Mutations may have run, but their results went no further.
         if heard.results.is_none() {
             explainer.reset();
         }
-        let exclusions = &self.gate.exclusions;
+        let exclusions = &self.exclusions;
         let name = Some(text(manifest, "/metadata/name")).filter(|name| !name.is_empty());
         let not_run = |selected: &Selected| {
             let phase = selected.rule.phase;
@@ -146,7 +149,7 @@ impl Comparer {
                 _ => return None,
             })
         };
-        if let Some(snapshot) = self.gate.policies.current() {
+        if let Some(snapshot) = self.policies.current() {
             account.explain(explainer, snapshot.set.rules(), target, not_run);
         }
         (account, heard.webhook_mutated)

@@ -8,13 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tracing::debug;
 
+use crate::backstop::Backstop;
 use crate::backstop::Plan;
+use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError, text};
 use crate::cluster::catalog::{Followed, Served};
 use crate::cluster::notes::{CONFIG_MAPS, merge_data};
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
+use crate::cluster::policies::Policies;
 use crate::engine::Exclusions;
-use crate::gate::Gate;
 use crate::policy::{self, Action, Body, Operation, Phase, Policy, PolicySet, Selection};
 
 const NAME: &str = "kubegate-rules";
@@ -199,29 +201,36 @@ async fn installation(api: &Api, namespace: &str) -> Option<String> {
     Some(text(&role, "/metadata/uid").to_owned())
 }
 
-pub(crate) async fn publish(gate: &Gate, namespace: &str) {
-    let mut catalog = Followed::new(&gate.cluster);
+pub(crate) async fn publish(
+    cluster: &Cluster,
+    policies: &Policies,
+    exclusions: &Exclusions,
+    backstop: Option<&Arc<Backstop>>,
+    observes: bool,
+    namespace: &str,
+) {
+    let mut catalog = Followed::new(cluster);
     let mut known = None;
     loop {
-        let snapshot = gate.policies.current();
+        let snapshot = policies.current();
         if let Some(snapshot) = &snapshot {
             let outcome = async {
-                let plan = match &gate.backstop {
+                let plan = match backstop {
                     Some(backstop) => backstop
                         .plan(Arc::clone(snapshot))
                         .await
                         .unwrap_or_default(),
                     None => Arc::default(),
                 };
-                known = (installation(&gate.cluster.api, namespace).await).or(known.take());
+                known = (installation(&cluster.api, namespace).await).or(known.take());
                 let coverage = Coverage {
-                    observes: gate.observes,
+                    observes,
                     installation: known.clone(),
-                    ..Coverage::of(&snapshot.set, &gate.exclusions, catalog.get().await?, &plan)
+                    ..Coverage::of(&snapshot.set, exclusions, catalog.get().await?, &plan)
                 }
                 .encoded();
                 merge_data(
-                    &gate.cluster.api,
+                    &cluster.api,
                     namespace,
                     NAME,
                     &json!({"coverage": coverage}),
@@ -235,7 +244,7 @@ pub(crate) async fn publish(gate: &Gate, namespace: &str) {
             tokio::time::sleep(PAUSE).await;
         }
         tokio::select! {
-            () = gate.policies.replaced(snapshot.as_ref()) => {}
+            () = policies.replaced(snapshot.as_ref()) => {}
             () = catalog.changed() => {}
             () = tokio::time::sleep(REFRESH) => {}
         }

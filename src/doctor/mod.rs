@@ -4,6 +4,7 @@
 
 mod adoption;
 mod backstop;
+pub(crate) mod beat;
 mod checks;
 pub(crate) mod coverage;
 pub(crate) mod heartbeat;

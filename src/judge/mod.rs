@@ -131,7 +131,7 @@ impl<'a> Judge<'a> {
     }
 
     fn evaluate<T>(&self, rules: impl Fn(&dyn Lookups) -> T) -> Result<T, BusyError> {
-        evaluate(self.user, &self.scope.gate.cluster.lookups, rules)
+        evaluate(self.user, &self.scope.cluster.lookups, rules)
     }
 
     fn converted(&self, facts: &Facts, version: &str) -> Result<Facts, ConversionError> {
@@ -271,7 +271,7 @@ impl<'a> Judge<'a> {
             return Ok(None);
         }
         let path = self.scope.stored_path(version, self.name(facts));
-        let stored = match self.scope.gate.cluster.api.find(&path).await {
+        let stored = match self.scope.cluster.api.find(&path).await {
             Err(error) if error.code() == Some(403) => None,
             found => found?,
         };
@@ -296,7 +296,7 @@ impl<'a> Judge<'a> {
             version,
             self.relabelled(Facts::of(&judged.request), version),
         );
-        let matching = engine::matching(selection, &request, &self.scope.gate.cluster.lookups);
+        let matching = engine::matching(selection, &request, &self.scope.cluster.lookups);
         let rules: Vec<String> = matching
             .iter()
             .map(|(policy, rule)| format!("{}/{rule}", policy.key()))

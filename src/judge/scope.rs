@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use crate::cluster::Cluster;
 use crate::cluster::api::{Collection, escape};
 use crate::cluster::discovery::Resource;
-use crate::engine::{Gvk, UserInfo};
-use crate::gate::Gate;
+use crate::engine::{Exclusions, Gvk, UserInfo};
 use crate::policy::{Footprint, Operation, PolicySet, Selection, Target};
 
 /// What is known of a request before its body is read.
 #[derive(Clone, Copy)]
 pub(crate) struct Scope<'a> {
-    pub(crate) gate: &'a Gate,
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) exclusions: &'a Exclusions,
     pub(crate) set: &'a PolicySet,
     pub(crate) collection: Collection<'a>,
     /// The version that the writer used. The API server may convert a write for the webhook.
@@ -49,13 +50,15 @@ impl Rules<'_> {
 impl<'a> Scope<'a> {
     /// A write to the resource itself, of an object that names itself.
     pub(crate) fn new(
-        gate: &'a Gate,
+        cluster: &'a Cluster,
+        exclusions: &'a Exclusions,
         set: &'a PolicySet,
         collection: Collection<'a>,
         resource: &'a Resource,
     ) -> Self {
         Self {
-            gate,
+            cluster,
+            exclusions,
             set,
             collection,
             request_version: collection.version,
@@ -72,7 +75,7 @@ impl<'a> Scope<'a> {
         user: Option<&UserInfo>,
     ) -> Rules<'a> {
         let mut target = self.target(operation, self.collection.version, name.unwrap_or_default());
-        let exclusions = &self.gate.exclusions;
+        let exclusions = self.exclusions;
         let mut found: Vec<(&str, Selection<'_>)> = Vec::new();
         if exclusions.covers(&target, name) || user.is_some_and(|user| exclusions.covers_user(user))
         {

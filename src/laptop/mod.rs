@@ -16,9 +16,9 @@ use tower::BoxError;
 use crate::cluster::api::{Api, ApiError, text};
 use crate::cluster::session::Sessions;
 use crate::cluster::version;
-use crate::gate::Gate;
 use crate::kubeconfig::{Context, Files};
 use crate::offline::InputError;
+use crate::proxy::Parts;
 use crate::proxy::{self, Owner, Upstream};
 use crate::server::{self, Drain, Tls};
 use crate::tls::{generated, pem, provider};
@@ -43,11 +43,11 @@ pub(crate) async fn reach(context: &Context) -> Result<Sessions, InputError> {
 
 /// Starts a temporary proxy that lasts as long as the runtime, and connects to it.
 pub(crate) async fn reach_temporary(
-    gate: Arc<Gate>,
+    parts: Arc<Parts>,
     sessions: Sessions,
     context: &Context,
 ) -> Result<Sessions, InputError> {
-    let temporary = TemporaryProxy::start(gate, sessions, context).await?;
+    let temporary = TemporaryProxy::start(parts, sessions, context).await?;
     let files = Files::in_memory(temporary.kubeconfig);
     files.context(None)?.connect().await
 }
@@ -61,16 +61,16 @@ pub(crate) struct TemporaryProxy {
 
 impl TemporaryProxy {
     pub(crate) async fn start(
-        gate: Arc<Gate>,
+        parts: Arc<Parts>,
         sessions: Sessions,
         context: &Context,
     ) -> Result<Self, InputError> {
-        let started = Self::try_start(gate, sessions, context).await;
+        let started = Self::try_start(parts, sessions, context).await;
         started.map_err(|error| InputError(format!("cannot start a temporary proxy: {error}")))
     }
 
     async fn try_start(
-        gate: Arc<Gate>,
+        parts: Arc<Parts>,
         sessions: Sessions,
         context: &Context,
     ) -> Result<Self, BoxError> {
@@ -88,7 +88,7 @@ impl TemporaryProxy {
             "users": [{"name": name, "user": {"token": token}}],
         });
         let upstream = Upstream::new(sessions, drain.clone());
-        let stack = proxy::personal_stack(gate, upstream, Arc::clone(&owner));
+        let stack = proxy::personal_stack(parts, upstream, Arc::clone(&owner));
         tokio::spawn(server::serve(listener, Some(tls), stack, drain.clone()));
         Ok(Self {
             kubeconfig,

@@ -10,7 +10,7 @@ use super::{
     values::{namespace_object, overlay},
 };
 use crate::{
-    cluster::probe::NamespaceLabel,
+    cluster::overrides::NamespaceLabel,
     documents::Document,
     engine::{
         self, Explainer, Gvk, LookupError, Lookups, Request, RequestParts, Roles, RuleResult,

@@ -9,7 +9,7 @@ use super::{
     fields::{Fields, one_document},
 };
 use crate::{
-    cluster::probe::NamespaceLabel,
+    cluster::overrides::NamespaceLabel,
     engine::{Roles, UserInfo},
     policy::{Key, Operation, Target},
 };

@@ -15,7 +15,8 @@ use super::stored::{self, NAME, State};
 use crate::cluster::api::{Api, Collection, text};
 use crate::cluster::changes::{self, Change};
 use crate::cluster::notes::CONFIG_MAPS;
-use crate::gate::Gate;
+use crate::metrics::Metrics;
+use crate::pause::Switch;
 use crate::support::one_line;
 
 /// In case the watch is broken.
@@ -24,7 +25,9 @@ const RETRY: Duration = Duration::from_secs(1);
 const EVENTS: Collection<'static> = Collection::new("events.k8s.io", "v1", "events");
 
 struct Follower {
-    gate: Arc<Gate>,
+    api: Api,
+    switch: Arc<Switch>,
+    metrics: Arc<Metrics>,
     namespace: String,
     /// As last read.
     object: Option<Value>,
@@ -33,9 +36,11 @@ struct Follower {
 }
 
 /// Returns after the first look, so that a replica which starts during a pause enforces nothing.
-pub(crate) async fn start(gate: &Arc<Gate>, namespace: &str) {
+pub(crate) async fn start(api: Api, switch: Arc<Switch>, metrics: Arc<Metrics>, namespace: &str) {
     let mut follower = Follower {
-        gate: Arc::clone(gate),
+        api,
+        switch,
+        metrics,
         namespace: namespace.to_owned(),
         object: None,
         state: State::Absent,
@@ -47,12 +52,12 @@ pub(crate) async fn start(gate: &Arc<Gate>, namespace: &str) {
 
 impl Follower {
     async fn run(mut self) {
-        let (api, namespace) = (self.gate.cluster.api.clone(), self.namespace.clone());
-        let (gate, changed) = (Arc::clone(&self.gate), Notify::new());
+        let (api, namespace) = (self.api.clone(), self.namespace.clone());
+        let (switch, changed) = (Arc::clone(&self.switch), Notify::new());
         let watch = changes::follow(api, CONFIG_MAPS.within(&namespace), |change| {
             // A pause may come and go between two looks, and still needs its scan.
             if matches!(change, Change::Object { name: NAME, .. }) {
-                gate.pause.pause.send_modify(|_| {});
+                switch.pause.send_modify(|_| {});
             }
             if matches!(
                 change,
@@ -81,9 +86,7 @@ impl Follower {
     }
 
     async fn look(&mut self) {
-        let found = (self.gate.cluster.api)
-            .find(&stored::path(&self.namespace))
-            .await;
+        let found = self.api.find(&stored::path(&self.namespace)).await;
         let was_unreadable = std::mem::replace(&mut self.is_unreadable, found.is_err());
         let earlier = self.object.clone();
         match found {
@@ -98,10 +101,8 @@ impl Follower {
             return;
         }
         let pause = state.in_force().cloned();
-        self.gate
-            .metrics
-            .paused(pause.as_ref().map(|pause| pause.until));
-        let ended = (self.gate.pause.pause.send_replace(pause.clone())).filter(|_| pause.is_none());
+        self.metrics.paused(pause.as_ref().map(|pause| pause.until));
+        let ended = (self.switch.pause.send_replace(pause.clone())).filter(|_| pause.is_none());
         if let Some(ended) = ended {
             let how = match state {
                 State::Over(_) => "ran out",
@@ -147,7 +148,7 @@ impl Follower {
             },
         });
         let path = EVENTS.within(&self.namespace).path();
-        tokio::spawn(post(self.gate.cluster.api.clone(), path, event));
+        tokio::spawn(post(self.api.clone(), path, event));
     }
 }
 

@@ -13,7 +13,7 @@ use crate::backstop::BINDINGS;
 use crate::cluster::admission::{MUTATING, VALIDATING};
 use crate::cluster::api::{Api, ApiError, Collection, items, text};
 use crate::cluster::owned;
-use crate::gate::Gate;
+use crate::cluster::policies::Policies;
 use crate::webhook::{Webhook, canary};
 
 const MARK: &str = "kubegate.io/paused";
@@ -133,21 +133,25 @@ fn loosen(configuration: &mut Value, is_called: bool) {
 }
 
 /// What every replica does during a pause. Never returns.
-pub(crate) async fn keep_suspended(gate: &Gate, namespace: &str) {
+pub(crate) async fn keep_suspended(
+    api: &Api,
+    policies: &Policies,
+    webhook: Option<&Webhook>,
+    has_backstop: bool,
+    namespace: &str,
+) {
     let own = [
-        (gate.webhook.as_ref()).map(|_| Registration::Webhook),
-        (gate.backstop.as_ref()).map(|_| Registration::Backstop),
+        webhook.map(|_| Registration::Webhook),
+        has_backstop.then_some(Registration::Backstop),
     ];
     for registration in own.into_iter().flatten() {
-        gate.policies.expect_path(registration.as_str());
+        policies.expect_path(registration.as_str());
     }
     let mut has_warned = false;
     loop {
-        let warns = !gate.webhook.as_ref().is_some_and(Webhook::is_cut_off);
+        let warns = !webhook.is_some_and(Webhook::is_cut_off);
         for registration in own.into_iter().flatten() {
-            if let Err(error) = registration
-                .suspend(&gate.cluster.api, namespace, warns)
-                .await
+            if let Err(error) = registration.suspend(api, namespace, warns).await
                 && !std::mem::replace(&mut has_warned, true)
             {
                 warn!(%error, "cannot suspend the {}", registration.as_str());

@@ -6,6 +6,7 @@ mod classify;
 mod headers;
 mod identity;
 mod owner;
+mod parts;
 mod protobuf;
 mod query;
 mod refusal;
@@ -19,7 +20,6 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tower::ServiceBuilder;
 
-use crate::gate::Gate;
 use crate::server::Handler;
 use admit::Admit;
 pub(crate) use admit::carry::into_manifest as carry_into_manifest;
@@ -28,6 +28,7 @@ use authenticate::Authenticate;
 use classify::Classify;
 pub(crate) use identity::impersonation::completed as completed_user;
 pub(crate) use owner::Owner;
+pub(crate) use parts::Parts;
 use respond::Respond;
 pub(crate) use upstream::Upstream;
 
@@ -35,29 +36,29 @@ pub(crate) use upstream::Upstream;
 type Answer = BoxFuture<'static, Result<http::Response<crate::server::Body>, refusal::Refusal>>;
 
 /// Serves anybody, and lends our credential to nobody.
-pub(crate) fn stack(gate: Arc<Gate>, upstream: Upstream) -> impl Handler {
-    layers(gate, upstream, None)
+pub(crate) fn stack(parts: Arc<Parts>, upstream: Upstream) -> impl Handler {
+    layers(parts, upstream, None)
 }
 
 /// Serves only the person whose credential we run with.
 pub(crate) fn personal_stack(
-    gate: Arc<Gate>,
+    parts: Arc<Parts>,
     upstream: Upstream,
     owner: Arc<Owner>,
 ) -> impl Handler {
-    layers(gate, upstream, Some(owner))
+    layers(parts, upstream, Some(owner))
 }
 
 /// The whole request path. Each layer takes the type that the one above makes, so none can be
 /// left out or moved.
-fn layers(gate: Arc<Gate>, upstream: Upstream, owner: Option<Arc<Owner>>) -> impl Handler {
+fn layers(parts: Arc<Parts>, upstream: Upstream, owner: Option<Arc<Owner>>) -> impl Handler {
     ServiceBuilder::new()
         // Outermost, so that every failure leaves as a Status.
         .layer_fn(Respond::new)
         // From here on, the headers say exactly who the server will take the caller for.
-        .layer_fn(|inner| Authenticate::new(gate.cluster.api.clone(), owner.clone(), inner))
+        .layer_fn(|inner| Authenticate::new(parts.cluster.api.clone(), owner.clone(), inner))
         .layer_fn(Classify::new)
         // Reads only the writes that a rule may match; everything else streams past.
-        .layer_fn(|inner| Admit::new(Arc::clone(&gate), inner))
+        .layer_fn(|inner| Admit::new(Arc::clone(&parts), inner))
         .service(upstream)
 }

@@ -87,8 +87,10 @@ impl Resources {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Catalog(Mutex<Option<Remembered>>);
+pub(crate) struct Catalog {
+    cluster: Arc<Cluster>,
+    remembered: Mutex<Option<Remembered>>,
+}
 
 struct Remembered {
     resources: Arc<Resources>,
@@ -97,8 +99,16 @@ struct Remembered {
 }
 
 impl Catalog {
-    pub(super) async fn read(&self, cluster: &Cluster) -> Result<Arc<Resources>, ApiError> {
-        let mut slot = self.0.lock().await;
+    pub(crate) fn new(cluster: Arc<Cluster>) -> Self {
+        let remembered = Mutex::default();
+        Self {
+            cluster,
+            remembered,
+        }
+    }
+
+    pub(super) async fn read(&self) -> Result<Arc<Resources>, ApiError> {
+        let (cluster, mut slot) = (&self.cluster, self.remembered.lock().await);
         let unchanged = (slot.as_ref()).filter(|old| old.changes.has_changed().is_ok_and(|c| !c));
         if let Some(old) = unchanged.filter(|old| Instant::now() < old.expires) {
             return Ok(Arc::clone(&old.resources));

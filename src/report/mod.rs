@@ -1,14 +1,15 @@
 //! Tells people what was decided.
 
-mod catalog;
+pub(crate) mod backlog;
+pub(crate) mod catalog;
 mod denial_id;
-mod events;
+pub(crate) mod events;
 #[cfg(test)]
 mod fixtures;
 mod links;
 pub(crate) mod log;
 mod redact;
-mod reports;
+pub(crate) mod reports;
 mod sighting;
 #[cfg(test)]
 mod tests;
@@ -20,18 +21,14 @@ use std::time::Duration;
 use http::StatusCode;
 
 use crate::engine::{Request, RuleResult};
-use crate::gate::Gate;
 use crate::metrics::Metrics;
-use catalog::Catalog;
+use backlog::ReportQueue;
 pub(crate) use denial_id::{DenialId, worded_denial};
 use events::Events;
-pub(crate) use events::{Topic, alarm, policy_and_rule};
+pub(crate) use events::{Topic, policy_and_rule};
 pub(crate) use links::Links;
 pub(crate) use redact::publishable;
-pub(crate) use reports::ReportSettings;
-use reports::Reports;
 use sighting::Sighting;
-use trouble::Trouble;
 
 /// The enforcement path that decided.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,33 +87,27 @@ pub(crate) struct Created {
     pub(crate) uid: String,
 }
 
-/// The operator's choices.
-pub(crate) struct Settings {
-    pub(crate) topics: Vec<Topic>,
-    pub(crate) links: Links,
-    /// `None` turns reports off.
-    pub(crate) reports: Option<ReportSettings>,
-}
-
 /// Takes each decision, and never makes its request wait.
 pub(crate) struct Recorder {
     pub(crate) links: Links,
+    pub(crate) events: Arc<Events>,
+    /// `None` where reports are off.
+    pub(crate) reports: Option<Arc<ReportQueue>>,
     metrics: Arc<Metrics>,
-    events: Events,
-    reports: Option<Reports>,
-    catalog: Catalog,
-    trouble: Trouble,
 }
 
 impl Recorder {
-    pub(crate) fn new(metrics: Arc<Metrics>, settings: Settings) -> Self {
+    pub(crate) fn new(
+        metrics: Arc<Metrics>,
+        links: Links,
+        topics: Vec<Topic>,
+        reports: bool,
+    ) -> Self {
         Self {
-            links: settings.links,
+            links,
+            events: Arc::new(Events::new(topics)),
+            reports: reports.then(Arc::default),
             metrics,
-            events: Events::new(settings.topics),
-            reports: settings.reports.map(Reports::new),
-            catalog: Catalog::default(),
-            trouble: Trouble::default(),
         }
     }
 
@@ -169,7 +160,10 @@ impl Recorder {
             return;
         }
         let makes_events = self.events.wants(decision);
-        let reports = self.reports.as_ref().filter(|_| Reports::wants(decision));
+        let reports = self
+            .reports
+            .as_ref()
+            .filter(|_| ReportQueue::wants(decision));
         if (makes_events || reports.is_some())
             && let Some(sighting) = Sighting::of(decision, created).map(Arc::new)
         {
@@ -181,31 +175,6 @@ impl Recorder {
             }
         }
     }
-}
-
-/// Writes the Events of this replica's decisions. Every replica runs it, for ever.
-pub(crate) async fn deliver_events(gate: Arc<Gate>) {
-    gate.recorder.events.deliver(&gate).await;
-}
-
-/// The same for reports.
-pub(crate) async fn deliver_reports(gate: Arc<Gate>) {
-    if let Some(reports) = &gate.recorder.reports {
-        reports.deliver(&gate).await;
-    }
-}
-
-/// Keeps all reports true. One replica is enough, and it may be dropped and started again.
-pub(crate) async fn scan(gate: &Arc<Gate>) {
-    let gate = Arc::clone(gate);
-    // A task of its own, since a lookup parks the thread. Dropping the set ends it.
-    let mut task = tokio::task::JoinSet::new();
-    task.spawn(async move {
-        if let Some(reports) = &gate.recorder.reports {
-            reports.maintain(&gate).await;
-        }
-    });
-    task.join_next().await;
 }
 
 /// Events and reports are never the subject of another, which could go on for ever.

@@ -14,10 +14,10 @@ use tower::BoxError;
 use tracing::warn;
 
 use super::callers::{CallerError, Callers};
+use super::review::Reviewer;
 use super::review::{self, AdmissionRequest, Answer};
 use super::route::{CANARY, Target};
 use crate::engine::UserInfo;
-use crate::gate::Gate;
 use crate::limits::{BusyError, Capacity};
 use crate::server::{self, Body, BodyError, Handler, Received};
 
@@ -46,17 +46,17 @@ struct Identified {
     user_info: UserInfo,
 }
 
-pub(crate) fn handler(gate: Arc<Gate>, callers: Arc<Callers>) -> impl Handler {
+pub(crate) fn handler(reviewer: Arc<Reviewer>, callers: Arc<Callers>) -> impl Handler {
     let capacity = Arc::new(Capacity::default());
     tower::service_fn(move |received: Received| {
-        let (gate, callers) = (Arc::clone(&gate), Arc::clone(&callers));
+        let (reviewer, callers) = (Arc::clone(&reviewer), Arc::clone(&callers));
         let capacity = Arc::clone(&capacity);
-        async move { Ok::<_, Infallible>(respond(gate, &callers, capacity, received).await) }
+        async move { Ok::<_, Infallible>(respond(reviewer, &callers, capacity, received).await) }
     })
 }
 
 async fn respond(
-    gate: Arc<Gate>,
+    reviewer: Arc<Reviewer>,
     callers: &Callers,
     capacity: Arc<Capacity>,
     received: Received,
@@ -71,7 +71,7 @@ async fn respond(
     match callers.authenticate(&received.peer, target).await {
         Ok(()) => {}
         // An observer tells a caller nothing, and must block no write for want of a right.
-        Err(CallerError::Registration) if gate.observes => {}
+        Err(CallerError::Registration) if reviewer.observes => {}
         Err(error) => {
             callers.log_refusal(&received.peer, &error);
             return status(StatusCode::UNAUTHORIZED, &error.to_string());
@@ -79,7 +79,8 @@ async fn respond(
     }
     let route = target.map(|target| target.route);
     // A task of its own, since a rule blocks the one that runs it.
-    let answering = tokio::spawn(async move { answer(&gate, &capacity, received, route).await });
+    let answering =
+        tokio::spawn(async move { answer(&reviewer, &capacity, received, route).await });
     let answered = match timeout_at(deadline, AbortOnDropHandle::new(answering)).await {
         Ok(Ok(answered)) => answered,
         Ok(Err(_)) | Err(_) => Err((
@@ -102,7 +103,7 @@ fn patience(uri: &Uri) -> Option<Duration> {
 }
 
 async fn answer(
-    gate: &Gate,
+    reviewer: &Reviewer,
     capacity: &Capacity,
     Received { request, peer }: Received,
     route: Option<&'static str>,
@@ -132,7 +133,7 @@ async fn answer(
             BodyError::OverLimit(_) => (StatusCode::PAYLOAD_TOO_LARGE, error.to_string()),
             _ => (StatusCode::BAD_REQUEST, error.to_string()),
         })?;
-    let waiver = review::waiver(gate, route);
+    let waiver = review::waiver(reviewer, route);
     let envelope: Review<Identified> = serde_json::from_slice(&bytes).map_err(|error| {
         (
             StatusCode::BAD_REQUEST,
@@ -162,7 +163,7 @@ async fn answer(
         .ok_or_else(|| serde_json::from_slice::<Review<AdmissionRequest>>(&bytes))
     {
         Ok(answer) => answer,
-        Err(Ok(review)) => Box::pin(review::answer(gate, route, review.request))
+        Err(Ok(review)) => Box::pin(review::answer(reviewer, route, review.request))
             .await
             .map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))?,
         Err(Err(error)) => {

@@ -2,6 +2,7 @@
 
 pub(crate) mod callers;
 pub(crate) mod canary;
+pub(crate) mod canary_loop;
 mod configuration;
 pub(crate) mod endpoint;
 pub(crate) mod handover;
@@ -24,6 +25,7 @@ use crate::cluster::api::text;
 use crate::support::is_dns_label;
 use crate::tls::Serving;
 use canary::Reach;
+pub(crate) use review::Reviewer;
 
 /// Private GKE clusters leave this port open from the control plane.
 pub(crate) const DEFAULT_PORT: u16 = 10250;

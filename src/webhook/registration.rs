@@ -12,15 +12,19 @@ use tracing::{debug, warn};
 use super::canary::{self, Reach};
 use super::route::Seed;
 use super::{State, Webhook, configuration, interest};
+use crate::cluster::Cluster;
 use crate::cluster::admission::{MUTATING, VALIDATING};
+use crate::cluster::api::Api;
 use crate::cluster::api::{ApiError, items, text};
 use crate::cluster::catalog::Followed;
 use crate::cluster::notes::Note;
 use crate::cluster::owned::Owned;
+use crate::cluster::policies::Policies;
 use crate::cluster::policies::Snapshot;
 use crate::cluster::policies::status::Condition;
-use crate::gate::Gate;
+use crate::engine::Exclusions;
 use crate::policy::Phase;
+use crate::report::Links;
 
 const PATH: &str = "webhook";
 /// The time that the server usually takes to act on a changed registration.
@@ -33,8 +37,17 @@ const OBSERVE: Duration = Duration::from_secs(2);
 /// Bounds the use of a secret that the server quoted when a single call failed.
 const SECRET_LIFETIME: Duration = Duration::from_secs(300);
 
+/// What the registration is made from.
+#[derive(Clone, Copy)]
+pub(crate) struct Sources<'a> {
+    pub(crate) cluster: &'a Cluster,
+    pub(crate) policies: &'a Policies,
+    pub(crate) exclusions: &'a Exclusions,
+    pub(crate) links: &'a Links,
+}
+
 struct Registrar<'a> {
-    gate: &'a Gate,
+    from: Sources<'a>,
     webhook: &'a Webhook,
     validating: Owned,
     mutating: Owned,
@@ -58,26 +71,23 @@ fn failure(webhook: &Webhook) -> Note<'_> {
 }
 
 /// Stands in for `maintain` on a follower, whose proxy must know as well if the webhook is live.
-pub(crate) async fn observe(gate: &Gate, webhook: &Webhook) {
+pub(crate) async fn observe(api: &Api, webhook: &Webhook) {
     loop {
         // When in doubt it counts as live: that can delay a write, but not mutate it twice.
-        let error = failure(webhook)
-            .read(&gate.cluster.api)
-            .await
-            .unwrap_or_default();
+        let error = failure(webhook).read(api).await.unwrap_or_default();
         webhook.change(|state| state.registration_error = error);
         tokio::time::sleep(OBSERVE).await;
     }
 }
 
-pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
-    let owned = |collection| Owned::new(gate.cluster.api.clone(), collection, &webhook.namespace);
+pub(crate) async fn maintain(from: Sources<'_>, webhook: &Webhook) {
+    let owned = |collection| Owned::new(from.cluster.api.clone(), collection, &webhook.namespace);
     let mut registrar = Registrar {
-        gate,
+        from,
         webhook,
         validating: owned(VALIDATING),
         mutating: owned(MUTATING),
-        catalog: Followed::new(&gate.cluster),
+        catalog: Followed::new(from.cluster),
         seed: (Seed::random(), Instant::now()),
         last_reach: Reach::Unasked,
         canary_since: None,
@@ -85,9 +95,9 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
     };
     let mut states = webhook.state.subscribe();
     let mut certificates = webhook.serving.changes();
-    gate.policies.expect_path(PATH);
+    from.policies.expect_path(PATH);
     loop {
-        let (as_of, snapshot) = (Instant::now(), gate.policies.current());
+        let (as_of, snapshot) = (Instant::now(), from.policies.current());
         let mut error = None;
         if let Some(snapshot) = &snapshot {
             let reach = states.borrow_and_update().reach.clone();
@@ -103,11 +113,11 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
             }
             registrar.tell_policies(snapshot);
             if reach != Reach::Unasked {
-                gate.policies.installed(PATH, as_of, SERVER_LAG);
+                from.policies.installed(PATH, as_of, SERVER_LAG);
             }
             // The heartbeat warns of the same causes.
             if let Err(error) = failure(webhook)
-                .keep(&gate.cluster.api, error.as_deref())
+                .keep(&from.cluster.api, error.as_deref())
                 .await
             {
                 debug!(%error, "cannot tell the other replicas about the registration");
@@ -116,7 +126,7 @@ pub(crate) async fn maintain(gate: &Gate, webhook: &Webhook) {
         tokio::time::sleep(PAUSE).await;
         let is_unsettled = error.is_some() || registrar.is_elsewhere;
         tokio::select! {
-            () = gate.policies.replaced(snapshot.as_ref()) => {}
+            () = from.policies.replaced(snapshot.as_ref()) => {}
             _ = states.changed() => {}
             () = registrar.catalog.changed() => {}
             _ = certificates.changed() => {}
@@ -142,12 +152,12 @@ impl Registrar<'_> {
     async fn is_own_address_proven(&self) -> bool {
         self.canary_since
             .is_some_and(|since| since.elapsed() >= RETRY)
-            && canary::send(&self.gate.cluster.api, &self.webhook.namespace).await
+            && canary::send(&self.from.cluster.api, &self.webhook.namespace).await
                 == Reach::Reachable
     }
 
     async fn sync(&mut self, snapshot: &Snapshot, reach: &Reach) -> Result<(), ApiError> {
-        let (gate, webhook) = (self.gate, self.webhook);
+        let (from, webhook) = (self.from, self.webhook);
         self.renew_secrets(reach);
         let (mutating, validating) = (self.mutating.list().await?, self.validating.list().await?);
         let is_main = |object: &&Value| text(object, "/metadata/name") == webhook.name();
@@ -169,7 +179,7 @@ impl Registrar<'_> {
                 (phase == Phase::Validate).then(|| webhook.canary_configuration(seed)),
             );
             if is_reachable || registered.is_some() {
-                let mut interests = interest::of(&snapshot.set, &gate.exclusions, catalog, phase);
+                let mut interests = interest::of(&snapshot.set, from.exclusions, catalog, phase);
                 interests.retain(|i| {
                     is_reachable
                         || registered.is_some_and(|stored| configuration::covers(stored, i))
@@ -177,10 +187,10 @@ impl Registrar<'_> {
                 let is_served = |source: &(&str, &str)| {
                     (catalog.iter()).any(|served| (&*served.group, &*served.resource) == *source)
                 };
-                let sources = gate.recorder.links.sources().filter(is_served);
+                let sources = from.links.sources().filter(is_served);
                 let sources = Vec::from_iter(sources.filter(|_| is_reachable));
                 let mut main =
-                    webhook.configuration(seed, phase, &interests, &gate.exclusions, &sources);
+                    webhook.configuration(seed, phase, &interests, from.exclusions, &sources);
                 if let Some(stored) = registered.filter(|_| self.is_elsewhere) {
                     configuration::keep_address(&mut main, stored);
                 }
@@ -230,7 +240,7 @@ impl Registrar<'_> {
             .policies()
             .iter()
             .filter(|policy| policy.admission());
-        self.gate.policies.set_conditions(
+        self.from.policies.set_conditions(
             PATH,
             affected
                 .map(|policy| (policy.key().clone(), condition.clone()))

@@ -1,5 +1,6 @@
 //! Answers one admission request, with the proxy's rules and messages.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use base64::Engine;
@@ -11,16 +12,32 @@ use tracing::info;
 use super::canary;
 use super::handover::{Proof, is_rehearsal};
 use super::route::{CANARY, CHECK_POLICY, FORESEE, MUTATE, VALIDATE};
+use crate::cluster::Cluster;
 use crate::cluster::api::Collection;
+use crate::cluster::policies::Policies;
 use crate::cluster::policies::Snapshot;
+use crate::engine::Exclusions;
 use crate::engine::UserInfo;
-use crate::gate::Gate;
 use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
 use crate::limits::BusyError;
+use crate::metrics::Metrics;
+use crate::pause::Switch;
 use crate::policy::Operation;
+use crate::report::Recorder;
 use crate::report::{Decision, DenialId, Outcome, Path, worded_denial};
 
 const OBSERVING: &str = "kubegate only observes, and does not judge writes at its webhook";
+
+/// What the webhook judges with.
+pub(crate) struct Reviewer {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) policies: Arc<Policies>,
+    pub(crate) exclusions: Arc<Exclusions>,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) pause: Arc<Switch>,
+    pub(crate) observes: bool,
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -126,43 +143,43 @@ impl Answer {
 }
 
 /// The answer to every review while this replica enforces nothing.
-pub(super) fn waiver(gate: &Gate, route: &str) -> Option<Answer> {
-    let warning = match gate.pause.current() {
+pub(super) fn waiver(reviewer: &Reviewer, route: &str) -> Option<Answer> {
+    let warning = match reviewer.pause.current() {
         _ if route == CANARY => return None,
-        _ if gate.observes => OBSERVING.to_owned(),
+        _ if reviewer.observes => OBSERVING.to_owned(),
         pause => pause?.warning(),
     };
-    if route == VALIDATE && !gate.observes {
-        gate.metrics.passed_paused(Path::Webhook);
+    if route == VALIDATE && !reviewer.observes {
+        reviewer.metrics.passed_paused(Path::Webhook);
     }
     Some(Answer::allow(vec![warning]))
 }
 
 /// An error means that nothing was judged, and leaves the write to its policies' `failurePolicy`.
 pub(super) async fn answer(
-    gate: &Gate,
+    reviewer: &Reviewer,
     route: &str,
     request: AdmissionRequest,
 ) -> Result<Answer, String> {
     let refuse = |message| Answer::refuse("the policy is invalid", Some(&request), message);
     match route {
         CANARY => Ok(Answer::deny(canary::REPLY.to_owned())),
-        CHECK_POLICY => Ok(gate
+        CHECK_POLICY => Ok(reviewer
             .policies
             .review(&request.object, &request.old_object)
             .map_or_else(refuse, Answer::allow)),
         _ => {
-            let snapshot = gate
+            let snapshot = reviewer
                 .policies
                 .current()
                 .ok_or("kubegate has not loaded its policies yet")?;
-            judge(gate, &snapshot, route, request).await
+            judge(reviewer, &snapshot, route, request).await
         }
     }
 }
 
 async fn judge(
-    gate: &Gate,
+    reviewer: &Reviewer,
     snapshot: &Snapshot,
     route: &str,
     request: AdmissionRequest,
@@ -181,7 +198,7 @@ async fn judge(
         ("", "namespaces") => Collection::new(group, version, resource),
         _ => Collection::new(group, version, resource).within(&request.namespace),
     };
-    let found = gate.cluster.discovery.resource(collection).await;
+    let found = reviewer.cluster.discovery.resource(collection).await;
     let found = found.map_err(|error| format!("kubegate cannot discover {resource}: {error}"))?;
     let found =
         found.ok_or_else(|| format!("the API server does not serve {}", collection.path()))?;
@@ -190,7 +207,13 @@ async fn judge(
         request_version: requested.map_or(version, |it| &it.version),
         subresource: &request.sub_resource,
         name: Some(request.name.as_str()).filter(|name| !name.is_empty()),
-        ..Scope::new(gate, &snapshot.set, collection, &found)
+        ..Scope::new(
+            &reviewer.cluster,
+            &reviewer.exclusions,
+            &snapshot.set,
+            collection,
+            &found,
+        )
     };
     let judge = Judge {
         scope,
@@ -206,8 +229,8 @@ async fn judge(
         dry_run: request.dry_run.unwrap_or_default(),
     };
     if route == FORESEE {
-        let (links, request) = (&gate.recorder.links, judge.request(version, facts));
-        return Ok(Answer::allow(links.foresee(gate, &snapshot.set, &request)));
+        let (links, request) = (&reviewer.recorder.links, judge.request(version, facts));
+        return Ok(Answer::allow(links.foresee(scope, &request)));
     }
     let mutates = route == MUTATE;
     let (judged, before) = if mutates {
@@ -231,7 +254,8 @@ async fn judge(
             ..Answer::allow(vec![Proof::Ran(snapshot.digest.clone()).warning()])
         },
         (Some(message), false) => {
-            let id = (gate.recorder).record_denial(&decision(&judged, Outcome::Denied, started));
+            let id =
+                (reviewer.recorder).record_denial(&decision(&judged, Outcome::Denied, started));
             let (message, warnings) = worded_denial(&judged, message, id);
             Answer {
                 warnings,
@@ -242,9 +266,9 @@ async fn judge(
             let decision = decision(&judged, Outcome::Allowed, started);
             // Registration is coarser than matching, so many calls meet no rule at all.
             if !judged.results.is_empty() {
-                gate.recorder.record(&decision);
+                reviewer.recorder.record(&decision);
             } else if !mutates {
-                gate.recorder.record_unmatched(&decision);
+                reviewer.recorder.record_unmatched(&decision);
             }
             Answer {
                 patch,

@@ -9,6 +9,7 @@ use crate::cli::personal::{self, unusable};
 use crate::cli::progress::Progress;
 use crate::cluster::api::{Api, text};
 use crate::cluster::catalog::{self, Served};
+use crate::cluster::overrides::Overrides;
 use crate::cluster::probe::Probe;
 use crate::compare::Comparer;
 use crate::engine::Roles;
@@ -32,9 +33,10 @@ impl Apply {
         let server = Api::new(sessions.clone());
         let catalog = catalog::fetch(&server).await.map_err(unusable)?;
         let policies = self.live_policies(&server, &catalog, notes).await?;
-        let gate = personal::gate(&self.judging, server, policies, Some(Arc::clone(&probe)))?;
-        let proxy = laptop::reach_temporary(Arc::clone(&gate), sessions, &direct).await?;
-        let comparer = Comparer::new(gate, (Api::new(proxy), true), catalog, Vec::new()).await;
+        let parts =
+            personal::proxy_parts(&self.judging, server, policies, Some(Arc::clone(&probe)))?;
+        let proxy = laptop::reach_temporary(Arc::clone(&parts), sessions, &direct).await?;
+        let comparer = Comparer::new(&parts, (Api::new(proxy), true), catalog, Vec::new()).await;
         let comparer = comparer.map_err(unusable)?;
 
         let mut progress = Progress::new(manifests.len());
@@ -73,11 +75,15 @@ impl Apply {
         };
         let objects = manifests.iter().map(|manifest| &manifest.object);
         let (user, roles) = user.map(|user| (Arc::new(user.info), user.roles)).unzip();
-        Ok(Probe {
-            user,
+        let overrides = Overrides {
             roles: roles.filter(|roles| *roles != Roles::default()),
             labels: self.sender.labels.clone(),
             planned_namespaces: objects.filter(is_namespace).map(planned).collect(),
+            ..Overrides::default()
+        };
+        Ok(Probe {
+            user,
+            overrides: Arc::new(overrides),
             has_cluster_policies: self.policies.is_empty(),
             ..Probe::default()
         })

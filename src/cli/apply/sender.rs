@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 
-use crate::cluster::probe::NamespaceLabel;
+use crate::cluster::overrides::NamespaceLabel;
 use crate::offline::{InputError, User};
 use crate::proxy::completed_user;
 

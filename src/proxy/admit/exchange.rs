@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::header::{ACCEPT, CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, UPGRADE};
-use http::request::Parts;
 use http::{HeaderValue, Method, Request, Uri};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -16,6 +15,7 @@ use crate::engine::{RuleResult, UserInfo};
 use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
 use crate::limits::{BusyError, Held};
 use crate::policy::PolicyKind;
+use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
 use crate::proxy::headers::add_warnings;
@@ -34,7 +34,7 @@ pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json"
 
 pub(super) struct Sender<'a> {
     pub(super) shared: &'a Shared,
-    pub(super) head: Parts,
+    pub(super) head: http::request::Parts,
     pub(super) caller: Caller,
     pub(super) user: Arc<UserInfo>,
     route: &'a Route,
@@ -56,11 +56,16 @@ pub(super) struct Message {
 impl<'a> Sender<'a> {
     pub(super) async fn identify(
         shared: &'a Shared,
-        head: Parts,
+        head: http::request::Parts,
         caller: Caller,
         route: &'a Route,
     ) -> Result<Self, Refusal> {
-        let user = match shared.gate.probe().and_then(|probe| probe.user.clone()) {
+        let user = match shared
+            .parts
+            .probe
+            .as_deref()
+            .and_then(|probe| probe.user.clone())
+        {
             Some(given) => given,
             None => shared.users.of(&caller, &head.headers).await?,
         };
@@ -113,7 +118,7 @@ impl<'a> Sender<'a> {
         let asker = (&self.caller, &*self.user, &self.head.headers);
         access::require(
             &self.shared.upstream,
-            &self.shared.gate.cluster.api,
+            &self.shared.parts.cluster.api,
             asker,
             &attributes,
         )
@@ -187,7 +192,7 @@ impl<'a> Sender<'a> {
     pub(super) async fn rehearse(&self, message: Message) -> Result<Reply, Refusal> {
         let mut request = self.request(message)?;
         request.headers_mut().insert(ACCEPT, JSON);
-        self.shared.gate.metrics.previewed();
+        self.shared.parts.metrics.previewed();
         self.shared.upstream.ask(request, &self.caller).await
     }
 
@@ -237,7 +242,11 @@ pub(super) struct Exchange<'a> {
     pub(super) started: Instant,
 }
 
-impl Exchange<'_> {
+impl<'a> Exchange<'a> {
+    pub(super) fn parts(&self) -> &'a Parts {
+        &self.sender.shared.parts
+    }
+
     /// An aggregated API may ignore `dryRun` and carry the request out.
     pub(super) fn is_aggregated(&self) -> bool {
         self.scope.resource.origin == Origin::Aggregated
@@ -283,12 +292,12 @@ impl Exchange<'_> {
     }
 
     pub(super) fn deny(&self, judged: &Judged, message: String) -> Refusal {
-        let gate = self.scope.gate;
+        let parts = self.parts();
         // An observer records its verdict once it has the server's answer.
-        if gate.observes {
+        if parts.observes {
             return Refusal::Denied(message);
         }
-        let id = (gate.recorder).record_denial(&self.decision(judged, Outcome::Denied));
+        let id = (parts.recorder).record_denial(&self.decision(judged, Outcome::Denied));
         let (message, warnings) = worded_denial(judged, message, id);
         if warnings.is_empty() {
             Refusal::Denied(message)
@@ -298,14 +307,13 @@ impl Exchange<'_> {
     }
 
     pub(super) fn record(&self, judged: &Judged, outcome: Outcome) {
-        self.scope
-            .gate
+        self.parts()
             .recorder
             .record(&self.decision(judged, outcome));
     }
 
     fn decision<'j>(&self, judged: &'j Judged, outcome: Outcome) -> Decision<'j> {
-        (self.scope.gate.probe()).inspect(|probe| probe.decided(&judged.results));
+        (self.parts().probe.as_deref()).inspect(|probe| probe.decided(&judged.results));
         Decision {
             path: Path::Proxy,
             request: &judged.request,
@@ -318,17 +326,17 @@ impl Exchange<'_> {
     /// Records an allowed write, and tells its caller what the rules had to say.
     pub(super) fn conclude(&self, judged: &Judged, reply: &mut Reply) {
         let decision = self.decision(judged, Outcome::of_commit(reply.code));
-        (self.scope.gate.recorder).record_committed(&decision, || created::read(&reply.body));
+        (self.parts().recorder).record_committed(&decision, || created::read(&reply.body));
         add_warnings(&mut reply.headers, &judged.warnings());
     }
 
     /// Holds the reply back until a written policy is in force here.
     pub(super) async fn settle(&self, name: Option<&str>, reply: &mut Reply) {
-        let (gate, collection) = (self.scope.gate, self.route.collection());
+        let (parts, collection) = (self.parts(), self.route.collection());
         if let Some(kind) = self.policy_kind.filter(|_| reply.code.is_success())
-            && !gate
+            && !parts
                 .policies
-                .settle(&gate.cluster.api, kind, collection, name)
+                .settle(&parts.cluster.api, kind, collection, name)
                 .await
         {
             let warning = "the change is stored, but kubegate has not been able to load it yet";

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::preview::Preview;
 use super::write::Write;
 use crate::cluster::probe::Probe;
-use crate::gate::Gate;
+use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::Route;
 use crate::proxy::headers::warnings_in;
@@ -36,7 +36,7 @@ pub(super) enum Mutator {
 
 /// Tells the API server to skip our webhook for an impersonated write.
 pub(super) fn mark(
-    gate: &Gate,
+    parts: &Parts,
     caller: &Caller,
     route: &Route,
     headers: &mut HeaderMap,
@@ -46,7 +46,7 @@ pub(super) fn mark(
         route.group.as_str(),
         "authentication.k8s.io" | "authorization.k8s.io" | "certificates.k8s.io"
     );
-    if gate.webhook.is_some() && matches!(caller, Caller::Impersonated(_)) && !records_identity {
+    if parts.webhook.is_some() && matches!(caller, Caller::Impersonated(_)) && !records_identity {
         impersonation::append_extra(headers, JUDGED, "true")?;
     }
     Ok(())
@@ -55,17 +55,16 @@ pub(super) fn mark(
 impl Write<'_> {
     /// The name of our webhook's configuration, if the server will skip it for this write.
     pub(super) fn skipped_webhook(&self) -> Option<String> {
-        let webhook = self.exchange.scope.gate.webhook.as_ref()?;
+        let webhook = self.exchange.parts().webhook.as_ref()?;
         impersonation::has_extra(&self.exchange.sender.head.headers, JUDGED).then(|| webhook.name())
     }
 
     pub(super) fn expects_webhook(&self) -> bool {
         let exchange = self.exchange;
         exchange
-            .scope
-            .gate
+            .parts()
             .webhook
-            .as_ref()
+            .as_deref()
             .is_some_and(Webhook::is_live)
             && webhook::is_called_for(&exchange.route.group)
             && !impersonation::has_extra(&exchange.sender.head.headers, JUDGED)
@@ -104,19 +103,21 @@ impl Write<'_> {
         stored: Option<&Value>,
     ) -> Result<Mutator, Refusal> {
         let exchange = self.exchange;
-        let gate = exchange.scope.gate;
+        let parts = exchange.parts();
         let proof = take_proof(&mut preview.headers);
-        if matches!(proof, Some(Proof::Ran(_))) && gate.probe().is_some_and(Probe::webhook_mutated)
+        if matches!(proof, Some(Proof::Ran(_)))
+            && parts.probe.as_deref().is_some_and(Probe::webhook_mutated)
         {
             return Ok(Mutator::Webhook);
         }
-        let proof = proof.filter(|_| gate.webhook.is_some());
+        let proof = proof.filter(|_| parts.webhook.is_some());
         let is_patient = exchange.started.elapsed() < PATIENCE;
         match proof {
             Some(Proof::Declined) => return Ok(Mutator::Proxy),
             Some(Proof::Ran(digest)) => {
                 let is_latest = || {
-                    gate.policies
+                    parts
+                        .policies
                         .current()
                         .is_some_and(|latest| latest.digest == digest)
                 };

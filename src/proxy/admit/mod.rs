@@ -40,12 +40,12 @@ use super::refusal::Refusal;
 use super::upstream::Upstream;
 use crate::cluster::discovery::Resource;
 use crate::cluster::policies::{Snapshot, kind_served_as};
-use crate::gate::Gate;
 use crate::judge::Scope;
 use crate::limits::Capacity;
 use crate::limits::queues::Queues;
 use crate::pause::Pause;
 use crate::policy::Operation;
+use crate::proxy::Parts;
 use crate::report::Path;
 use crate::server::Body;
 use exchange::{Exchange, Sender};
@@ -67,7 +67,7 @@ impl Admitted {
 pub(super) struct Admit(Arc<Shared>);
 
 struct Shared {
-    gate: Arc<Gate>,
+    parts: Arc<Parts>,
     upstream: Upstream,
     users: Users,
     /// Writers to one object take turns, or they would keep undoing each other's pins.
@@ -84,12 +84,12 @@ enum Opened<'a> {
 }
 
 impl Admit {
-    pub(super) fn new(gate: Arc<Gate>, upstream: Upstream) -> Self {
-        let users = Users::new(gate.cluster.api.clone(), upstream.clone());
-        let checked = Arc::clone(&gate);
+    pub(super) fn new(parts: Arc<Parts>, upstream: Upstream) -> Self {
+        let users = Users::new(parts.cluster.api.clone(), upstream.clone());
+        let checked = Arc::clone(&parts);
         tokio::spawn(async move { checked.cluster.recheck().await });
         Self(Arc::new(Shared {
-            gate,
+            parts,
             upstream,
             users,
             turns: Queues::new(1),
@@ -120,7 +120,7 @@ impl Service<Classified> for Admit {
     ) -> Answer {
         let Some(route) = route else {
             let wanted =
-                Recent::wanted(&request).filter(|_| self.0.gate.cluster.mutators.is_some());
+                Recent::wanted(&request).filter(|_| self.0.parts.cluster.mutators.is_some());
             let answer = self.0.upstream.clone().call(Admitted { request, caller });
             let Some(path) = wanted else {
                 return answer;
@@ -130,17 +130,17 @@ impl Service<Classified> for Admit {
         };
         let shared = Arc::clone(&self.0);
         Box::pin(async move {
-            let gate = &shared.gate;
-            handover::mark(gate, &caller, &route, request.headers_mut())?;
+            let parts = &shared.parts;
+            handover::mark(parts, &caller, &route, request.headers_mut())?;
             let mut judged_by = None;
-            let mut response = if gate.observes {
+            let mut response = if parts.observes {
                 Box::pin(observe::pass(&shared, request, caller, &route)).await?
-            } else if gate.pause.is_kept_in(route.collection(), &route.name) {
+            } else if parts.pause.is_kept_in(route.collection(), &route.name) {
                 shared.pass(request, caller).await?
-            } else if let Some(pause) = gate.pause.current() {
+            } else if let Some(pause) = parts.pause.current() {
                 shared.pass_paused(request, caller, &pause).await?
             } else {
-                let snapshot = gate.policies.current().ok_or(Refusal::PoliciesNotLoaded)?;
+                let snapshot = parts.policies.current().ok_or(Refusal::PoliciesNotLoaded)?;
                 shared
                     .admit(request, caller, &route, judged_by.insert(snapshot))
                     .await?
@@ -148,10 +148,10 @@ impl Service<Classified> for Admit {
             if response.status().is_success() {
                 let name =
                     (route.action != Action::DeleteCollection).then_some(route.name.as_str());
-                gate.cluster.forget(route.collection(), name);
+                parts.cluster.forget(route.collection(), name);
                 if kind_served_as(&route.group, &route.resource).is_some()
                     && let Some(snapshot) = judged_by
-                    && !gate.settle_backstop(snapshot).await
+                    && !parts.settle_backstop(snapshot).await
                 {
                     let warning = "the change is stored, but the backstop may still enforce what was there before";
                     add_warnings(response.headers_mut(), &[warning.to_owned()]);
@@ -186,7 +186,7 @@ impl Shared {
             response.status(),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
         ) {
-            self.gate.metrics.passed_paused(Path::Proxy);
+            self.parts.metrics.passed_paused(Path::Proxy);
             add_warnings(response.headers_mut(), &[pause.warning()]);
         }
         Ok(response)
@@ -228,12 +228,12 @@ impl Shared {
     ) -> Result<Opened<'a>, Refusal> {
         let started = Instant::now();
         let policy_kind = kind_served_as(&route.group, &route.resource)
-            .filter(|kind| route.subresource.is_empty() && self.gate.policies.follows(*kind));
+            .filter(|kind| route.subresource.is_empty() && self.parts.policies.follows(*kind));
         if snapshot.set.policies().is_empty() && policy_kind.is_none() {
             return Ok(Opened::Unmatched(request, caller));
         }
         let found = self
-            .gate
+            .parts
             .cluster
             .discovery
             .resource(route.collection())
@@ -248,7 +248,13 @@ impl Shared {
         let scope = Scope {
             subresource: &route.subresource,
             name: route.known_name(),
-            ..Scope::new(&self.gate, &snapshot.set, collection, resource)
+            ..Scope::new(
+                &self.parts.cluster,
+                &self.parts.exclusions,
+                &snapshot.set,
+                collection,
+                resource,
+            )
         };
         let operations = route
             .action
@@ -258,13 +264,13 @@ impl Shared {
             .any(|op| !scope.rules(*op, route.known_name(), None).is_empty());
         let is_linked = operations.contains(&Operation::Create)
             && route.subresource.is_empty()
-            && (self.gate.recorder.links).is_source(&route.group, &route.resource);
+            && (self.parts.recorder.links).is_source(&route.group, &route.resource);
         if !matches && !is_linked && policy_kind.is_none() {
             return Ok(Opened::Unmatched(request, caller));
         }
         let (head, body) = request.into_parts();
         let sender = Sender::identify(self, head, caller, route).await?;
-        if policy_kind.is_none() && self.gate.exclusions.covers_user(&sender.user) {
+        if policy_kind.is_none() && self.parts.exclusions.covers_user(&sender.user) {
             let request = Request::from_parts(sender.head, body);
             return Ok(Opened::Unmatched(request, sender.caller));
         }

@@ -90,8 +90,8 @@ impl Write<'_> {
         if exchange.policy_kind.is_some() {
             self.review_policy(&mut judged, stored, was_mutated)?;
         }
-        let (gate, set) = (exchange.scope.gate, exchange.scope.set);
-        let foreseen = gate.recorder.links.foresee(gate, set, &judged.request);
+        let links = &exchange.parts().recorder.links;
+        let foreseen = links.foresee(exchange.scope, &judged.request);
         judged.notes.extend(foreseen);
         let is_pinned =
             route.action != Action::Create && (stored.is_some() || route.subresource.is_empty());
@@ -223,7 +223,6 @@ impl Write<'_> {
     pub(super) async fn schema(&self) -> Result<Schema, Refusal> {
         let scope = self.exchange.scope;
         let schema = scope
-            .gate
             .cluster
             .schemas
             .of(scope.collection, &scope.object_kind())
@@ -243,15 +242,12 @@ impl Write<'_> {
             .ok()
             .filter(|_| !was_mutated)
             // It keeps a label that an apply drops, so only the preview says whose policy this is.
-            .filter(|_| {
-                (self.exchange.scope.gate.policies.selector()).takes(judged.request.object())
-            });
+            .filter(|_| (self.exchange.parts().policies.selector()).takes(judged.request.object()));
         let mut notes: Vec<String> = Vec::new();
         for document in sent.iter().chain([judged.request.object()]) {
             match self
                 .exchange
-                .scope
-                .gate
+                .parts()
                 .policies
                 .review(document, judged.request.old_object())
             {

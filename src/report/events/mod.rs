@@ -1,51 +1,31 @@
-//! Kubernetes Events: queued on the request path, written off it.
+//! Queues the decisions that are to become Events, so that no request waits for one.
 //!
-//! Denials have a queue and a rate limit of their own, so that Audit findings cannot crowd them
-//! out, and each namespace has its own limit, so that one tenant cannot silence another.
+//! Denials have a queue of their own, so that Audit findings cannot crowd them out, and each
+//! namespace has its own rate limit, so that one tenant cannot silence another.
 
-mod alarm;
-mod bucket;
-mod draft;
-mod makers;
-mod series;
-#[cfg(test)]
-mod tests;
+pub(crate) mod bucket;
+pub(crate) mod writer;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use http::Method;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::Instant;
 
 use super::links::Source;
-use super::redact::clipped;
-use super::sighting::{Reference, STORE_TIME, Sighting, digest};
-use super::trouble::{is_namespace_gone, is_passing};
-use super::{Decision, DenialId, Outcome, Path};
-use crate::cluster::api::{ApiError, Collection, text};
+use super::sighting::{Reference, Sighting, digest};
+use super::{Decision, DenialId, Outcome};
+use crate::cluster::api::{items, text};
 use crate::engine::{RuleResult, Status};
-use crate::gate::Gate;
 use crate::metrics::Metrics;
-use crate::policy::{Key, Operation};
 use crate::support::locked;
-pub(crate) use alarm::alarm;
 use bucket::Buckets;
-pub(super) use draft::is_violation;
-pub(crate) use draft::policy_and_rule;
-use draft::{Draft, Drafter};
-use series::{Ledger, Occurrence};
 
-const EVENTS: Collection<'static> = Collection::new("events.k8s.io", "v1", "events");
 const QUEUE: usize = 512;
+const MAX_FIELD: usize = 320;
 /// Decisions in one namespace: a burst, and the interval after it.
 const NAMESPACE_RATE: (u32, Duration) = (50, Duration::from_millis(500));
-/// New Events from one queue.
-const WRITE_RATE: (u32, Duration) = (100, Duration::from_millis(100));
-const MAX_PER_DECISION: usize = 50;
-const MAX_INSTANCE: usize = 128;
-const RETRY_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
 
 /// What Events can be about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
@@ -58,23 +38,22 @@ pub(crate) enum Topic {
     Successes,
 }
 
-struct Denial {
+pub(crate) struct Denial {
     id: Option<DenialId>,
     sighting: Arc<Sighting>,
     owner: Option<Reference>,
     sources: Vec<Source>,
 }
 
-enum Finding {
+pub(crate) enum Finding {
     Admitted(Arc<Sighting>),
     Scanned(Reference, Vec<RuleResult>),
 }
 
-struct Queue<T> {
+pub(crate) struct Queue<T> {
     sender: mpsc::Sender<T>,
     receiver: tokio::sync::Mutex<mpsc::Receiver<T>>,
     namespaces: Mutex<Buckets>,
-    writes: Mutex<Buckets>,
 }
 
 impl<T> Queue<T> {
@@ -84,7 +63,6 @@ impl<T> Queue<T> {
             sender,
             receiver: receiver.into(),
             namespaces: Buckets::new(NAMESPACE_RATE.0, NAMESPACE_RATE.1).into(),
-            writes: Buckets::new(WRITE_RATE.0, WRITE_RATE.1).into(),
         }
     }
 
@@ -97,23 +75,18 @@ impl<T> Queue<T> {
     }
 }
 
-pub(super) struct Events {
+pub(crate) struct Events {
     topics: Vec<Topic>,
-    instance: String,
     denials: Queue<Denial>,
     findings: Queue<Finding>,
-    ledger: Mutex<Ledger>,
 }
 
 impl Events {
     pub(super) fn new(topics: Vec<Topic>) -> Self {
-        let host = gethostname::gethostname();
         Self {
             topics,
-            instance: clipped(&format!("kubegate-{}", host.display()), MAX_INSTANCE),
             denials: Queue::new(),
             findings: Queue::new(),
-            ledger: Mutex::default(),
         }
     }
 
@@ -150,7 +123,7 @@ impl Events {
             Denial {
                 id,
                 sighting,
-                owner: makers::claimed_owner(object, namespace),
+                owner: claimed_owner(object, namespace),
                 sources: recorder.links.sources_of(request.target(), object),
             }
         });
@@ -163,189 +136,32 @@ impl Events {
             self.findings.offer(metrics, &object.namespace, finding);
         }
     }
-
-    /// Never returns.
-    pub(super) async fn deliver(&self, gate: &Gate) {
-        tokio::join!(
-            self.deliver_denials(gate),
-            self.deliver_findings(gate),
-            self.deliver_counts(gate)
-        );
-    }
-
-    async fn deliver_denials(&self, gate: &Gate) {
-        let mut queue = self.denials.receiver.lock().await;
-        while let Some(Denial {
-            id,
-            sighting,
-            owner,
-            sources,
-        }) = queue.recv().await
-        {
-            let makers = makers::find(gate, owner, &sources).await;
-            let drafter = Drafter {
-                object: &sighting.object,
-                stored: &|key| stored(gate, key),
-            };
-            let drafts = drafter.denied(&sighting.results, &makers);
-            self.publish(
-                gate,
-                &self.denials.writes,
-                drafts,
-                occurrence(&sighting),
-                id,
-            )
-            .await;
-        }
-    }
-
-    async fn deliver_findings(&self, gate: &Gate) {
-        let mut queue = self.findings.receiver.lock().await;
-        while let Some(finding) = queue.recv().await {
-            let (object, results, seen) = match &finding {
-                Finding::Admitted(sighting) => match admitted_object(gate, sighting).await {
-                    Some(object) => (object, &sighting.results, occurrence(sighting)),
-                    None => continue,
-                },
-                Finding::Scanned(object, results) => {
-                    let seen = Occurrence {
-                        path: None,
-                        sender: 0,
-                        at: Instant::now(),
-                    };
-                    (object.clone(), results, seen)
-                }
-            };
-            let drafter = Drafter {
-                object: &object,
-                stored: &|key| stored(gate, key),
-            };
-            let drafts = drafter.admitted(results, &self.topics);
-            self.publish(gate, &self.findings.writes, drafts, seen, None)
-                .await;
-        }
-    }
-
-    async fn publish(
-        &self,
-        gate: &Gate,
-        rate: &Mutex<Buckets>,
-        drafts: Vec<Draft>,
-        seen: Occurrence,
-        id: Option<DenialId>,
-    ) {
-        if drafts.len() > MAX_PER_DECISION {
-            gate.metrics.unreported("event", "rate_limit");
-        }
-        let controller = match seen.path {
-            Some(_) => "kubegate-admission",
-            None => "kubegate-scan",
-        };
-        for draft in drafts.iter().take(MAX_PER_DECISION) {
-            let key = digest((draft, controller));
-            if locked(&self.ledger).repeat(key, seen) {
-                continue;
-            }
-            while !locked(rate).take(0, Instant::now()) {
-                sleep(WRITE_RATE.1).await;
-            }
-            let (events, name) = (EVENTS.within(draft.namespace()), draft.new_name());
-            let mut event = draft.event(&name, controller, &self.instance);
-            // Not in the note, or no denial would ever count as a repetition.
-            if let Some(id) = id {
-                let annotations = json!({"kubegate.io/denial-id": id.to_string()});
-                json_patch::merge(
-                    &mut event,
-                    &json!({"metadata": {"annotations": annotations}}),
-                );
-            }
-            match create(gate, events, &event).await {
-                Ok(()) => locked(&self.ledger).open(key, events.item(&name), seen),
-                Err(error) if is_namespace_gone(&error) => {}
-                Err(error) => {
-                    gate.metrics.unreported("event", "error");
-                    gate.recorder.trouble.log("write Events", &error);
-                }
-            }
-        }
-    }
-
-    async fn deliver_counts(&self, gate: &Gate) {
-        loop {
-            let Some(update) = locked(&self.ledger).next_update(Instant::now()) else {
-                sleep(Duration::from_secs(1)).await;
-                continue;
-            };
-            let series =
-                json!({"count": update.count, "lastObservedTime": format!("{:.6}", update.last)});
-            let patch = json!({ "series": series });
-            let sent = gate
-                .cluster
-                .api
-                .send::<Value>(Method::PATCH, &update.address, Some(&patch));
-            match sent.await {
-                Ok(_) => locked(&self.ledger).published(&update),
-                // It has expired or been deleted. The next occurrence makes a new one.
-                Err(error) if error.code() == Some(404) => locked(&self.ledger).close(update.key),
-                Err(error) => gate.recorder.trouble.log("write Events", &error),
-            }
-            sleep(WRITE_RATE.1).await;
-        }
-    }
 }
 
-fn occurrence(sighting: &Sighting) -> Occurrence {
-    Occurrence {
-        path: Some(sighting.path),
-        sender: sighting.sender,
-        at: sighting.at,
-    }
-}
-
-fn stored(gate: &Gate, key: &Key) -> Option<Reference> {
-    let (api_version, uid) = gate.policies.identity(key)?;
+/// The owner that manages `object`, or else its first. `namespace` is where `object` is.
+pub(crate) fn claimed_owner(object: &Value, namespace: &str) -> Option<Reference> {
+    let owners = items(object, "/metadata/ownerReferences");
+    let manages = |owner: &&Value| owner.get("controller") == Some(&Value::Bool(true));
+    let owner = owners.iter().find(manages).or(owners.first())?;
+    let field = |pointer| {
+        let text = Some(text(owner, pointer)).filter(|text| (1..=MAX_FIELD).contains(&text.len()));
+        text.map(str::to_owned)
+    };
     Some(Reference {
-        api_version,
-        kind: key.kind.kind().to_owned(),
-        namespace: key.namespace.clone().unwrap_or_default(),
-        name: key.name.clone(),
-        uid,
+        api_version: field("/apiVersion")?,
+        kind: field("/kind")?,
+        namespace: namespace.to_owned(),
+        name: field("/name")?,
+        uid: field("/uid")?,
     })
 }
 
-/// The object with its uid, which `kubectl describe` selects by. `None` if it was not stored.
-async fn admitted_object(gate: &Gate, sighting: &Sighting) -> Option<Reference> {
-    let mut object = sighting.object.clone();
-    let target = &sighting.target;
-    let stores = target.subresource.is_empty() && target.operation != Operation::Delete;
-    let is_in_doubt = stores && sighting.path != Path::Proxy;
-    if is_in_doubt {
-        sleep_until(sighting.at + STORE_TIME).await;
-    } else if !object.uid.is_empty() {
-        return Some(object);
-    }
-    match gate.cluster.api.find::<Value>(&sighting.address()).await {
-        Ok(Some(live)) if sighting.is_stored_as(&live) => {
-            text(&live, "/metadata/uid").clone_into(&mut object.uid);
-        }
-        Ok(_) if is_in_doubt => return None,
-        // An Event that lacks a uid is better than silence.
-        _ => {}
-    }
-    Some(object)
+pub(crate) fn is_violation(result: &RuleResult) -> bool {
+    matches!(result.status, Status::Fail | Status::Error)
 }
 
-async fn create(gate: &Gate, events: Collection<'_>, event: &Value) -> Result<(), ApiError> {
-    let mut waits = RETRY_WAITS.into_iter();
-    loop {
-        match gate.cluster.api.post(&events.path(), event).await {
-            // An earlier attempt got through.
-            Err(error) if error.code() == Some(409) => return Ok(()),
-            Err(error) => match waits.next().filter(|_| is_passing(&error)) {
-                Some(wait) => sleep(wait).await,
-                None => return Err(error),
-            },
-            Ok(_) => return Ok(()),
-        }
-    }
+/// A CEL policy's rule has no name.
+pub(crate) fn policy_and_rule(result: &RuleResult) -> String {
+    let both = format!("{}/{}", result.policy.key().name, result.rule);
+    both.trim_end_matches('/').to_owned()
 }

@@ -16,9 +16,8 @@ use crate::documents::{self, Document};
 use crate::engine::{self, Gvk, Lookups, Request, RequestParts, UserInfo};
 use crate::expr::Budget;
 use crate::expr::template::{Template, ValueTemplate};
-use crate::gate::Gate;
-use crate::judge;
-use crate::policy::{Operation, PolicySet, Target};
+use crate::judge::{self, Scope};
+use crate::policy::{Operation, Target};
 use crate::support::is_dns_label;
 
 const BUILT_IN: &str = include_str!("built_in.yaml");
@@ -112,11 +111,11 @@ impl Links {
     }
 
     /// Warnings for the creator of a source whose product the policies would deny.
-    pub(crate) fn foresee(&self, gate: &Gate, set: &PolicySet, request: &Request) -> Vec<String> {
-        let foresee = |lookups: &dyn Lookups| self.denials(gate, set, request, lookups);
+    pub(crate) fn foresee(&self, scope: Scope<'_>, request: &Request) -> Vec<String> {
+        let foresee = |lookups: &dyn Lookups| self.denials(scope, request, lookups);
         match request.user() {
             Some(user) if self.is_source(&request.target().group, &request.target().resource) => {
-                judge::evaluate(user, &gate.cluster.lookups, foresee).unwrap_or_else(|error| {
+                judge::evaluate(user, &scope.cluster.lookups, foresee).unwrap_or_else(|error| {
                     vec![format!(
                         "what this object asks for was not checked: {error}"
                     )]
@@ -126,23 +125,19 @@ impl Links {
         }
     }
 
-    fn denials(
-        &self,
-        gate: &Gate,
-        set: &PolicySet,
-        request: &Request,
-        lookups: &dyn Lookups,
-    ) -> Vec<String> {
+    fn denials(&self, scope: Scope<'_>, request: &Request, lookups: &dyn Lookups) -> Vec<String> {
         let mut warnings = Vec::new();
         for mut product in self.products_of(request) {
-            let is_excluded = (gate.exclusions).covers(product.target(), Some(product.name()))
+            let is_excluded = scope
+                .exclusions
+                .covers(product.target(), Some(product.name()))
                 || product
                     .user()
-                    .is_some_and(|user| gate.exclusions.covers_user(user));
+                    .is_some_and(|user| scope.exclusions.covers_user(user));
             if is_excluded {
                 continue;
             }
-            let selection = set.select(product.target());
+            let selection = scope.set.select(product.target());
             let mut results = engine::mutate(&selection, &mut product, lookups);
             results.extend(engine::validate(&selection, &product, lookups));
             warnings.extend(results.iter().filter(|result| result.blocks).map(|result| {

@@ -7,9 +7,9 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
+use super::Reports;
 use super::entry::{CLUSTER_WIDE, NAMESPACED};
 use crate::cluster::api::{Api, ApiError};
-use crate::gate::Gate;
 
 const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const VERBS: [&str; 5] = ["list", "get", "create", "update", "delete"];
@@ -27,10 +27,10 @@ struct State {
     obstacle: Option<String>,
 }
 
-impl Access {
-    pub(super) async fn is_granted(&self, gate: &Gate) -> Result<bool, ApiError> {
-        let mut state = self.0.lock().await;
-        let resources = gate.recorder.catalog.read(&gate.cluster).await?;
+impl Reports {
+    pub(super) async fn is_granted(&self) -> Result<bool, ApiError> {
+        let mut state = self.state.access.0.lock().await;
+        let resources = self.catalog.read().await?;
         let is_defined = [NAMESPACED, CLUSTER_WIDE].iter().all(|reports| {
             let served = resources.named(reports.group, reports.resource);
             served.is_some_and(|served| served.versions.iter().any(|v| v == reports.version))
@@ -41,7 +41,7 @@ impl Access {
             }
             Some((missing, expires)) if Instant::now() < *expires => missing.clone(),
             _ => {
-                let missing = missing_right(&gate.cluster.api).await?;
+                let missing = missing_right(&self.cluster.api).await?;
                 let lifetime = if missing.is_some() {
                     RECHECK.0
                 } else {

@@ -1,7 +1,6 @@
 //! Policy reports: one for each object, kept true by admission and by scans.
 
 mod access;
-mod backlog;
 mod entry;
 mod rules;
 mod scan;
@@ -10,25 +9,26 @@ mod store;
 mod tests;
 mod watch;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::catalog::Served;
 use super::sighting::{STORE_TIME, Sighting};
 use super::trouble::is_passing;
-use super::{Decision, Outcome};
+use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::cluster::policies::{Policies, Snapshot};
-use crate::gate::Gate;
+use crate::engine::Exclusions;
 use crate::metrics::Metrics;
-use crate::pause;
-use crate::policy::Operation;
+use crate::pause::{self, Switch};
+use crate::report::backlog::ReportQueue;
+use crate::report::catalog::Catalog;
+use crate::report::events::Events;
+use crate::report::trouble::Trouble;
 use crate::support::locked;
 use access::Access;
-use backlog::Backlog;
 use scan::Scan;
 use store::{Cause, Store};
 
@@ -47,84 +47,66 @@ pub(crate) struct ReportSettings {
     pub(crate) manager: String,
 }
 
-pub(super) struct Reports {
-    settings: ReportSettings,
+pub(crate) struct Reports {
+    pub(crate) settings: ReportSettings,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) policies: Arc<Policies>,
+    pub(crate) exclusions: Arc<Exclusions>,
+    pub(crate) queue: Arc<ReportQueue>,
+    /// Takes the violations that a scan finds.
+    pub(crate) events: Arc<Events>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) state: State,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
     access: Access,
-    backlog: Mutex<Backlog>,
-    offered: Notify,
+    trouble: Trouble,
     /// Keeps a refresh that read an older object from writing after one that read a newer.
     turn: tokio::sync::Mutex<()>,
 }
 
 impl Reports {
-    pub(super) fn new(settings: ReportSettings) -> Self {
-        Self {
-            settings,
-            access: Access::default(),
-            backlog: Mutex::default(),
-            offered: Notify::new(),
-            turn: tokio::sync::Mutex::default(),
-        }
-    }
-
-    /// A change that no rule matched may have ended a match.
-    pub(super) fn wants(decision: &Decision<'_>) -> bool {
-        let target = decision.request.target();
-        decision.outcome == Outcome::Allowed
-            && matches!(target.subresource.as_str(), "" | "ephemeralcontainers")
-            && !target.is_review()
-            && (target.operation != Operation::Create || !decision.results.is_empty())
-    }
-
-    pub(super) fn offer(&self, metrics: &Metrics, sighting: Arc<Sighting>) {
-        if locked(&self.backlog).offer(sighting) {
-            self.offered.notify_one();
-        } else {
-            metrics.unreported("report", "queue_full");
-        }
-    }
-
-    /// Never returns.
-    pub(super) async fn deliver(&self, gate: &Gate) {
+    /// Brings the reports of this replica's decisions up to date. Never returns.
+    pub(crate) async fn deliver(self: Arc<Self>) {
         loop {
-            let Some(oldest) = locked(&self.backlog).oldest() else {
-                self.offered.notified().await;
+            let Some(oldest) = locked(&self.queue.backlog).oldest() else {
+                self.queue.offered.notified().await;
                 continue;
             };
             sleep_until(oldest + STORE_TIME).await;
             let latest = Instant::now().checked_sub(STORE_TIME).unwrap_or(oldest);
-            let writes = locked(&self.backlog).take(latest.max(oldest));
-            let mut outcome = self.report(gate, &writes).await;
+            let writes = locked(&self.queue.backlog).take(latest.max(oldest));
+            let mut outcome = self.report(&writes).await;
             if outcome.as_ref().is_err_and(is_passing) {
                 sleep(FIRST_RETRY).await;
-                outcome = self.report(gate, &writes).await;
+                outcome = self.report(&writes).await;
             }
             if let Err(error) = outcome {
-                gate.metrics.unreported("report", "error");
-                gate.recorder.trouble.log("update a policy report", &error);
+                self.metrics.unreported("report", "error");
+                self.state.trouble.log("update a policy report", &error);
             }
         }
     }
 
-    async fn report(&self, gate: &Gate, writes: &[Arc<Sighting>]) -> Result<(), ApiError> {
+    async fn report(&self, writes: &[Arc<Sighting>]) -> Result<(), ApiError> {
         let Some(Sighting { target, object, .. }) = writes.first().map(Arc::as_ref) else {
             return Ok(());
         };
-        if !self.access.is_granted(gate).await? {
+        if !self.is_granted().await? {
             return Ok(());
         }
-        let resources = gate.recorder.catalog.read(&gate.cluster).await?;
+        let resources = self.catalog.read().await?;
         // A new definition is served before discovery lists it.
         let unlisted = Served::of(target);
         let served = resources
             .named(&target.group, &target.resource)
             .unwrap_or(&unlisted);
-        let store = Store {
-            gate,
-            reports: self,
-        };
+        let store = Store { reports: self };
         let outcome = store.refresh(served, object, Cause::Writes(writes)).await;
-        let last_offer = locked(&self.backlog).last_offer;
+        let last_offer = locked(&self.queue.backlog).last_offer;
         if last_offer.is_some_and(|at| at.elapsed() < GIVE_WAY) {
             sleep(GIVE_WAY).await;
         }
@@ -135,37 +117,30 @@ impl Reports {
         }
     }
 
-    /// Never returns.
-    pub(super) async fn maintain(&self, gate: &Gate) {
-        tokio::join!(
-            self.scan(gate),
-            watch::follow(Store {
-                gate,
-                reports: self
-            })
-        );
+    /// Keeps all reports true. One replica is enough, and it may be dropped and started again.
+    pub(crate) async fn maintain(self: Arc<Self>, pause: Arc<Switch>) {
+        // A task of its own, since a lookup parks the thread. Dropping the set ends it.
+        let mut task = tokio::task::JoinSet::new();
+        task.spawn(async move {
+            tokio::join!(self.scan(&pause), watch::follow(Store { reports: &self }));
+        });
+        task.join_next().await;
     }
 
     /// Scans at the start, after each change of policy, after a pause, and at each interval. Never returns.
-    async fn scan(&self, gate: &Gate) {
-        let mut definitions = gate.cluster.discovery.changes();
-        let mut pauses = gate.pause.changes();
+    async fn scan(&self, pause: &Switch) {
+        let mut definitions = self.cluster.discovery.changes();
+        let mut pauses = pause.changes();
         let mut retry = FIRST_RETRY;
-        while let Some(snapshot) = settled(&gate.policies).await {
+        while let Some(snapshot) = settled(&self.policies).await {
             definitions.mark_unchanged();
-            let outcome = match self.access.is_granted(gate).await {
-                Ok(true) => Scan::run(
-                    Store {
-                        gate,
-                        reports: self,
-                    },
-                    Arc::clone(&snapshot),
-                )
-                .await
-                .map(Some),
+            let outcome = match self.is_granted().await {
+                Ok(true) => Scan::run(Store { reports: self }, Arc::clone(&snapshot))
+                    .await
+                    .map(Some),
                 other => other.map(|_| None),
             };
-            let log = |error: &ApiError| gate.recorder.trouble.log("scan the cluster", error);
+            let log = |error: &ApiError| self.state.trouble.log("scan the cluster", error);
             let is_complete = outcome.inspect_err(log).unwrap_or(Some(false));
             let wait = match is_complete {
                 None => access::RECHECK.0,
@@ -179,7 +154,7 @@ impl Reports {
                 }
             };
             tokio::select! {
-                () = gate.policies.replaced(Some(&snapshot)) => {}
+                () = self.policies.replaced(Some(&snapshot)) => {}
                 Ok(()) = definitions.changed(), if is_complete.is_none() => {}
                 () = pause::resumed(&mut pauses) => {}
                 () = sleep(wait) => {}

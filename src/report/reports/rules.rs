@@ -4,7 +4,6 @@
 //! admission and scans never overwrite each other, in whichever order they come.
 
 use serde_json::Value;
-use tokio::task::block_in_place;
 
 use super::entry::{Entry, Process};
 use crate::engine::Exclusions;
@@ -190,8 +189,7 @@ pub(super) fn judge(
         options: Value::Null,
         dry_run: false,
     });
-    // A costly object must not hold up the webhook, which shares these threads.
-    let results = block_in_place(|| engine::validate(selection, &request, lookups));
+    let results = engine::validate(selection, &request, lookups);
     let mut results: Vec<RuleResult> = results
         .iter()
         .map(|result| publishable(result, target))
@@ -202,7 +200,7 @@ pub(super) fn judge(
             .clone()
             .only(|other| std::ptr::eq(other.rule, selected.rule));
         let stored = request.object().clone();
-        for result in block_in_place(|| engine::mutate(&alone, &mut request, lookups)) {
+        for result in engine::mutate(&alone, &mut request, lookups) {
             let mut result = publishable(&result, target);
             if *request.object() != stored {
                 result.status = Status::Fail;

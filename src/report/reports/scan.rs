@@ -39,8 +39,8 @@ pub(super) struct Scan<'a> {
 impl<'a> Scan<'a> {
     /// Whether nothing is left that another try could soon mend.
     pub(super) async fn run(store: Store<'a>, snapshot: Arc<Snapshot>) -> Result<bool, ApiError> {
-        let gate = store.gate;
-        let resources = gate.recorder.catalog.read(&gate.cluster).await?;
+        let reports = store.reports;
+        let resources = reports.catalog.read().await?;
         let mut scan = Self {
             store,
             resources: Arc::clone(&resources),
@@ -68,7 +68,7 @@ impl<'a> Scan<'a> {
 
     fn failed(&mut self, doing: &str, error: &ApiError) {
         self.is_complete &= !is_passing(error);
-        self.store.gate.recorder.trouble.log(doing, error);
+        self.store.reports.state.trouble.log(doing, error);
     }
 
     fn note(&mut self, outcome: Result<(), ApiError>) {
@@ -76,7 +76,7 @@ impl<'a> Scan<'a> {
             Ok(()) => {}
             Err(error) if error.code() == Some(409) => self.is_complete = false,
             Err(error) => {
-                self.store.gate.metrics.unreported("report", "error");
+                self.store.reports.metrics.unreported("report", "error");
                 self.failed("update a policy report", &error);
             }
         }
@@ -84,12 +84,12 @@ impl<'a> Scan<'a> {
 
     /// A long scan judges by the newest policies. The one that their change starts does the rest.
     fn policies(&self) -> Arc<Snapshot> {
-        let current = self.store.gate.policies.current();
+        let current = self.store.reports.policies.current();
         current.unwrap_or_else(|| Arc::clone(&self.snapshot))
     }
 
     async fn visit_reports(&mut self, pass: Pass) -> Result<(), ApiError> {
-        let api = &self.store.gate.cluster.api;
+        let api = &self.store.reports.cluster.api;
         for reports in [NAMESPACED, CLUSTER_WIDE] {
             let mut pages = api.pages(format!(
                 "{}?labelSelector={}%3Dtrue",
@@ -165,7 +165,7 @@ impl<'a> Scan<'a> {
         };
         // The items of a built-in list do not say what they are.
         let identity = json!({"apiVersion": api_version(collection.group, collection.version), "kind": served.kind});
-        let mut pages = self.store.gate.cluster.api.pages(collection.path());
+        let mut pages = self.store.reports.cluster.api.pages(collection.path());
         while let Some(page) = pages.next().await? {
             for mut object in page {
                 json_patch::merge(&mut object, &identity);

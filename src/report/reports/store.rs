@@ -11,7 +11,6 @@ use super::rules::{self, Rules, Standard};
 use crate::cluster::api::{ApiError, Collection, text};
 use crate::cluster::policies::Snapshot;
 use crate::engine::RuleResult;
-use crate::gate::Gate;
 use crate::policy::Operation;
 use crate::report::catalog::Served;
 use crate::report::events::is_violation;
@@ -23,7 +22,6 @@ const ATTEMPTS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct Store<'a> {
-    pub(super) gate: &'a Gate,
     pub(super) reports: &'a Reports,
 }
 
@@ -41,7 +39,7 @@ impl<'a> Store<'a> {
     {
         Standard {
             set: &snapshot.set,
-            exclusions: &self.gate.exclusions,
+            exclusions: &self.reports.exclusions,
             scans: self.reports.settings.scans,
         }
     }
@@ -53,10 +51,10 @@ impl<'a> Store<'a> {
         known: &Reference,
         cause: Cause<'_>,
     ) -> Result<(), ApiError> {
-        let _turn = self.reports.turn.lock().await;
+        let _turn = self.reports.state.turn.lock().await;
         let mut outcome = Ok(());
         for attempt in 0..ATTEMPTS {
-            let Some(snapshot) = self.gate.policies.current() else {
+            let Some(snapshot) = self.reports.policies.current() else {
                 break;
             };
             let rules = self
@@ -66,7 +64,7 @@ impl<'a> Store<'a> {
                 .attempt(served, known, &rules, cause, attempt == 0)
                 .await;
             let is_current = self
-                .gate
+                .reports
                 .policies
                 .current()
                 .is_some_and(|now| Arc::ptr_eq(&now, &snapshot));
@@ -144,7 +142,9 @@ impl<'a> Store<'a> {
             is_violation(result) && !before.contains(&Entry::new(result, Process::Scan))
         });
         if !results.is_empty() {
-            (self.gate.recorder.events).found(&self.gate.metrics, object, results);
+            self.reports
+                .events
+                .found(&self.reports.metrics, object, results);
         }
     }
 
@@ -167,7 +167,7 @@ impl<'a> Store<'a> {
             results.extend(converted.into_iter().flat_map(|object| {
                 // Requests that share this worker thread must not wait behind a scan.
                 tokio::task::block_in_place(|| {
-                    rules::judge(target, selection, object, &self.gate.cluster.lookups)
+                    rules::judge(target, selection, object, &self.reports.cluster.lookups)
                 })
             }));
         }
@@ -185,7 +185,7 @@ impl<'a> Store<'a> {
             version: version.unwrap_or(preferred.version),
             ..preferred
         };
-        self.gate
+        self.reports
             .cluster
             .api
             .find(&collection.item(&object.name))
@@ -196,7 +196,7 @@ impl<'a> Store<'a> {
     async fn find(&self, object: &Reference) -> Result<Value, ApiError> {
         let address = entry::collection(&object.namespace).item(&object.uid);
         Ok(self
-            .gate
+            .reports
             .cluster
             .api
             .find(&address)
@@ -224,7 +224,7 @@ impl<'a> Store<'a> {
             _ => (Method::PUT, collection.item(&object.uid)),
         };
         match self
-            .gate
+            .reports
             .cluster
             .api
             .send::<serde::de::IgnoredAny>(method, &address, Some(&report))
@@ -245,7 +245,7 @@ impl<'a> Store<'a> {
             .item(text(report, "/metadata/name"));
         let options = json!({"preconditions": {"resourceVersion": text(report, "/metadata/resourceVersion")}});
         match self
-            .gate
+            .reports
             .cluster
             .api
             .send::<Value>(Method::DELETE, &address, Some(&options))

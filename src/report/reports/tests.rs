@@ -1,3 +1,4 @@
+use crate::report::backlog::Backlog;
 use serde_json::{Value, json};
 
 use super::entry::{self, Entry};

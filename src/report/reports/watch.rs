@@ -26,19 +26,19 @@ type Changed = (usize, Reference);
 
 /// Never returns. What changes while the watches are down is left to the next scan.
 pub(super) async fn follow(store: Store<'_>) {
-    let gate = store.gate;
-    gate.policies.replaced(None).await;
-    let mut definitions = gate.cluster.discovery.changes();
-    while let Some(snapshot) = gate.policies.current() {
+    let reports = store.reports;
+    reports.policies.replaced(None).await;
+    let mut definitions = reports.cluster.discovery.changes();
+    while let Some(snapshot) = reports.policies.current() {
         let attempt = async {
             if let Err(error) = follow_set(store, &snapshot).await {
-                gate.recorder.trouble.log("scan the cluster", &error);
+                reports.state.trouble.log("scan the cluster", &error);
             }
             sleep(RECHECK.0).await;
         };
         tokio::select! {
             () = attempt => {}
-            () = gate.policies.replaced(Some(&snapshot)) => {}
+            () = reports.policies.replaced(Some(&snapshot)) => {}
             // Discovery follows a definition by a moment.
             Ok(()) = definitions.changed() => sleep(super::DEBOUNCE.0).await,
         }
@@ -47,16 +47,16 @@ pub(super) async fn follow(store: Store<'_>) {
 
 /// Returns at once if there is nothing to follow.
 async fn follow_set(store: Store<'_>, snapshot: &Snapshot) -> Result<(), ApiError> {
-    let gate = store.gate;
+    let reports = store.reports;
     let sees_all = snapshot
         .set
         .policies()
         .iter()
         .all(|policy| policy.admission());
-    if sees_all || !store.reports.access.is_granted(gate).await? {
+    if sees_all || !reports.is_granted().await? {
         return Ok(());
     }
-    let resources = gate.recorder.catalog.read(&gate.cluster).await?;
+    let resources = reports.catalog.read().await?;
     let is_unseen = |served: &&Served| {
         let scanned = store.standard(snapshot).scanned_anywhere(served);
         let mut rules = scanned.iter().flat_map(|(_, selection)| selection.rules());
@@ -69,7 +69,7 @@ async fn follow_set(store: Store<'_>, snapshot: &Snapshot) -> Result<(), ApiErro
     let pending = &Pending::default();
     let watches = watched.iter().enumerate().map(|(position, served)| {
         changes::follow(
-            gate.cluster.api.clone(),
+            reports.cluster.api.clone(),
             served.collection(),
             move |change| {
                 if let Change::Object { namespace, name } = change {
@@ -80,7 +80,7 @@ async fn follow_set(store: Store<'_>, snapshot: &Snapshot) -> Result<(), ApiErro
                         ..Reference::default()
                     };
                     if !pending.offer((position, object)) {
-                        gate.metrics.unreported("report", "queue_full");
+                        reports.metrics.unreported("report", "queue_full");
                     }
                 }
             },
@@ -92,8 +92,8 @@ async fn follow_set(store: Store<'_>, snapshot: &Snapshot) -> Result<(), ApiErro
             if let Some(served) = watched.get(position)
                 && let Err(error) = store.refresh(served, &object, Cause::Scan).await
             {
-                gate.metrics.unreported("report", "error");
-                gate.recorder.trouble.log("update a policy report", &error);
+                reports.metrics.unreported("report", "error");
+                reports.state.trouble.log("update a policy report", &error);
             }
             sleep(PAUSE).await;
         }

@@ -13,9 +13,9 @@ use super::trust::Trust;
 use crate::cluster::api::Collection;
 use crate::engine::{Phase, RuleResult};
 use crate::forecast::Doubts;
-use crate::gate::Gate;
 use crate::judge::{Facts, Judge, Judged, Scope};
 use crate::policy::Footprint;
+use crate::proxy::Parts;
 use crate::proxy::admit::body;
 use crate::proxy::upstream::Reply;
 use crate::report::{Created, Decision, Outcome, Path, policy_and_rule};
@@ -25,7 +25,7 @@ use crate::server::Drain;
 const DELAY: Duration = Duration::from_millis(2);
 
 pub(super) struct Aftermath {
-    pub(super) gate: Arc<Gate>,
+    pub(super) parts: Arc<Parts>,
     pub(super) trust: Arc<Trust>,
     pub(super) judged: Judged,
     pub(super) footprints: Vec<Arc<Footprint>>,
@@ -36,7 +36,7 @@ pub(super) struct Aftermath {
 
 impl Aftermath {
     pub(super) fn begin(mut self, drain: &Drain) {
-        self.gate.metrics.decided(&self.decision());
+        self.parts.metrics.decided(&self.decision());
         drain.tasks.spawn(async move {
             tokio::time::sleep(DELAY).await;
             let stored = body::of_reply(&self.reply).filter(|_| self.reply.code.is_success());
@@ -47,7 +47,7 @@ impl Aftermath {
             {
                 warn!(%error, "cannot judge the object as it was stored");
             }
-            self.gate.recorder.publish(&self.decision(), || created);
+            self.parts.recorder.publish(&self.decision(), || created);
         });
     }
 
@@ -72,7 +72,7 @@ impl Aftermath {
         );
         let comparison = Comparison {
             trust: &self.trust,
-            metrics: &self.gate.metrics,
+            metrics: &self.parts.metrics,
             target: request.target(),
             forecast: request.object(),
             doubts: &self.doubts,
@@ -84,17 +84,23 @@ impl Aftermath {
     /// It is too late to deny, so the results of the stored object go to Events and reports in place
     /// of the forecast's.
     async fn judge_again(&mut self, stored: Value) -> Result<(), BoxError> {
-        let (gate, request) = (&*self.gate, &self.judged.request);
+        let (parts, request) = (&*self.parts, &self.judged.request);
         let target = request.target();
         let collection = Collection::new(&target.group, &target.version, &target.resource)
             .within(target.object_namespace());
-        let snapshot = gate.policies.current().ok_or("no policies are loaded")?;
-        let resource = gate.cluster.discovery.resource(collection).await?;
+        let snapshot = parts.policies.current().ok_or("no policies are loaded")?;
+        let resource = parts.cluster.discovery.resource(collection).await?;
         let resource = resource.ok_or("its resource is no longer served")?;
         let judge = Judge {
             scope: Scope {
                 name: Some(request.name()),
-                ..Scope::new(gate, &snapshot.set, collection, &resource)
+                ..Scope::new(
+                    &parts.cluster,
+                    &parts.exclusions,
+                    &snapshot.set,
+                    collection,
+                    &resource,
+                )
             },
             user: request.user().ok_or("its writer is unknown")?,
         };

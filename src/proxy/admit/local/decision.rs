@@ -194,7 +194,7 @@ impl Local<'_> {
         };
         let comparison = Comparison {
             trust: &shared.memory.trust,
-            metrics: &shared.gate.metrics,
+            metrics: &shared.parts.metrics,
             target,
             forecast: &forecast.object,
             doubts: &forecast.doubts,
@@ -359,7 +359,7 @@ impl Local<'_> {
         if !is_current {
             return Err(Detour::Stale);
         }
-        let lookups = &exchange.scope.gate.cluster.lookups;
+        let lookups = &exchange.parts().cluster.lookups;
         let is_active = |name| {
             lookups
                 .namespace(name)
@@ -385,7 +385,7 @@ impl Local<'_> {
         }
         add_warnings(&mut reply.headers, &judged.warnings());
         let aftermath = Aftermath {
-            gate: Arc::clone(&shared.gate),
+            parts: Arc::clone(&shared.parts),
             trust: Arc::clone(&shared.memory.trust),
             judged,
             footprints,

@@ -119,7 +119,7 @@ impl From<Unforeseen> for Detour {
 impl Write<'_> {
     /// `None` when the write needs a preview.
     pub(super) async fn decide_locally(&self, body_size: usize) -> Option<Result<Reply, Refusal>> {
-        let metrics = &self.exchange.scope.gate.metrics;
+        let metrics = &self.exchange.parts().metrics;
         let compared = OnceLock::new();
         let outcome = match self.model(body_size).await {
             Ok(model) => {
@@ -148,13 +148,16 @@ impl Write<'_> {
     /// How the server treats this kind, if this request may be decided by that alone.
     async fn model(&self, body_size: usize) -> Result<Model<'_>, Reason> {
         let (exchange, route) = (self.exchange, self.exchange.route);
-        let (scope, gate) = (exchange.scope, exchange.scope.gate);
-        let mutators = gate.cluster.mutators.as_ref().ok_or(Reason::Forced)?;
+        let (scope, parts) = (exchange.scope, exchange.parts());
+        let mutators = parts.cluster.mutators.as_ref().ok_or(Reason::Forced)?;
         // What a link foresees depends on places that no footprint names.
         if !route.subresource.is_empty()
             || exchange.is_aggregated()
             || exchange.policy_kind.is_some()
-            || gate.recorder.links.is_source(&route.group, &route.resource)
+            || parts
+                .recorder
+                .links
+                .is_source(&route.group, &route.resource)
         {
             return Err(Reason::Kind);
         }
@@ -166,7 +169,7 @@ impl Write<'_> {
         if self.expects_webhook() && operations.iter().any(|op| self.has_mutate_rules(*op)) {
             return Err(Reason::Mutator);
         }
-        let (discovery, skipped) = (&gate.cluster.discovery, self.skipped_webhook());
+        let (discovery, skipped) = (&parts.cluster.discovery, self.skipped_webhook());
         let outlook = mutators.outlook(discovery, scope.collection, operations, skipped.as_deref());
         let is_newer = match outlook.await {
             Outlook::Clear { is_newer } => is_newer,

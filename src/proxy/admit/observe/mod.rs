@@ -50,7 +50,7 @@ pub(super) async fn pass(
     let wants_object = verdict.as_ref().is_ok_and(Verdict::mutates);
     let (answer, mut response) = Answer::read(response, route, wants_object).await;
     let observation = Observation {
-        metrics: &shared.gate.metrics,
+        metrics: &shared.parts.metrics,
         route,
         answer,
     };
@@ -69,7 +69,7 @@ async fn judge(
     caller: Caller,
     route: &Route,
 ) -> Result<Verdict, Refusal> {
-    let snapshot = (shared.gate.policies.current()).ok_or(Refusal::PoliciesNotLoaded)?;
+    let snapshot = (shared.parts.policies.current()).ok_or(Refusal::PoliciesNotLoaded)?;
     let mut resource = None;
     let opened = shared.open(request, caller, route, &snapshot, &mut resource);
     let Opened::Matched(exchange, body) = opened.await? else {

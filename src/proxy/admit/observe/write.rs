@@ -149,7 +149,7 @@ impl Write<'_> {
         if self.exchange.policy_kind.is_none() {
             return;
         }
-        let (policies, request) = (&self.exchange.scope.gate.policies, &judged.request);
+        let (policies, request) = (&self.exchange.parts().policies, &judged.request);
         for document in [sent, request.object()]
             .into_iter()
             .filter(|it| !it.is_null())

@@ -1,36 +1,34 @@
 //! `kubegate serve`: starts every part, and drains them on a signal.
 
+mod controllers;
+
 use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{LocalBoxFuture, OptionFuture, join_all};
+use futures::future::OptionFuture;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 use tower::BoxError;
 use tracing::{info, warn};
 
 use super::logging;
 use super::serve_flags::Serve;
-use crate::adoption::leftovers;
+use crate::admin;
 use crate::cluster::api::Api;
 use crate::cluster::connection::{self, Source};
 use crate::cluster::leader::Election;
-use crate::cluster::{policies, version};
-use crate::doctor::coverage;
-use crate::doctor::heartbeat::{self, Instance};
-use crate::gate::Gate;
-use crate::pause::registrations::keep_suspended;
+use crate::cluster::version;
+use crate::doctor::beat;
+use crate::doctor::heartbeat::Instance;
 use crate::proxy::{self, Upstream};
 use crate::server::{self, Drain, Tls};
 use crate::shards::{self, Shards};
-use crate::tls::{self, Certificates};
 use crate::webhook::callers::Callers;
-use crate::webhook::{self, Webhook};
-use crate::{admin, adoption, backstop, pause, report};
+use crate::webhook::{self, Reviewer, Webhook};
+use controllers::Controllers;
 
 const WEBHOOK_GRACE: Duration = Duration::from_secs(2);
 /// Load balancers forget an idle connection within minutes, and HTTP/1.1 has no ping.
@@ -95,9 +93,9 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     .await?;
     let (reports, scans) = (args.reporting.reports(), args.reporting.scans());
     let (adoption, removes_backstop) = (args.policies.adoption(), args.policies.remove_backstop);
-    let mut gate = args
+    let mut parts = args
         .policies
-        .gate(Api::new(sessions.clone()), namespace, args.reporting)?;
+        .parts(Api::new(sessions.clone()), namespace, &args.reporting)?;
     let own_address = Some(args.listen.ip()).filter(|address| !address.is_unspecified());
     let mut hosts = Vec::from_iter(own_address.map(|address| address.to_string()));
     let mut reviews = None;
@@ -106,13 +104,19 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         reviews = Some(bind("--webhook-listen", listen).await?);
         hosts.push(address.host(namespace));
         // An observer still listens, so that a registration from an earlier run blocks nothing.
-        gate.webhook = (!gate.observes)
-            .then(|| Webhook::new(address.clone(), listen.port(), serving, namespace));
+        parts.webhook = (!parts.observes).then(|| {
+            Arc::new(Webhook::new(
+                address.clone(),
+                listen.port(),
+                serving,
+                namespace,
+            ))
+        });
     }
-    let gate = Arc::new(gate);
+    let parts = Arc::new(parts);
     // The webhook drains second: the proxy's last writes still pass through it.
     let (drain, webhook_drain) = (Drain::default(), Drain::default());
-    let stack = proxy::stack(Arc::clone(&gate), Upstream::new(sessions, drain.clone()));
+    let stack = proxy::stack(Arc::clone(&parts), Upstream::new(sessions, drain.clone()));
     let clients = bind("--listen", args.listen).await?;
     let probes = bind("--admin-listen", args.admin_listen).await?;
     let instance = Instance {
@@ -123,11 +127,11 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         scans,
         generates_certificate: args.certificates.generates(),
         impersonates: args.certificates.accepts_clients(),
-        webhook_port: gate.webhook.as_ref().map(Webhook::port),
-        has_backstop: gate.backstop.is_some(),
-        observes: gate.observes,
+        webhook_port: parts.webhook.as_deref().map(Webhook::port),
+        has_backstop: parts.backstop.is_some(),
+        observes: parts.observes,
         is_alone: !args.leader_elect,
-        policy_selector: gate.policies.selector().to_string(),
+        policy_selector: parts.policies.selector().to_string(),
         ..Instance::default()
     };
     let shards = Shards::start()?;
@@ -139,10 +143,19 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         drain.clone(),
     ));
     if let Some(listener) = reviews {
-        let api = gate.cluster.api.clone();
+        let api = parts.cluster.api.clone();
         let callers = Arc::new(Callers::new(api, namespace, webhook_client_ca.is_some()));
         tokio::spawn(Arc::clone(&callers).follow());
-        let handler = webhook::endpoint::handler(Arc::clone(&gate), callers);
+        let reviewer = Reviewer {
+            cluster: Arc::clone(&parts.cluster),
+            policies: Arc::clone(&parts.policies),
+            exclusions: Arc::clone(&parts.exclusions),
+            recorder: Arc::clone(&parts.recorder),
+            metrics: Arc::clone(&parts.metrics),
+            pause: Arc::clone(&parts.pause),
+            observes: parts.observes,
+        };
+        let handler = webhook::endpoint::handler(Arc::new(reviewer), callers);
         tokio::spawn(server::serve(
             listener,
             tls(&certificates.webhook_clients),
@@ -154,36 +167,34 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     tokio::spawn(server::serve(
         probes,
         None,
-        admin::handler(Arc::clone(&gate), drain.clone()),
+        admin::handler(
+            Arc::clone(&parts.policies),
+            Arc::clone(&parts.metrics),
+            drain.clone(),
+        ),
         Drain::default(),
     ));
-    let (api, mut election) = (&gate.cluster.api, None);
+    let (api, mut election) = (&parts.cluster.api, None);
+    let reporting = args.reporting.report_settings();
+    let controllers = Controllers::new(&parts, namespace, &instance, &certificates, reporting);
     let running = async {
         version::await_supported(api).await?;
         // Before the policies, so that ready also means able to shake hands.
         args.certificates
             .load_from_cluster(&certificates, api, namespace, &hosts)
             .await?;
-        adoption::start(&gate, namespace, adoption).await;
-        if gate.observes {
-            observe_cluster(&gate, namespace, &instance, &certificates).await;
+        controllers.prepare(adoption).await;
+        if parts.observes {
+            controllers.observe().await;
             return Ok(());
         }
-        pause::follow::start(&gate, namespace).await;
-        let policies = Arc::clone(&gate.policies);
+        let policies = Arc::clone(&parts.policies);
         let ready = async move { policies.replaced(None).await };
         election =
             (args.leader_elect).then(|| Election::join(api.clone(), namespace, &instance, ready));
-        let lead = async || lead(&gate, namespace, &certificates, removes_backstop).await;
-        follow_cluster(
-            &gate,
-            namespace,
-            &instance,
-            &certificates,
-            election.as_ref(),
-            lead,
-        )
-        .await;
+        controllers
+            .enforce(election.as_ref(), removes_backstop)
+            .await;
         Ok::<(), BoxError>(())
     };
     tokio::select! {
@@ -195,7 +206,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     let grace = Duration::from_secs(args.shutdown_grace.into());
     let (is_drained, (), _) = tokio::join!(
         drain.finish(grace),
-        heartbeat::leave(api, namespace, &instance),
+        beat::leave(api, namespace, &instance),
         OptionFuture::from(election.map(Election::leave)),
     );
     if !is_drained {
@@ -203,111 +214,4 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     }
     webhook_drain.finish(WEBHOOK_GRACE).await;
     Ok(())
-}
-
-/// An observer stands for no Lease, and publishes only where no enforcer does. Never returns.
-async fn observe_cluster(
-    gate: &Arc<Gate>,
-    namespace: &str,
-    instance: &Instance,
-    certificates: &Certificates,
-) {
-    let api = &gate.cluster.api;
-    policies::watch::spawn(&gate.policies, &gate.cluster);
-    let publish = async {
-        loop {
-            heartbeat::await_enforcer(api, namespace, false).await;
-            tokio::select! {
-                () = heartbeat::await_enforcer(api, namespace, true) => {}
-                () = coverage::publish(gate, namespace) => {}
-                () = tls::cluster::publish(api, namespace, &certificates.serving) => {}
-            }
-        }
-    };
-    tokio::join!(
-        heartbeat::beat(
-            gate,
-            namespace,
-            certificates,
-            instance.clone(),
-            no_obstacle()
-        ),
-        publish
-    );
-}
-
-/// For a process that stands in no election.
-fn no_obstacle() -> watch::Receiver<Option<String>> {
-    watch::channel(None).1
-}
-
-/// What every enforcing replica does. With no `election`, it is alone and leads. Never returns.
-async fn follow_cluster(
-    gate: &Arc<Gate>,
-    namespace: &str,
-    instance: &Instance,
-    certificates: &Certificates,
-    election: Option<&Election>,
-    lead: impl AsyncFn(),
-) {
-    if let Some(mutators) = &gate.cluster.mutators {
-        mutators.follow();
-    }
-    policies::watch::spawn(&gate.policies, &gate.cluster);
-    tokio::spawn(report::deliver_events(Arc::clone(gate)));
-    tokio::spawn(report::deliver_reports(Arc::clone(gate)));
-    let webhook = gate.webhook.as_ref();
-    let follow = async || {
-        OptionFuture::from(webhook.map(|webhook| webhook::registration::observe(gate, webhook)))
-            .await;
-    };
-    let lead_or_follow = async {
-        match election {
-            Some(election) => election.run(lead, follow).await,
-            None => {
-                gate.policies.replaced(None).await;
-                lead().await;
-            }
-        }
-    };
-    let obstacle = election.map_or_else(no_obstacle, Election::obstacle);
-    tokio::join!(
-        heartbeat::beat(gate, namespace, certificates, instance.clone(), obstacle),
-        OptionFuture::from(webhook.map(|webhook| webhook::canary::run(gate, webhook))),
-        (gate.pause).during(true, async || keep_suspended(gate, namespace).await),
-        lead_or_follow,
-    );
-}
-
-/// What only the leader does. It is dropped when the Lease is lost.
-async fn lead(
-    gate: &Arc<Gate>,
-    namespace: &str,
-    certificates: &Certificates,
-    removes_backstop: bool,
-) {
-    let api = &gate.cluster.api;
-    let mut tasks: Vec<LocalBoxFuture<'_, ()>> = vec![
-        Box::pin(policies::status::maintain(
-            Arc::clone(&gate.policies),
-            api.clone(),
-        )),
-        Box::pin(coverage::publish(gate, namespace)),
-        Box::pin(tls::cluster::publish(api, namespace, &certificates.serving)),
-        Box::pin(report::scan(gate)),
-    ];
-    if let Some(webhook) = &gate.webhook {
-        let maintain = async || webhook::registration::maintain(gate, webhook).await;
-        tasks.push(Box::pin(gate.pause.during(false, maintain)));
-    } else {
-        tasks.push(Box::pin(leftovers::registration(gate, namespace)));
-    }
-    tasks.push(match &gate.backstop {
-        Some(backstop) => Box::pin(gate.pause.during(false, async || {
-            backstop::maintain(backstop, &gate.policies, &gate.cluster).await
-        })),
-        None if removes_backstop => Box::pin(backstop::remove(api, namespace)),
-        None => Box::pin(leftovers::native_policies(gate, namespace)),
-    });
-    join_all(tasks).await;
 }

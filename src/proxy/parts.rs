@@ -1,4 +1,4 @@
-//! What the enforcement paths share.
+//! What the proxy works with.
 
 use std::sync::Arc;
 
@@ -12,27 +12,26 @@ use crate::pause::Switch;
 use crate::report::Recorder;
 use crate::webhook::Webhook;
 
-pub(crate) struct Gate {
+pub(crate) struct Parts {
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) policies: Arc<Policies>,
     pub(crate) exclusions: Arc<Exclusions>,
-    pub(crate) backstop: Option<Arc<Backstop>>,
-    pub(crate) recorder: Recorder,
+    pub(crate) recorder: Arc<Recorder>,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) webhook: Option<Webhook>,
+    pub(crate) pause: Arc<Switch>,
+    /// A changed policy's reply waits for it.
+    pub(crate) backstop: Option<Arc<Backstop>>,
+    /// While it is live, it mutates a token's write in our stead.
+    pub(crate) webhook: Option<Arc<Webhook>>,
+    /// Only a command's temporary proxy has one.
+    pub(crate) probe: Option<Arc<Probe>>,
     /// Judge everything, and change nothing.
     pub(crate) observes: bool,
-    pub(crate) pause: Switch,
 }
 
-impl Gate {
-    /// Only a command's temporary proxy has one.
-    pub(crate) fn probe(&self) -> Option<&Probe> {
-        self.cluster.lookups.probe.as_deref()
-    }
-
+impl Parts {
     /// After a policy was written: whether the backstop has let go of what only `before` enforced.
-    pub(crate) async fn settle_backstop(&self, before: Arc<Snapshot>) -> bool {
+    pub(super) async fn settle_backstop(&self, before: Arc<Snapshot>) -> bool {
         match (&self.backstop, self.policies.current()) {
             (Some(backstop), Some(after)) if !Arc::ptr_eq(&before, &after) => {
                 backstop.settle(&self.cluster.api, before, after).await

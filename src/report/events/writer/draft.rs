@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::Topic;
 use crate::engine::{Phase, RuleResult, Status};
 use crate::policy::Key;
+use crate::report::events::{Topic, is_violation, policy_and_rule};
 use crate::report::redact::clipped;
 use crate::report::sighting::Reference;
 use crate::support::is_dns_word;
@@ -67,16 +67,6 @@ pub(super) struct Drafter<'a> {
     pub(super) object: &'a Reference,
     /// The cluster's object for a policy or exception. One from a file has none.
     pub(super) stored: &'a (dyn Fn(&Key) -> Option<Reference> + Sync),
-}
-
-pub(in crate::report) fn is_violation(result: &RuleResult) -> bool {
-    matches!(result.status, Status::Fail | Status::Error)
-}
-
-/// A CEL policy's rule has no name.
-pub(crate) fn policy_and_rule(result: &RuleResult) -> String {
-    let both = format!("{}/{}", result.policy.key().name, result.rule);
-    both.trim_end_matches('/').to_owned()
 }
 
 impl Drafter<'_> {

@@ -1,12 +1,17 @@
 //! The writes whose reports are still to be brought up to date, gathered by object.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::metrics::Metrics;
+use crate::policy::Operation;
 use crate::report::events::is_violation;
 use crate::report::sighting::{Sighting, digest};
+use crate::report::{Decision, Outcome};
+use crate::support::locked;
 
 /// In bytes, roughly.
 const CAPACITY: usize = 4 << 20;
@@ -14,7 +19,32 @@ const SIGHTING_SIZE: usize = 1024;
 const RESULT_SIZE: usize = 128;
 
 #[derive(Default)]
-pub(super) struct Backlog {
+pub(crate) struct ReportQueue {
+    pub(crate) backlog: Mutex<Backlog>,
+    pub(crate) offered: Notify,
+}
+
+impl ReportQueue {
+    /// A change that no rule matched may have ended a match.
+    pub(super) fn wants(decision: &Decision<'_>) -> bool {
+        let target = decision.request.target();
+        decision.outcome == Outcome::Allowed
+            && matches!(target.subresource.as_str(), "" | "ephemeralcontainers")
+            && !target.is_review()
+            && (target.operation != Operation::Create || !decision.results.is_empty())
+    }
+
+    pub(super) fn offer(&self, metrics: &Metrics, sighting: Arc<Sighting>) {
+        if locked(&self.backlog).offer(sighting) {
+            self.offered.notify_one();
+        } else {
+            metrics.unreported("report", "queue_full");
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Backlog {
     order: VecDeque<u64>,
     objects: HashMap<u64, Vec<Arc<Sighting>>>,
     size: usize,

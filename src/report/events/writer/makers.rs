@@ -5,37 +5,19 @@
 
 use serde_json::Value;
 
-use crate::cluster::api::{ApiError, items, text};
-use crate::gate::Gate;
+use super::EventWriter;
+use crate::cluster::api::{ApiError, text};
 use crate::report::catalog::Served;
+pub(crate) use crate::report::events::claimed_owner;
 use crate::report::links::Source;
 use crate::report::sighting::{Reference, is_one_segment};
 
 /// Also ends a cycle.
 const MAX_OWNERS: usize = 8;
-const MAX_FIELD: usize = 320;
-
-/// The owner that manages `object`, or else its first. `namespace` is where `object` is.
-pub(super) fn claimed_owner(object: &Value, namespace: &str) -> Option<Reference> {
-    let owners = items(object, "/metadata/ownerReferences");
-    let manages = |owner: &&Value| owner.get("controller") == Some(&Value::Bool(true));
-    let owner = owners.iter().find(manages).or(owners.first())?;
-    let field = |pointer| {
-        let text = Some(text(owner, pointer)).filter(|text| (1..=MAX_FIELD).contains(&text.len()));
-        text.map(str::to_owned)
-    };
-    Some(Reference {
-        api_version: field("/apiVersion")?,
-        kind: field("/kind")?,
-        namespace: namespace.to_owned(),
-        name: field("/name")?,
-        uid: field("/uid")?,
-    })
-}
 
 /// The highest owner that can be verified, and each source that exists.
 pub(super) async fn find(
-    gate: &Gate,
+    writer: &EventWriter,
     owner: Option<Reference>,
     sources: &[Source],
 ) -> Vec<Reference> {
@@ -43,43 +25,44 @@ pub(super) async fn find(
     let mut claimed = owner;
     for _ in 0..MAX_OWNERS {
         let Some(claim) = claimed.take() else { break };
-        if let Some(owner) = heard(gate, verified(gate, &claim).await) {
+        if let Some(owner) = heard(writer, verified(writer, &claim).await) {
             let reference = Reference::to(&owner);
             claimed = claimed_owner(&owner, &reference.namespace);
             makers = vec![reference];
         }
     }
     for source in sources {
-        let found = heard(gate, existing(gate, source).await).map(|source| Reference::to(&source));
+        let found =
+            heard(writer, existing(writer, source).await).map(|source| Reference::to(&source));
         makers.extend(found.filter(|found| !makers.contains(found)));
     }
     makers
 }
 
-fn heard(gate: &Gate, outcome: Result<Option<Value>, ApiError>) -> Option<Value> {
+fn heard(writer: &EventWriter, outcome: Result<Option<Value>, ApiError>) -> Option<Value> {
     let log = |error: &ApiError| {
-        gate.recorder
+        writer
             .trouble
             .log("read the owner of a denied object", error)
     };
     outcome.inspect_err(log).ok().flatten()
 }
 
-async fn verified(gate: &Gate, claim: &Reference) -> Result<Option<Value>, ApiError> {
-    let resources = gate.recorder.catalog.read(&gate.cluster).await?;
+async fn verified(writer: &EventWriter, claim: &Reference) -> Result<Option<Value>, ApiError> {
+    let resources = writer.catalog.read().await?;
     let served = resources.of_kind(&claim.api_version, &claim.kind);
-    let found = read(gate, served, &claim.namespace, &claim.name).await?;
+    let found = read(writer, served, &claim.namespace, &claim.name).await?;
     Ok(found.filter(|owner| text(owner, "/metadata/uid") == claim.uid))
 }
 
-async fn existing(gate: &Gate, source: &Source) -> Result<Option<Value>, ApiError> {
-    let resources = gate.recorder.catalog.read(&gate.cluster).await?;
+async fn existing(writer: &EventWriter, source: &Source) -> Result<Option<Value>, ApiError> {
+    let resources = writer.catalog.read().await?;
     let served = resources.named(&source.group, &source.resource);
-    read(gate, served, &source.namespace, &source.name).await
+    read(writer, served, &source.namespace, &source.name).await
 }
 
 async fn read(
-    gate: &Gate,
+    writer: &EventWriter,
     served: Option<&Served>,
     namespace: &str,
     name: &str,
@@ -92,5 +75,5 @@ async fn read(
     if !is_one_segment(name) {
         return Ok(None);
     }
-    gate.cluster.api.find(&collection.item(name)).await
+    writer.api.find(&collection.item(name)).await
 }

@@ -1,4 +1,5 @@
 use super::*;
+use crate::report::events::Topic;
 use crate::report::fixtures::{judge, object, policy, request, set_of};
 use crate::report::sighting::is_one_segment;
 
