@@ -5,6 +5,7 @@ mod apply;
 mod credentials;
 mod defaults;
 mod explain;
+mod layering;
 mod test;
 
 use std::{

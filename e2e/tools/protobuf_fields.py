@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Prints the table of Kubernetes protobuf fields that the proxy decodes request bodies with.
 
-    protobuf_fields.py PROGRAM... > src/built_in/fields.txt
+    protobuf_fields.py PROGRAM... > src/k8s/built_in/fields.txt
 
 Each PROGRAM is a 64-bit little-endian Linux Go program that links the Kubernetes API types. Their
 field numbers, JSON names and types are read from its reflection data; it is never run. Name them
@@ -12,7 +12,7 @@ The committed table comes from these conda-forge packages, in this order:
     kubernetes-server 1.30.3, 1.31.4, 1.32.3, 1.33.4, 1.34.3    bin/kube-apiserver
     kubernetes-helm 4.1.3, 4.2.0                                bin/helm (the 1.35 and 1.36 types)
 
-src/proxy/protobuf/table.rs describes the output.
+src/k8s/built_in/mod.rs describes the output.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# What src/doctor/rights.rs checks for. Change the two together, and the chart's copy.
+# What src/cli/doctor/rights.rs checks for. Change the two together, and the chart's copy.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: kubegate, namespace: kubegate}

@@ -9,9 +9,9 @@ use serde_json::json;
 use super::apply::{nothing_in, read};
 use super::console::{self, Conclusion};
 use super::judging::JudgingArgs;
-use crate::backstop::Plan;
+use crate::admission::backstop::Plan;
 use crate::cluster::owned::MANAGED_BY;
-use crate::expr::yaml;
+use crate::k8s::yaml;
 use crate::policy::{self, Compiled, PolicySet};
 
 const EXAMPLES: &str = "\
@@ -36,7 +36,7 @@ pub(super) struct Backstop {
     strict: bool,
     /// kubegate's own namespace, which policies do not apply to
     #[arg(long, value_name = "NAME", default_value = "kubegate", value_parser = super::cluster_access::namespace)]
-    namespace: String,
+    pub(crate) namespace: String,
     #[command(flatten)]
     judging: JudgingArgs,
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::cluster::api::Api;
-use crate::tls::cluster::{self, ClientCa, Shared};
-use crate::tls::files::{self, PemFile};
-use crate::tls::{Certificates, PemError, generated};
+use crate::controllers::certificates::{self, ClientCa, Shared};
+use crate::net::tls::files::{self, PemFile};
+use crate::net::tls::{Certificates, PemError, generated};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Certificates")]
@@ -81,7 +81,7 @@ impl CertificateArgs {
         hosts: &[String],
     ) -> Result<(), String> {
         if self.client_ca_from_cluster {
-            cluster::follow(ClientCa::new(
+            certificates::follow(ClientCa::new(
                 api.clone(),
                 Arc::clone(&certificates.clients),
             ))
@@ -89,7 +89,7 @@ impl CertificateArgs {
         }
         if self.generates() {
             let serving = Arc::clone(&certificates.serving);
-            cluster::follow(Shared::new(
+            certificates::follow(Shared::new(
                 api.clone(),
                 namespace,
                 self.names(namespace, hosts),

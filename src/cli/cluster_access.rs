@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::personal;
 use crate::cluster::api::Api;
-use crate::kubeconfig::Files;
-use crate::offline::InputError;
+use crate::cluster::kubeconfig::Files;
+use crate::k8s::documents::InputError;
 
 #[derive(clap::Args)]
 pub(super) struct ClusterAccess {
@@ -18,7 +18,7 @@ pub(super) struct ClusterAccess {
 }
 
 pub(super) fn namespace(text: &str) -> Result<String, String> {
-    match crate::support::is_dns_label(text) {
+    match crate::k8s::support::is_dns_label(text) {
         true => Ok(text.to_owned()),
         false => {
             Err("expected one namespace's name: lower-case letters, digits and dashes".to_owned())

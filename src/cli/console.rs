@@ -6,7 +6,7 @@ use std::{
     process::ExitCode,
 };
 
-use crate::offline::InputError;
+use crate::k8s::documents::InputError;
 
 /// Whether a command found nothing wrong, or could not use its input.
 pub(super) type Conclusion = Result<bool, InputError>;

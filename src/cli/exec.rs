@@ -12,14 +12,14 @@ use serde_json::Value;
 use tracing_subscriber::EnvFilter;
 use url::Host;
 
-use super::console;
 use super::judging::JudgingArgs;
 use super::personal::{self, ContextArgs};
+use super::{console, ephemeral_proxy};
+use crate::cli::ephemeral_proxy::TemporaryProxy;
+use crate::cli::ephemeral_proxy::child::{self, Relay};
 use crate::cluster::api::Api;
-use crate::laptop::child::{self, Relay};
-use crate::laptop::{self, TemporaryProxy};
+use crate::k8s::documents::InputError;
 use crate::net::proxy_url;
-use crate::offline::InputError;
 
 /// As with `env` and `timeout`: 1 and 2 belong to the command.
 pub(super) const OWN_FAILURE: u8 = 125;
@@ -87,7 +87,7 @@ impl Exec {
             .source
             .files()?
             .context(self.source.context.as_deref())?;
-        let sessions = laptop::reach(&context).await?;
+        let sessions = ephemeral_proxy::reach(&context).await?;
         let parts =
             personal::proxy_parts(&self.judging, Api::new(sessions.clone()), policies, None)?;
         let proxy = TemporaryProxy::start(parts, sessions, &context).await?;
@@ -118,7 +118,9 @@ impl Exec {
             .args(arguments)
             .env("KUBECONFIG", &file)
             .env_remove("KUBEGATE_KUBECONFIG")
-            .envs(proxy_url::variables_exempting(&Host::Ipv4(laptop::ADDRESS)))
+            .envs(proxy_url::variables_exempting(&Host::Ipv4(
+                ephemeral_proxy::ADDRESS,
+            )))
             // Clients keep a cache for each address, and ours is new every time.
             .env("KUBECACHEDIR", folder.path().join("cache"))
             .spawn();

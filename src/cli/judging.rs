@@ -1,11 +1,12 @@
 //! The flags that bear on a verdict, wherever a proxy runs.
 
+use crate::admission::policies::PolicySelector;
 use crate::cluster::Cluster;
 use crate::cluster::api::Api;
-use crate::cluster::policies::PolicySelector;
 use crate::cluster::service_calls::AllowedUrl;
 use crate::engine::{Exclusions, ResourceFilter};
-use crate::policy::{ApiResource, Controller, Options};
+use crate::k8s::allowed_calls::ApiResource;
+use crate::policy::{Controller, Options};
 
 #[derive(clap::Args)]
 pub(super) struct JudgingArgs {

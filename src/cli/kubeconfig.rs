@@ -9,12 +9,14 @@ use serde_json::Value;
 use super::cluster_access::namespace;
 use super::console::{self, Conclusion};
 use super::personal::{self, ContextArgs};
-use crate::cluster::api::{Api, ApiError, Collection, text};
-use crate::expr::yaml;
-use crate::kubeconfig::Context;
-use crate::kubeconfig::proxy_context::{Address, Entries};
-use crate::offline::InputError;
-use crate::tls::pem;
+use crate::cluster::api::{Api, ApiError};
+use crate::cluster::kubeconfig::Context;
+use crate::cluster::kubeconfig::proxy_context::{Address, Entries};
+use crate::k8s::collection::Collection;
+use crate::k8s::documents::InputError;
+use crate::k8s::pointer::text;
+use crate::k8s::yaml;
+use crate::net::tls::pem;
 
 const PUBLISHED: &str = "kubegate-ca";
 const EXAMPLES: &str = "\

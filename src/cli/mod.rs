@@ -1,7 +1,10 @@
 //! The command line: one file a command.
 
+mod admin;
 mod apply;
 mod backstop;
+#[cfg(feature = "bench")]
+pub mod bench;
 mod certificates;
 mod cluster_access;
 mod compare;
@@ -9,10 +12,12 @@ mod completions;
 mod console;
 mod doctor;
 mod environment;
+mod ephemeral_proxy;
 mod exec;
 mod judging;
 mod kubeconfig;
 mod logging;
+mod offline;
 mod pause;
 mod personal;
 mod progress;
@@ -50,9 +55,9 @@ enum Command {
     Exec(exec::Exec),
     Apply(Box<apply::Apply>),
     Test(test::Test),
-    Compare(compare::Compare),
+    Compare(compare::command::Compare),
     Backstop(backstop::Backstop),
-    Doctor(doctor::Doctor),
+    Doctor(doctor::command::Doctor),
     Pause(pause::Pause),
     Resume(pause::Resume),
     Unregister(unregister::Unregister),

@@ -3,20 +3,20 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::compare;
 use super::judging::JudgingArgs;
+use crate::admission::metrics::Metrics;
+use crate::admission::policies::{ExceptionScope, Policies};
+use crate::admission::probe::Probe;
+use crate::admission::report::{Links, Recorder};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::Served;
-use crate::cluster::policies::{ExceptionScope, Policies};
-use crate::cluster::probe::Probe;
-use crate::compare;
-use crate::documents;
-use crate::kubeconfig::Files;
-use crate::metrics::Metrics;
-use crate::offline::InputError;
+use crate::cluster::kubeconfig::Files;
+use crate::k8s::documents;
+use crate::k8s::documents::InputError;
+use crate::net::shards;
 use crate::policy::{self, Compiled};
 use crate::proxy::Parts;
-use crate::report::{Links, Recorder};
-use crate::shards;
 
 #[derive(clap::Args)]
 pub(super) struct ContextArgs {

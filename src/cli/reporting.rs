@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::expr::duration;
-use crate::metrics::Metrics;
-use crate::report::reports::ReportSettings;
-use crate::report::{Links, Recorder, Topic};
-use crate::support::is_dns_label;
+use crate::admission::metrics::Metrics;
+use crate::admission::report::{Links, Recorder, Topic};
+use crate::controllers::reports::ReportSettings;
+use crate::k8s::duration;
+use crate::k8s::support::is_dns_label;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reporting")]

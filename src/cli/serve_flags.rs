@@ -11,14 +11,14 @@ use super::cluster_access::namespace;
 use super::judging::JudgingArgs;
 use super::logging::LogFormat;
 use super::reporting::ReportArgs;
-use crate::adoption;
-use crate::backstop::Backstop;
+use crate::admission::backstop::Backstop;
+use crate::admission::metrics::Metrics;
+use crate::admission::pause::Switch;
+use crate::admission::policies::{self, ExceptionScope, Policies};
+use crate::admission::webhook::{self, Address};
 use crate::cluster::api::Api;
-use crate::cluster::policies::{self, ExceptionScope, Policies};
-use crate::metrics::Metrics;
-use crate::pause::Switch;
+use crate::controllers::migration;
 use crate::proxy::Parts;
-use crate::webhook::{self, Address};
 
 /// Run the proxy in front of an API server
 #[derive(clap::Args)]
@@ -139,8 +139,8 @@ impl WebhookArgs {
 }
 
 impl PolicyArgs {
-    pub(super) fn adoption(&self) -> adoption::Settings {
-        adoption::Settings {
+    pub(super) fn adoption(&self) -> migration::Settings {
+        migration::Settings {
             holds_first_start: self.hold_first_start && !self.accept_unrunnable,
             installs_crds: self.install_crds,
             allowed_services: self.judging.allow_service_url.clone(),

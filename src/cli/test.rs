@@ -7,11 +7,9 @@ use std::{
 };
 
 use super::console::{self, Conclusion};
-use crate::{
-    documents,
-    offline::{Format, InputError, Report, Section, Selector, Suite},
-    policy::{Controller, Options},
-};
+use crate::cli::offline::{Format, Report, Section, Selector, Suite};
+use crate::k8s::documents::{self, InputError};
+use crate::policy::{Controller, Options};
 
 const EXAMPLES: &str = "\
 Examples:

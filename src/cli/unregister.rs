@@ -4,11 +4,12 @@ use std::process::ExitCode;
 
 use super::cluster_access::ClusterAccess;
 use super::console;
-use crate::backstop::{BINDINGS, POLICIES};
-use crate::cluster::admission::{MUTATING, VALIDATING};
-use crate::cluster::api::{Api, ApiError, Collection, text};
+use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned;
-use crate::offline::InputError;
+use crate::k8s::admission::{BINDINGS, MUTATING, POLICIES, VALIDATING};
+use crate::k8s::collection::Collection;
+use crate::k8s::documents::InputError;
+use crate::k8s::pointer::text;
 
 /// Validation goes first, or it would deny what a mutation no longer repairs.
 const REGISTERED: &[Collection<'static>] = &[BINDINGS, POLICIES, VALIDATING, MUTATING];

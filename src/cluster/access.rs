@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::api::{Api, ApiError};
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
 
 const REVIEW: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 

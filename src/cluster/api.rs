@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, header};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tower::BoxError;
 
 use super::session::{Credential, Sessions, retry_after};
-use crate::expr::{member, yaml};
+use crate::k8s::collection::escape;
+use crate::k8s::pointer::text;
+use crate::k8s::yaml;
 use crate::net::pool::SendError;
 pub(crate) use crate::net::root_cause;
-use crate::server::full;
+use crate::net::server::full;
 
 pub(crate) const USER_AGENT: &str = concat!("kubegate/", env!("CARGO_PKG_VERSION"));
 pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
@@ -25,7 +26,6 @@ const REVIEWS: [&str; 2] = [
     "/apis/authentication.k8s.io/",
     "/apis/authorization.k8s.io/",
 ];
-const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ApiError {
@@ -51,85 +51,6 @@ impl ApiError {
             Self::Unreachable(_) | Self::Unreadable { .. } => None,
         }
     }
-}
-
-/// A collection in the API. An empty namespace means the whole cluster.
-#[derive(Clone, Copy)]
-pub(crate) struct Collection<'a> {
-    pub(crate) group: &'a str,
-    pub(crate) version: &'a str,
-    pub(crate) resource: &'a str,
-    pub(crate) namespace: &'a str,
-}
-
-impl<'a> Collection<'a> {
-    pub(crate) const fn new(group: &'a str, version: &'a str, resource: &'a str) -> Self {
-        Self {
-            group,
-            version,
-            resource,
-            namespace: "",
-        }
-    }
-
-    pub(crate) const fn within(self, namespace: &'a str) -> Self {
-        Self { namespace, ..self }
-    }
-
-    pub(crate) fn path(&self) -> String {
-        let root = group_version_path(self.group, self.version);
-        let resource = escape(self.resource);
-        match self.namespace {
-            "" => format!("{root}/{resource}"),
-            namespace => format!("{root}/namespaces/{}/{resource}", escape(namespace)),
-        }
-    }
-
-    pub(crate) fn item(&self, name: &str) -> String {
-        format!("{}/{}", self.path(), escape(name))
-    }
-}
-
-pub(crate) fn escape(segment: &str) -> impl std::fmt::Display + '_ {
-    utf8_percent_encode(segment, SEGMENT)
-}
-
-pub(crate) fn group_version_path(group: &str, version: &str) -> String {
-    match group {
-        "" => format!("/api/{}", escape(version)),
-        _ => format!("/apis/{}/{}", escape(group), escape(version)),
-    }
-}
-
-pub(crate) fn api_version(group: &str, version: &str) -> String {
-    match group {
-        "" => version.to_owned(),
-        _ => format!("{group}/{version}"),
-    }
-}
-
-/// `Value::pointer`, which allocates for each step, is left the pointers that need it.
-fn at<'a>(value: &'a Value, pointer: &str) -> Option<&'a Value> {
-    match pointer.strip_prefix('/') {
-        Some(steps) if !steps.contains(|c: char| c == '~' || c.is_ascii_digit()) => steps
-            .split('/')
-            .try_fold(value, |value, name| member(value.as_object()?, name)),
-        _ => value.pointer(pointer),
-    }
-}
-
-/// The string at a JSON pointer, or the empty one.
-pub(crate) fn text<'a>(value: &'a Value, pointer: &str) -> &'a str {
-    at(value, pointer)
-        .and_then(Value::as_str)
-        .unwrap_or_default()
-}
-
-/// The list at a JSON pointer, or the empty one.
-pub(crate) fn items<'a>(value: &'a Value, pointer: &str) -> &'a [Value] {
-    at(value, pointer)
-        .and_then(Value::as_array)
-        .map_or(&[], Vec::as_slice)
 }
 
 #[derive(Clone)]

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use quick_cache::unsync::Cache;
 use tokio::sync::watch;
 
-use super::api::{Api, Collection};
+use super::api::Api;
 use super::changes::{self, Change};
-use crate::support::locked;
+use crate::k8s::collection::Collection;
+use crate::k8s::support::locked;
 
 /// The server acts on its own configuration up to a second after a watch shows it.
 const SERVER_LAG: Duration = Duration::from_secs(2);

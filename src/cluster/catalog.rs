@@ -7,8 +7,9 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Cluster;
-use super::api::{Api, ApiError, items, text};
-use crate::policy::{Operation, Target, connects};
+use super::api::{Api, ApiError};
+use crate::k8s::attributes::{Operation, Target, connects};
+use crate::k8s::pointer::{items, text};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 

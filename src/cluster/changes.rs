@@ -6,8 +6,10 @@ use std::time::Duration;
 use tower::BoxError;
 use tracing::debug;
 
-use super::api::{Api, Collection, text};
+use super::api::Api;
 use super::watch::{Event, Watch, WatchError};
+use crate::k8s::collection::Collection;
+use crate::k8s::pointer::text;
 
 const RETRY: Duration = Duration::from_secs(1);
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::session::{Session, Sessions};
-use crate::kubeconfig::{Context, Files};
+use crate::cluster::kubeconfig::{Context, Files};
 
 /// The clock is polled too, since timers stand still while a laptop sleeps.
 const POLL: Duration = Duration::from_secs(1);

@@ -12,10 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::{OnceCell, watch};
 
-use super::api::{Api, ApiError, Collection, escape, group_version_path, items, text};
+use super::api::{Api, ApiError};
 use super::cache::{Stale, WatchedCache};
-use crate::engine::Gvk;
-use crate::forecast::Definition;
+use crate::k8s::attributes::Gvk;
+use crate::k8s::collection::{Collection, escape, group_version_path};
+use crate::k8s::forecast::Definition;
+use crate::k8s::pointer::{items, text};
 use conversion_webhook::ConversionWebhook;
 
 const DEFINITIONS: Collection<'static> =

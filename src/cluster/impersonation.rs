@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode_byte};
 
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
 
 pub(crate) const USER: &str = "impersonate-user";
 pub(crate) const UID: &str = "impersonate-uid";

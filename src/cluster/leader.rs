@@ -15,9 +15,11 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{error, info, warn};
 
-use super::api::{Api, ApiError, Collection, text};
+use super::api::{Api, ApiError};
 use super::owned::MANAGED_BY;
-use crate::doctor::heartbeat::Instance;
+use crate::cluster::heartbeat::Instance;
+use crate::k8s::collection::Collection;
+use crate::k8s::pointer::text;
 use precedence::Precedence;
 
 pub(crate) const LEASES: Collection<'static> =

@@ -6,15 +6,17 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use serde_json::Value;
 use tokio::runtime::Handle;
 
-use super::api::{Api, ApiError, Collection, text};
+use super::api::{Api, ApiError};
 use super::cache::{Stale, WatchedCache, object_key};
-use super::notes::CONFIG_MAPS;
+use super::notes::{CONFIG_MAPS, PAUSE};
 use super::overrides::Overrides;
 use super::roles::{BINDINGS, Bindings};
 use super::service_calls::{AllowedUrl, Services};
-use crate::engine::{Explainer, LookupError, Lookups, Roles, ServiceCall, UserInfo};
-use crate::pause;
-use crate::policy::{ApiResource, check_call};
+use crate::engine::{Explainer, LookupError, Lookups, Roles, ServiceCall};
+use crate::k8s::allowed_calls::{ApiResource, check_call};
+use crate::k8s::attributes::UserInfo;
+use crate::k8s::collection::Collection;
+use crate::k8s::pointer::text;
 
 const NAMESPACES: Collection<'static> = Collection::new("", "v1", "namespaces");
 /// What a policy may write in a path, as in a label selector, but a URL may not hold.
@@ -105,10 +107,10 @@ impl Lookups for ClusterLookups {
             )));
         }
         // Even where ConfigMaps are allowed. A path has many spellings, and the name has one.
-        if body.is_some_and(|body| text(body, "/metadata/name") == pause::NAME) {
+        if body.is_some_and(|body| text(body, "/metadata/name") == PAUSE) {
             return Err(LookupError::Failed(format!(
                 "a policy may not create {}, which pauses enforcement",
-                pause::NAME
+                PAUSE
             )));
         }
         Ok(match body {

@@ -1,32 +1,32 @@
 //! Everything that kubegate does in the cluster under its own identity.
 
 pub(crate) mod access;
-pub(crate) mod admission;
 pub(crate) mod api;
 mod cache;
 pub(crate) mod catalog;
 pub(crate) mod changes;
 pub(crate) mod connection;
 pub(crate) mod discovery;
+pub(crate) mod heartbeat;
 pub(crate) mod impersonation;
+pub(crate) mod kubeconfig;
 pub(crate) mod leader;
 pub(crate) mod lookups;
 pub(crate) mod mutators;
 pub(crate) mod notes;
 pub(crate) mod overrides;
 pub(crate) mod owned;
-pub(crate) mod policies;
-pub(crate) mod probe;
 mod roles;
 pub(crate) mod schema;
 pub(crate) mod service_calls;
 pub(crate) mod session;
 pub(crate) mod version;
-mod watch;
+pub(crate) mod watch;
 
 use std::sync::Arc;
 
-use api::{Api, Collection};
+use crate::k8s::collection::Collection;
+use api::Api;
 use discovery::Discovery;
 use lookups::ClusterLookups;
 use mutators::Mutators;

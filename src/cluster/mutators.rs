@@ -6,13 +6,15 @@ use std::time::Duration;
 use serde_json::Value;
 use tracing::debug;
 
-use super::admission::{GROUP, MUTATING};
-use super::api::{Api, ApiError, Collection, items, text};
+use super::api::{Api, ApiError};
 use super::cache::{Stale, WatchedCache};
 use super::discovery::Discovery;
 use super::version;
-use crate::forecast::NEWEST_KNOWN;
-use crate::policy::Operation;
+use crate::k8s::admission::{GROUP, MUTATING};
+use crate::k8s::attributes::Operation;
+use crate::k8s::collection::Collection;
+use crate::k8s::forecast::NEWEST_KNOWN;
+use crate::k8s::pointer::{items, text};
 
 const NATIVE: &str = "mutatingadmissionpolicies";
 pub(crate) const SOURCES: [&str; 2] = [MUTATING.resource, NATIVE];

@@ -3,10 +3,13 @@
 use http::Method;
 use serde_json::{Value, json};
 
-use super::api::{Api, ApiError, Collection};
+use super::api::{Api, ApiError};
 use super::owned::MANAGED_BY;
+use crate::k8s::collection::Collection;
 
 pub(crate) const CONFIG_MAPS: Collection<'static> = Collection::new("", "v1", "configmaps");
+/// The ConfigMap that pauses enforcement.
+pub(crate) const PAUSE: &str = "kubegate-pause";
 
 /// One key of one ConfigMap.
 #[derive(Clone, Copy)]

@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::api::{Api, ApiError, Collection, escape, text};
+use super::api::{Api, ApiError};
 use super::changes;
+use crate::k8s::collection::{Collection, escape};
+use crate::k8s::pointer::text;
 
 pub(crate) const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 const INSTANCE: &str = "app.kubernetes.io/instance";

@@ -2,8 +2,11 @@
 
 use serde_json::Value;
 
-use super::api::{Api, ApiError, Collection, items, text};
-use crate::engine::{Roles, UserInfo};
+use super::api::{Api, ApiError};
+use crate::engine::Roles;
+use crate::k8s::attributes::UserInfo;
+use crate::k8s::collection::Collection;
+use crate::k8s::pointer::{items, text};
 
 pub(super) const BINDINGS: &[Collection<'static>] = &[
     Collection::new("rbac.authorization.k8s.io", "v1", "rolebindings"),

@@ -16,8 +16,8 @@ use url::{Origin, Position, Url};
 use crate::engine::ServiceCall;
 use crate::net::pool::Pool;
 use crate::net::root_cause;
-use crate::server::full;
-use crate::tls::outbound::Trust;
+use crate::net::server::full;
+use crate::net::tls::outbound::Trust;
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REPLY: usize = 2_000_000;

@@ -12,10 +12,10 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tokio::sync::{Notify, watch};
 
 use super::api;
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
 use crate::net::pool::{self, Lent, Pool, SendError};
 use crate::net::root_cause;
-use crate::server::{Body, full};
+use crate::net::server::{Body, full};
 
 const MAX_RETRIES: u32 = 4;
 /// No retry starts later than this. Somebody is waiting, and a webhook call has ten seconds.

@@ -5,7 +5,8 @@ use std::time::Duration;
 use serde_json::Value;
 use tracing::warn;
 
-use super::api::{Api, text};
+use super::api::Api;
+use crate::k8s::pointer::text;
 
 const OLDEST: (u32, u32) = (1, 30);
 const RETRY: Duration = Duration::from_secs(1);

@@ -9,7 +9,9 @@ use http::{Request, header};
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::api::{Api, Collection, DEADLINE, USER_AGENT, escape, root_cause, text};
+use super::api::{Api, DEADLINE, USER_AGENT, root_cause};
+use crate::k8s::collection::{Collection, escape};
+use crate::k8s::pointer::text;
 
 /// The server ends each request after this long. Nothing else shows that a quiet one is alive.
 const REQUEST_SECONDS: u64 = 20;

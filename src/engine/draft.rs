@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use serde_json::{Map, Value};
 
 use super::scope::View;
-use crate::expr::{EvalError, yaml};
+use crate::expr::EvalError;
+use crate::k8s::yaml;
 use crate::policy::{Anchor, Draft, DraftKey, Fill, JsonPatch, PatchOperation, PointerPart, Text};
 
 /// Whether keys such as `(name)` and `$patch` mean something in the patch being filled.

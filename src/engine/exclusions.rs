@@ -2,9 +2,9 @@
 
 use std::str::FromStr;
 
-use super::request::UserInfo;
 use crate::expr::glob::Glob;
-use crate::policy::{KindSelector, Target};
+use crate::k8s::attributes::{Target, UserInfo};
+use crate::policy::KindSelector;
 
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
 /// Kinds that the cluster writes for itself, at a high rate.
@@ -161,7 +161,7 @@ impl Exclusions {
             .filter(is_whole)
             .map(|filter| filter.namespace.as_str());
         names
-            .filter(|name| crate::support::is_dns_label(name))
+            .filter(|name| crate::k8s::support::is_dns_label(name))
             .collect()
     }
 

@@ -1,7 +1,8 @@
 //! Decides whether `match` and `exclude` hold for a request.
 
 use super::lookups::Facts;
-use super::request::{Request, UserInfo};
+use super::request::Request;
+use crate::k8s::attributes::UserInfo;
 use crate::policy::{Filter, Filters, Rule, Subject, has_pairs};
 
 /// Whose request a filter's identity fields are tested against.

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::scope::Frame;
 use crate::expr::EvalError;
-use crate::expr::image::Image;
+use crate::k8s::image::Image;
 use crate::policy::ImageExtractor;
 
 /// The images of the Pod at `path` in `object`, by group and container name.

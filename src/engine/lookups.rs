@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::cel::version_path;
 use super::explain::Explainer;
-use super::request::{Request, UserInfo};
+use super::request::Request;
+use crate::k8s::attributes::UserInfo;
 use crate::policy::Key;
 
 /// Answers synchronously. An implementation bounds the time and size of each answer.

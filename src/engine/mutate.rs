@@ -4,16 +4,15 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::cel;
 use super::condition::Effect;
 use super::lookups::{Facts, Lookups};
 use super::patch::{json, strategic};
-use super::pattern;
 use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::rule::{Finding, Trial, by_policy};
 use super::run::Run;
 use super::scope::{Frame, elements};
+use super::{cel, pattern};
 use crate::expr::EvalError;
 use crate::policy::{
     Body, Exception, FailurePolicy, Mutation, MutationLoop, Phase, Rule, Selected, Selection,

@@ -6,8 +6,9 @@ use std::cmp::Ordering;
 use serde_json::Value;
 
 use super::scalar::{satisfies, scientific};
-use crate::expr::quantity::Quantity;
-use crate::expr::{Budget, duration, glob, number};
+use crate::expr::{Budget, glob};
+use crate::k8s::quantity::Quantity;
+use crate::k8s::{duration, number};
 use crate::policy::{Operator, Term};
 
 const NANOSECONDS: f64 = 1e9;

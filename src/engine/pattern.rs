@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 use super::explain::{Culprit, Expected};
 use super::scalar;
 use super::scope::View;
-use crate::expr::{Budget, EvalError, glob, member};
+use crate::expr::{Budget, EvalError, glob};
+use crate::k8s::member::member;
 use crate::policy::{Anchor, Field, FieldName, Keys, Pattern, Scalar, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,45 +1,15 @@
 //! The request under judgement.
 
-use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::images;
-use crate::credential;
-use crate::expr::{EvalError, member};
-use crate::policy::{Operation, Target, pod_path};
-
-/// Who sent a request, as the API server knows them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct UserInfo {
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub(crate) username: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub(crate) uid: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) groups: Vec<String>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) extra: BTreeMap<String, Vec<String>>,
-}
-
-impl UserInfo {
-    /// The namespace and name of the service account, if the user is one.
-    fn service_account(&self) -> Option<(&str, &str)> {
-        self.username
-            .strip_prefix("system:serviceaccount:")?
-            .split_once(':')
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Gvk {
-    pub(crate) group: String,
-    pub(crate) version: String,
-    pub(crate) kind: String,
-}
+use crate::expr::EvalError;
+use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::k8s::credential;
+use crate::k8s::member::member;
+use crate::policy::pod_path;
 
 pub(crate) struct RequestParts {
     pub(crate) uid: String,

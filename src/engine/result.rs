@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::cel::FAILED_CONDITION;
 use super::request::Request;
-use crate::policy::{Body, Key, Phase, Policy, Rule, Target};
+use crate::k8s::attributes::Target;
+use crate::policy::{Body, Key, Phase, Policy, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Status {

@@ -9,8 +9,8 @@ use super::images;
 use super::lookups::{Facts, LookupError};
 use super::request::Request;
 use super::scope::Frame;
-use crate::credential;
 use crate::expr::{Budget, EvalError};
+use crate::k8s::credential;
 use crate::policy::{Policy, Rule, pod_path};
 
 pub(super) type Cached<T> = OnceCell<Result<T, EvalError>>;

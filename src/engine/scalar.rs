@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use crate::expr::quantity::Quantity;
-use crate::expr::{duration, number};
+use crate::k8s::quantity::Quantity;
+use crate::k8s::{duration, number};
 use crate::policy::{Operand, Relation, Scalar, Term};
 
 /// A missing value is passed as null.

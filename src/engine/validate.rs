@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::cel;
 use super::condition::Effect;
 use super::filter::{Matcher, Sender};
 use super::lookups::{Facts, Lookups};
 use super::pattern::{Bound, Verdict};
-use super::pod_security;
 use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::rule::{Finding, Trial, by_policy, unmet_preconditions};
 use super::run::Run;
 use super::scope::{Frame, elements};
+use super::{cel, pod_security};
 use crate::expr::EvalError;
 use crate::expr::assertion::Mismatch;
+use crate::k8s::attributes::Operation;
 use crate::policy::pod_security::{Exclusion, PodSecurity};
 use crate::policy::{
-    Action, AssertionTree, Body, Check, CheckLoop, Conditions, Exception, Operation, Pattern,
-    Phase, Selection, Validation, pod_path,
+    Action, AssertionTree, Body, Check, CheckLoop, Conditions, Exception, Pattern, Phase,
+    Selection, Validation, pod_path,
 };
 
 const SUBSTITUTION: &str = "variable substitution failed";

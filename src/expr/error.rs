@@ -1,5 +1,6 @@
 //! What goes wrong when an expression is read or evaluated.
 
+use crate::k8s::support::excerpt;
 /// Why an expression has no value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum EvalError {
@@ -28,17 +29,4 @@ impl ParseError {
             cause: cause.into(),
         }
     }
-}
-
-/// The start of `text` on one line, for a message.
-pub(super) fn excerpt(text: &str, length: usize) -> String {
-    let mut characters = text
-        .split_whitespace()
-        .flat_map(|word| std::iter::once(' ').chain(word.chars()))
-        .skip(1);
-    let mut start: String = characters.by_ref().take(length).collect();
-    if characters.next().is_some() {
-        start.push_str("...");
-    }
-    start
 }

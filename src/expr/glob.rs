@@ -1,6 +1,6 @@
 //! Whole-string, case-sensitive globs: `*` is any run of characters and `?` is exactly one.
 
-use super::member::is_same;
+use crate::k8s::member::is_same;
 
 /// A glob that knows whether it has any wildcard.
 #[derive(Clone, Debug, PartialEq, Eq)]

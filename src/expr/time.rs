@@ -4,7 +4,7 @@ use std::fmt;
 
 use jiff::{SignedDuration, civil::DateTime};
 
-use super::duration::SECOND;
+use crate::k8s::duration::SECOND;
 
 pub(crate) const RFC_3339: &str = "2006-01-02T15:04:05Z07:00";
 const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);

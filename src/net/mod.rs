@@ -1,9 +1,13 @@
 //! Outbound HTTP: opening a connection, through a forward proxy if need be, and keeping it.
 
 pub(crate) mod connector;
+pub(crate) mod limits;
 mod no_proxy;
 pub(crate) mod pool;
 pub(crate) mod proxy_url;
+pub(crate) mod server;
+pub(crate) mod shards;
+pub(crate) mod tls;
 
 use url::{Host, Url};
 

@@ -20,11 +20,11 @@ use url::Url;
 
 use super::connector::{Connector, Tls};
 use super::proxy_url::ProxyUrl;
-use super::root_cause;
-use crate::server::{Body, full};
-use crate::shards::{self, MAX_SHARDS};
-use crate::support::locked;
-use crate::tls::outbound::Trust;
+use super::{root_cause, shards};
+use crate::k8s::support::locked;
+use crate::net::server::{Body, full};
+use crate::net::shards::MAX_SHARDS;
+use crate::net::tls::outbound::Trust;
 
 /// Shorter than the server's 90 s, so that we never reuse a connection as it is being closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);

@@ -4,9 +4,10 @@ use serde_json::Value;
 
 use super::reader::{Node, Reader};
 use super::selector::Selector;
-use super::target::{KindSelector, Operation, Target};
+use super::target::KindSelector;
 use super::variables::{for_each_string, has_variable};
 use crate::expr::glob::Glob;
+use crate::k8s::attributes::{Operation, Target};
 
 /// Kinds that only ever travel as the body of a subresource, and the way to name each.
 const SUBRESOURCE_KINDS: [(&str, &str); 9] = [

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::mutation::{Draft, Fill};
 use super::reader::{Node, Reader};
 use super::variables::{Piece, Text, has_variable, is_one_variable, split, unescape_references};
-use crate::expr::yaml;
+use crate::k8s::yaml;
 
 const MAX_VARIABLES: usize = 256;
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::diagnostic::closest;
 use super::reader::Source;
 use super::{Compiled, Options, PolicyKind, compile_from};
-use crate::documents::Document;
+use crate::k8s::documents::{Document, InputError};
 
 /// Kinds of kyverno.io that hold rules and that we do not read. Passing over one would be silent.
 pub(crate) const CLEANUP_KINDS: [&str; 2] = ["CleanupPolicy", "ClusterCleanupPolicy"];
@@ -26,6 +26,12 @@ impl fmt::Display for LoadError {
 }
 
 impl std::error::Error for LoadError {}
+
+impl From<LoadError> for InputError {
+    fn from(error: LoadError) -> Self {
+        Self(error.to_string())
+    }
+}
 
 /// Compiles the policies and exceptions, passing over documents of other kinds.
 pub(crate) fn compile_documents(

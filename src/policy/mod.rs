@@ -41,7 +41,6 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub(crate) use self::action::{Action, FailurePolicy, Override};
-pub(crate) use self::api_calls::{ApiResource, check_call};
 pub(crate) use self::assertion::AssertionTree;
 pub(crate) use self::autogen::{Controller, pod_path};
 pub(crate) use self::cel::{
@@ -56,18 +55,19 @@ pub(crate) use self::filter::{Filter, Filters, Subject};
 pub(crate) use self::foreach::{Loop, MAX_DEPTH as MAX_FOREACH_DEPTH};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
-pub(crate) use self::load::{CLEANUP_KINDS, LoadError, compile_documents};
+pub(crate) use self::load::{CLEANUP_KINDS, compile_documents};
 pub(crate) use self::mutation::{Draft, DraftKey, Fill, Mutation, MutationLoop};
 pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};
 use self::reader::{Reader, Source};
-pub(crate) use self::reads::{Footprint, Part, Reads};
+pub(crate) use self::reads::{Footprint, Part};
 pub(crate) use self::rule::{Body, Phase, Rule};
 pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
 pub(crate) use self::selector::{Selector, has_pairs};
 pub(crate) use self::set::{PolicySet, Selected, Selection};
-pub(crate) use self::target::{KindSelector, Operation, Target, connects};
+pub(crate) use self::target::KindSelector;
 pub(crate) use self::validation::{Check, CheckLoop, Validation};
 pub(crate) use self::variables::{BUILT_IN, Message, Query, Sources, Text, Tree, element_depth};
+use crate::k8s::allowed_calls::ApiResource;
 
 /// The operator's settings that bear on compiling.
 #[derive(Clone, Debug, Default)]

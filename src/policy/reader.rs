@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use super::api_calls::ApiResource;
 use super::diagnostic::{Diagnostic, suggestion};
 use super::key::Key;
 use crate::expr::glob::Glob;
 use crate::expr::re2;
+use crate::k8s::allowed_calls::ApiResource;
 
 /// More diagnostics than this would only bury the first.
 const MAX_DIAGNOSTICS: usize = 100;

@@ -1,8 +1,8 @@
 //! The leaves of a pattern, parsed once: `>=1Gi`, `!*:latest`, `1-10 | 20`.
 
-use crate::expr::duration;
 use crate::expr::glob::Glob;
-use crate::expr::quantity::Quantity;
+use crate::k8s::duration;
+use crate::k8s::quantity::Quantity;
 
 /// What a pattern asks of one scalar.
 pub(crate) enum Scalar {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::reads::{Family, Footprint, Footprints};
 use super::rule::{Body, Phase, Rule};
-use super::{Compiled, Exception, Filter, KindSelector, Operation, Policy, Target};
+use super::{Compiled, Exception, Filter, KindSelector, Policy};
 use crate::expr::glob::Glob;
+use crate::k8s::attributes::{Operation, Target};
 
 #[derive(Default)]
 pub(crate) struct PolicySet {

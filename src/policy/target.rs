@@ -1,77 +1,7 @@
-//! What a request addresses, and the kind strings that select it.
+//! The kind strings that select a request.
 
 use crate::expr::glob::Glob;
-
-/// An admission operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Operation {
-    Create,
-    Update,
-    Delete,
-    Connect,
-}
-
-impl Operation {
-    pub(crate) const ALL: [Self; 4] = [Self::Create, Self::Update, Self::Delete, Self::Connect];
-
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Create => "CREATE",
-            Self::Update => "UPDATE",
-            Self::Delete => "DELETE",
-            Self::Connect => "CONNECT",
-        }
-    }
-
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|known| known.as_str() == text)
-    }
-}
-
-/// All that is known of a request before its body is read.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Target {
-    pub(crate) group: String,
-    pub(crate) version: String,
-    /// The kind of the parent resource: `Pod` for `pods/exec`.
-    pub(crate) kind: String,
-    pub(crate) resource: String,
-    /// Empty if there is none.
-    pub(crate) subresource: String,
-    pub(crate) namespace: String,
-    pub(crate) operation: Operation,
-}
-
-impl Target {
-    /// As `namespace`, asks what could match in some namespace.
-    pub(crate) const ANY_NAMESPACE: &str = "*";
-
-    /// Whether namespace globs can be tested only once there is an object.
-    pub(super) fn leaves_namespace_open(&self) -> bool {
-        self.is_namespace() || self.namespace == Self::ANY_NAMESPACE
-    }
-
-    pub(crate) fn is_namespace(&self) -> bool {
-        self.group.is_empty() && self.kind == "Namespace"
-    }
-
-    /// The namespace that holds the object. Admission gives a Namespace its own name instead.
-    pub(crate) fn object_namespace(&self) -> &str {
-        if self.is_namespace() {
-            ""
-        } else {
-            &self.namespace
-        }
-    }
-
-    /// Access and token reviews are questions sent as writes: they store nothing.
-    pub(crate) fn is_review(&self) -> bool {
-        matches!(
-            self.group.as_str(),
-            "authorization.k8s.io" | "authentication.k8s.io"
-        ) && self.kind.ends_with("Review")
-    }
-}
+use crate::k8s::attributes::Target;
 
 /// A parsed entry of a `kinds` list, such as `apps/v1/Deployment` or `Pod/exec`, or one
 /// combination from the lists of a resource rule.
@@ -174,14 +104,6 @@ fn is_version(segment: &str) -> bool {
         Some((major, minor)) => is_number(major) && is_number(minor),
         None => is_number(rest),
     }
-}
-
-/// Whether admission sees every request to this subresource as a CONNECT.
-pub(crate) fn connects(group: &str, resource: &str, subresource: &str) -> bool {
-    matches!(
-        (group, resource, subresource),
-        (_, _, "proxy") | ("", "pods", "exec" | "attach" | "portforward")
-    )
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
 use super::reader::{Node, Reader};
-use crate::expr::duration;
+use crate::k8s::duration;
 
 const LABEL: &str = "cleanup.kyverno.io/ttl";
 

@@ -14,10 +14,10 @@ use super::identity::{impersonation, token};
 use super::owner::{Owner, Recognized};
 use super::refusal::Refusal;
 use super::{Answer, headers, unread};
+use crate::admission::webhook::handover::JUDGED;
 use crate::cluster::api::Api;
-use crate::engine::UserInfo;
-use crate::server::{Body, Peer, Received};
-use crate::webhook::handover::JUDGED;
+use crate::k8s::attributes::UserInfo;
+use crate::net::server::{Body, Peer, Received};
 
 pub(super) struct Authenticated {
     pub(super) request: Request<Body>,

@@ -10,9 +10,9 @@ use tower::Service;
 use super::Answer;
 use super::authenticate::{Authenticated, Caller};
 use super::refusal::Refusal;
-use crate::cluster::api::Collection;
-use crate::policy::{self, Operation};
-use crate::server::Body;
+use crate::k8s::attributes::{Operation, connects};
+use crate::k8s::collection::Collection;
+use crate::net::server::Body;
 
 pub(super) struct Classified {
     pub(super) request: Request<Body>,
@@ -113,7 +113,7 @@ impl Route {
         let (resource, name, subresource) = (part(0), part(1), part(2));
         let connects = match (group, resource, subresource) {
             (_, "watch", _) if method == Method::GET => false,
-            _ if policy::connects(group, resource, subresource) => true,
+            _ if connects(group, resource, subresource) => true,
             // An aggregated API's console or tunnel. A core log over WebSocket is a read.
             _ => upgrades && method == Method::GET && !group.is_empty() && !subresource.is_empty(),
         };

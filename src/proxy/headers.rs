@@ -79,7 +79,7 @@ pub(super) fn add_warnings(headers: &mut HeaderMap, warnings: &[String]) {
     }
     let present = warnings_in(headers);
     headers.remove(WARNING);
-    for text in crate::warnings::merge(&present, warnings) {
+    for text in crate::k8s::warnings::merge(&present, warnings) {
         let quoted = text.replace('\\', "\\\\").replace('"', "\\\"");
         if let Ok(value) = HeaderValue::from_bytes(format!("{WARNING_START}{quoted}\"").as_bytes())
         {

@@ -7,7 +7,6 @@ mod headers;
 mod identity;
 mod owner;
 mod parts;
-mod protobuf;
 mod query;
 mod refusal;
 mod respond;
@@ -20,7 +19,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tower::ServiceBuilder;
 
-use crate::server::Handler;
+use crate::net::server::Handler;
 use admit::Admit;
 pub(crate) use admit::carry::into_manifest as carry_into_manifest;
 pub(crate) use admit::made_up::scrub as scrub_made_up;
@@ -33,7 +32,8 @@ use respond::Respond;
 pub(crate) use upstream::Upstream;
 
 /// What every layer beneath `Respond` answers with.
-type Answer = BoxFuture<'static, Result<http::Response<crate::server::Body>, refusal::Refusal>>;
+type Answer =
+    BoxFuture<'static, Result<http::Response<crate::net::server::Body>, refusal::Refusal>>;
 
 /// Serves anybody, and lends our credential to nobody.
 pub(crate) fn stack(parts: Arc<Parts>, upstream: Upstream) -> impl Handler {

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::identity::{impersonation, token};
 use super::refusal::Refusal;
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
 
 pub(crate) struct Owner {
     /// Digests are compared, so that timing tells nothing of the secret.

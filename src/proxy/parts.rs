@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use crate::backstop::Backstop;
+use crate::admission::backstop::Backstop;
+use crate::admission::metrics::Metrics;
+use crate::admission::pause::Switch;
+use crate::admission::policies::{Policies, Snapshot};
+use crate::admission::probe::Probe;
+use crate::admission::report::Recorder;
+use crate::admission::webhook::Webhook;
 use crate::cluster::Cluster;
-use crate::cluster::policies::{Policies, Snapshot};
-use crate::cluster::probe::Probe;
 use crate::engine::Exclusions;
-use crate::metrics::Metrics;
-use crate::pause::Switch;
-use crate::report::Recorder;
-use crate::webhook::Webhook;
 
 pub(crate) struct Parts {
     pub(crate) cluster: Arc<Cluster>,

@@ -5,9 +5,9 @@ use http::StatusCode;
 use super::upstream::Reply;
 use crate::cluster::api::ApiError;
 use crate::cluster::impersonation::UnfitError;
-use crate::limits::BusyError;
+use crate::net::limits::BusyError;
 use crate::net::pool::SendError;
-use crate::server::BodyError;
+use crate::net::server::BodyError;
 
 /// kube-apiserver's own limit.
 pub(super) const MAX_BODY: usize = 3 << 20;

@@ -16,8 +16,8 @@ use super::headers::add_warnings;
 use super::refusal::Refusal;
 use super::upstream::Reply;
 use crate::cluster::session::retry_after;
-use crate::server::{self, Body, Received};
-use crate::support::locked;
+use crate::k8s::support::locked;
+use crate::net::server::{self, Body, Received};
 
 /// An outage fails every request alike, so each kind of failure is logged only this often.
 const QUIET: Duration = Duration::from_secs(30);

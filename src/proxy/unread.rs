@@ -17,7 +17,7 @@ use tokio::runtime::Handle;
 use tower::BoxError;
 
 use super::refusal::MAX_BODY;
-use crate::server::Body;
+use crate::net::server::Body;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -24,7 +24,7 @@ use super::{Answer, headers, tunnel};
 use crate::cluster::session::{Credential, Sessions};
 use crate::cluster::{api, impersonation};
 use crate::net::pool::{self, SendError};
-use crate::server::{Body, BodyError, Drain, full};
+use crate::net::server::{Body, BodyError, Drain, full};
 
 /// Longer than the server's own 60 s, so that its timeout is the one that callers see.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);

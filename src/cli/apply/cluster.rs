@@ -5,16 +5,18 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::{Apply, Finding, nothing_in};
+use crate::admission::probe::Probe;
+use crate::cli::compare::Comparer;
+use crate::cli::ephemeral_proxy;
+use crate::cli::offline::Resource;
 use crate::cli::personal::{self, unusable};
 use crate::cli::progress::Progress;
-use crate::cluster::api::{Api, text};
+use crate::cluster::api::Api;
 use crate::cluster::catalog::{self, Served};
 use crate::cluster::overrides::Overrides;
-use crate::cluster::probe::Probe;
-use crate::compare::Comparer;
 use crate::engine::Roles;
-use crate::laptop;
-use crate::offline::{InputError, Resource};
+use crate::k8s::documents::InputError;
+use crate::k8s::pointer::text;
 use crate::policy::{self, Compiled};
 
 impl Apply {
@@ -29,13 +31,13 @@ impl Apply {
         let manifests = self.manifests(namespace, notes)?;
         let probe = Arc::new(self.probe(&manifests)?);
 
-        let sessions = laptop::reach(&direct).await?;
+        let sessions = ephemeral_proxy::reach(&direct).await?;
         let server = Api::new(sessions.clone());
         let catalog = catalog::fetch(&server).await.map_err(unusable)?;
         let policies = self.live_policies(&server, &catalog, notes).await?;
         let parts =
             personal::proxy_parts(&self.judging, server, policies, Some(Arc::clone(&probe)))?;
-        let proxy = laptop::reach_temporary(Arc::clone(&parts), sessions, &direct).await?;
+        let proxy = ephemeral_proxy::reach_temporary(Arc::clone(&parts), sessions, &direct).await?;
         let comparer = Comparer::new(&parts, (Api::new(proxy), true), catalog, Vec::new()).await;
         let comparer = comparer.map_err(unusable)?;
 

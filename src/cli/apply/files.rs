@@ -1,8 +1,9 @@
 //! `apply` with files in place of a cluster.
 
 use super::{Apply, Finding, nothing_in};
+use crate::cli::offline::{Cluster, Defaults, Judge, Policies, Resource, Values};
 use crate::engine::Explainer;
-use crate::offline::{Cluster, Defaults, InputError, Judge, Policies, Resource, Values};
+use crate::k8s::documents::InputError;
 
 impl Apply {
     pub(super) fn judge_offline(

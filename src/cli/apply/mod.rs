@@ -17,15 +17,13 @@ use super::console::{self, Conclusion};
 use super::judging::JudgingArgs;
 use super::personal::{self, ContextArgs};
 use super::serve_flags::exception_scope;
-use crate::{
-    cluster::policies::ExceptionScope,
-    documents::{self, Document},
-    engine::RuleResult,
-    expr::yaml,
-    offline::{
-        Account, Assignment, Format, InputError, Outcome, Report, Resource, Row, Section, diff,
-    },
+use crate::admission::policies::ExceptionScope;
+use crate::cli::offline::{
+    Account, Assignment, Format, Outcome, Report, Resource, Row, Section, diff,
 };
+use crate::engine::RuleResult;
+use crate::k8s::documents::{self, Document, InputError};
+use crate::k8s::yaml;
 
 const STANDARD_INPUT: &str = "-";
 const EXAMPLES: &str = "\

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 
+use crate::cli::offline::User;
 use crate::cluster::overrides::NamespaceLabel;
-use crate::offline::{InputError, User};
+use crate::k8s::documents::InputError;
 use crate::proxy::completed_user;
 
 #[derive(clap::Args)]

@@ -5,19 +5,18 @@ use std::sync::Arc;
 use futures::future::{LocalBoxFuture, OptionFuture, join_all};
 use tokio::sync::watch;
 
-use crate::adoption::{self, Migration, leftovers};
+use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::Election;
-use crate::cluster::policies;
-use crate::doctor::heartbeat::Instance;
-use crate::doctor::{beat, coverage};
-use crate::pause::registrations::keep_suspended;
+use crate::controllers::catalog::Catalog;
+use crate::controllers::events::EventWriter;
+use crate::controllers::migration::{self, Migration, leftovers};
+use crate::controllers::pause::follow;
+use crate::controllers::pause::registrations::keep_suspended;
+use crate::controllers::registration::{self, canary_loop};
+use crate::controllers::reports::{ReportSettings, Reports};
+use crate::controllers::{certificates, coverage, heartbeat, native_policies, policies};
+use crate::net::tls::Certificates;
 use crate::proxy::Parts;
-use crate::report::catalog::Catalog;
-use crate::report::events::writer::EventWriter;
-use crate::report::reports::{ReportSettings, Reports};
-use crate::tls::{self, Certificates};
-use crate::webhook::{canary_loop, registration};
-use crate::{backstop, pause};
 
 pub(super) struct Controllers<'a> {
     parts: &'a Parts,
@@ -83,12 +82,12 @@ impl<'a> Controllers<'a> {
     }
 
     /// What must be settled before any policy comes into force.
-    pub(super) async fn prepare(&self, settings: adoption::Settings) {
+    pub(super) async fn prepare(&self, settings: migration::Settings) {
         let (parts, namespace) = (self.parts, self.namespace);
-        adoption::start(&self.migration, namespace, settings).await;
+        migration::start(&self.migration, namespace, settings).await;
         if !parts.observes {
             let (switch, metrics) = (Arc::clone(&parts.pause), Arc::clone(&parts.metrics));
-            pause::follow::start(parts.cluster.api.clone(), switch, metrics, namespace).await;
+            follow::start(parts.cluster.api.clone(), switch, metrics, namespace).await;
         }
     }
 
@@ -98,9 +97,9 @@ impl<'a> Controllers<'a> {
         policies::watch::spawn(&self.parts.policies, &self.parts.cluster);
         let publish = async {
             loop {
-                beat::await_enforcer(api, namespace, false).await;
+                heartbeat::await_enforcer(api, namespace, false).await;
                 tokio::select! {
-                    () = beat::await_enforcer(api, namespace, true) => {}
+                    () = heartbeat::await_enforcer(api, namespace, true) => {}
                     () = self.publish() => {}
                 }
             }
@@ -170,9 +169,9 @@ impl<'a> Controllers<'a> {
         });
         tasks.push(match &parts.backstop {
             Some(backstop) => Box::pin(parts.pause.during(false, async || {
-                backstop::maintain(backstop, policies, cluster).await
+                native_policies::maintain(backstop, policies, cluster).await
             })),
-            None if removes_backstop => Box::pin(backstop::remove(&cluster.api, namespace)),
+            None if removes_backstop => Box::pin(native_policies::remove(&cluster.api, namespace)),
             None => Box::pin(leftovers::native_policies(&self.migration, namespace)),
         });
         join_all(tasks).await;
@@ -190,13 +189,13 @@ impl<'a> Controllers<'a> {
                 parts.observes,
                 namespace,
             ),
-            tls::cluster::publish(&parts.cluster.api, namespace, &self.certificates.serving),
+            certificates::publish(&parts.cluster.api, namespace, &self.certificates.serving),
         );
     }
 
     async fn heartbeat(&self, election: Option<&Election>) {
         let obstacle = election.map_or_else(|| watch::channel(None).1, Election::obstacle);
-        beat::beat(
+        heartbeat::beat(
             &self.parts.cluster.api,
             &self.parts.policies,
             &self.parts.pause,

@@ -14,20 +14,19 @@ use tokio::signal::unix::{SignalKind, signal};
 use tower::BoxError;
 use tracing::{info, warn};
 
-use super::logging;
 use super::serve_flags::Serve;
-use crate::admin;
+use super::{admin, logging};
+use crate::admission::webhook::callers::Callers;
+use crate::admission::webhook::{self, Reviewer, Webhook};
 use crate::cluster::api::Api;
 use crate::cluster::connection::{self, Source};
+use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::Election;
 use crate::cluster::version;
-use crate::doctor::beat;
-use crate::doctor::heartbeat::Instance;
+use crate::controllers::heartbeat;
+use crate::net::server::{self, Drain, Tls};
+use crate::net::shards::{self, Shards};
 use crate::proxy::{self, Upstream};
-use crate::server::{self, Drain, Tls};
-use crate::shards::{self, Shards};
-use crate::webhook::callers::Callers;
-use crate::webhook::{self, Reviewer, Webhook};
 use controllers::Controllers;
 
 const WEBHOOK_GRACE: Duration = Duration::from_secs(2);
@@ -206,7 +205,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     let grace = Duration::from_secs(args.shutdown_grace.into());
     let (is_drained, (), _) = tokio::join!(
         drain.finish(grace),
-        beat::leave(api, namespace, &instance),
+        heartbeat::leave(api, namespace, &instance),
         OptionFuture::from(election.map(Election::leave)),
     );
     if !is_drained {

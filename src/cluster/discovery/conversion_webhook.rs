@@ -3,10 +3,10 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::cluster::api::{items, text};
 use crate::cluster::lookups::wait;
 use crate::cluster::service_calls::Services;
 use crate::engine::ServiceCall;
+use crate::k8s::pointer::{items, text};
 
 pub(crate) struct ConversionWebhook {
     url: String,

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::cluster::api::{Api, ApiError, text};
+use crate::cluster::api::{Api, ApiError};
+use crate::cluster::heartbeat::{self, Instance, OWN_REVIEW};
 use crate::cluster::owned;
-use crate::doctor::heartbeat::{self, Instance, OWN_REVIEW};
+use crate::k8s::pointer::text;
 
 /// On a Lease that the installation's Pods have held. It outlasts them, as in an outage.
 const MARK: &str = "kubegate.io/service-account";

@@ -15,10 +15,10 @@ use crate::engine::scope::{Frame, View, elements};
 use crate::expr::EvalError;
 use crate::expr::jmespath::Data;
 use crate::expr::template::{Form, Part, Template, ValueNode};
+use crate::k8s::support::locked;
 use crate::policy::{
     Body, Check, Condition, Conditions, Entry, Loop, Mutation, Query, Rule, Text, Tree,
 };
-use crate::support::locked;
 
 /// The variables that a values file gives in place of the rule's own.
 pub(super) fn presets(trial: &Trial, sight: Sight) -> Vec<Step> {

@@ -12,9 +12,8 @@ use crate::engine::request::Request;
 use crate::engine::rule::Trial;
 use crate::engine::run::Run;
 use crate::expr::glob::Glob;
-use crate::policy::{
-    Exception, Filter, Filters, KindSelector, Operation, Phase, Selected, Selector, Subject, Target,
-};
+use crate::k8s::attributes::{Operation, Target};
+use crate::policy::{Exception, Filter, Filters, KindSelector, Phase, Selected, Selector, Subject};
 
 /// In the order in which the matcher tests them, so that no further lookup is made.
 const CLAUSES: [Clause; 11] = [

@@ -24,8 +24,9 @@ use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::rule::Trial;
 use super::run::Run;
-use crate::policy::{Operation, Phase, Selected, Target};
-use crate::support::{locked, one_line};
+use crate::k8s::attributes::{Operation, Target};
+use crate::k8s::support::{locked, one_line};
+use crate::policy::{Phase, Selected};
 
 /// Of one rule. A longer account keeps its beginning and its end, where the verdict falls.
 const MAX_STEPS: usize = 400;

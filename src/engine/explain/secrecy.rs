@@ -1,11 +1,11 @@
 //! Decides which values may be shown. Near a Secret, only what cannot be drawn from its data is.
 
 use super::{Explainer, Scribe};
-use crate::credential;
 use crate::engine::request::Request;
 use crate::engine::scope::{Binding, View};
+use crate::k8s::credential;
+use crate::k8s::support::locked;
 use crate::policy::{Body, Entry, EntrySource, Mutation};
-use crate::support::locked;
 
 pub(super) const WITHHELD_MESSAGE: &str = "withheld, as it may quote a Secret";
 /// How many variables are followed in search of a value's sources.

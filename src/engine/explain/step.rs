@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use crate::support::one_line;
+use crate::k8s::support::one_line;
 
 /// A value whose JSON is longer is cut, and becomes a string.
 const MAX_VALUE: usize = 2000;

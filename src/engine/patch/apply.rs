@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-use super::schema::{Schema, UNKNOWN};
 use super::{Allowance, PatchError, describe};
+use crate::k8s::merge_schema::{Schema, UNKNOWN};
 
 pub(crate) struct Options<'o> {
     /// Whether a list with no merge key may lose the elements that it has.

@@ -2,7 +2,6 @@
 
 pub(crate) mod apply;
 pub(crate) mod json;
-pub(crate) mod schema;
 pub(crate) mod strategic;
 
 use serde_json::Value;

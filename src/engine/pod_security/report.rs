@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::{Violation, template};
-use crate::expr::image::Image;
+use crate::k8s::image::Image;
 use crate::policy::pod_security::{Control, Level, PodSecurity};
 
 pub(crate) fn properties(

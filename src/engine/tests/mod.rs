@@ -19,8 +19,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::expr::yaml;
-use crate::policy::{self, Key, Operation, Options, PolicySet, Target};
+use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::k8s::yaml;
+use crate::policy::{self, Key, Options, PolicySet};
 
 fn parse(text: &str) -> Value {
     yaml::parse(text).unwrap_or_else(|error| panic!("{error} in {text}"))

@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::{Branch, Projection, Tree};
 use crate::expr::jmespath::Expression;
-use crate::expr::{Budget, EvalError, Scope, number};
+use crate::expr::{Budget, EvalError, Scope};
+use crate::k8s::number;
 
 pub(crate) struct Mismatch<'t> {
     /// Such as `.object.spec.containers[0].image`.

@@ -1,7 +1,8 @@
 use serde_json::json;
 
 use super::Tree;
-use crate::expr::{Budget, yaml};
+use crate::expr::Budget;
+use crate::k8s::yaml;
 
 const SUBJECT: &str = r"
 a: {num: 2, (k): (v), none: null, a->b: 1}

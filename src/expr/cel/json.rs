@@ -7,7 +7,8 @@ use super::{
     library::to_text,
     value::{Val, error},
 };
-use crate::expr::{Budget, EvalError, number};
+use crate::expr::{Budget, EvalError};
+use crate::k8s::number;
 
 /// What serde_json will read back.
 const MAX_DEPTH: usize = 127;

@@ -7,7 +7,7 @@ use cel::{
     common::ast::{Expr, SourceInfo},
 };
 
-use crate::expr::error::excerpt;
+use crate::k8s::support::excerpt;
 
 const MAX_BYTES: usize = 100_000;
 /// The parser's time grows faster than its input, so this is the tighter limit.

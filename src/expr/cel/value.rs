@@ -6,7 +6,9 @@ use jiff::{Timestamp, tz::Offset};
 use serde_json::Value;
 
 use super::{library::Opaque, types::Type};
-use crate::expr::{Budget, EvalError, error::excerpt, number};
+use crate::expr::{Budget, EvalError};
+use crate::k8s::number;
+use crate::k8s::support::excerpt;
 
 /// How deep built lists and maps may nest, so that walking or dropping one fits the stack.
 const MAX_DEPTH: usize = 100;

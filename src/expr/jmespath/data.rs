@@ -5,7 +5,9 @@ use std::{borrow::Cow, collections::BTreeMap, rc::Rc};
 use serde_json::{Number, Value};
 
 use super::json;
-use crate::expr::{Budget, EvalError, member, number};
+use crate::expr::{Budget, EvalError};
+use crate::k8s::member::member;
+use crate::k8s::number;
 
 pub(super) type Entries<'a> = BTreeMap<Cow<'a, str>, Data<'a>>;
 

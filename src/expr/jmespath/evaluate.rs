@@ -12,7 +12,8 @@ use super::{
     functions::Arguments,
     tree::{Call, Key, Node, Position, Projection},
 };
-use crate::expr::{Budget, EvalError, Scope, member};
+use crate::expr::{Budget, EvalError, Scope};
+use crate::k8s::member::member;
 
 /// Why a node has no value. The first two can become null further out.
 pub(super) enum Stop<'a> {

@@ -11,7 +11,8 @@ use super::{
     slot::Slot,
     tree::{Call, Key, Node, Position, Projection},
 };
-use crate::expr::{error::excerpt, re2};
+use crate::expr::re2;
+use crate::k8s::support::excerpt;
 
 pub(super) fn parse(prepared: &Prepared) -> Result<Node, String> {
     let ast = jmespath::parse(&prepared.text).map_err(|error| describe(&error))?;

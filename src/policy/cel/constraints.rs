@@ -1,8 +1,9 @@
 //! Kubernetes' `matchConstraints`, as the filters of a rule.
 
+use crate::k8s::attributes::Operation;
 use crate::policy::filter::{Filter, Filters};
 use crate::policy::reader::{Node, Reader};
-use crate::policy::target::{KindSelector, Operation};
+use crate::policy::target::KindSelector;
 
 const LISTS: [&str; 4] = ["apiGroups", "apiVersions", "resources", "operations"];
 const MAX_COMBINATIONS: usize = 10_000;

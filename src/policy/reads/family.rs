@@ -2,8 +2,9 @@
 
 use serde_json::json;
 
-use crate::engine::patch::schema::{self, Schema};
-use crate::policy::{Target, pod_path};
+use crate::k8s::attributes::Target;
+use crate::k8s::merge_schema::{self, Schema};
+use crate::policy::pod_path;
 
 /// Groups in which no kind holds free-form JSON.
 const TYPED_GROUPS: [&str; 6] = [
@@ -62,7 +63,9 @@ impl Family {
     /// The lists that are sure to merge by key.
     pub(super) fn schema(self) -> Schema<'static> {
         let of = |(version, kind)| Schema::built_in(&json!({"apiVersion": version, "kind": kind}));
-        self.workload().and_then(of).unwrap_or(schema::UNKNOWN)
+        self.workload()
+            .and_then(of)
+            .unwrap_or(merge_schema::UNKNOWN)
     }
 
     /// No typed kind has a list directly inside a list.

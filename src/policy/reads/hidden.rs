@@ -5,7 +5,8 @@
 use super::tracer::Tracer;
 use super::variables::{Analysis, Honouring};
 use super::{Family, cel};
-use crate::policy::{Condition, Exception, Operation, Selected, Target};
+use crate::k8s::attributes::{Operation, Target};
+use crate::policy::{Condition, Exception, Selected};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Part<'a> {

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::Family;
 use super::tracer::{Flow, Tracer};
-use crate::engine::patch::schema::Schema;
+use crate::k8s::merge_schema::Schema;
 use crate::policy::{Anchor, Keys, Shape};
 
 /// Stands for a part of a patch that is not known at load. As a deletion, it takes in all there.

@@ -7,9 +7,9 @@ use super::cel::{as_text, program};
 use super::merge::{Dialect, UNKNOWN_KEY, UNKNOWN_VALUE};
 use super::tracer::{Flow, Tracer};
 use super::variables::{Analysis, Honouring};
-use crate::engine::patch::schema::Schema;
 use crate::expr::cel::{Environment, Fold, Node};
 use crate::expr::{jmespath, template::Form};
+use crate::k8s::merge_schema::Schema;
 use crate::policy::{
     CelMutation, Draft, DraftKey, JsonPatch, Mutation, MutationLoop, PatchOperation, PatchType,
     PointerPart,

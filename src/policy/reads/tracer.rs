@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Family, Footprint, Reads};
+use super::{Family, Footprint};
+use crate::k8s::reads::Reads;
 
 /// The work that one rule's analysis may take before it settles for everything.
 const MAX_STEPS: usize = 100_000;

@@ -1,5 +1,6 @@
 use super::*;
-use crate::documents;
+use crate::k8s::documents;
+use crate::policy::load::LoadError;
 
 fn load(documents: &[Value]) -> Result<Vec<Compiled>, LoadError> {
     let text: Vec<String> = documents.iter().map(Value::to_string).collect();

@@ -7,7 +7,7 @@ mod inventory;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::expr::yaml;
+use crate::k8s::yaml;
 
 /// A ClusterPolicy named `p` with one rule `r` that denies Pods, with fields replaced.
 fn document(spec: &str, rule: &str) -> Value {

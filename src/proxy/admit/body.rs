@@ -5,8 +5,7 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::map::Entry;
 use serde_json::{Map, Value};
 
-use crate::expr::yaml;
-use crate::proxy::protobuf;
+use crate::k8s::{protobuf, yaml};
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 

@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Map, Value};
 
-use crate::cluster::schema::Shape;
+use crate::k8s::openapi::Shape;
 
 /// The server derives the second field from the first when it is absent. A webhook changes the
 /// first only after that, so the second keeps its value there and must do so here.
@@ -261,7 +261,7 @@ pub(super) mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cluster::schema::Schema;
+    use crate::k8s::openapi::Schema;
 
     pub(in crate::proxy::admit) fn schema() -> Schema {
         let ports = json!({

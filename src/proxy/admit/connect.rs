@@ -4,15 +4,15 @@ use http::{Request, Response};
 use serde_json::{Map, Value, json};
 
 use super::exchange::Exchange;
-use crate::cluster::api::api_version;
-use crate::judge::{Facts, Judged};
-use crate::policy::Operation;
+use crate::admission::judge::{Facts, Judged};
+use crate::admission::report::Outcome;
+use crate::k8s::attributes::Operation;
+use crate::k8s::collection::api_version;
+use crate::net::server::Body;
 use crate::proxy::classify::Route;
 use crate::proxy::headers::add_warnings;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
-use crate::report::Outcome;
-use crate::server::Body;
 
 pub(super) async fn judge(exchange: Exchange<'_>, body: Body) -> Result<Response<Body>, Refusal> {
     let judged = foresee(&exchange).await?;

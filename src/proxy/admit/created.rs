@@ -2,8 +2,8 @@
 
 use serde::Deserialize;
 
-use crate::proxy::protobuf;
-use crate::report::Created;
+use crate::admission::report::Created;
+use crate::k8s::protobuf;
 
 #[derive(Deserialize)]
 struct Object {

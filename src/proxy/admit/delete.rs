@@ -9,17 +9,18 @@ use serde_json::{Map, Value, json};
 use super::body;
 use super::exchange::{ATTEMPTS, Claims, Exchange, JSON, Message, back_off, kept_changing};
 use super::stored::Stored;
-use crate::cluster::api::{api_version, items, text};
-use crate::judge::{Facts, Judged};
-use crate::policy::Operation;
+use crate::admission::judge::{Facts, Judged};
+use crate::admission::report::Outcome;
+use crate::admission::webhook::handover::REHEARSAL;
+use crate::k8s::attributes::Operation;
+use crate::k8s::collection::api_version;
+use crate::k8s::pointer::{items, text};
+use crate::net::server::Body;
 use crate::proxy::classify::Action;
 use crate::proxy::headers::add_warnings;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
-use crate::report::Outcome;
-use crate::server::Body;
-use crate::webhook::handover::REHEARSAL;
 
 pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, Refusal> {
     let route = exchange.route;

@@ -9,11 +9,15 @@ use http::{HeaderValue, Method, Request, Uri};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Admitted, Shared, created};
+use crate::admission::judge::{Facts, Judge, JudgeError, Judged, Scope};
+use crate::admission::policies::Snapshot;
+use crate::admission::report::{Decision, Outcome, Path, worded_denial};
 use crate::cluster::discovery::Origin;
-use crate::cluster::policies::Snapshot;
-use crate::engine::{RuleResult, UserInfo};
-use crate::judge::{Facts, Judge, JudgeError, Judged, Scope};
-use crate::limits::{BusyError, Held};
+use crate::engine::RuleResult;
+use crate::k8s::attributes::UserInfo;
+use crate::net::limits::{BusyError, Held};
+use crate::net::server::{Body, full, read_body};
+use crate::net::tls::clients::ANONYMOUS;
 use crate::policy::PolicyKind;
 use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
@@ -23,9 +27,6 @@ use crate::proxy::identity::access::{self, Attributes};
 use crate::proxy::query::Query;
 use crate::proxy::refusal::{MAX_BODY, Refusal};
 use crate::proxy::upstream::Reply;
-use crate::report::{Decision, Outcome, Path, worded_denial};
-use crate::server::{Body, full, read_body};
-use crate::tls::clients::ANONYMOUS;
 
 /// How often a write is judged anew while others keep changing its object.
 pub(super) const ATTEMPTS: u32 = 20;

@@ -8,7 +8,10 @@ use serde_json::Value;
 
 use super::preview::Preview;
 use super::write::Write;
-use crate::cluster::probe::Probe;
+use crate::admission::probe::Probe;
+use crate::admission::webhook::handover::{JUDGED, Proof};
+use crate::admission::webhook::{self, Webhook};
+use crate::k8s::warnings;
 use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::Route;
@@ -16,9 +19,6 @@ use crate::proxy::headers::warnings_in;
 use crate::proxy::identity::impersonation;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
-use crate::warnings;
-use crate::webhook::handover::{JUDGED, Proof};
-use crate::webhook::{self, Webhook};
 
 /// Registration trails a policy by about a second. This must run out before the attempts do.
 const PATIENCE: Duration = Duration::from_secs(4);

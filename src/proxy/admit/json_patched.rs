@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::body;
-use crate::cluster::api::text;
+use crate::k8s::pointer::text;
 use crate::proxy::refusal::{MAX_BODY, Refusal};
 
 /// The server's own limit.

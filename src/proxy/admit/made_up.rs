@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::cluster::api::{items, text};
-use crate::forecast::JOB_LABELS;
-use crate::judge::TOKEN_VOLUME;
+use crate::admission::judge::TOKEN_VOLUME;
+use crate::k8s::forecast::JOB_LABELS;
+use crate::k8s::pointer::{items, text};
 
 /// Removes them from a preview, so that no rule can copy one into the body.
 pub(crate) fn scrub(preview: &mut Value, sent: &Value, stored: Option<&Value>) {

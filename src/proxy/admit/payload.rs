@@ -7,12 +7,10 @@ use serde_json::{Value, json};
 use super::exchange::{JSON, Message};
 use super::json_patched::json_patched;
 use super::{body, strategic};
-use crate::cluster::api::text;
-use crate::cluster::schema::Shape;
-use crate::expr::yaml;
-use crate::merge_patch;
+use crate::k8s::openapi::Shape;
+use crate::k8s::pointer::text;
+use crate::k8s::{merge_patch, protobuf, yaml};
 use crate::proxy::classify::Action;
-use crate::proxy::protobuf;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 

@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use super::handover::{Mutator, may_have_lost_proof};
 use super::payload::Payload;
 use super::write::Write;
-use crate::cluster::api::{api_version, text};
-use crate::cluster::schema::Schema;
+use crate::admission::webhook::handover::REHEARSAL;
+use crate::k8s::collection::api_version;
+use crate::k8s::openapi::Schema;
+use crate::k8s::pointer::text;
 use crate::proxy::classify::Action;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
-use crate::webhook::handover::REHEARSAL;
 
 pub(super) enum Preview {
     Object(Value),

@@ -8,7 +8,7 @@ use super::carry::tests::schema;
 use super::carry::{Mode, carry};
 use super::json_patched::json_patched;
 use super::{body, retain, strategic};
-use crate::merge_patch;
+use crate::k8s::merge_patch;
 use crate::proxy::classify::Route;
 use crate::proxy::query::Query;
 

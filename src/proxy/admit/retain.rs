@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::carry::identity;
-use crate::cluster::schema::Shape;
+use crate::k8s::openapi::Shape;
 
 /// Puts into `result` what `replayed` adds to `previewed` and `stored` still has.
 pub(super) fn additions(

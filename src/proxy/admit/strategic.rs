@@ -6,7 +6,7 @@ use std::mem::discriminant;
 use serde_json::{Map, Value};
 
 use super::carry::identity;
-use crate::cluster::schema::Shape;
+use crate::k8s::openapi::Shape;
 
 pub(super) const DIRECTIVE: &str = "$patch";
 pub(super) const RETAIN_KEYS: &str = "$retainKeys";

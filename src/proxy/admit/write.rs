@@ -10,16 +10,16 @@ use super::body;
 use super::exchange::{ATTEMPTS, Exchange, back_off, kept_changing};
 use super::payload::{Payload, Pin};
 use super::stored::Stored;
-use crate::cluster::api::text;
-use crate::cluster::schema::Schema;
+use crate::admission::judge::{Facts, Judged};
 use crate::engine::RuleResult;
-use crate::judge::{Facts, Judged};
-use crate::policy::Operation;
+use crate::k8s::attributes::Operation;
+use crate::k8s::openapi::Schema;
+use crate::k8s::pointer::text;
+use crate::net::server::Body;
 use crate::proxy::classify::Action;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
-use crate::server::Body;
 
 pub(super) struct Write<'a> {
     pub(super) exchange: &'a Exchange<'a>,

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::cluster::access::{allows, is_allowed};
 use crate::cluster::api::Api;
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Upstream;

@@ -6,11 +6,11 @@ use percent_encoding::percent_decode_str;
 use super::access::{self, Attributes};
 use crate::cluster::api::Api;
 use crate::cluster::impersonation::{self, EXTRA, GROUP, UID, USER};
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
+use crate::k8s::support::{is_dns_label, is_dns_word};
+use crate::net::tls::clients::add_implied_group;
 use crate::proxy::headers::remove_where;
 use crate::proxy::refusal::Refusal;
-use crate::support::{is_dns_label, is_dns_word};
-use crate::tls::clients::add_implied_group;
 
 const AUTHENTICATION: &str = "authentication.k8s.io";
 /// Each one costs an access review.

@@ -12,7 +12,7 @@ use super::authenticate::Caller;
 use super::refusal::Refusal;
 use super::upstream::{Reply, Upstream};
 use crate::cluster::api::USER_AGENT;
-use crate::server::full;
+use crate::net::server::full;
 
 /// Posts a review as the caller whose request had `headers`.
 async fn review(
@@ -70,5 +70,5 @@ fn credentials(headers: &HeaderMap) -> HeaderMap {
 /// Whether a 403 is about `--as`, and not about the review that carried it.
 fn refuses_impersonation(reply: &Reply) -> bool {
     let status = reply.json().unwrap_or_default();
-    !crate::cluster::api::text(&status, "/details/kind").starts_with("selfsubject")
+    !crate::k8s::pointer::text(&status, "/details/kind").starts_with("selfsubject")
 }

@@ -10,11 +10,11 @@ use sha2::{Digest, Sha256};
 
 use super::{impersonation, token};
 use crate::cluster::api::{Api, ApiError};
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
+use crate::net::tls::clients::{ANONYMOUS, UNAUTHENTICATED};
 use crate::proxy::authenticate::Caller;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Reply, Upstream};
-use crate::tls::clients::{ANONYMOUS, UNAUTHENTICATED};
 
 const OWN_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 const TOKEN_REVIEW: &str = "/apis/authentication.k8s.io/v1/tokenreviews";

@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Map, Value};
 
 use super::Edit;
-use crate::engine::patch::schema::Schema;
 use crate::engine::patch::{Allowance, PatchError, describe};
+use crate::k8s::merge_schema::Schema;
 
 /// The value that `edit` leaves in place of `current`; `None` is absence.
 pub(super) fn merge(

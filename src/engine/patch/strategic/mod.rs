@@ -7,8 +7,8 @@ mod tests;
 
 use serde_json::Value;
 
-use super::schema::{self, Schema};
 use super::{PatchError, describe};
+use crate::k8s::merge_schema::{self, Schema};
 
 /// Whether a resource value (second) satisfies a validate pattern (first).
 type Matcher<'a> = &'a dyn Fn(&Value, &Value) -> bool;
@@ -52,7 +52,7 @@ pub(crate) fn apply_with_template(
         return Ok(None);
     };
     let schema = Schema::built_in(resource).unwrap_or(match template {
-        [] => schema::UNKNOWN,
+        [] => merge_schema::UNKNOWN,
         path => Schema::AboveTemplate(path),
     });
     let patched = merge::merge(Some(resource.clone()), &edit, schema)?.ok_or_else(|| {

@@ -1,15 +1,11 @@
 //! `int`, `string`, `type` and the other conversions.
 
 use super::{Arguments, Function, Opaque, global, overflow, time};
-use crate::expr::{
-    EvalError,
-    cel::{
-        compare,
-        types::{Type as T, no_overload},
-        value::{Outcome, Val, error},
-    },
-    duration,
-};
+use crate::expr::EvalError;
+use crate::expr::cel::compare;
+use crate::expr::cel::types::{Type as T, no_overload};
+use crate::expr::cel::value::{Outcome, Val, error};
+use crate::k8s::duration;
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[

@@ -1,13 +1,9 @@
 //! Kyverno's image references.
 
 use super::{Arguments, Function, Opaque, global, method};
-use crate::expr::{
-    cel::{
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-    image::Image,
-};
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Outcome, Val, error};
+use crate::k8s::image::Image;
 
 const IMAGE: &[T] = &[T::Image];
 /// How this library spells Docker Hub, unlike the `images` variable of a ClusterPolicy.

@@ -26,7 +26,9 @@ use super::{
     types::Type,
     value::{List, Map, Outcome, Val, error},
 };
-use crate::expr::{Budget, EvalError, image::Image, quantity::Quantity};
+use crate::expr::{Budget, EvalError};
+use crate::k8s::image::Image;
+use crate::k8s::quantity::Quantity;
 pub(super) use conversions::to_text;
 pub(super) use regexes::Pattern;
 

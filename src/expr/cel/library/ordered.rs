@@ -5,14 +5,10 @@ use std::cmp::Ordering;
 use semver::{BuildMetadata, Version};
 
 use super::{Arguments, Function, Opaque, global, method, overflow};
-use crate::expr::{
-    EvalError,
-    cel::{
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-    quantity::Quantity,
-};
+use crate::expr::EvalError;
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Outcome, Val, error};
+use crate::k8s::quantity::Quantity;
 
 const TEXT: &[T] = &[T::String];
 const QUANTITY: &[T] = &[T::Quantity];

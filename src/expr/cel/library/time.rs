@@ -8,14 +8,10 @@ use jiff::{
 };
 
 use super::{Arguments, Function, global, method, overflow};
-use crate::expr::{
-    EvalError,
-    cel::{
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-    duration::SECOND,
-};
+use crate::expr::EvalError;
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Outcome, Val, error};
+use crate::k8s::duration::SECOND;
 
 /// The start of year 1, in nanoseconds: the earliest timestamp, and what Go truncates from.
 const YEAR_ONE: i128 = -62_135_596_800 * SECOND as i128;

@@ -5,11 +5,9 @@ use std::{borrow::Cow, sync::Arc};
 use regex::Regex;
 
 use super::{Outcome, refusal};
-use crate::expr::{
-    Budget, EvalError,
-    jmespath::data::{Data, List, Map},
-    number, re2,
-};
+use crate::expr::jmespath::data::{Data, List, Map};
+use crate::expr::{Budget, EvalError, re2};
+use crate::k8s::number;
 
 pub(in crate::expr::jmespath) struct Arguments<'c, 'a> {
     pub(in crate::expr::jmespath) values: &'c [Data<'a>],

@@ -1,7 +1,11 @@
 //! Functions of numbers, and arithmetic on quantities and durations.
 
 use super::{Arguments, Function, Outcome, number, refusal};
-use crate::expr::{EvalError, duration, jmespath::Data, number::as_integer, quantity::Quantity};
+use crate::expr::EvalError;
+use crate::expr::jmespath::Data;
+use crate::k8s::duration;
+use crate::k8s::number::as_integer;
+use crate::k8s::quantity::Quantity;
 
 use Operand::{Amount, Duration, Number};
 

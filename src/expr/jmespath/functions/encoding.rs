@@ -10,7 +10,7 @@ use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::{Arguments, Function, Outcome, refusal};
-use crate::expr::yaml;
+use crate::k8s::yaml;
 
 /// Go's decoder ignores the unused bits of the last character.
 const BASE64: GeneralPurpose = GeneralPurpose::new(

@@ -105,7 +105,7 @@ fn refusal(cause: impl Into<String>) -> EvalError {
 }
 
 fn number(value: f64) -> Outcome<'static> {
-    crate::expr::number::from_f64(value)
+    crate::k8s::number::from_f64(value)
         .map(Data::Number)
         .ok_or_else(|| refusal("the result is not a finite number"))
 }

@@ -3,7 +3,9 @@
 use rand::RngExt;
 
 use super::{Arguments, Function, Outcome, Takes, number, refusal};
-use crate::expr::{glob, image::Image, jmespath::Data, re2};
+use crate::expr::jmespath::Data;
+use crate::expr::{glob, re2};
+use crate::k8s::image::Image;
 
 /// How often `*` and `+` repeat at most in `random`.
 const RANDOM_REPEATS: u32 = 10;

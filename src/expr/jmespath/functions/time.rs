@@ -1,10 +1,9 @@
 //! Functions of times, which are RFC 3339 strings unless a layout is given.
 
 use super::{Arguments, Function, Outcome, refusal};
-use crate::expr::{
-    EvalError, duration,
-    time::{RFC_3339, Time},
-};
+use crate::expr::EvalError;
+use crate::expr::time::{RFC_3339, Time};
+use crate::k8s::duration;
 
 pub(super) const FUNCTIONS: &[Function] = &[
     Function::new("time_add", 2, |call| {

@@ -6,9 +6,10 @@ mod soundness;
 
 use serde_json::{Value, json};
 
-use super::Reads;
-use crate::expr::yaml;
-use crate::policy::{self, Operation, Options, PolicySet, Target};
+use crate::k8s::attributes::{Operation, Target};
+use crate::k8s::reads::Reads;
+use crate::k8s::yaml;
+use crate::policy::{self, Options, PolicySet};
 
 fn parse(text: &str) -> Value {
     yaml::parse(text).unwrap_or_else(|error| panic!("{error} in {text}"))

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{leaves, parse, set, target};
-use crate::policy::Operation;
+use crate::k8s::attributes::Operation;
 
 /// The footprint on a Pod, or on `kind` of `apps/v1`, with `lookup` if it looks something up.
 fn read_of(kind: &str, body: &Value) -> String {

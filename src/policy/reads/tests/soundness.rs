@@ -12,10 +12,9 @@ use serde_json::{Value, json};
 use super::super::Family;
 use super::objects::{Maker, seeds, split};
 use super::{Reads, leaves, parse, set, target};
-use crate::engine::{
-    self, Gvk, LookupError, Lookups, Request, RequestParts, Roles, ServiceCall, UserInfo,
-};
-use crate::policy::{self, Operation, Options, PolicyKind, PolicySet, Selection, Target};
+use crate::engine::{self, LookupError, Lookups, Request, RequestParts, Roles, ServiceCall};
+use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::policy::{self, Options, PolicyKind, PolicySet, Selection};
 
 /// Each answer repeats its question, so that what went into a lookup shows in the result.
 #[derive(Default)]
@@ -295,7 +294,7 @@ fn policies_in_a_folder_depend_only_on_their_footprints() {
         let is_yaml = file
             .extension()
             .is_some_and(|it| it == "yaml" || it == "yml");
-        let read = is_yaml.then(|| crate::documents::read_whole(&file).ok());
+        let read = is_yaml.then(|| crate::k8s::documents::read_whole(&file).ok());
         let folder = file.parent().unwrap();
         for value in read.into_iter().flatten().flatten().map(|it| it.value) {
             if PolicyKind::of(&value).is_some() {

@@ -10,16 +10,16 @@ use tracing::warn;
 
 use super::comparison::Comparison;
 use super::trust::Trust;
-use crate::cluster::api::Collection;
+use crate::admission::judge::{Facts, Judge, Judged, Scope};
+use crate::admission::report::{Created, Decision, Outcome, Path, policy_and_rule};
 use crate::engine::{Phase, RuleResult};
-use crate::forecast::Doubts;
-use crate::judge::{Facts, Judge, Judged, Scope};
+use crate::k8s::collection::Collection;
+use crate::k8s::forecast::Doubts;
+use crate::net::server::Drain;
 use crate::policy::Footprint;
 use crate::proxy::Parts;
 use crate::proxy::admit::body;
 use crate::proxy::upstream::Reply;
-use crate::report::{Created, Decision, Outcome, Path, policy_and_rule};
-use crate::server::Drain;
 
 /// A caller on the same machine is woken on our core, and would wait for this work to end.
 const DELAY: Duration = Duration::from_millis(2);

@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use crate::cluster::api::{items, text};
-use crate::cluster::schema::Shape;
+use crate::k8s::openapi::Shape;
+use crate::k8s::pointer::{items, text};
 use crate::proxy::admit::carry::identity;
 
 const LAST_APPLIED: &str =

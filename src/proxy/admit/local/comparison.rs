@@ -7,10 +7,11 @@ use serde_json::Value;
 use tracing::{Level, debug, enabled, warn};
 
 use super::trust::Trust;
-use crate::cluster::api::text;
-use crate::forecast::{Doubts, first_difference};
-use crate::metrics::Metrics;
-use crate::policy::{Footprint, Target};
+use crate::admission::metrics::Metrics;
+use crate::k8s::attributes::Target;
+use crate::k8s::forecast::{Doubts, first_difference};
+use crate::k8s::pointer::text;
+use crate::policy::Footprint;
 
 pub(super) struct Comparison<'a> {
     pub(super) trust: &'a Trust,

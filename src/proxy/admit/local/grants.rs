@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use quick_cache::sync::Cache;
 
-use crate::engine::UserInfo;
+use crate::k8s::attributes::UserInfo;
 use crate::proxy::admit::exchange::Exchange;
 
 const GRANT_LIFETIME: Duration = Duration::from_secs(60);

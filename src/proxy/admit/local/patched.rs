@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
-use crate::cluster::api::text;
-use crate::cluster::schema::Shape;
+use crate::k8s::openapi::Shape;
+use crate::k8s::pointer::text;
 use crate::proxy::admit::strategic::{DIRECTIVE, RETAIN_KEYS, SET_ORDER};
 
 pub(super) fn is_plain_operation(operation: &Value) -> bool {
@@ -137,10 +137,9 @@ mod tests {
         let merged = |key| json!({"x-kubernetes-patch-strategy": "merge", "x-kubernetes-patch-merge-key": key});
         let mut containers = merged("name");
         containers["items"] = json!({"properties": {"ports": merged("port")}});
-        let nested = crate::cluster::schema::Schema::inline(
-            &json!({"properties": {"containers": containers}}),
-        )
-        .unwrap();
+        let nested =
+            crate::k8s::openapi::Schema::inline(&json!({"properties": {"containers": containers}}))
+                .unwrap();
         for stored in [json!({}), json!({"containers": [{"name": "old"}]})] {
             for (second, expected) in [(80, false), (81, true)] {
                 let patch = json!({"containers": [{"name": "new", "ports": [{"port": 80}, {"port": second}]}]});

@@ -15,8 +15,8 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use serde_json::Value;
 
-use crate::credential;
-use crate::server::{Body, full};
+use crate::k8s::credential;
+use crate::net::server::{Body, full};
 
 /// Controllers soon change an object's status, and a wrong guess costs more than a read. This
 /// also ends an entry before a changed definition, whose defaults it lacks, is trusted again.

@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use quick_cache::sync::Cache;
 
 use super::Reason;
-use crate::forecast::Doubts;
-use crate::policy::{Footprint, Operation, Target};
-use crate::support::locked;
+use crate::k8s::attributes::{Operation, Target};
+use crate::k8s::forecast::Doubts;
+use crate::k8s::support::locked;
+use crate::policy::Footprint;
 
 const AGREEMENTS_NEEDED: u32 = 8;
 const SAMPLE_EVERY: u32 = 64;
@@ -119,7 +120,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::policy::Reads;
+    use crate::k8s::reads::Reads;
 
     fn target(namespace: &str, operation: Operation) -> Target {
         Target {

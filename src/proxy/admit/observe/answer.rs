@@ -8,12 +8,12 @@ use http::{Response, StatusCode};
 use serde_json::Value;
 
 use super::tap::Tap;
-use crate::cluster::api::text;
+use crate::k8s::pointer::text;
+use crate::k8s::protobuf;
+use crate::k8s::support::one_line;
+use crate::net::server::{Body, read_body};
 use crate::proxy::classify::{Action, Route};
-use crate::proxy::protobuf;
 use crate::proxy::refusal::MAX_BODY;
-use crate::server::{Body, read_body};
-use crate::support::one_line;
 
 const MAX_NAME: usize = 253;
 

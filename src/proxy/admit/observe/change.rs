@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use crate::compare::differences::{includes, is_zero};
-use crate::compare::fields::Place;
+use crate::k8s::diff::{Place, includes, is_zero};
 
 const MAX_SHOWN: usize = 10;
 

@@ -15,11 +15,11 @@ use http::{Request, Response};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Opened, Shared, connect, delete};
+use crate::net::server::Body;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
 use crate::proxy::headers::add_warnings;
 use crate::proxy::refusal::Refusal;
-use crate::server::Body;
 use answer::Answer;
 use tap::Tap;
 use verdict::{Observation, Verdict};

@@ -9,9 +9,9 @@ use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use tower::BoxError;
 
+use crate::k8s::support::locked;
+use crate::net::server::Body;
 use crate::proxy::refusal::MAX_BODY;
-use crate::server::Body;
-use crate::support::locked;
 
 type Next = Option<Result<Frame<Bytes>, BoxError>>;
 
@@ -107,7 +107,7 @@ mod tests {
     use http_body_util::StreamBody;
 
     use super::*;
-    use crate::server::{BodyError, read_body};
+    use crate::net::server::{BodyError, read_body};
 
     fn body(chunks: Vec<Result<Vec<u8>, &'static str>>) -> Body {
         let frame = |chunk: Result<Vec<u8>, &str>| Ok(Frame::data(Bytes::from(chunk?)));

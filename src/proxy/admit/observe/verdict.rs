@@ -5,12 +5,12 @@ use tracing::{info, warn};
 
 use super::answer::Answer;
 use super::change::Change;
+use crate::admission::judge::Judged;
+use crate::admission::metrics::Metrics;
+use crate::admission::report::{DenialId, log, policy_and_rule};
 use crate::engine::{Phase, RuleResult, Status};
-use crate::judge::Judged;
-use crate::metrics::Metrics;
 use crate::proxy::classify::Route;
 use crate::proxy::refusal::Refusal;
-use crate::report::{DenialId, log, policy_and_rule};
 
 #[derive(Default)]
 pub(super) struct Verdict {

@@ -7,10 +7,11 @@ use serde_json::Value;
 
 use super::change::Change;
 use super::verdict::Verdict;
-use crate::cluster::schema::Schema;
-use crate::forecast;
-use crate::judge::Judged;
-use crate::policy::Operation;
+use crate::admission::judge::Judged;
+use crate::k8s::attributes::Operation;
+use crate::k8s::forecast;
+use crate::k8s::openapi::Schema;
+use crate::net::server::Body;
 use crate::proxy::admit::carry::{self, Mode};
 use crate::proxy::admit::exchange::Exchange;
 use crate::proxy::admit::payload::Payload;
@@ -21,7 +22,6 @@ use crate::proxy::admit::{body, made_up};
 use crate::proxy::classify::Action;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
-use crate::server::Body;
 
 pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Verdict, Refusal> {
     let (sender, route) = (&exchange.sender, exchange.route);

@@ -1,0 +1,156 @@
+//! What is left out, and why. The end-to-end tests show that the rest means what the engine does.
+
+use serde_json::{Value, json};
+
+use super::Plan;
+use crate::engine::Exclusions;
+use crate::k8s::yaml;
+use crate::policy::{self, Options, PolicySet};
+
+const PULLS_ALWAYS: &str = "validate: {pattern: {spec: {containers: [{imagePullPolicy: Always}]}}}";
+
+fn policy(name: &str, body: &str) -> Value {
+    let rule = format!("{{name: r, match: {{resources: {{kinds: [Pod]}}}}, {body}}}");
+    json!({
+        "apiVersion": "kyverno.io/v1", "kind": "ClusterPolicy", "metadata": {"name": name},
+        "spec": {"validationFailureAction": "Enforce", "background": false, "rules": [yaml::parse(&rule).unwrap()]},
+    })
+}
+
+fn plan(documents: &[Value]) -> Plan {
+    let compile = |document| policy::compile(document, &Options::default());
+    let exclusions = Exclusions::new("kubegate", true, &[], &[], &[]);
+    Plan::new(
+        &PolicySet::new(documents.iter().map(compile)),
+        &exclusions,
+        "kubegate",
+        None,
+    )
+}
+
+/// Of the first rule of the first enforcing policy.
+fn cover(documents: &[Value]) -> String {
+    plan(documents).coverage.values().next().unwrap()[0]
+        .cover
+        .to_string()
+}
+
+#[test]
+fn a_rule_that_is_left_out_says_why() {
+    let deny = |key: &str| {
+        format!(
+            "validate: {{deny: {{conditions: [{{key: \"{{{{ {key} }}}}\", operator: Equals, value: a}}]}}}}"
+        )
+    };
+    for (body, reason) in [
+        (deny("images.containers.a.tag"), "it reads `images`"),
+        (
+            deny("request.userInfo.extra"),
+            "it reads `request.userInfo.extra`",
+        ),
+        (deny("time_now()"), "it calls `time_now`"),
+        (
+            deny("keys(request.object.spec) | [0]"),
+            "it picks by position",
+        ),
+        (
+            "validate: {assert: {object: {spec: {hostPID: true}}}}".to_owned(),
+            "it uses `assert`",
+        ),
+        (
+            "validate: {podSecurity: {level: baseline}}".to_owned(),
+            "it uses `podSecurity`",
+        ),
+        (
+            format!("exclude: {{clusterRoles: [admin]}}, {PULLS_ALWAYS}"),
+            "the API server does not tell",
+        ),
+        (
+            "validate: {cel: {expressions: [{expression: \"isIP(object.spec.a)\"}]}}".to_owned(),
+            "it uses `isIP`",
+        ),
+    ] {
+        let found = cover(&[policy("p", &body)]);
+        assert!(
+            found.starts_with(&format!("left out because {reason}")),
+            "{body}: {found}"
+        );
+    }
+}
+
+#[test]
+fn only_a_mutation_of_what_a_rule_reads_keeps_it_out() {
+    let merge = |patch: &str| format!("mutate: {{patchStrategicMerge: {patch}}}");
+    for (mutation, field) in [
+        (merge("{metadata: {labels: {a: b}}}"), None),
+        (
+            merge("{spec: {containers: [{(name): '*', tty: true}]}}"),
+            None,
+        ),
+        (
+            merge("{spec: {containers: [{(name): '*', imagePullPolicy: Always}]}}"),
+            Some("spec.containers.imagePullPolicy"),
+        ),
+        (
+            merge("{spec: {containers: [{name: sidecar, image: a}]}}"),
+            Some("spec.containers"),
+        ),
+        (
+            "mutate: {patchesJson6902: '[{op: remove, path: /spec/containers/1}]'}".to_owned(),
+            Some("spec.containers"),
+        ),
+    ] {
+        let expected = field.map_or("enforced".to_owned(), |field| {
+            format!("left out because policy m rule r may mutate `{field}`")
+        });
+        let found = cover(&[policy("p", PULLS_ALWAYS), policy("m", &mutation)]);
+        assert!(found.starts_with(&expected), "{mutation}: {found}");
+    }
+}
+
+#[test]
+fn a_tenants_mutation_opens_only_its_own_namespace() {
+    let mut own = policy(
+        "m",
+        "mutate: {patchStrategicMerge: {spec: {containers: [{name: a}]}}}",
+    );
+    json_patch::merge(
+        &mut own,
+        &json!({"kind": "Policy", "metadata": {"namespace": "shop"}}),
+    );
+    assert_eq!(
+        cover(&[policy("p", PULLS_ALWAYS), own]),
+        "not enforced in the namespaces where policy shop/m rule r may mutate `spec.containers`"
+    );
+}
+
+#[test]
+fn a_rule_that_would_grow_without_bound_is_left_out() {
+    let pattern = (0..24).fold("'>1'".to_owned(), |inner, _| {
+        format!("{{(a): [{inner}], b: [{{(c): d}}]}}")
+    });
+    assert_eq!(
+        cover(&[policy("p", &format!("validate: {{pattern: {pattern}}}"))]),
+        "left out because its CEL would be larger than the API server accepts"
+    );
+}
+
+#[test]
+fn the_same_policies_give_the_same_objects_under_valid_names() {
+    let documents = [policy("p", PULLS_ALWAYS), policy("Not Valid", PULLS_ALWAYS)];
+    let objects = || {
+        Vec::from_iter(
+            plan(&documents)
+                .natives
+                .into_values()
+                .map(|native| native.policy),
+        )
+    };
+    assert_eq!(objects(), objects());
+    let names = Vec::from_iter(plan(&documents).natives.into_keys());
+    assert!(
+        names[0].starts_with("kubegate.clusterpolicy-") && !names[0].contains(' '),
+        "{names:?}"
+    );
+    assert_eq!(names[1], "kubegate.clusterpolicy.p");
+}

@@ -1,0 +1,55 @@
+//! Converts an object to the version that a rule names, as admission does.
+
+mod autoscaling;
+
+use serde_json::{Value, json};
+
+use super::Scope;
+use crate::cluster::discovery::Origin;
+use crate::k8s::built_in;
+use crate::k8s::collection::api_version;
+use crate::k8s::pointer::text;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ConversionError {
+    #[error("their fields differ")]
+    Unknown,
+    #[error("the conversion webhook failed: {0}")]
+    Webhook(String),
+}
+
+impl Scope<'_> {
+    /// `object` is in any version of the resource, or null.
+    pub(super) fn convert(&self, object: &Value, version: &str) -> Result<Value, ConversionError> {
+        let (group, kind) = (self.collection.group, self.resource.kind.as_str());
+        let (from, to) = (text(object, "/apiVersion"), api_version(group, version));
+        if object.is_null() || from == to || !self.has_own_kind() {
+            return Ok(object.clone());
+        }
+        let converted = match (self.resource.origin, &self.resource.conversion_webhook) {
+            (_, Some(webhook)) => {
+                (webhook.convert(object, &to)).map_err(ConversionError::Webhook)?
+            }
+            (Origin::Custom { relabels: true }, _) => object.clone(),
+            (Origin::BuiltIn, _) => match (from, to.as_str()) {
+                ("autoscaling/v1", "autoscaling/v2") => autoscaling::to_v2(object.clone()),
+                ("autoscaling/v2", "autoscaling/v1") => autoscaling::to_v1(object.clone()),
+                _ if built_in::have_same_fields([from, &to], kind) => object.clone(),
+                _ => return Err(ConversionError::Unknown),
+            },
+            (Origin::Custom { .. } | Origin::Aggregated, _) => {
+                return Err(ConversionError::Unknown);
+            }
+        };
+        Ok(self.relabel(converted, version))
+    }
+
+    /// Changes `apiVersion` alone, which is all that a conversion does to `metadata`'s readers.
+    pub(super) fn relabel(&self, mut object: Value, version: &str) -> Value {
+        if let Some(fields) = object.as_object_mut().filter(|_| self.has_own_kind()) {
+            let named = api_version(self.collection.group, version);
+            fields.insert("apiVersion".to_owned(), json!(named));
+        }
+        object
+    }
+}

@@ -1,0 +1,96 @@
+//! Keeps a first set from coming into force, and notes what the cluster has lost since.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Policies, State};
+use crate::k8s::support::locked;
+use crate::policy::{Compiled, Policy, PolicyKind};
+
+/// Each replica's heartbeat carries them, in one ConfigMap.
+const MAX_REASONS: usize = 20;
+
+#[derive(Default)]
+pub(super) struct Custody {
+    /// While the first set is held back, the reasons known so far.
+    pub(super) hold: Option<Vec<String>>,
+    /// The kinds that have had a definition, and those of them that have none now.
+    defined: BTreeSet<PolicyKind>,
+    undefined: BTreeSet<PolicyKind>,
+    has_had_policies: bool,
+}
+
+/// What was there at some time since the start, and is not now.
+pub(crate) struct Losses {
+    pub(crate) kinds: BTreeSet<PolicyKind>,
+    /// Whether none is left of the cluster's policies that we take.
+    pub(crate) has_lost_all: bool,
+}
+
+impl State {
+    fn cluster_policies(&self) -> impl Iterator<Item = &Arc<Policy>> {
+        self.cluster
+            .values()
+            .filter_map(|stored| match &stored.compiled {
+                Compiled::Policy(policy) => Some(policy),
+                Compiled::Exception(_) => None,
+            })
+    }
+
+    pub(super) fn note_policies(&mut self) {
+        let has_policies = self.cluster_policies().next().is_some();
+        self.custody.has_had_policies |= has_policies;
+    }
+
+    /// The kinds that we cannot run go with Kyverno, and are not missed.
+    pub(crate) fn note_definition(&mut self, kind: PolicyKind, is_defined: bool) {
+        let custody = &mut self.custody;
+        if is_defined && kind.is_supported() {
+            custody.defined.insert(kind);
+            custody.undefined.remove(&kind);
+        } else if custody.defined.contains(&kind) {
+            custody.undefined.insert(kind);
+        }
+    }
+}
+
+impl Policies {
+    /// Until `release`, no set comes into force. It must precede the first one.
+    pub(crate) fn hold(&self) {
+        locked(&self.state).custody.hold = Some(Vec::new());
+    }
+
+    pub(crate) fn held_by(&self, reasons: &[String]) {
+        let mut kept = Vec::from_iter(reasons.iter().take(MAX_REASONS).cloned());
+        if let more @ 1.. = reasons.len() - kept.len() {
+            kept.push(format!("{more} more rules, which the log names"));
+        }
+        locked(&self.state).custody.hold = Some(kept);
+    }
+
+    pub(crate) fn reasons_for_hold(&self) -> Vec<String> {
+        locked(&self.state).custody.hold.clone().unwrap_or_default()
+    }
+
+    pub(crate) fn release(&self) {
+        self.update(|state| state.custody.hold.take().is_some());
+    }
+
+    /// The cluster's policies that would be in force, once every kind has been listed.
+    pub(crate) fn listed(&self) -> Option<Vec<Arc<Policy>>> {
+        let state = locked(&self.state);
+        let unshadowed =
+            (state.cluster_policies()).filter(|it| !state.files.contains_key(it.key()));
+        self.is_listed(&state)
+            .then(|| unshadowed.cloned().collect())
+    }
+
+    pub(crate) fn losses(&self) -> Losses {
+        let state = locked(&self.state);
+        Losses {
+            kinds: state.custody.undefined.clone(),
+            has_lost_all: state.custody.has_had_policies
+                && state.cluster_policies().next().is_none(),
+        }
+    }
+}

@@ -1,0 +1,344 @@
+//! The policies in force, from the cluster and from files.
+//!
+//! A set is built on the side and swapped in whole. When a watch breaks or a file stops parsing,
+//! the last good set stays in force.
+
+mod custody;
+pub(crate) mod files;
+mod review;
+mod rollout;
+mod selector;
+mod settle;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use arc_swap::ArcSwapOption;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use tokio::sync::watch::{Receiver, Sender};
+use tracing::{info, warn};
+
+use crate::admission::metrics::Metrics;
+use crate::k8s::pointer::text;
+use crate::k8s::support::locked;
+use crate::policy::{self, Compiled, Key, Options, PolicyKind, PolicySet};
+pub(crate) use selector::PolicySelector;
+
+pub(crate) type Fingerprint = [u8; 32];
+
+/// Which namespace's exceptions count.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum ExceptionScope {
+    #[default]
+    Nowhere,
+    Namespace(String),
+    Everywhere,
+}
+
+impl ExceptionScope {
+    /// Why `compiled` has no effect, if it is an exception from outside the scope.
+    pub(crate) fn ignores(&self, compiled: &Compiled) -> Option<String> {
+        let Compiled::Exception(_) = compiled else {
+            return None;
+        };
+        let key = compiled.key();
+        let reason = match self {
+            Self::Everywhere => return None,
+            Self::Namespace(name) if key.namespace.as_ref() == Some(name) => return None,
+            Self::Namespace(name) => format!("exceptions count only in the namespace {name}"),
+            Self::Nowhere => "kubegate runs without --exception-namespace".to_owned(),
+        };
+        Some(format!("the exception {key} has no effect: {reason}"))
+    }
+}
+
+/// One entry of a policy's `status.conditions`.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Condition {
+    pub(crate) kind: &'static str,
+    pub(crate) holds: bool,
+    pub(crate) reason: &'static str,
+    pub(crate) message: String,
+}
+
+/// The whole set at one moment.
+pub(crate) struct Snapshot {
+    pub(crate) set: PolicySet,
+    /// Equal on replicas that hold the same policies.
+    pub(crate) digest: String,
+}
+
+/// A policy or exception as the cluster holds it.
+#[derive(Clone)]
+pub(crate) struct Stored {
+    pub(crate) compiled: Compiled,
+    pub(crate) fingerprint: Fingerprint,
+    /// When this version of the document was first seen.
+    pub(crate) loaded: Instant,
+    pub(crate) api_version: String,
+    uid: String,
+    pub(crate) resource_version: u64,
+    pub(crate) generation: i64,
+    /// As JSON text: with the generated rules in it, a parsed one takes ten times the room.
+    pub(crate) status: Arc<str>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub(crate) cluster: BTreeMap<Key, Stored>,
+    pub(crate) files: BTreeMap<Key, Compiled>,
+    files_fingerprint: Fingerprint,
+    has_broken_files: bool,
+    pub(crate) rollout: rollout::Rollout,
+    custody: custody::Custody,
+    /// For each kind that has been listed, the last relist request that its list satisfied.
+    pub(crate) listed: BTreeMap<PolicyKind, u64>,
+    /// What each enforcement path has to say in a policy's status.
+    pub(crate) conditions: BTreeMap<&'static str, BTreeMap<Key, Condition>>,
+}
+
+pub(crate) struct Policies {
+    options: Options,
+    exceptions: ExceptionScope,
+    pub(crate) selector: PolicySelector,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) state: Mutex<State>,
+    current: ArcSwapOption<Snapshot>,
+    /// Ticks on any change to `state`, a status included.
+    touched: Sender<()>,
+    pub(crate) relists: BTreeMap<PolicyKind, Sender<u64>>,
+}
+
+impl Policies {
+    pub(crate) fn new(options: Options, exceptions: ExceptionScope, metrics: Arc<Metrics>) -> Self {
+        Self {
+            options,
+            exceptions,
+            selector: PolicySelector::default(),
+            metrics,
+            state: Mutex::default(),
+            current: ArcSwapOption::empty(),
+            touched: Sender::new(()),
+            relists: PolicyKind::ALL
+                .iter()
+                .map(|kind| (*kind, Sender::new(0)))
+                .collect(),
+        }
+    }
+
+    /// Takes only the policies that `selector` does. The others are never loaded.
+    pub(crate) fn selecting(self, selector: PolicySelector) -> Self {
+        Self { selector, ..self }
+    }
+
+    pub(crate) fn selector(&self) -> &PolicySelector {
+        &self.selector
+    }
+
+    /// Just these, whatever the cluster holds.
+    pub(crate) fn fixed(options: Options, compiled: Vec<Compiled>, metrics: Arc<Metrics>) -> Self {
+        let mut policies = Self::new(options, ExceptionScope::Everywhere, metrics);
+        policies.relists.clear();
+        policies.update(|state| {
+            state
+                .files
+                .extend(compiled.into_iter().map(|each| (each.key().clone(), each)));
+            true
+        });
+        policies
+    }
+
+    /// Whether the cluster's objects of this kind are ours to run.
+    pub(crate) fn follows(&self, kind: PolicyKind) -> bool {
+        self.relists.contains_key(&kind)
+    }
+
+    /// `None` until every kind has been listed once.
+    pub(crate) fn current(&self) -> Option<Arc<Snapshot>> {
+        self.current.load_full()
+    }
+
+    /// Ticks when the set, or the status of one of its policies, changes.
+    pub(crate) fn changes(&self) -> Receiver<()> {
+        self.touched.subscribe()
+    }
+
+    /// Returns once the set in force is another than `known`.
+    pub(crate) async fn replaced(&self, known: Option<&Arc<Snapshot>>) {
+        let mut changes = self.changes();
+        let digest = |snapshot: &Arc<Snapshot>| snapshot.digest.clone();
+        while self.current().as_ref().map(digest) == known.map(digest)
+            && changes.changed().await.is_ok()
+        {}
+    }
+
+    pub(crate) fn has_broken_files(&self) -> bool {
+        locked(&self.state).has_broken_files
+    }
+
+    /// Replaces the status conditions that `source` gives.
+    pub(crate) fn set_conditions(
+        &self,
+        source: &'static str,
+        conditions: BTreeMap<Key, Condition>,
+    ) {
+        let previous = locked(&self.state)
+            .conditions
+            .insert(source, conditions.clone());
+        // Sources listen to `changes` themselves, and must not wake each other for nothing.
+        if previous != Some(conditions) {
+            self.touched.send_replace(());
+        }
+    }
+
+    /// The `apiVersion` and uid of the cluster's object that is in force under `key`.
+    pub(crate) fn identity(&self, key: &Key) -> Option<(String, String)> {
+        let state = locked(&self.state);
+        let stored = state
+            .cluster
+            .get(key)
+            .filter(|_| !state.files.contains_key(key))?;
+        Some((stored.api_version.clone(), stored.uid.clone()))
+    }
+
+    /// Compiles only what changed: most events are status writes.
+    pub(crate) fn stored(&self, kind: PolicyKind, document: &Value) -> Stored {
+        let fingerprint = fingerprint(document);
+        let known = locked(&self.state)
+            .cluster
+            .get(&key_of(kind, document))
+            .cloned();
+        let (compiled, loaded) = match known {
+            Some(known) if known.fingerprint == fingerprint => (known.compiled, known.loaded),
+            _ => {
+                let compiled = policy::compile(document, &self.options);
+                self.log_findings(&compiled);
+                (compiled, Instant::now())
+            }
+        };
+        Stored {
+            compiled,
+            fingerprint,
+            loaded,
+            api_version: text(document, "/apiVersion").to_owned(),
+            uid: text(document, "/metadata/uid").to_owned(),
+            resource_version: resource_version(document),
+            generation: document
+                .pointer("/metadata/generation")
+                .and_then(Value::as_i64)
+                .unwrap_or(0),
+            status: status_text(document),
+        }
+    }
+
+    fn log_findings(&self, compiled: &Compiled) {
+        let problems = compiled.problems().iter().map(ToString::to_string);
+        for finding in problems.chain(self.cautions(compiled)) {
+            warn!(policy = %compiled.key(), "{finding}");
+        }
+    }
+
+    /// What an author should hear about a document that is otherwise accepted.
+    fn cautions(&self, compiled: &Compiled) -> Vec<String> {
+        let warnings = compiled.warnings().iter().map(ToString::to_string);
+        warnings.chain(self.exceptions.ignores(compiled)).collect()
+    }
+
+    fn is_listed(&self, state: &State) -> bool {
+        state.listed.len() == self.relists.len()
+    }
+
+    /// `change` returns whether it changed what is enforced.
+    pub(crate) fn update(&self, change: impl FnOnce(&mut State) -> bool) {
+        let mut state = locked(&self.state);
+        let changed = change(&mut state);
+        state.note_policies();
+        let is_loaded = self.is_listed(&state) && state.custody.hold.is_none();
+        if is_loaded && (changed || self.current.load().is_none()) {
+            self.publish(&state);
+        }
+        drop(state);
+        self.touched.send_replace(());
+    }
+
+    fn publish(&self, state: &State) {
+        // A file is the operator's word, so nobody in the cluster can replace it.
+        let mut all: BTreeMap<&Key, &Compiled> = state
+            .cluster
+            .iter()
+            .map(|(key, stored)| (key, &stored.compiled))
+            .collect();
+        all.extend(&state.files);
+        all.retain(|_, compiled| self.exceptions.ignores(compiled).is_none());
+        let set = PolicySet::new(all.values().copied().cloned());
+        let policies = all
+            .values()
+            .filter(|compiled| matches!(compiled, Compiled::Policy(_)));
+        let not_ready = policies
+            .filter(|compiled| !compiled.problems().is_empty())
+            .count();
+        let total = set.policies().len();
+        self.metrics.policies_loaded(&set, not_ready);
+        info!(
+            policies = total,
+            not_ready,
+            exceptions = all.len().saturating_sub(total),
+            "policies in force"
+        );
+        let mut hash = Sha256::new_with_prefix(state.files_fingerprint);
+        state
+            .cluster
+            .values()
+            .for_each(|stored| hash.update(stored.fingerprint));
+        let digest = hex::encode(hash.finalize());
+        self.current.store(Some(Arc::new(Snapshot { set, digest })));
+    }
+}
+
+pub(crate) fn key_of(kind: PolicyKind, document: &Value) -> Key {
+    let namespace = Some(text(document, "/metadata/namespace")).filter(|_| kind.namespaced());
+    Key {
+        kind,
+        namespace: namespace.map(str::to_owned),
+        name: text(document, "/metadata/name").to_owned(),
+    }
+}
+
+/// The kind of policy that a resource holds, if any.
+pub(crate) fn kind_served_as(group: &str, resource: &str) -> Option<PolicyKind> {
+    PolicyKind::ALL
+        .iter()
+        .copied()
+        .find(|kind| kind.group() == group && kind.plural() == resource)
+}
+
+pub(crate) fn status_text(policy: &Value) -> Arc<str> {
+    policy
+        .get("status")
+        .unwrap_or(&Value::Null)
+        .to_string()
+        .into()
+}
+
+/// Custom resources live in etcd, whose revisions are ordered integers.
+pub(crate) fn resource_version(document: &Value) -> u64 {
+    text(document, "/metadata/resourceVersion")
+        .parse()
+        .unwrap_or(0)
+}
+
+/// Covers what compilation reads.
+fn fingerprint(document: &Value) -> Fingerprint {
+    let mut hash = Sha256::new();
+    for part in [
+        "/metadata/uid",
+        "/metadata/labels",
+        "/metadata/annotations",
+        "/spec",
+    ] {
+        hash.update(document.pointer(part).unwrap_or(&Value::Null).to_string());
+    }
+    hash.finalize().into()
+}

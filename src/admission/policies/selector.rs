@@ -1,0 +1,181 @@
+//! Which policies are ours to run, by the label selectors of `kubectl --selector`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde_json::Value;
+
+use crate::k8s::documents::Document;
+use crate::k8s::pointer::text;
+use crate::k8s::support::is_dns_word;
+use crate::policy::PolicyKind;
+
+const FORMS: &str = "expected KEY, !KEY, KEY=VALUE, KEY!=VALUE, KEY in (A,B), KEY notin (A,B), \
+                     KEY>NUMBER or KEY<NUMBER, joined by commas";
+
+/// The default takes every policy.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PolicySelector {
+    written: String,
+    requirements: Vec<Requirement>,
+}
+
+#[derive(Clone, Debug)]
+struct Requirement {
+    key: String,
+    test: Test,
+    is_negated: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Test {
+    Exists,
+    In(Vec<String>),
+    Above(i64),
+    Below(i64),
+}
+
+impl PolicySelector {
+    pub(crate) fn takes_all(&self) -> bool {
+        self.requirements.is_empty()
+    }
+
+    /// Only a policy can be left out. An exception counts whatever its labels.
+    pub(crate) fn takes(&self, document: &Value) -> bool {
+        self.takes_all()
+            || PolicyKind::of(document).is_some_and(PolicyKind::is_exception)
+            || self.matches(document.pointer("/metadata/labels"))
+    }
+
+    fn matches(&self, labels: Option<&Value>) -> bool {
+        self.requirements.iter().all(|requirement| {
+            let value = labels.and_then(|labels| labels.get(&requirement.key)?.as_str());
+            let holds = value.is_some_and(|value| match &requirement.test {
+                Test::Exists => true,
+                Test::In(values) => values.iter().any(|listed| listed == value),
+                Test::Above(bound) => value.parse().is_ok_and(|number: i64| number > *bound),
+                Test::Below(bound) => value.parse().is_ok_and(|number: i64| number < *bound),
+            });
+            holds != requirement.is_negated
+        })
+    }
+
+    /// Drops a file's policies that are not taken, with a note for each: nobody else reads the file.
+    pub(crate) fn narrow(&self, documents: &mut Vec<Document>) -> Vec<String> {
+        let is_left = |document: &mut Document| {
+            PolicyKind::of(&document.value).is_some() && !self.takes(&document.value)
+        };
+        let note = |Document { value, origin }| {
+            let (kind, name) = (text(&value, "/kind"), text(&value, "/metadata/name"));
+            format!("{origin}: --policy-selector leaves out {kind} {name}")
+        };
+        documents.extract_if(.., is_left).map(note).collect()
+    }
+}
+
+impl fmt::Display for PolicySelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.written)
+    }
+}
+
+impl FromStr for PolicySelector {
+    type Err = String;
+
+    fn from_str(written: &str) -> Result<Self, String> {
+        let written = written.trim();
+        let mut is_in_set = false;
+        let parts = written.split(|c| {
+            is_in_set = (is_in_set || c == '(') && c != ')';
+            c == ',' && !is_in_set
+        });
+        let requirement = |part: &str| match part.trim() {
+            "" => Err(format!("a comma has nothing beside it; {FORMS}")),
+            part => Requirement::parse(part).map_err(|cause| format!("in `{part}`: {cause}")),
+        };
+        let parts = parts.filter(|_| !written.is_empty());
+        Ok(Self {
+            written: written.to_owned(),
+            requirements: parts.map(requirement).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl Requirement {
+    fn parse(text: &str) -> Result<Self, String> {
+        if let Some(name) = text.strip_prefix('!') {
+            return Self::new(name.trim_start(), Test::Exists, true);
+        }
+        let end = text.find(|c: char| c.is_whitespace() || "=!<>()".contains(c));
+        let (name, rest) = text.split_at(end.unwrap_or(text.len()));
+        let rest = rest.trim_start();
+        let one = |text: &str| value(text).map(|value| Test::In(vec![value]));
+        let (test, is_negated) = if rest.is_empty() {
+            (Test::Exists, false)
+        } else if let Some(text) = rest.strip_prefix("==").or(rest.strip_prefix('=')) {
+            (one(text)?, false)
+        } else if let Some(text) = rest.strip_prefix("!=") {
+            (one(text)?, true)
+        } else if let Some(text) = rest.strip_prefix("in") {
+            (set(text)?, false)
+        } else if let Some(text) = rest.strip_prefix("notin") {
+            (set(text)?, true)
+        } else if let Some(text) = rest.strip_prefix('>') {
+            (Test::Above(number(text)?), false)
+        } else if let Some(text) = rest.strip_prefix('<') {
+            (Test::Below(number(text)?), false)
+        } else {
+            return Err(FORMS.to_owned());
+        };
+        Self::new(name, test, is_negated)
+    }
+
+    fn new(key: &str, test: Test, is_negated: bool) -> Result<Self, String> {
+        let is_key = match key.split_once('/') {
+            Some((domain, name)) => {
+                domain.len() <= 253 && domain.split('.').all(is_dns_word) && is_name(name)
+            }
+            None => is_name(key),
+        };
+        if !is_key {
+            return Err(format!(
+                "`{key}` is not a label's key, such as team or example.com/team"
+            ));
+        }
+        Ok(Self {
+            key: key.to_owned(),
+            test,
+            is_negated,
+        })
+    }
+}
+
+fn is_name(text: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.starts_with(is_plain)
+        && text.ends_with(is_plain)
+        && text.chars().all(|c| is_plain(c) || "-_.".contains(c))
+}
+
+fn value(text: &str) -> Result<String, String> {
+    match text.trim() {
+        text if text.is_empty() || is_name(text) => Ok(text.to_owned()),
+        text => Err(format!(
+            "`{text}` is not a label's value: up to 63 letters and digits, with - _ . between them"
+        )),
+    }
+}
+
+fn set(text: &str) -> Result<Test, String> {
+    let inner = (text.trim_start().strip_prefix('('))
+        .and_then(|rest| rest.strip_suffix(')'))
+        .ok_or("expected values in brackets, as in `team in (red,blue)`")?;
+    let values: Result<_, _> = inner.split(',').map(value).collect();
+    values.map(Test::In)
+}
+
+fn number(text: &str) -> Result<i64, String> {
+    let digits = value(text).ok().and_then(|digits| digits.parse().ok());
+    digits.ok_or_else(|| format!("`{}` is not a whole number from 0 up", text.trim()))
+}

@@ -1,0 +1,112 @@
+//! The writes whose reports are still to be brought up to date, gathered by object.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::events::is_violation;
+use super::sighting::{Sighting, digest};
+use super::{Decision, Outcome};
+use crate::admission::metrics::Metrics;
+use crate::k8s::attributes::Operation;
+use crate::k8s::support::locked;
+
+/// In bytes, roughly.
+const CAPACITY: usize = 4 << 20;
+const SIGHTING_SIZE: usize = 1024;
+const RESULT_SIZE: usize = 128;
+
+#[derive(Default)]
+pub(crate) struct ReportQueue {
+    pub(crate) backlog: Mutex<Backlog>,
+    pub(crate) offered: Notify,
+}
+
+impl ReportQueue {
+    /// A change that no rule matched may have ended a match.
+    pub(super) fn wants(decision: &Decision<'_>) -> bool {
+        let target = decision.request.target();
+        decision.outcome == Outcome::Allowed
+            && matches!(target.subresource.as_str(), "" | "ephemeralcontainers")
+            && !target.is_review()
+            && (target.operation != Operation::Create || !decision.results.is_empty())
+    }
+
+    pub(super) fn offer(&self, metrics: &Metrics, sighting: Arc<Sighting>) {
+        if locked(&self.backlog).offer(sighting) {
+            self.offered.notify_one();
+        } else {
+            metrics.unreported("report", "queue_full");
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Backlog {
+    order: VecDeque<u64>,
+    objects: HashMap<u64, Vec<Arc<Sighting>>>,
+    size: usize,
+    pub(crate) last_offer: Option<Instant>,
+}
+
+fn size(sighting: &Sighting) -> usize {
+    let texts = sighting.results.iter().flat_map(|result| {
+        let properties = result.properties.values().map(String::len);
+        properties.chain([RESULT_SIZE + result.message.len()])
+    });
+    SIGHTING_SIZE + texts.sum::<usize>()
+}
+
+impl Backlog {
+    /// False if there is no room. Most of it is kept for violations.
+    pub(crate) fn offer(&mut self, sighting: Arc<Sighting>) -> bool {
+        self.last_offer = Some(sighting.at);
+        let has_violation = sighting.results.iter().any(is_violation);
+        let room = if has_violation {
+            CAPACITY
+        } else {
+            CAPACITY / 4
+        };
+        let size = self.size + size(&sighting);
+        if size > room {
+            return false;
+        }
+        self.size = size;
+        let (target, object) = (&sighting.target, &sighting.object);
+        let key = digest((
+            &target.group,
+            &target.resource,
+            &object.namespace,
+            &object.name,
+        ));
+        let writes = self.objects.entry(key).or_default();
+        if writes.is_empty() {
+            self.order.push_back(key);
+        }
+        writes.push(sighting);
+        true
+    }
+
+    /// When the write that has waited longest was seen.
+    pub(crate) fn oldest(&self) -> Option<Instant> {
+        Some(self.objects.get(self.order.front()?)?.first()?.at)
+    }
+
+    /// The next object's writes that were seen by `latest`, in order. Later ones queue again.
+    pub(crate) fn take(&mut self, latest: Instant) -> Vec<Arc<Sighting>> {
+        let Some(key) = self.order.pop_front() else {
+            return Vec::new();
+        };
+        let writes = self.objects.remove(&key).unwrap_or_default();
+        let (due, later): (Vec<_>, Vec<_>) = writes.into_iter().partition(|w| w.at <= latest);
+        if !later.is_empty() {
+            self.order.push_back(key);
+            self.objects.insert(key, later);
+        }
+        let freed = due.iter().map(|write| size(write)).sum();
+        self.size = self.size.saturating_sub(freed);
+        due
+    }
+}

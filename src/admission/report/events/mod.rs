@@ -1,0 +1,166 @@
+//! Queues the decisions that are to become Events, so that no request waits for one.
+//!
+//! Denials have a queue of their own, so that Audit findings cannot crowd them out, and each
+//! namespace has its own rate limit, so that one tenant cannot silence another.
+
+pub(crate) mod bucket;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::links::Source;
+use super::sighting::{Reference, Sighting, digest};
+use super::{Decision, DenialId, Outcome};
+use crate::admission::metrics::Metrics;
+use crate::engine::{RuleResult, Status};
+use crate::k8s::pointer::{items, text};
+use crate::k8s::support::locked;
+use bucket::Buckets;
+
+const QUEUE: usize = 512;
+const MAX_FIELD: usize = 320;
+/// Decisions in one namespace: a burst, and the interval after it.
+const NAMESPACE_RATE: (u32, Duration) = (50, Duration::from_millis(500));
+
+/// What Events can be about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
+pub(crate) enum Topic {
+    /// PolicyViolation: a rule failed
+    Violations,
+    /// PolicySkipped: an exception applied
+    Skips,
+    /// PolicyApplied: a policy passed or mutated
+    Successes,
+}
+
+pub(crate) struct Denial {
+    pub(crate) id: Option<DenialId>,
+    pub(crate) sighting: Arc<Sighting>,
+    pub(crate) owner: Option<Reference>,
+    pub(crate) sources: Vec<Source>,
+}
+
+pub(crate) enum Finding {
+    Admitted(Arc<Sighting>),
+    Scanned(Reference, Vec<RuleResult>),
+}
+
+pub(crate) struct Queue<T> {
+    sender: mpsc::Sender<T>,
+    pub(crate) receiver: tokio::sync::Mutex<mpsc::Receiver<T>>,
+    namespaces: Mutex<Buckets>,
+}
+
+impl<T> Queue<T> {
+    fn new() -> Self {
+        let (sender, receiver) = mpsc::channel(QUEUE);
+        Self {
+            sender,
+            receiver: receiver.into(),
+            namespaces: Buckets::new(NAMESPACE_RATE.0, NAMESPACE_RATE.1).into(),
+        }
+    }
+
+    fn offer(&self, metrics: &Metrics, namespace: &str, item: impl FnOnce() -> T) {
+        if !locked(&self.namespaces).take(digest(namespace), Instant::now()) {
+            metrics.unreported("event", "rate_limit");
+        } else if self.sender.try_send(item()).is_err() {
+            metrics.unreported("event", "queue_full");
+        }
+    }
+}
+
+pub(crate) struct Events {
+    pub(crate) topics: Vec<Topic>,
+    pub(crate) denials: Queue<Denial>,
+    pub(crate) findings: Queue<Finding>,
+}
+
+impl Events {
+    pub(super) fn new(topics: Vec<Topic>) -> Self {
+        Self {
+            topics,
+            denials: Queue::new(),
+            findings: Queue::new(),
+        }
+    }
+
+    pub(super) fn wants(&self, decision: &Decision<'_>) -> bool {
+        let topic = |result: &RuleResult| match result.status {
+            _ if decision.outcome == Outcome::Denied => result.blocks.then_some(Topic::Violations),
+            _ if is_violation(result) => Some(Topic::Violations),
+            Status::Pass => Some(Topic::Successes),
+            _ => (!result.exceptions.is_empty()).then_some(Topic::Skips),
+        };
+        let mut topics = decision.results.iter().filter_map(topic);
+        topics.any(|topic| self.topics.contains(&topic))
+    }
+
+    pub(super) fn offer(
+        &self,
+        recorder: &super::Recorder,
+        decision: &Decision<'_>,
+        sighting: &Arc<Sighting>,
+        id: Option<DenialId>,
+    ) {
+        let (request, namespace) = (decision.request, sighting.object.namespace.as_str());
+        let sighting = Arc::clone(sighting);
+        if !sighting.is_denied {
+            return (self.findings)
+                .offer(&recorder.metrics, namespace, || Finding::Admitted(sighting));
+        }
+        self.denials.offer(&recorder.metrics, namespace, || {
+            // What is stored says more of an object's origin than what its writer wants stored.
+            let object = match request.old_object() {
+                Value::Null => request.object(),
+                stored => stored,
+            };
+            Denial {
+                id,
+                sighting,
+                owner: claimed_owner(object, namespace),
+                sources: recorder.links.sources_of(request.target(), object),
+            }
+        });
+    }
+
+    /// Takes the violations that a scan has found.
+    pub(crate) fn found(&self, metrics: &Metrics, object: &Reference, results: Vec<RuleResult>) {
+        if self.topics.contains(&Topic::Violations) {
+            let finding = || Finding::Scanned(object.clone(), results);
+            self.findings.offer(metrics, &object.namespace, finding);
+        }
+    }
+}
+
+/// The owner that manages `object`, or else its first. `namespace` is where `object` is.
+pub(crate) fn claimed_owner(object: &Value, namespace: &str) -> Option<Reference> {
+    let owners = items(object, "/metadata/ownerReferences");
+    let manages = |owner: &&Value| owner.get("controller") == Some(&Value::Bool(true));
+    let owner = owners.iter().find(manages).or(owners.first())?;
+    let field = |pointer| {
+        let text = Some(text(owner, pointer)).filter(|text| (1..=MAX_FIELD).contains(&text.len()));
+        text.map(str::to_owned)
+    };
+    Some(Reference {
+        api_version: field("/apiVersion")?,
+        kind: field("/kind")?,
+        namespace: namespace.to_owned(),
+        name: field("/name")?,
+        uid: field("/uid")?,
+    })
+}
+
+pub(crate) fn is_violation(result: &RuleResult) -> bool {
+    matches!(result.status, Status::Fail | Status::Error)
+}
+
+/// A CEL policy's rule has no name.
+pub(crate) fn policy_and_rule(result: &RuleResult) -> String {
+    let both = format!("{}/{}", result.policy.key().name, result.rule);
+    both.trim_end_matches('/').to_owned()
+}

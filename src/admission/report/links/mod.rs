@@ -1,0 +1,305 @@
+//! Ties an object that a controller makes (the product) to the one that asked for it (the source),
+//! where no ownerReference does.
+
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tracing::debug;
+
+use super::events::policy_and_rule;
+use crate::admission::judge::{self, Scope};
+use crate::engine::{self, Lookups, Request, RequestParts};
+use crate::expr::Budget;
+use crate::expr::template::{Template, ValueTemplate};
+use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::k8s::documents::{self, Document};
+use crate::k8s::pointer::text;
+use crate::k8s::support::is_dns_label;
+
+const BUILT_IN: &str = include_str!("built_in.yaml");
+const MAX_NAME: usize = 253;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a map with `source` and `product`")]
+struct Row {
+    source: SourceRow,
+    product: ProductRow,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a map with `resource` and `name`")]
+struct SourceRow {
+    #[serde(default)]
+    group: String,
+    resource: String,
+    name: String,
+    namespace: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a map with `resource` and `object`")]
+struct ProductRow {
+    resource: String,
+    #[serde(default)]
+    writer: String,
+    object: Value,
+}
+
+struct Link {
+    source_group: String,
+    source_resource: String,
+    source_name: Template,
+    /// Without one, the source is beside the product.
+    source_namespace: Option<Template>,
+    product_kind: Gvk,
+    product_resource: String,
+    product: ValueTemplate,
+    writer: UserInfo,
+}
+
+/// Where a product says that its source is. The product's writer chose the names.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Source {
+    pub(crate) group: String,
+    pub(crate) resource: String,
+    pub(crate) namespace: String,
+    pub(crate) name: String,
+}
+
+pub(crate) struct Links(Vec<Link>);
+
+impl Links {
+    /// The rows of `files`, and the built-in ones for other sources.
+    pub(crate) fn load(files: &[PathBuf]) -> Result<Self, String> {
+        let read = |documents: Result<Vec<Document>, documents::ReadError>| {
+            let documents = documents.map_err(|error| error.to_string())?;
+            let link = |Document { value, origin }| {
+                Link::parse(value).map_err(|cause| format!("{origin}: {cause}"))
+            };
+            documents
+                .into_iter()
+                .map(link)
+                .collect::<Result<Vec<Link>, String>>()
+        };
+        let mut links = Self(read(documents::read(files))?);
+        let mut built_in = read(documents::parse("built-in links", BUILT_IN.as_bytes()))?;
+        built_in.retain(|link| !links.is_source(&link.source_group, &link.source_resource));
+        links.0.extend(built_in);
+        Ok(links)
+    }
+
+    /// The group and resource of each source. Their creation must be seen even if no rule matches.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = (&str, &str)> {
+        (self.0.iter()).map(|link| (link.source_group.as_str(), link.source_resource.as_str()))
+    }
+
+    pub(crate) fn is_source(&self, group: &str, resource: &str) -> bool {
+        self.sources().any(|source| source == (group, resource))
+    }
+
+    pub(super) fn sources_of(&self, target: &Target, product: &Value) -> Vec<Source> {
+        let links = self.0.iter().filter(|link| {
+            link.product_kind.group == target.group && link.product_resource == target.resource
+        });
+        links
+            .filter_map(|link| link.source_of(target, product))
+            .collect()
+    }
+
+    /// Warnings for the creator of a source whose product the policies would deny.
+    pub(crate) fn foresee(&self, scope: Scope<'_>, request: &Request) -> Vec<String> {
+        let foresee = |lookups: &dyn Lookups| self.denials(scope, request, lookups);
+        match request.user() {
+            Some(user) if self.is_source(&request.target().group, &request.target().resource) => {
+                judge::evaluate(user, &scope.cluster.lookups, foresee).unwrap_or_else(|error| {
+                    vec![format!(
+                        "what this object asks for was not checked: {error}"
+                    )]
+                })
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn denials(&self, scope: Scope<'_>, request: &Request, lookups: &dyn Lookups) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for mut product in self.products_of(request) {
+            let is_excluded = scope
+                .exclusions
+                .covers(product.target(), Some(product.name()))
+                || product
+                    .user()
+                    .is_some_and(|user| scope.exclusions.covers_user(user));
+            if is_excluded {
+                continue;
+            }
+            let selection = scope.set.select(product.target());
+            let mut results = engine::mutate(&selection, &mut product, lookups);
+            results.extend(engine::validate(&selection, &product, lookups));
+            warnings.extend(results.iter().filter(|result| result.blocks).map(|result| {
+                format!(
+                    "the {} {} that this {} asks for would be denied by policy {}: {}",
+                    product.target().kind,
+                    product.name(),
+                    request.target().kind,
+                    policy_and_rule(result),
+                    result.message
+                )
+            }));
+        }
+        warnings
+    }
+
+    /// The creations that a controller is expected to attempt after `request`.
+    fn products_of(&self, request: &Request) -> Vec<Request> {
+        let target = request.target();
+        let links = self.0.iter().filter(|link| {
+            target.operation == Operation::Create
+                && target.subresource.is_empty()
+                && link.source_group == target.group
+                && link.source_resource == target.resource
+        });
+        links
+            .filter_map(|link| link.product_of(request.object()))
+            .collect()
+    }
+}
+
+impl Link {
+    fn parse(document: Value) -> Result<Self, String> {
+        let Row { source, product } =
+            serde_json::from_value(document).map_err(|error| error.to_string())?;
+        for (field, resource) in [("source", &source.resource), ("product", &product.resource)] {
+            if !is_dns_label(resource) {
+                return Err(format!(
+                    "{field}.resource: expected a lower-case plural such as `namespaces`, not `{resource}`"
+                ));
+            }
+        }
+        let template = |field: &str, source: &str| {
+            let template = Template::parse(source).map_err(|e| format!("{field}: {e}"))?;
+            reads_only(field, "product", &template.root_paths()).map(|()| template)
+        };
+        let object = ValueTemplate::parse(&product.object).map_err(|problems| {
+            let line = |(path, error)| format!("product.object: {path}: {error}");
+            let lines: Vec<String> = problems.into_iter().map(line).collect();
+            lines.join("; ")
+        })?;
+        reads_only("product.object", "source", &object.root_paths())?;
+        let (api_version, kind) = (
+            text(&product.object, "/apiVersion"),
+            text(&product.object, "/kind"),
+        );
+        if api_version.is_empty() || kind.is_empty() {
+            return Err("product.object: expected a manifest with apiVersion and kind".to_owned());
+        }
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let namespace = source.namespace.as_deref();
+        Ok(Self {
+            source_name: template("source.name", &source.name)?,
+            source_namespace: (namespace.map(|text| template("source.namespace", text)))
+                .transpose()?,
+            source_group: source.group,
+            source_resource: source.resource,
+            product_kind: Gvk {
+                group: group.to_owned(),
+                version: version.to_owned(),
+                kind: kind.to_owned(),
+            },
+            product_resource: product.resource,
+            product: object,
+            writer: writer(product.writer),
+        })
+    }
+
+    /// `None` for an object that does not bear the marks of a product.
+    fn source_of(&self, target: &Target, product: &Value) -> Option<Source> {
+        let variables = json!({"product": {"metadata": product.get("metadata")}});
+        let name = |template: &Template| {
+            let value = template.evaluate(&variables, &Budget::default()).ok()?;
+            let name = value.as_str().filter(|name| name.len() <= MAX_NAME)?;
+            Some(name.to_owned())
+        };
+        Some(Source {
+            group: self.source_group.clone(),
+            resource: self.source_resource.clone(),
+            name: name(&self.source_name)?,
+            namespace: match &self.source_namespace {
+                Some(template) => name(template)?,
+                None => target.object_namespace().to_owned(),
+            },
+        })
+    }
+
+    fn product_of(&self, source: &Value) -> Option<Request> {
+        let variables = json!({ "source": source });
+        let object = self
+            .product
+            .evaluate(&variables, &Budget::default())
+            .inspect_err(|_| debug!(self.source_resource, "a link does not fit this object"))
+            .ok()?
+            .into_owned();
+        let name = text(&object, "/metadata/name").to_owned();
+        let mut target = Target {
+            group: self.product_kind.group.clone(),
+            version: self.product_kind.version.clone(),
+            kind: self.product_kind.kind.clone(),
+            resource: self.product_resource.clone(),
+            subresource: String::new(),
+            namespace: text(&object, "/metadata/namespace").to_owned(),
+            operation: Operation::Create,
+        };
+        if target.is_namespace() {
+            target.namespace.clone_from(&name);
+        }
+        Some(Request::new(RequestParts {
+            uid: String::new(),
+            target,
+            name,
+            object_kind: self.product_kind.clone(),
+            user: Some(self.writer.clone()),
+            object,
+            old_object: Value::Null,
+            options: Value::Null,
+            dry_run: false,
+        }))
+    }
+}
+
+/// A misspelt variable would otherwise make a row that never applies.
+fn reads_only(field: &str, variable: &str, paths: &[Vec<String>]) -> Result<(), String> {
+    for path in paths {
+        let is_metadata = path.get(1).is_none_or(|key| key == "metadata");
+        match path.first() {
+            Some(root) if root != variable => {
+                return Err(format!(
+                    "{field}: unknown variable `{root}`; use `{variable}`"
+                ));
+            }
+            Some(root) if root == "product" && !is_metadata => {
+                return Err(format!("{field}: only `product.metadata` can be read"));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// With the groups that the server gives such a user.
+fn writer(username: String) -> UserInfo {
+    let mut groups = vec!["system:authenticated".to_owned()];
+    let account = username.strip_prefix("system:serviceaccount:");
+    if let Some((namespace, _)) = account.and_then(|account| account.split_once(':')) {
+        groups.push("system:serviceaccounts".to_owned());
+        groups.push(format!("system:serviceaccounts:{namespace}"));
+    }
+    UserInfo {
+        username,
+        groups,
+        ..UserInfo::default()
+    }
+}

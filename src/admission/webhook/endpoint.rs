@@ -1,0 +1,196 @@
+//! The HTTP side of the webhook: AdmissionReview v1 in, AdmissionReview v1 out.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{Method, Response, StatusCode, Uri};
+use http_body_util::BodyExt;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
+use tower::BoxError;
+use tracing::warn;
+
+use super::callers::{CallerError, Callers};
+use super::review::Reviewer;
+use super::review::{self, AdmissionRequest, Answer};
+use super::route::{CANARY, Target};
+use crate::k8s::attributes::UserInfo;
+use crate::net::limits::{BusyError, Capacity};
+use crate::net::server::{self, Body, BodyError, Handler, Received};
+
+const VERSION: &str = "admission.k8s.io/v1";
+/// A review holds the object twice, each up to 3 MiB before its defaults.
+const MAX_REVIEW: usize = 8 << 20;
+/// For an answer to reach the server before it gives up.
+const MARGIN: Duration = Duration::from_millis(200);
+/// For a caller that names no timeout. It leaves a slow body to be refused as such.
+const MAX_PATIENCE: Duration = Duration::from_secs(90);
+
+type Refusal = (StatusCode, String);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Review<R> {
+    api_version: String,
+    request: R,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Identified {
+    uid: String,
+    #[serde(default)]
+    user_info: UserInfo,
+}
+
+pub(crate) fn handler(reviewer: Arc<Reviewer>, callers: Arc<Callers>) -> impl Handler {
+    let capacity = Arc::new(Capacity::default());
+    tower::service_fn(move |received: Received| {
+        let (reviewer, callers) = (Arc::clone(&reviewer), Arc::clone(&callers));
+        let capacity = Arc::clone(&capacity);
+        async move { Ok::<_, Infallible>(respond(reviewer, &callers, capacity, received).await) }
+    })
+}
+
+async fn respond(
+    reviewer: Arc<Reviewer>,
+    callers: &Callers,
+    capacity: Arc<Capacity>,
+    received: Received,
+) -> Response<Body> {
+    let status = |code: StatusCode, message: &str| {
+        server::status(code, code.canonical_reason().unwrap_or_default(), message)
+    };
+    let (uri, address) = (received.request.uri().clone(), received.peer.address);
+    let target = Target::of(uri.path());
+    let deadline = Instant::now() + patience(&uri).unwrap_or(MAX_PATIENCE);
+    // Before the body is read.
+    match callers.authenticate(&received.peer, target).await {
+        Ok(()) => {}
+        // An observer tells a caller nothing, and must block no write for want of a right.
+        Err(CallerError::Registration) if reviewer.observes => {}
+        Err(error) => {
+            callers.log_refusal(&received.peer, &error);
+            return status(StatusCode::UNAUTHORIZED, &error.to_string());
+        }
+    }
+    let route = target.map(|target| target.route);
+    // A task of its own, since a rule blocks the one that runs it.
+    let answering =
+        tokio::spawn(async move { answer(&reviewer, &capacity, received, route).await });
+    let answered = match timeout_at(deadline, AbortOnDropHandle::new(answering)).await {
+        Ok(Ok(answered)) => answered,
+        Ok(Err(_)) | Err(_) => Err((
+            StatusCode::SERVICE_UNAVAILABLE,
+            "kubegate could not judge the write within the webhook's timeout".to_owned(),
+        )),
+    };
+    answered.unwrap_or_else(|(code, message)| {
+        warn!(%address, code = code.as_u16(), "refused a review: {message}");
+        status(code, &message)
+    })
+}
+
+/// How long an answer may take. A server that gives up first quotes the secret path to the writer.
+fn patience(uri: &Uri) -> Option<Duration> {
+    let mut query = form_urlencoded::parse(uri.query()?.as_bytes());
+    let (_, timeout) = query.find(|(key, _)| key == "timeout")?;
+    let seconds: u8 = timeout.strip_suffix('s')?.parse().ok()?;
+    Duration::from_secs(seconds.into()).checked_sub(MARGIN)
+}
+
+async fn answer(
+    reviewer: &Reviewer,
+    capacity: &Capacity,
+    Received { request, peer }: Received,
+    route: Option<&'static str>,
+) -> Result<Response<Body>, Refusal> {
+    let Some(route) = route else {
+        return Err((
+            StatusCode::NOT_FOUND,
+            "no review goes to this path".to_owned(),
+        ));
+    };
+    if request.method() != Method::POST {
+        return Err((
+            StatusCode::METHOD_NOT_ALLOWED,
+            "a review is sent with POST".to_owned(),
+        ));
+    }
+    let body = request.into_body().map_err(BoxError::from).boxed_unsync();
+    let client = peer.address.ip().to_string();
+    let busy = |error: BusyError| (StatusCode::TOO_MANY_REQUESTS, error.to_string());
+    let _room = capacity
+        .room_for(&client, &body, MAX_REVIEW)
+        .await
+        .map_err(busy)?;
+    let bytes = server::read_body(body, MAX_REVIEW)
+        .await
+        .map_err(|error| match error {
+            BodyError::OverLimit(_) => (StatusCode::PAYLOAD_TOO_LARGE, error.to_string()),
+            _ => (StatusCode::BAD_REQUEST, error.to_string()),
+        })?;
+    let waiver = review::waiver(reviewer, route);
+    let envelope: Review<Identified> = serde_json::from_slice(&bytes).map_err(|error| {
+        (
+            StatusCode::BAD_REQUEST,
+            format!(
+                "the body is not an AdmissionReview with a request and its uid: {}",
+                place(&error)
+            ),
+        )
+    })?;
+    if envelope.api_version != VERSION {
+        return Err((
+            StatusCode::BAD_REQUEST,
+            format!("only {VERSION} is spoken here"),
+        ));
+    }
+    // Slow rules must not make the webhook look unreachable, nor hold up another writer.
+    let writer = &envelope.request.user_info.username;
+    let turn = match route {
+        CANARY => None,
+        _ if waiver.is_some() => None,
+        _ => Some(capacity.turn_to_judge(writer).await),
+    };
+    let refusal = (turn.as_ref()).and_then(|turn| turn.as_ref().err().map(Answer::busy));
+    // A denial and not an HTTP error, which `failurePolicy: Ignore` would turn into an admission.
+    let answer = match waiver
+        .or(refusal)
+        .ok_or_else(|| serde_json::from_slice::<Review<AdmissionRequest>>(&bytes))
+    {
+        Ok(answer) => answer,
+        Err(Ok(review)) => Box::pin(review::answer(reviewer, route, review.request))
+            .await
+            .map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))?,
+        Err(Err(error)) => {
+            let cause = format!(
+                "kubegate cannot read this admission request: {}",
+                place(&error)
+            );
+            Answer::refuse(&cause, None, cause.clone())
+        }
+    };
+    let review = json!({"apiVersion": VERSION, "kind": "AdmissionReview", "response": answer.render(&envelope.request.uid)});
+    Ok(server::respond(
+        StatusCode::OK,
+        "application/json",
+        review.to_string(),
+    ))
+}
+
+/// A type error quotes the value, which may be a Secret's.
+fn place(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    if text.starts_with("invalid ") {
+        return format!(
+            "a value has the wrong type at line {} column {}",
+            error.line(),
+            error.column()
+        );
+    }
+    text
+}

@@ -1,0 +1,286 @@
+//! Answers one admission request, with the proxy's rules and messages.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tracing::info;
+
+use super::canary;
+use super::handover::{Proof, is_rehearsal};
+use super::route::{CANARY, CHECK_POLICY, FORESEE, MUTATE, VALIDATE};
+use crate::admission::judge::{Facts, Judge, JudgeError, Judged, Scope};
+use crate::admission::metrics::Metrics;
+use crate::admission::pause::Switch;
+use crate::admission::policies::{Policies, Snapshot};
+use crate::admission::report::{Decision, DenialId, Outcome, Path, Recorder, worded_denial};
+use crate::cluster::Cluster;
+use crate::engine::Exclusions;
+use crate::k8s::attributes::{Operation, UserInfo};
+use crate::k8s::collection::Collection;
+use crate::net::limits::BusyError;
+
+const OBSERVING: &str = "kubegate only observes, and does not judge writes at its webhook";
+
+/// What the webhook judges with.
+pub(crate) struct Reviewer {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) policies: Arc<Policies>,
+    pub(crate) exclusions: Arc<Exclusions>,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) pause: Arc<Switch>,
+    pub(crate) observes: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct AdmissionRequest {
+    resource: Resource,
+    /// What the writer addressed, if the server has converted it to `resource`.
+    request_resource: Option<Resource>,
+    operation: String,
+    #[serde(default)]
+    sub_resource: String,
+    #[serde(default)]
+    name: String,
+    #[serde(default)]
+    namespace: String,
+    #[serde(default)]
+    user_info: UserInfo,
+    #[serde(default)]
+    object: Value,
+    #[serde(default)]
+    old_object: Value,
+    #[serde(default)]
+    options: Value,
+    #[serde(default)]
+    dry_run: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Resource {
+    #[serde(default)]
+    group: String,
+    version: String,
+    resource: String,
+}
+
+#[derive(Default)]
+pub(super) struct Answer {
+    /// A `Status`.
+    denial: Option<Value>,
+    warnings: Vec<String>,
+    patch: json_patch::Patch,
+}
+
+impl Answer {
+    /// A denial that is no rule's. `cause` is for the log, where the message may not go.
+    pub(super) fn refuse(cause: &str, request: Option<&AdmissionRequest>, message: String) -> Self {
+        let id = DenialId::new();
+        info!(
+            user = request.map(|it| it.user_info.username.as_str()),
+            resource = request.map(|it| it.resource.resource.as_str()),
+            namespace = request.map(|it| it.namespace.as_str()),
+            name = request.map(|it| it.name.as_str()),
+            cause,
+            outcome = Outcome::Denied.as_str(),
+            path = Path::Webhook.as_str(),
+            id = id.map(tracing::field::display),
+            "refused"
+        );
+        Self::deny(DenialId::append(id, message))
+    }
+
+    fn deny(message: String) -> Self {
+        Self {
+            denial: Some(
+                json!({"status": "Failure", "code": 403, "reason": "Forbidden", "message": message}),
+            ),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn busy(error: &BusyError) -> Self {
+        let status = json!({
+            "status": "Failure", "code": 429, "reason": "TooManyRequests",
+            "message": error.to_string(), "details": {"retryAfterSeconds": 1},
+        });
+        Self {
+            denial: Some(status),
+            ..Self::default()
+        }
+    }
+
+    fn allow(warnings: Vec<String>) -> Self {
+        Self {
+            warnings,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn render(self, uid: &str) -> Value {
+        // The server would drop what is over its budget, and tell nobody.
+        let warnings = crate::k8s::warnings::merge(&[], &self.warnings);
+        let patch =
+            (!self.patch.is_empty()).then(|| STANDARD.encode(json!(self.patch).to_string()));
+        let mut response = json!({"uid": uid, "allowed": self.denial.is_none()});
+        let optional = json!({
+            "status": self.denial,
+            "warnings": (!warnings.is_empty()).then_some(warnings),
+            "patchType": patch.is_some().then_some("JSONPatch"),
+            "patch": patch,
+        });
+        json_patch::merge(&mut response, &optional);
+        response
+    }
+}
+
+/// The answer to every review while this replica enforces nothing.
+pub(super) fn waiver(reviewer: &Reviewer, route: &str) -> Option<Answer> {
+    let warning = match reviewer.pause.current() {
+        _ if route == CANARY => return None,
+        _ if reviewer.observes => OBSERVING.to_owned(),
+        pause => pause?.warning(),
+    };
+    if route == VALIDATE && !reviewer.observes {
+        reviewer.metrics.passed_paused(Path::Webhook);
+    }
+    Some(Answer::allow(vec![warning]))
+}
+
+/// An error means that nothing was judged, and leaves the write to its policies' `failurePolicy`.
+pub(super) async fn answer(
+    reviewer: &Reviewer,
+    route: &str,
+    request: AdmissionRequest,
+) -> Result<Answer, String> {
+    let refuse = |message| Answer::refuse("the policy is invalid", Some(&request), message);
+    match route {
+        CANARY => Ok(Answer::deny(canary::REPLY.to_owned())),
+        CHECK_POLICY => Ok(reviewer
+            .policies
+            .review(&request.object, &request.old_object)
+            .map_or_else(refuse, Answer::allow)),
+        _ => {
+            let snapshot = reviewer
+                .policies
+                .current()
+                .ok_or("kubegate has not loaded its policies yet")?;
+            judge(reviewer, &snapshot, route, request).await
+        }
+    }
+}
+
+async fn judge(
+    reviewer: &Reviewer,
+    snapshot: &Snapshot,
+    route: &str,
+    request: AdmissionRequest,
+) -> Result<Answer, String> {
+    let started = Instant::now();
+    let Some(operation) = Operation::parse(&request.operation) else {
+        let cause = "the operation is not CREATE, UPDATE, DELETE or CONNECT";
+        return Ok(Answer::refuse(cause, Some(&request), cause.to_owned()));
+    };
+    let Resource {
+        group,
+        version,
+        resource,
+    } = &request.resource;
+    let collection = match (group.as_str(), resource.as_str()) {
+        ("", "namespaces") => Collection::new(group, version, resource),
+        _ => Collection::new(group, version, resource).within(&request.namespace),
+    };
+    let found = reviewer.cluster.discovery.resource(collection).await;
+    let found = found.map_err(|error| format!("kubegate cannot discover {resource}: {error}"))?;
+    let found =
+        found.ok_or_else(|| format!("the API server does not serve {}", collection.path()))?;
+    let requested = (request.request_resource.as_ref()).filter(|it| it.group == *group);
+    let scope = Scope {
+        request_version: requested.map_or(version, |it| &it.version),
+        subresource: &request.sub_resource,
+        name: Some(request.name.as_str()).filter(|name| !name.is_empty()),
+        ..Scope::new(
+            &reviewer.cluster,
+            &reviewer.exclusions,
+            &snapshot.set,
+            collection,
+            &found,
+        )
+    };
+    let judge = Judge {
+        scope,
+        user: &request.user_info,
+    };
+    let rehearses = is_rehearsal(&request.options);
+    let facts = Facts {
+        operation,
+        object: request.object,
+        old_object: request.old_object,
+        hides_old_object: false,
+        options: request.options,
+        dry_run: request.dry_run.unwrap_or_default(),
+    };
+    if route == FORESEE {
+        let (links, request) = (&reviewer.recorder.links, judge.request(version, facts));
+        return Ok(Answer::allow(links.foresee(scope, &request)));
+    }
+    let mutates = route == MUTATE;
+    let (judged, before) = if mutates {
+        let before = facts.object.clone();
+        (judge.mutate(facts).map_err(JudgeError::from), Some(before))
+    } else {
+        (judge.validate(facts, Vec::new()).await, None)
+    };
+    let judged = match judged {
+        Ok(judged) => judged,
+        // Not an error, which `failurePolicy: Ignore` would turn into a way past the rules.
+        Err(JudgeError::Busy(error)) => return Ok(Answer::busy(&error)),
+        Err(error) => return Err(error.to_string()),
+    };
+    let patch = (before.map(|before| json_patch::diff(&before, judged.request.object())))
+        .unwrap_or_default();
+    Ok(match (judged.denial(), mutates && rehearses) {
+        (Some(_), true) => Answer::allow(vec![Proof::Declined.warning()]),
+        (None, true) => Answer {
+            patch,
+            ..Answer::allow(vec![Proof::Ran(snapshot.digest.clone()).warning()])
+        },
+        (Some(message), false) => {
+            let id =
+                (reviewer.recorder).record_denial(&decision(&judged, Outcome::Denied, started));
+            let (message, warnings) = worded_denial(&judged, message, id);
+            Answer {
+                warnings,
+                ..Answer::deny(message)
+            }
+        }
+        (None, false) => {
+            let decision = decision(&judged, Outcome::Allowed, started);
+            // Registration is coarser than matching, so many calls meet no rule at all.
+            if !judged.results.is_empty() {
+                reviewer.recorder.record(&decision);
+            } else if !mutates {
+                reviewer.recorder.record_unmatched(&decision);
+            }
+            Answer {
+                patch,
+                ..Answer::allow(judged.warnings())
+            }
+        }
+    })
+}
+
+fn decision(judged: &Judged, outcome: Outcome, started: Instant) -> Decision<'_> {
+    Decision {
+        path: Path::Webhook,
+        request: &judged.request,
+        results: &judged.results,
+        outcome,
+        elapsed: started.elapsed(),
+    }
+}

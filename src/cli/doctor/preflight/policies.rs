@@ -1,0 +1,212 @@
+//! Sorts the cluster's rules by how they would fare.
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{Intent, noted};
+use crate::admission::policies::ExceptionScope;
+use crate::cli::doctor::stored;
+use crate::cluster::api::Api;
+use crate::controllers::migration::outlook;
+use crate::k8s::attributes::Operation;
+use crate::k8s::pointer::text;
+use crate::policy::{
+    self, Body, CLEANUP_KINDS, Compiled, Diagnostic, Endpoint, KindSelector, Options, Phase,
+    Policy, PolicyKind, Rule,
+};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Fate {
+    #[default]
+    WillRun,
+    Differs,
+    CannotRun,
+    NotSelected,
+}
+
+/// A rule, or a whole document that has none.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Row {
+    pub(super) kind: String,
+    pub(super) policy: String,
+    pub(super) rule: String,
+    pub(super) fate: Fate,
+    /// The writes that it would deny because it cannot run.
+    pub(super) denies: Option<String>,
+    pub(super) mutates: bool,
+    #[serde(skip)]
+    pub(super) intervenes: bool,
+    pub(super) notes: Vec<String>,
+}
+
+impl Row {
+    fn of(document: &Value, fate: Fate, notes: Vec<String>) -> Self {
+        let parts = ["/metadata/namespace", "/metadata/name"].map(|part| text(document, part));
+        Self {
+            kind: text(document, "/kind").to_owned(),
+            policy: parts.join("/").trim_start_matches('/').to_owned(),
+            fate,
+            notes,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn title(&self) -> String {
+        let title = format!("{} {}/{}", self.kind, self.policy, self.rule);
+        title.trim_end_matches('/').to_owned()
+    }
+}
+
+pub(super) async fn survey(
+    api: &Api,
+    intent: &Intent,
+    exceptions: &ExceptionScope,
+    unread: &mut Vec<String>,
+) -> Vec<Row> {
+    let mut read = async |group: &str, plural: &str| {
+        let found = stored::custom(api, group, plural).await;
+        noted(found, &format!("{plural}.{group}"), unread)
+    };
+    let mut rows = Vec::new();
+    for kind in PolicyKind::ALL {
+        for document in read(kind.group(), kind.plural()).await {
+            rows.extend(rows_of(&document, intent, exceptions));
+        }
+    }
+    for kind in CLEANUP_KINDS {
+        let plural = kind.to_lowercase().replace("policy", "policies");
+        for document in read("kyverno.io", &plural).await {
+            let note = "kubegate deletes nothing, and does not read this kind".to_owned();
+            rows.push(Row::of(&document, Fate::CannotRun, vec![note]));
+        }
+    }
+    rows
+}
+
+fn rows_of(document: &Value, intent: &Intent, exceptions: &ExceptionScope) -> Vec<Row> {
+    if !intent.selector.takes(document) {
+        return vec![Row::of(document, Fate::NotSelected, Vec::new())];
+    }
+    let options = Options {
+        allowed_calls: intent.allowed_calls.clone(),
+        ..Options::default()
+    };
+    let compiled = policy::compile(document, &options);
+    match &compiled {
+        Compiled::Policy(policy) if !policy.rules().is_empty() => {
+            let row = |rule| rule_row(document, &compiled, policy, rule, intent);
+            // A copy for controllers is news only if it denies them.
+            let is_shown =
+                |(rule, row): &(&Rule, Row)| rule.pod_template.is_empty() || row.denies.is_some();
+            let rows = policy.rules().iter().map(|rule| (rule, row(rule)));
+            rows.filter(is_shown).map(|(_, row)| row).collect()
+        }
+        _ => {
+            let problems = Vec::from_iter(compiled.problems().iter().map(finding));
+            vec![match exceptions.ignores(&compiled) {
+                Some(note) => Row::of(document, Fate::Differs, vec![note]),
+                None if problems.is_empty() => Row::of(document, Fate::WillRun, problems),
+                None => Row::of(document, Fate::CannotRun, problems),
+            }]
+        }
+    }
+}
+
+fn rule_row(
+    document: &Value,
+    compiled: &Compiled,
+    policy: &Policy,
+    rule: &Rule,
+    intent: &Intent,
+) -> Row {
+    let named = |fate, notes| Row {
+        rule: rule.name.to_string(),
+        ..Row::of(document, fate, notes)
+    };
+    if let Some(obstacle) = outlook::obstacle(policy, rule, &intent.allowed_services) {
+        return Row {
+            denies: obstacle.denies,
+            ..named(Fate::CannotRun, vec![obstacle.reason])
+        };
+    }
+    let is_own = |found: &&Diagnostic| found.rule.as_deref().is_none_or(|name| *name == *rule.name);
+    let mut notes = differences(document, policy, rule, intent);
+    let problems = compiled.problems().iter().filter(is_own);
+    notes.extend(problems.map(|found| format!("its policy is not Ready: {}", finding(found))));
+    let fate = if notes.is_empty() {
+        Fate::WillRun
+    } else {
+        Fate::Differs
+    };
+    // Warnings are of parts that do nothing in Kyverno either.
+    notes.extend(compiled.warnings().iter().filter(is_own).map(finding));
+    Row {
+        mutates: policy.admission() && rule.phase == Phase::Mutate,
+        intervenes: policy.admission() && policy.can_intervene(rule),
+        ..named(fate, notes)
+    }
+}
+
+/// The differences from Kyverno that show in the rule itself.
+fn differences(document: &Value, policy: &Policy, rule: &Rule, intent: &Intent) -> Vec<String> {
+    let mut found = Vec::new();
+    let is_cel = policy.key().kind.is_cel();
+    let spec = document.get("spec").filter(|_| is_cel);
+    let spec = spec.map(Value::to_string).unwrap_or_default();
+    let calls = |names: &[&str]| names.iter().any(|name| spec.contains(name));
+    let mut asks_server = calls(&["resource.Get(", "resource.List(", "resource.Post("]);
+    let mut asks_service = calls(&["http.Get(", "http.Post(", "http.Client("]);
+    for call in outlook::api_calls(rule) {
+        match outlook::barred_service(call, &intent.allowed_services) {
+            Some(barred) => found.push(format!("{barred}, so the call gives its default")),
+            None if matches!(call.endpoint, Endpoint::ApiServer(_)) => asks_server = true,
+            None => asks_service = true,
+        }
+    }
+    let has_json_patch = |rule: &Rule| matches!(&rule.body, Body::Mutate { mutation, .. } if mutation.has_json_patch());
+    let is_copied = |rule: &Rule| {
+        let mut copies = (policy.rules().iter()).filter(|copy| !copy.pod_template.is_empty());
+        copies.any(|copy| copy.name.ends_with(&*rule.name))
+    };
+    let updates_secrets = rule.matches.filters.iter().any(|filter| {
+        let is_secret = |kind: &KindSelector| matches!(kind.name(), Some("Secret" | "secrets"));
+        filter.kinds.iter().any(is_secret) && filter.operations != [Operation::Create]
+    });
+    let native = ["validatingAdmissionPolicy", "mutatingAdmissionPolicy"]
+        .map(|key| document.pointer(&format!("/spec/autogen/{key}/enabled")));
+    let cases = [
+        (
+            asks_server,
+            "it asks the API server with kubegate's rights, not Kyverno's; grant more with extraRules",
+        ),
+        (
+            asks_server && policy.key().namespace.is_some(),
+            "its lookups reach only its own namespace",
+        ),
+        (
+            asks_service,
+            "it reaches only services under --allow-service-url, and sends them no token of kubegate's",
+        ),
+        (
+            policy.rules().iter().any(has_json_patch) && is_copied(rule),
+            "it also runs on Pod controllers, which a JSON patch in the policy prevents in Kyverno",
+        ),
+        (
+            updates_secrets,
+            "kubegate may not read Secrets, so the proxy refuses their updates and deletes until extraRules grants that",
+        ),
+        (
+            native.contains(&Some(&Value::Bool(true))),
+            "no native admission policy is generated for `autogen`; the backstop makes its own",
+        ),
+    ];
+    let holding = cases.into_iter().filter(|(holds, _)| *holds);
+    found.extend(holding.map(|(_, note)| note.to_owned()));
+    found
+}
+
+fn finding(diagnostic: &Diagnostic) -> String {
+    format!("{}: {}", diagnostic.field, diagnostic.message)
+}

@@ -1,0 +1,74 @@
+//! A diagnosis as text.
+
+use super::{Diagnosis, Health};
+use crate::k8s::support::one_line;
+
+pub(super) const MAX_CELL_CHARS: usize = 2000;
+
+pub(crate) fn text(diagnosis: &Diagnosis) -> String {
+    let checks = diagnosis.checks.iter().map(|finding| {
+        let status = match finding.status {
+            Health::Ok => "ok",
+            Health::Unknown => "unknown",
+            Health::Warning => "warning",
+            Health::Broken => "BROKEN",
+        };
+        [
+            status.to_owned(),
+            finding.check.to_owned(),
+            finding.message.clone(),
+        ]
+    });
+    let mut page = table(checks.collect());
+    if !diagnosis.rules.is_empty() {
+        let rules = diagnosis.rules.iter().map(|row| {
+            let paths = match (row.paths.join(", "), row.unknown.join(", ")) {
+                (paths, unknown) if paths.is_empty() && unknown.is_empty() => "nothing".to_owned(),
+                (paths, unknown) if unknown.is_empty() => paths,
+                (paths, unknown) => format!("{paths} (cannot see: {unknown})"),
+            };
+            [
+                row.policy.clone(),
+                row.rule.clone(),
+                row.action.clone(),
+                paths,
+                row.notes.join("; "),
+            ]
+        });
+        let heading = ["POLICY", "RULE", "ACTION", "COVERED BY", "NOTES"].map(str::to_owned);
+        page = format!(
+            "{page}\n{}",
+            table(std::iter::once(heading).chain(rules).collect())
+        );
+        page += "\nThe proxy covers only the clients that point at it. A scan reports and does not block.\n";
+    }
+    page + if diagnosis.has(Health::Broken) {
+        "\nSomething is broken.\n"
+    } else if diagnosis.has(Health::Unknown) {
+        "\nNothing that could be seen is broken.\n"
+    } else {
+        "\nHealthy.\n"
+    }
+}
+
+pub(super) fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
+    let rows: Vec<[String; N]> = rows
+        .into_iter()
+        .map(|row| row.map(|cell| one_line(&cell, MAX_CELL_CHARS)))
+        .collect();
+    let width = |column: usize| {
+        rows.iter()
+            .filter_map(|row| Some(row.get(column)?.chars().count()))
+            .max()
+    };
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: Vec<String> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
+        format!("{}\n", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}

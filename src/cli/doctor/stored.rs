@@ -1,0 +1,41 @@
+//! Reads what the cluster holds of a custom resource.
+
+use serde_json::Value;
+
+use crate::cluster::api::{Api, ApiError};
+use crate::k8s::collection::{Collection, group_version_path};
+use crate::k8s::pointer::{items, text};
+
+/// Every object in a list.
+pub(super) async fn list(api: &Api, collection: Collection<'_>) -> Result<Vec<Value>, ApiError> {
+    let (mut pages, mut found) = (api.pages(collection.path()), Vec::new());
+    while let Some(page) = pages.next().await? {
+        found.extend(page);
+    }
+    Ok(found)
+}
+
+/// The objects of a resource that may not be installed. It takes no right but to list them.
+pub(super) async fn custom(api: &Api, group: &str, plural: &str) -> Result<Vec<Value>, ApiError> {
+    match served_version(api, group, plural).await? {
+        Some(version) => list(api, Collection::new(group, &version, plural)).await,
+        None => Ok(Vec::new()),
+    }
+}
+
+/// The preferred version of a resource, from discovery.
+pub(super) async fn served_version(
+    api: &Api,
+    group: &str,
+    plural: &str,
+) -> Result<Option<String>, ApiError> {
+    let versions: Value = (api.find(&format!("/apis/{group}")).await?).unwrap_or_default();
+    for version in items(&versions, "/versions") {
+        let version = text(version, "/version");
+        let served: Value = api.get(&group_version_path(group, version)).await?;
+        if (items(&served, "/resources").iter()).any(|each| text(each, "/name") == plural) {
+            return Ok(Some(version.to_owned()));
+        }
+    }
+    Ok(None)
+}

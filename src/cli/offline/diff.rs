@@ -1,0 +1,36 @@
+//! The difference between two objects, as people read it.
+
+use serde_json::Value;
+use similar::TextDiff;
+
+use crate::k8s::{credential, yaml};
+
+/// A unified diff of the objects' YAML. Whatever may be a credential is hidden.
+pub(crate) fn diff(labels: [&str; 2], before: &Value, after: &Value) -> String {
+    let is_hidden = credential::in_object(before) || credential::in_object(after);
+    let [old, new] = [before, after].map(|object| match is_hidden {
+        true => yaml::to_string(&hidden(object, Some(before), &[])),
+        false => yaml::to_string(object),
+    });
+    let lines = TextDiff::from_lines(&old, &new);
+    lines
+        .unified_diff()
+        .header(labels[0], labels[1])
+        .to_string()
+}
+
+/// `value` lies at `path`, where the object had `baseline` before.
+fn hidden(value: &Value, baseline: Option<&Value>, path: &[&str]) -> Value {
+    match value {
+        _ if credential::is_public(path) => value.clone(),
+        Value::Object(fields) => {
+            let field = |(key, field): (&String, &Value)| {
+                let old = baseline.and_then(|old| old.get(key));
+                (key.clone(), hidden(field, old, &[path, &[key]].concat()))
+            };
+            fields.iter().map(field).collect()
+        }
+        _ if baseline.is_some_and(|old| old != value) => "(hidden, and different)".into(),
+        _ => "(hidden)".into(),
+    }
+}

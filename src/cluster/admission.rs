@@ -1,9 +1,0 @@
-//! Where the server keeps its own admission configuration.
-
-use super::api::Collection;
-
-pub(crate) const GROUP: &str = "admissionregistration.k8s.io";
-pub(crate) const VALIDATING: Collection<'static> =
-    Collection::new(GROUP, "v1", "validatingwebhookconfigurations");
-pub(crate) const MUTATING: Collection<'static> =
-    Collection::new(GROUP, "v1", "mutatingwebhookconfigurations");

@@ -1,0 +1,102 @@
+//! Runs a credential plugin.
+
+use std::io::IsTerminal;
+use std::process::{Command, Stdio};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use super::extension;
+use crate::k8s::pointer::{items, text};
+
+/// A cluster's extension that holds settings for the plugin.
+pub(super) const EXTENSION: &str = "client.authentication.k8s.io/exec";
+
+/// The credential as fields of a kubeconfig's user, and its expiry.
+pub(super) fn run(exec: &Value, cluster: &Value) -> Result<(Value, Option<Timestamp>), String> {
+    let program = text(exec, "/command");
+    let failure = |cause: &str| format!("the credential plugin {program} {cause}");
+    let is_interactive =
+        text(exec, "/interactiveMode") != "Never" && std::io::stdin().is_terminal();
+    let wants_cluster = exec.get("provideClusterInfo") == Some(&Value::Bool(true));
+    let mut request = json!({"apiVersion": exec.get("apiVersion"), "kind": "ExecCredential"});
+    let spec = json!({"interactive": is_interactive, "cluster": wants_cluster.then(|| described(cluster))});
+    json_patch::merge(&mut request, &json!({"spec": spec}));
+    let variables = items(exec, "/env").iter();
+    let output = Command::new(program)
+        .args(items(exec, "/args").iter().map(word))
+        .envs(variables.map(|entry| {
+            (
+                text(entry, "/name"),
+                entry.get("value").map(word).unwrap_or_default(),
+            )
+        }))
+        .env("KUBERNETES_EXEC_INFO", request.to_string())
+        // Piped input is meant for the command that we run.
+        .stdin(if is_interactive {
+            Stdio::inherit()
+        } else {
+            Stdio::null()
+        })
+        .stderr(Stdio::inherit())
+        .output()
+        .map_err(|error| {
+            failure(format!("cannot run: {error}\n{}", text(exec, "/installHint")).trim_end())
+        })?;
+    if !output.status.success() {
+        return Err(failure(&format!("failed ({})", output.status)));
+    }
+    // What it printed is never quoted: it may be a token.
+    let reply = crate::k8s::documents::parse("", &output.stdout).unwrap_or_default();
+    let status = |field: &str| {
+        let value = reply.first()?.value.get("status")?.get(field)?.as_str();
+        value.filter(|value| !value.is_empty())
+    };
+    if status("token")
+        .or(status("clientCertificateData"))
+        .is_none()
+    {
+        return Err(failure(
+            "printed no ExecCredential with a token or a certificate",
+        ));
+    }
+    let expiry = status("expirationTimestamp").map(str::parse).transpose();
+    let encoded = |field| status(field).map(|pem| BASE64_STANDARD.encode(pem));
+    let credential = json!({
+        "token": status("token"),
+        "client-certificate-data": encoded("clientCertificateData"),
+        "client-key-data": encoded("clientKeyData"),
+    });
+    // Merging drops the nulls.
+    let mut user = json!({});
+    json_patch::merge(&mut user, &credential);
+    Ok((
+        user,
+        expiry.map_err(|_| failure("printed an unreadable expirationTimestamp"))?,
+    ))
+}
+
+fn word(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+fn described(cluster: &Value) -> Value {
+    let from_file = || {
+        let pem = std::fs::read(text(cluster, "/certificate-authority")).ok()?;
+        Some(BASE64_STANDARD.encode(pem).into())
+    };
+    json!({
+        "server": cluster.get("server"),
+        "tls-server-name": cluster.get("tls-server-name"),
+        "insecure-skip-tls-verify": cluster.get("insecure-skip-tls-verify"),
+        "certificate-authority-data": cluster.get("certificate-authority-data").cloned().or_else(from_file),
+        "proxy-url": cluster.get("proxy-url"),
+        "disable-compression": cluster.get("disable-compression"),
+        "config": extension(cluster, EXTENSION),
+    })
+}

@@ -1,0 +1,131 @@
+//! Where a context's server is, how to get there and how to know it.
+
+use std::sync::Arc;
+
+use rustls::pki_types::ServerName;
+use url::Url;
+
+use super::Context;
+use super::fields::{field, pem};
+use crate::net::connector::{Connector, Tls};
+use crate::net::proxy_url::ProxyUrl;
+use crate::net::tls::outbound::{Identity, Trust};
+
+const INSECURE: &str = "insecure-skip-tls-verify";
+
+pub(super) struct Server {
+    pub(super) url: Url,
+    proxy: Option<ProxyUrl>,
+    trust: Arc<Trust>,
+    name: Option<ServerName<'static>>,
+}
+
+impl Context {
+    pub(super) fn server(&self) -> Result<Server, String> {
+        let url = self.server_url()?;
+        // A `proxy-url` holds for loopback too, and whatever `NO_PROXY` says.
+        let proxy = match field::<String>(&self.cluster, "proxy-url")? {
+            Some(text) => Some(text.parse().map_err(|e| format!("proxy-url: {e}"))?),
+            None => ProxyUrl::from_environment(&url)?,
+        };
+        let authority = pem(&self.cluster, "certificate-authority")?;
+        let trust = match (authority, field(&self.cluster, INSECURE)?) {
+            (Some(_), Some(true)) => {
+                return Err(format!("{INSECURE} cannot go with a certificate-authority"));
+            }
+            (Some(pem), _) => {
+                Trust::bundle(&pem).map_err(|cause| format!("certificate-authority: {cause}"))?
+            }
+            (None, Some(true)) => Arc::new(Trust::Anybody),
+            (None, _) => Trust::system(),
+        };
+        let name = field::<String>(&self.cluster, "tls-server-name")?;
+        let name = name.map(ServerName::try_from).transpose();
+        Ok(Server {
+            url,
+            proxy,
+            trust,
+            name: name.map_err(|_| "tls-server-name is not a host name or an IP address")?,
+        })
+    }
+
+    /// An address with no scheme is `https` if the context has any TLS setting, as in client-go.
+    pub(super) fn server_url(&self) -> Result<Url, String> {
+        let text: String = field(&self.cluster, "server")?.ok_or("its cluster has no server")?;
+        let has = |entry: &serde_json::Value, name: &str| {
+            entry
+                .get(name)
+                .or(entry.get(format!("{name}-data")))
+                .is_some()
+        };
+        let has_tls = has(&self.cluster, "certificate-authority")
+            || has(&self.user, "client-certificate")
+            || field(&self.cluster, INSECURE)? == Some(true);
+        let parsed = match (text.contains("://"), has_tls) {
+            (true, _) => Url::parse(&text),
+            (false, true) => Url::parse(&format!("https://{text}")),
+            (false, false) => Url::parse(&format!("http://{text}")),
+        };
+        let url = parsed
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
+        url.ok_or_else(|| "server: expected https://HOST[:PORT][/PATH]".to_owned())
+    }
+}
+
+impl Server {
+    /// One that shows the server `identity`, and one that shows it nothing.
+    pub(super) fn connectors(self, identity: Option<Identity>) -> Result<[Connector; 2], String> {
+        let tls = Tls {
+            config: self.trust.config(identity)?,
+            server_name: self.name,
+        };
+        let ours = Connector::new(&self.url, tls, self.proxy)?;
+        // A config of its own, or it could resume a TLS session that had our certificate.
+        let bare = ours.with_config(self.trust.config(None)?);
+        Ok([ours, bare])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn url(cluster: Value) -> Result<String, String> {
+        let context = Context {
+            cluster,
+            ..Context::default()
+        };
+        context.server_url().map(String::from)
+    }
+
+    #[test]
+    fn a_missing_scheme_follows_from_the_tls_settings() {
+        for (cluster, expected) in [
+            (json!({"server": "a:8001"}), "http://a:8001/"),
+            (json!({"server": "a:1", INSECURE: true}), "https://a:1/"),
+            (
+                json!({"server": "[::1]:1", "certificate-authority": "f"}),
+                "https://[::1]:1/",
+            ),
+            (json!({"server": "HTTPS://A/k8s/"}), "https://a/k8s/"),
+        ] {
+            assert_eq!(url(cluster).unwrap(), expected);
+        }
+        for server in [
+            json!("ftp://a"),
+            json!("https://"),
+            json!("a b"),
+            json!(":1"),
+            json!(1),
+        ] {
+            assert!(
+                url(json!({"server": server}))
+                    .unwrap_err()
+                    .starts_with("server")
+            );
+        }
+    }
+}

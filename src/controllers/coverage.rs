@@ -1,0 +1,253 @@
+//! What each loaded rule can meet, as the running kubegate works it out.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tracing::debug;
+
+use crate::admission::backstop::{Backstop, Plan};
+use crate::admission::policies::Policies;
+use crate::cluster::Cluster;
+use crate::cluster::api::{Api, ApiError};
+use crate::cluster::catalog::{Followed, Served};
+use crate::cluster::notes::{CONFIG_MAPS, merge_data};
+use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
+use crate::engine::Exclusions;
+use crate::k8s::attributes::Operation;
+use crate::k8s::pointer::text;
+use crate::policy::{self, Action, Body, Phase, Policy, PolicySet, Selection};
+
+const NAME: &str = "kubegate-rules";
+const PAUSE: Duration = Duration::from_millis(500);
+const REFRESH: Duration = Duration::from_secs(30);
+/// A ConfigMap holds 1 MiB.
+const MAX_BYTES: usize = 900_000;
+
+/// Other releases read this, so a field may be added but never changed.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Coverage {
+    pub(crate) policies: BTreeSet<String>,
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) rules_left_out: usize,
+    /// The group and name of each resource that scans go through.
+    pub(crate) lists: BTreeSet<(String, String)>,
+    pub(crate) observes: bool,
+    /// The uid of our ClusterRole. This record outlives an uninstall, and that does not.
+    installation: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Rule {
+    pub(crate) policy: String,
+    pub(crate) rule: String,
+    pub(crate) action: String,
+    pub(crate) at_admission: bool,
+    pub(crate) in_scans: bool,
+    /// The native policy that is to enforce it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) native: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) notes: Vec<String>,
+}
+
+impl Rule {
+    fn named(policy: &Policy, rule: &policy::Rule) -> Self {
+        let action = match rule.phase {
+            Phase::Mutate => "Mutate",
+            Phase::Validate if policy.base_action(rule) == Action::Enforce => "Enforce",
+            Phase::Validate if policy.can_intervene(rule) => "Audit or Enforce",
+            Phase::Validate => "Audit",
+        };
+        Self {
+            policy: policy.key().to_string(),
+            rule: rule.name.to_string(),
+            action: action.to_owned(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Rules by address, which is stable for as long as their set is borrowed.
+#[derive(Default)]
+struct Met(HashSet<usize>);
+
+impl Met {
+    fn add(&mut self, selection: &Selection<'_>) {
+        self.0.extend(
+            selection
+                .rules()
+                .iter()
+                .map(|selected| std::ptr::from_ref(selected.rule).addr()),
+        );
+    }
+
+    fn has(&self, rule: &policy::Rule) -> bool {
+        self.0.contains(&std::ptr::from_ref(rule).addr())
+    }
+}
+
+impl Coverage {
+    /// The rules of `policies` with no kubegate to run them.
+    pub(crate) fn unserved(policies: &[Arc<Policy>]) -> Self {
+        let rules = policies
+            .iter()
+            .flat_map(|policy| policy.rules().iter().map(|rule| Rule::named(policy, rule)));
+        Self {
+            rules: rules.collect(),
+            ..Self::default()
+        }
+    }
+
+    fn of(set: &PolicySet, exclusions: &Exclusions, catalog: &[Served], plan: &Plan) -> Self {
+        let mut coverage = Self::default();
+        let (mut admitted, mut scanned, mut excluded) =
+            (Met::default(), Met::default(), Met::default());
+        for served in catalog {
+            for operation in served.operations() {
+                let target = served.target(operation);
+                let selection = set.select(&target);
+                if exclusions.covers(&target, None) {
+                    excluded.add(&selection);
+                    continue;
+                }
+                admitted.add(&selection);
+                if operation == Operation::Create && served.subresource.is_empty() {
+                    let rules = set.select_for_scan(&target).of_phase(Phase::Validate);
+                    scanned.add(&rules);
+                    if !rules.is_empty() {
+                        coverage
+                            .lists
+                            .insert((served.group.clone(), served.resource.clone()));
+                    }
+                }
+            }
+        }
+        for policy in set.policies() {
+            coverage.policies.insert(policy.key().to_string());
+            for rule in policy.rules() {
+                let mut row = Rule::named(policy, rule);
+                match &rule.body {
+                    Body::Unrunnable { reason, .. } => {
+                        row.notes.push(format!("cannot run: {reason}"))
+                    }
+                    _ if admitted.has(rule) || scanned.has(rule) => {
+                        (row.at_admission, row.in_scans) = (admitted.has(rule), scanned.has(rule));
+                    }
+                    _ if excluded.has(rule) => row
+                        .notes
+                        .push("kubegate's exclusions cover all that it matches".to_owned()),
+                    _ => row
+                        .notes
+                        .push("it matches nothing that this server serves".to_owned()),
+                }
+                if let Some(cover) = plan
+                    .cover(policy.key(), &rule.name)
+                    .filter(|_| row.at_admission)
+                {
+                    row.native = plan
+                        .name_of(policy.key())
+                        .filter(|_| cover.is_enforced())
+                        .map(str::to_owned);
+                    row.notes.extend(
+                        (!cover.is_complete()).then(|| format!("backstop: {}", cover.cover)),
+                    );
+                }
+                coverage.rules.push(row);
+            }
+        }
+        coverage
+    }
+
+    fn encoded(mut self) -> String {
+        loop {
+            let text = json!(self).to_string();
+            if text.len() <= MAX_BYTES || self.rules.is_empty() {
+                return text;
+            }
+            let kept = self.rules.len() * 3 / 4;
+            self.rules_left_out += self.rules.split_off(kept).len();
+        }
+    }
+
+    pub(crate) fn has_policies(&self) -> bool {
+        !self.policies.is_empty()
+    }
+
+    /// Whether the last record is of this very installation, and it was enforcing.
+    pub(crate) async fn shows_enforcement(api: &Api, namespace: &str) -> Result<bool, ApiError> {
+        let Some(last) = Self::read(api, namespace).await? else {
+            return Ok(false);
+        };
+        let is_same = match (&last.installation, installation(api, namespace).await) {
+            (Some(then), Some(now)) => *then == now,
+            _ => true,
+        };
+        Ok(is_same && !last.observes)
+    }
+
+    pub(crate) async fn read(api: &Api, namespace: &str) -> Result<Option<Self>, ApiError> {
+        let stored: Option<Value> = api.find(&CONFIG_MAPS.within(namespace).item(NAME)).await?;
+        Ok(stored.and_then(|stored| serde_json::from_str(text(&stored, "/data/coverage")).ok()))
+    }
+}
+
+async fn installation(api: &Api, namespace: &str) -> Option<String> {
+    let path = CLUSTER_ROLES.item(&name_prefix(namespace));
+    let role: Value = api.get(&path).await.ok()?;
+    Some(text(&role, "/metadata/uid").to_owned())
+}
+
+pub(crate) async fn publish(
+    cluster: &Cluster,
+    policies: &Policies,
+    exclusions: &Exclusions,
+    backstop: Option<&Arc<Backstop>>,
+    observes: bool,
+    namespace: &str,
+) {
+    let mut catalog = Followed::new(cluster);
+    let mut known = None;
+    loop {
+        let snapshot = policies.current();
+        if let Some(snapshot) = &snapshot {
+            let outcome = async {
+                let plan = match backstop {
+                    Some(backstop) => backstop
+                        .plan(Arc::clone(snapshot))
+                        .await
+                        .unwrap_or_default(),
+                    None => Arc::default(),
+                };
+                known = (installation(&cluster.api, namespace).await).or(known.take());
+                let coverage = Coverage {
+                    observes,
+                    installation: known.clone(),
+                    ..Coverage::of(&snapshot.set, exclusions, catalog.get().await?, &plan)
+                }
+                .encoded();
+                merge_data(
+                    &cluster.api,
+                    namespace,
+                    NAME,
+                    &json!({"coverage": coverage}),
+                )
+                .await
+            };
+            // The heartbeat warns of the same causes.
+            if let Err(error) = outcome.await {
+                debug!(%error, "cannot publish rule coverage");
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+        tokio::select! {
+            () = policies.replaced(snapshot.as_ref()) => {}
+            () = catalog.changed() => {}
+            () = tokio::time::sleep(REFRESH) => {}
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Finds the object that a person made, behind a controller's write.
+//!
+//! The writer of a denied object chose its references freely, so none is believed: each must lead
+//! to a live object, in the writer's own namespace or in none, that has the uid named.
+
+use serde_json::Value;
+
+use super::EventWriter;
+use crate::admission::report::events::claimed_owner;
+use crate::admission::report::links::Source;
+use crate::admission::report::sighting::{Reference, is_one_segment};
+use crate::cluster::api::ApiError;
+use crate::controllers::catalog::Served;
+use crate::k8s::pointer::text;
+
+/// Also ends a cycle.
+const MAX_OWNERS: usize = 8;
+
+/// The highest owner that can be verified, and each source that exists.
+pub(super) async fn find(
+    writer: &EventWriter,
+    owner: Option<Reference>,
+    sources: &[Source],
+) -> Vec<Reference> {
+    let mut makers = Vec::new();
+    let mut claimed = owner;
+    for _ in 0..MAX_OWNERS {
+        let Some(claim) = claimed.take() else { break };
+        if let Some(owner) = heard(writer, verified(writer, &claim).await) {
+            let reference = Reference::to(&owner);
+            claimed = claimed_owner(&owner, &reference.namespace);
+            makers = vec![reference];
+        }
+    }
+    for source in sources {
+        let found =
+            heard(writer, existing(writer, source).await).map(|source| Reference::to(&source));
+        makers.extend(found.filter(|found| !makers.contains(found)));
+    }
+    makers
+}
+
+fn heard(writer: &EventWriter, outcome: Result<Option<Value>, ApiError>) -> Option<Value> {
+    let log = |error: &ApiError| {
+        writer
+            .trouble
+            .log("read the owner of a denied object", error)
+    };
+    outcome.inspect_err(log).ok().flatten()
+}
+
+async fn verified(writer: &EventWriter, claim: &Reference) -> Result<Option<Value>, ApiError> {
+    let resources = writer.catalog.read().await?;
+    let served = resources.of_kind(&claim.api_version, &claim.kind);
+    let found = read(writer, served, &claim.namespace, &claim.name).await?;
+    Ok(found.filter(|owner| text(owner, "/metadata/uid") == claim.uid))
+}
+
+async fn existing(writer: &EventWriter, source: &Source) -> Result<Option<Value>, ApiError> {
+    let resources = writer.catalog.read().await?;
+    let served = resources.named(&source.group, &source.resource);
+    read(writer, served, &source.namespace, &source.name).await
+}
+
+async fn read(
+    writer: &EventWriter,
+    served: Option<&Served>,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<Value>, ApiError> {
+    let collection = match served {
+        Some(served) if !served.is_namespaced => served.collection(),
+        Some(served) if is_one_segment(namespace) => served.collection().within(namespace),
+        _ => return Ok(None),
+    };
+    if !is_one_segment(name) {
+        return Ok(None);
+    }
+    writer.api.find(&collection.item(name)).await
+}

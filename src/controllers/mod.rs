@@ -1,0 +1,14 @@
+//! The loops that keep objects in the cluster as they should be. No request waits for them.
+
+pub(crate) mod catalog;
+pub(crate) mod certificates;
+pub(crate) mod coverage;
+pub(crate) mod events;
+pub(crate) mod heartbeat;
+pub(crate) mod migration;
+pub(crate) mod native_policies;
+pub(crate) mod pause;
+pub(crate) mod policies;
+pub(crate) mod registration;
+pub(crate) mod reports;
+mod trouble;

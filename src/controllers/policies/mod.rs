@@ -1,0 +1,4 @@
+//! Follows the policies in the cluster, and writes their status.
+
+pub(crate) mod status;
+pub(crate) mod watch;

@@ -1,0 +1,348 @@
+//! The webhook configurations that say what we want to be called for.
+//!
+//! A request meets one of our webhooks in each phase, which runs every rule: the one that fails
+//! closed if any policy that can match it does, else the one that fails open.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use super::interest::{Interest, Namespaces};
+use crate::admission::webhook::handover::{JUDGED, NOT_A_REHEARSAL};
+use crate::admission::webhook::route::{self, Seed, Target};
+use crate::admission::webhook::{Webhook, canary};
+use crate::cluster::leader::LEASES;
+use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
+use crate::engine::Exclusions;
+use crate::k8s::attributes::Operation;
+use crate::k8s::pointer::items;
+use crate::policy::{Phase, PolicyKind};
+
+const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
+/// Past this, narrowing by namespace would near the server's limit on an expression.
+const MAX_NARROWING_BYTES: usize = 30_000;
+const REQUEST_KEY: &str = "request.operation + ' ' + request.resource.group + '/' + request.resource.resource \
+    + (has(request.subResource) && request.subResource != '' ? '/' + request.subResource : '')";
+
+impl Webhook {
+    pub(crate) fn name(&self) -> String {
+        name_prefix(&self.namespace)
+    }
+
+    pub(super) fn canary_configuration(&self, seed: &Seed) -> Value {
+        let rule = json!({"apiGroups": [LEASES.group], "apiVersions": ["v1"], "resources": ["leases"], "operations": ["CREATE"]});
+        let mut hook = self.hook(
+            canary::NAME,
+            &seed.path(route::CANARY),
+            "Fail",
+            vec![rule],
+            vec![condition("dry-run", "request.dryRun")],
+        );
+        let narrowing = json!({
+            "timeoutSeconds": canary::TIMEOUT_SECONDS,
+            "namespaceSelector": {"matchLabels": {NAMESPACE_NAME: self.namespace}},
+            "objectSelector": {"matchLabels": {canary::LABEL: "true"}},
+        });
+        json_patch::merge(&mut hook, &narrowing);
+        configuration(
+            Phase::Validate,
+            &canary::configuration_name(&self.namespace),
+            vec![hook],
+        )
+    }
+
+    pub(super) fn configuration(
+        &self,
+        seed: &Seed,
+        phase: Phase,
+        interests: &[Interest],
+        exclusions: &Exclusions,
+        link_sources: &[(&str, &str)],
+    ) -> Value {
+        let (stem, path) = match phase {
+            Phase::Mutate => ("mutate", seed.path(route::MUTATE)),
+            Phase::Validate => ("validate", seed.path(route::VALIDATE)),
+        };
+        let strict: Vec<&Interest> = interests
+            .iter()
+            .filter(|i| i.strict != Namespaces::None)
+            .collect();
+        let mut lenient: Vec<&Interest> = interests
+            .iter()
+            .filter(|i| i.lenient != Namespaces::None && i.strict != Namespaces::All)
+            .collect();
+        let mut strict_narrowing = vec![confined(&strict, |i| &i.strict)];
+        let mut lenient_narrowing =
+            vec![confined(&lenient, |i| &i.lenient), beyond_strict(&lenient)];
+        if strict_narrowing
+            .iter()
+            .chain(&lenient_narrowing)
+            .flatten()
+            .any(|c| c.to_string().len() > MAX_NARROWING_BYTES)
+        {
+            lenient.retain(|interest| interest.strict == Namespaces::None);
+            (strict_narrowing, lenient_narrowing) = (Vec::new(), Vec::new());
+        }
+        let mut hooks = Vec::new();
+        for (failure, interests, narrowing) in [
+            ("Fail", strict, strict_narrowing),
+            ("Ignore", lenient, lenient_narrowing),
+        ] {
+            let Some(timeout) = interests
+                .iter()
+                .map(|interest| interest.timeout_seconds)
+                .max()
+            else {
+                continue;
+            };
+            let conditions = not_judged(phase)
+                .into_iter()
+                .chain(not_excluded(exclusions))
+                .chain(self.not_an_uninstall(&interests))
+                .chain(narrowing.into_iter().flatten());
+            let name = format!("{stem}-{}.kubegate.io", failure.to_lowercase());
+            let mut hook = self.hook(
+                &name,
+                &path,
+                failure,
+                rules(&interests),
+                conditions.collect(),
+            );
+            let outside = json!({"key": NAMESPACE_NAME, "operator": "NotIn", "values": exclusions.whole_namespaces()});
+            json_patch::merge(
+                &mut hook,
+                &json!({"timeoutSeconds": timeout, "namespaceSelector": {"matchExpressions": [outside]}}),
+            );
+            hooks.push(hook);
+        }
+        if phase == Phase::Validate {
+            let rule = |kind: &PolicyKind| json!({"apiGroups": [kind.group()], "apiVersions": ["*"], "resources": [kind.plural()], "operations": ["CREATE", "UPDATE"]});
+            // It fails open, so that a policy can be mended while the webhook is down.
+            let rules = PolicyKind::ALL.iter().map(rule).collect();
+            let mut hook = self.hook(
+                "policy.kubegate.io",
+                &seed.path(route::CHECK_POLICY),
+                "Ignore",
+                rules,
+                not_judged(phase),
+            );
+            json_patch::merge(
+                &mut hook,
+                &json!({"timeoutSeconds": canary::TIMEOUT_SECONDS}),
+            );
+            hooks.push(hook);
+        }
+        if phase == Phase::Validate && !link_sources.is_empty() {
+            hooks.push(self.links_hook(seed, link_sources));
+        }
+        configuration(phase, &self.name(), hooks)
+    }
+
+    /// It only warns, so it fails open.
+    fn links_hook(&self, seed: &Seed, sources: &[(&str, &str)]) -> Value {
+        let rule = |(group, resource): &(&str, &str)| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["CREATE"]});
+        let (rules, conditions) = (
+            sources.iter().map(rule).collect(),
+            not_judged(Phase::Validate),
+        );
+        let mut hook = self.hook(
+            "links.kubegate.io",
+            &seed.path(route::FORESEE),
+            "Ignore",
+            rules,
+            conditions,
+        );
+        json_patch::merge(
+            &mut hook,
+            &json!({"timeoutSeconds": canary::TIMEOUT_SECONDS}),
+        );
+        hook
+    }
+
+    /// An uninstall stops us first, and must still be able to delete the role that owns the webhook.
+    fn not_an_uninstall(&self, interests: &[&Interest]) -> Option<Value> {
+        let (group, resources) = (
+            CLUSTER_ROLES.group,
+            [CLUSTER_ROLES.resource, "clusterrolebindings"],
+        );
+        let is_in_the_way = interests.iter().any(|interest| {
+            interest.operation == Operation::Delete
+                && interest.group == group
+                && resources.contains(&interest.resource.as_str())
+        });
+        let keys = json!(resources.map(|resource| format!("DELETE {group}/{resource}")));
+        let names = json!([self.name(), format!("{}:view", self.name())]);
+        let test =
+            format!("!(has(request.name) && request.name in {names} && {REQUEST_KEY} in {keys})");
+        is_in_the_way.then(|| condition("not-an-uninstall", &test))
+    }
+
+    fn hook(
+        &self,
+        name: &str,
+        path: &str,
+        failure_policy: &str,
+        rules: Vec<Value>,
+        conditions: Vec<Value>,
+    ) -> Value {
+        json!({
+            "name": name,
+            "clientConfig": self.client_config(path),
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "NoneOnDryRun",
+            "matchPolicy": "Equivalent",
+            "failurePolicy": failure_policy,
+            "rules": rules,
+            "matchConditions": conditions,
+        })
+    }
+}
+
+fn configuration(phase: Phase, name: &str, hooks: Vec<Value>) -> Value {
+    let kind = match phase {
+        Phase::Mutate => "MutatingWebhookConfiguration",
+        Phase::Validate => "ValidatingWebhookConfiguration",
+    };
+    json!({
+        "apiVersion": "admissionregistration.k8s.io/v1",
+        "kind": kind,
+        // AKS would otherwise edit the selectors, and we would edit them back for ever.
+        "metadata": {"name": name, "annotations": {"admissions.enforcer/disabled": "true"}},
+        "webhooks": hooks,
+    })
+}
+
+/// Has the webhooks of `wanted` call where those of `stored` do. One with no counterpart is dropped.
+pub(super) fn keep_address(wanted: &mut Value, stored: &Value) {
+    let route = |hook: &Value| Target::of_hook(hook).map(|target| target.route);
+    let Some(Value::Array(hooks)) = wanted.get_mut("webhooks") else {
+        return;
+    };
+    hooks.retain_mut(|hook| {
+        let same = (items(stored, "/webhooks").iter()).find(|it| route(it) == route(hook));
+        let both = (hook.get_mut("clientConfig")).zip(same.and_then(|it| it.get("clientConfig")));
+        both.map(|(ours, theirs)| ours.clone_from(theirs)).is_some()
+    });
+}
+
+/// Whether a stored configuration already calls us for `interest`.
+pub(super) fn covers(configuration: &Value, interest: &Interest) -> bool {
+    let mut rules = items(configuration, "/webhooks")
+        .iter()
+        .flat_map(|hook| items(hook, "/rules"));
+    rules.any(|rule| {
+        let lists =
+            |pointer, wanted: &str| items(rule, pointer).iter().any(|entry| entry == wanted);
+        lists("/apiGroups", &interest.group)
+            && lists("/resources", &interest.resource)
+            && lists("/operations", interest.operation.as_str())
+    })
+}
+
+fn rules(interests: &[&Interest]) -> Vec<Value> {
+    let mut operations: BTreeMap<(&str, &[String], &str), Vec<&str>> = BTreeMap::new();
+    for interest in interests {
+        let key = (
+            interest.group.as_str(),
+            interest.versions.as_slice(),
+            interest.resource.as_str(),
+        );
+        operations
+            .entry(key)
+            .or_default()
+            .push(interest.operation.as_str());
+    }
+    let mut resources: BTreeMap<_, Vec<&str>> = BTreeMap::new();
+    for ((group, versions, resource), operations) in operations {
+        resources
+            .entry((group, versions, operations))
+            .or_default()
+            .push(resource);
+    }
+    let rule = |((group, versions, operations), resources)| json!({"apiGroups": [group], "apiVersions": versions, "resources": resources, "operations": operations});
+    resources.into_iter().map(rule).collect()
+}
+
+fn condition(name: &str, expression: &str) -> Value {
+    json!({"name": name, "expression": expression})
+}
+
+fn not_judged(phase: Phase) -> Vec<Value> {
+    let unmarked =
+        format!("!(has(request.userInfo.extra) && '{JUDGED}' in request.userInfo.extra)");
+    let mut conditions = vec![condition("not-judged-by-the-proxy", &unmarked)];
+    if phase == Phase::Validate {
+        conditions.push(condition("not-a-preview", NOT_A_REHEARSAL));
+    }
+    conditions
+}
+
+/// The endpoint would let these users pass, and must not hold them up when it is down.
+fn not_excluded(exclusions: &Exclusions) -> Option<Value> {
+    let (groups, users) = exclusions.plain_identities()?;
+    let in_group = format!(
+        "has(request.userInfo.groups) && request.userInfo.groups.exists(g, g in {})",
+        json!(groups)
+    );
+    let is_user = format!(
+        "has(request.userInfo.username) && request.userInfo.username in {}",
+        json!(users)
+    );
+    let tests = [(groups.is_empty(), in_group), (users.is_empty(), is_user)];
+    let tests: Vec<String> = tests
+        .into_iter()
+        .filter(|(is_empty, _)| !is_empty)
+        .map(|(_, test)| format!("!({test})"))
+        .collect();
+    (!tests.is_empty()).then(|| condition("not-an-excluded-user", &tests.join(" && ")))
+}
+
+/// For each list of namespaces, CEL for "is one of its requests" and for "is in one of them".
+fn by_namespaces(
+    interests: &[&Interest],
+    of: fn(&Interest) -> &Namespaces,
+) -> Vec<(String, String)> {
+    let mut keys: BTreeMap<&BTreeSet<String>, Vec<String>> = BTreeMap::new();
+    for interest in interests {
+        if let Namespaces::Only(names) = of(interest) {
+            let key = format!(
+                "{} {}/{}",
+                interest.operation.as_str(),
+                interest.group,
+                interest.resource
+            );
+            keys.entry(names).or_default().push(key);
+        }
+    }
+    let tests = |(names, keys)| {
+        (
+            format!("key in {}", json!(keys)),
+            format!("request.namespace in {}", json!(names)),
+        )
+    };
+    keys.into_iter().map(tests).collect()
+}
+
+fn none_of(name: &str, cases: Vec<String>) -> Option<Value> {
+    (!cases.is_empty()).then(|| {
+        condition(
+            name,
+            &format!("![{REQUEST_KEY}].exists(key, {})", cases.join(" || ")),
+        )
+    })
+}
+
+/// Keeps a policy for a few namespaces from making all the others depend on the webhook.
+fn confined(interests: &[&Interest], of: fn(&Interest) -> &Namespaces) -> Option<Value> {
+    let cases = by_namespaces(interests, of)
+        .into_iter()
+        .map(|(is_it, is_in)| format!("{is_it} && !({is_in})"));
+    none_of("in-a-matched-namespace", cases.collect())
+}
+
+fn beyond_strict(interests: &[&Interest]) -> Option<Value> {
+    let cases = by_namespaces(interests, |i| &i.strict)
+        .into_iter()
+        .map(|(is_it, is_in)| format!("{is_it} && {is_in}"));
+    none_of("not-sent-to-the-failing-webhook", cases.collect())
+}

@@ -1,0 +1,205 @@
+//! Which requests the API server should call the webhook for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::cluster::catalog::Served;
+use crate::engine::Exclusions;
+use crate::k8s::attributes::Operation;
+use crate::policy::{FailurePolicy, Phase, PolicySet, Selected, Selection};
+
+/// The namespaces in which some rule can match.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Namespaces {
+    #[default]
+    None,
+    Only(BTreeSet<String>),
+    All,
+}
+
+impl Namespaces {
+    fn add(&mut self, selected: &Selected<'_>, is_namespaced: bool) {
+        let names = selected.namespaces().filter(|_| is_namespaced);
+        *self = match (std::mem::take(self), names) {
+            (Self::All, _) | (_, None) => Self::All,
+            (Self::None, Some(names)) => Self::Only(names),
+            (Self::Only(mut known), Some(names)) => {
+                known.extend(names);
+                Self::Only(known)
+            }
+        };
+    }
+}
+
+/// One operation on one resource or subresource.
+#[derive(Debug)]
+pub(super) struct Interest {
+    pub(super) group: String,
+    /// As a registration writes it: `pods` or `pods/exec`.
+    pub(super) resource: String,
+    pub(super) operation: Operation,
+    pub(super) versions: Vec<String>,
+    /// Where a policy with `failurePolicy: Fail` can match.
+    pub(super) strict: Namespaces,
+    pub(super) lenient: Namespaces,
+    pub(super) timeout_seconds: u8,
+}
+
+pub(super) fn of(
+    set: &PolicySet,
+    exclusions: &Exclusions,
+    catalog: &[Served],
+    phase: Phase,
+) -> Vec<Interest> {
+    let mut by_resource: BTreeMap<(&str, &str, &str), Vec<&Served>> = BTreeMap::new();
+    for served in catalog
+        .iter()
+        .filter(|served| crate::admission::webhook::is_called_for(&served.group))
+    {
+        by_resource
+            .entry((&served.group, &served.resource, &served.subresource))
+            .or_default()
+            .push(served);
+    }
+    let mut interests = Vec::new();
+    for versions in by_resource.values() {
+        for operation in versions
+            .first()
+            .map(|served| served.operations())
+            .unwrap_or_default()
+        {
+            let select = |served: &&'_ Served| {
+                let target = served.target(operation);
+                let selection = set.select(&target).of_phase(phase);
+                (!selection.is_empty() && !exclusions.covers(&target, None)).then_some(selection)
+            };
+            let selections: Vec<(&Served, Selection<'_>)> = versions
+                .iter()
+                .filter_map(|served| Some((*served, select(served)?)))
+                .collect();
+            interests.extend(interest(&selections, operation));
+        }
+    }
+    interests
+}
+
+fn interest(selections: &[(&Served, Selection<'_>)], operation: Operation) -> Option<Interest> {
+    let (served, _) = selections.first()?;
+    // The server converts only to a version that is registered when the request's own is not.
+    let has_every_rule = |own: &Selection<'_>| {
+        selections
+            .iter()
+            .all(|(_, other)| other.without(own).is_empty())
+    };
+    let complete: Vec<_> = selections
+        .iter()
+        .filter(|(_, selection)| has_every_rule(selection))
+        .collect();
+    let chosen = if complete.is_empty() {
+        selections.iter().collect()
+    } else {
+        complete
+    };
+    let mut interest = Interest {
+        group: served.group.clone(),
+        resource: format!("{}/{}", served.resource, served.subresource)
+            .trim_end_matches('/')
+            .to_owned(),
+        operation,
+        versions: chosen
+            .iter()
+            .map(|(served, _)| served.version.clone())
+            .collect(),
+        strict: Namespaces::None,
+        lenient: Namespaces::None,
+        timeout_seconds: 1,
+    };
+    for selected in selections
+        .iter()
+        .flat_map(|(_, selection)| selection.rules())
+    {
+        let namespaces = match selected.policy.failure_policy() {
+            FailurePolicy::Fail => &mut interest.strict,
+            FailurePolicy::Ignore => &mut interest.lenient,
+        };
+        namespaces.add(selected, served.namespaced);
+        interest.timeout_seconds = interest
+            .timeout_seconds
+            .max(selected.policy.timeout_seconds());
+    }
+    Some(interest)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::policy::{Options, compile};
+
+    fn served(line: &str) -> Served {
+        let parts: Vec<String> = line.split('|').map(str::to_owned).collect();
+        let [group, version, resource, subresource, kind, verbs] = parts.try_into().unwrap();
+        let verbs = verbs.split(',').map(str::to_owned).collect();
+        Served {
+            group,
+            version,
+            resource,
+            subresource,
+            kind,
+            namespaced: true,
+            verbs,
+        }
+    }
+
+    fn interests(policies: &[(&str, serde_json::Value)]) -> Vec<Interest> {
+        let compiled = policies.iter().enumerate().map(|(number, (failure, resources))| {
+            let rule = json!({"name": "r", "match": {"resources": resources}, "validate": {"pattern": {"metadata": {}}}});
+            let document = json!({
+                "apiVersion": "kyverno.io/v1", "kind": "ClusterPolicy", "metadata": {"name": format!("p{number}")},
+                "spec": {"background": false, "failurePolicy": failure, "rules": [rule]},
+            });
+            compile(&document, &Options::default())
+        });
+        let catalog = [
+            "|v1|configmaps||ConfigMap|create,patch,delete",
+            "|v1|events||Event|create",
+            "authorization.k8s.io|v1|selfsubjectrulesreviews||SelfSubjectRulesReview|create",
+            "autoscaling|v2|scalers||Scaler|create",
+            "autoscaling|v1|scalers||Scaler|create",
+        ];
+        let exclusions = Exclusions::new("kubegate", true, &[], &[], &[]);
+        of(
+            &PolicySet::new(compiled),
+            &exclusions,
+            &catalog.map(served),
+            Phase::Validate,
+        )
+    }
+
+    #[test]
+    fn a_wildcard_leaves_out_reviews_and_exclusions() {
+        let found = interests(&[("Fail", json!({"kinds": ["*"]}))]);
+        let shown: Vec<String> = found
+            .iter()
+            .map(|i| format!("{} {}", i.operation.as_str(), i.resource))
+            .collect();
+        assert_eq!(
+            shown,
+            ["CREATE configmaps", "UPDATE configmaps", "CREATE scalers"]
+        );
+    }
+
+    #[test]
+    fn only_a_version_that_meets_every_rule_is_registered() {
+        let found = interests(&[
+            ("Fail", json!({"kinds": ["Scaler"], "namespaces": ["a"]})),
+            (
+                "Ignore",
+                json!({"kinds": ["autoscaling/v2/Scaler"], "namespaces": ["b-*"]}),
+            ),
+        ]);
+        assert_eq!(found[0].versions, ["v2"]);
+        assert_eq!(found[0].strict, Namespaces::Only(["a".to_owned()].into()));
+        assert_eq!(found[0].lenient, Namespaces::All);
+    }
+}

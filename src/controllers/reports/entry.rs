@@ -1,0 +1,182 @@
+//! One result in a report, and the report around it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::admission::report::sighting::{Reference, digest};
+use crate::engine::{RuleResult, Status};
+use crate::k8s::collection::Collection;
+use crate::k8s::pointer::items;
+use crate::policy::Selected;
+
+const GROUP: &str = "wgpolicyk8s.io";
+pub(super) const NAMESPACED: Collection<'static> =
+    Collection::new(GROUP, "v1alpha2", "policyreports");
+pub(super) const CLUSTER_WIDE: Collection<'static> =
+    Collection::new(GROUP, "v1alpha2", "clusterpolicyreports");
+/// The label, with the value `true`, of every report that we may change.
+pub(super) const OWN_LABEL: &str = "kubegate.io/report";
+const SEVERITIES: [&str; 5] = ["critical", "high", "medium", "low", "info"];
+const VERDICTS: [&str; 5] = ["pass", "fail", "warn", "error", "skip"];
+const PROCESS: &str = "process";
+const POLICY_KIND: &str = "policyKind";
+
+/// How a result came about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Process {
+    /// From the stored object, which can be judged again.
+    Scan,
+    /// From a request, which cannot.
+    Admission,
+}
+
+impl Process {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Scan => "background scan",
+            Self::Admission => "admission review",
+        }
+    }
+}
+
+/// Sorts by policy and rule.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Entry {
+    policy: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    rule: String,
+    result: String,
+    message: String,
+    scored: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    category: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    severity: Option<String>,
+    properties: BTreeMap<String, String>,
+}
+
+impl Entry {
+    /// `result` must be fit to publish.
+    pub(super) fn new(result: &RuleResult, process: Process) -> Self {
+        let key = result.policy.key();
+        let annotation = |name: &str| {
+            let annotations = result.policy.annotations();
+            annotations
+                .get(&format!("policies.kyverno.io/{name}"))
+                .cloned()
+        };
+        let scored = annotation("scored").is_none_or(|scored| scored != "false");
+        let mut properties = result.properties.clone();
+        properties.insert(PROCESS.to_owned(), process.as_str().to_owned());
+        properties.insert(POLICY_KIND.to_owned(), key.kind.kind().to_owned());
+        Self {
+            policy: key.to_string(),
+            rule: result.rule.to_string(),
+            result: match result.status {
+                Status::Fail if !scored => "warn",
+                status => status.as_str(),
+            }
+            .to_owned(),
+            message: result.message.to_string(),
+            scored,
+            category: annotation("category"),
+            // The definition would refuse the whole report for any other.
+            severity: annotation("severity")
+                .map(|severity| severity.to_lowercase())
+                .filter(|severity| SEVERITIES.contains(&severity.as_str())),
+            properties,
+        }
+    }
+
+    pub(super) fn is_from(&self, process: Process) -> bool {
+        self.property(PROCESS) == process.as_str()
+    }
+
+    pub(super) fn belongs_to(&self, selected: &Selected<'_>) -> bool {
+        let key = selected.policy.key();
+        let (namespace, name) = match self.policy.split_once('/') {
+            Some((namespace, name)) => (Some(namespace), name),
+            None => (None, self.policy.as_str()),
+        };
+        name == key.name
+            && namespace == key.namespace.as_deref()
+            && self.property(POLICY_KIND) == key.kind.kind()
+            // A CEL policy has one result for an object, whose rule may be `exception`.
+&& (key.kind.is_cel() || *self.rule == *selected.rule.name)
+    }
+
+    fn property(&self, name: &str) -> &str {
+        self.properties.get(name).map_or("", String::as_str)
+    }
+}
+
+/// Stands for the entries that a scan would write again.
+pub(super) fn scan_digest(entries: &[Entry]) -> u64 {
+    let scanned = entries.iter().filter(|entry| entry.is_from(Process::Scan));
+    scanned.map(digest).fold(0, u64::wrapping_add)
+}
+
+pub(super) fn collection(namespace: &str) -> Collection<'_> {
+    match namespace {
+        "" => CLUSTER_WIDE,
+        namespace => NAMESPACED.within(namespace),
+    }
+}
+
+pub(super) fn is_ours(report: &Value) -> bool {
+    let labels = report.pointer("/metadata/labels");
+    labels
+        .and_then(|labels| labels.get(OWN_LABEL))
+        .is_some_and(|own| own == "true")
+}
+
+/// One for each of the report's results, in order. What cannot be read belongs to no rule.
+pub(super) fn entries(report: &Value) -> Vec<Entry> {
+    let read = |result| Entry::deserialize(result).unwrap_or_default();
+    items(report, "/results").iter().map(read).collect()
+}
+
+/// An entry that `previous` also has keeps its time there.
+pub(super) fn report(
+    object: &Reference,
+    wanted: &[Entry],
+    previous: &Value,
+    manager: &str,
+) -> Value {
+    let known = entries(previous);
+    let now = json!({"seconds": jiff::Timestamp::now().as_second(), "nanos": 0});
+    let render = |entry: &Entry| {
+        let mut results = known.iter().zip(items(previous, "/results"));
+        let same = results.find(|(known, _)| *known == entry);
+        let time = same.and_then(|(_, result)| result.get("timestamp"));
+        let mut result = json!(entry);
+        let rest = json!({"source": "kubegate", "timestamp": time.unwrap_or(&now)});
+        json_patch::merge(&mut result, &rest);
+        result
+    };
+    let count = |verdict| {
+        wanted
+            .iter()
+            .filter(|entry| entry.result == verdict)
+            .count()
+    };
+    let mut metadata = previous.get("metadata").cloned().unwrap_or_default();
+    let own = json!({
+        "name": object.uid,
+        "labels": {"app.kubernetes.io/managed-by": manager, OWN_LABEL: "true"},
+        "ownerReferences": [Reference { namespace: String::new(), ..object.clone() }.to_json()],
+        "managedFields": null,
+    });
+    json_patch::merge(&mut metadata, &own);
+    json!({
+        "apiVersion": format!("{GROUP}/{}", NAMESPACED.version),
+        "kind": if object.namespace.is_empty() { "ClusterPolicyReport" } else { "PolicyReport" },
+        "metadata": metadata,
+        "scope": object.to_json(),
+        "results": Value::from_iter(wanted.iter().map(render)),
+        "summary": Value::from_iter(VERDICTS.map(|verdict| (verdict, count(verdict)))),
+    })
+}

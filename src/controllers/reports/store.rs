@@ -1,0 +1,260 @@
+//! Brings one object's report up to date.
+
+use std::sync::Arc;
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::Reports;
+use super::entry::{self, Entry, Process};
+use super::rules::{self, Rules, Standard};
+use crate::admission::policies::Snapshot;
+use crate::admission::report::events::is_violation;
+use crate::admission::report::sighting::{Reference, Sighting};
+use crate::cluster::api::ApiError;
+use crate::controllers::catalog::Served;
+use crate::controllers::trouble::is_namespace_gone;
+use crate::engine::RuleResult;
+use crate::k8s::attributes::Operation;
+use crate::k8s::collection::Collection;
+use crate::k8s::pointer::text;
+
+/// Against other replicas, and against policies that change meanwhile.
+const ATTEMPTS: usize = 4;
+
+#[derive(Clone, Copy)]
+pub(super) struct Store<'a> {
+    pub(super) reports: &'a Reports,
+}
+
+/// Why a report is looked at.
+#[derive(Clone, Copy)]
+pub(super) enum Cause<'a> {
+    Writes(&'a [Arc<Sighting>]),
+    Scan,
+}
+
+impl<'a> Store<'a> {
+    pub(super) fn standard<'s>(&self, snapshot: &'s Snapshot) -> Standard<'s>
+    where
+        'a: 's,
+    {
+        Standard {
+            set: &snapshot.set,
+            exclusions: &self.reports.exclusions,
+            scans: self.reports.settings.scans,
+        }
+    }
+
+    /// Works from the live object. If that is not `known`, the report of `known` goes.
+    pub(super) async fn refresh(
+        &self,
+        served: &Served,
+        known: &Reference,
+        cause: Cause<'_>,
+    ) -> Result<(), ApiError> {
+        let _turn = self.reports.state.turn.lock().await;
+        let mut outcome = Ok(());
+        for attempt in 0..ATTEMPTS {
+            let Some(snapshot) = self.reports.policies.current() else {
+                break;
+            };
+            let rules = self
+                .standard(&snapshot)
+                .rules(served, &known.namespace, &known.name);
+            outcome = self
+                .attempt(served, known, &rules, cause, attempt == 0)
+                .await;
+            let is_current = self
+                .reports
+                .policies
+                .current()
+                .is_some_and(|now| Arc::ptr_eq(&now, &snapshot));
+            match &outcome {
+                Err(error) if error.code() == Some(409) => {}
+                Ok(()) if !is_current => {}
+                _ => break,
+            }
+        }
+        outcome
+    }
+
+    async fn attempt(
+        &self,
+        served: &Served,
+        known: &Reference,
+        rules: &Rules<'_>,
+        cause: Cause<'_>,
+        is_first: bool,
+    ) -> Result<(), ApiError> {
+        let version = rules
+            .scanned
+            .first()
+            .map(|(target, _)| target.version.as_str());
+        let live = self.read(served, version, known).await?.unwrap_or_default();
+        let object = Reference::to(&live);
+        if !known.uid.is_empty() && known.uid != object.uid {
+            let orphan = self.find(known).await?;
+            if entry::is_ours(&orphan) {
+                self.delete(&orphan).await?;
+            }
+        }
+        if object.uid.is_empty() {
+            return Ok(());
+        }
+        let writes: Vec<&Sighting> = match cause {
+            Cause::Writes(writes) => (writes.iter().map(Arc::as_ref))
+                .filter(|write| {
+                    write.target.operation != Operation::Delete && write.is_stored_as(&live)
+                })
+                .collect(),
+            Cause::Scan => Vec::new(),
+        };
+        // A new object has no report, which saves a read. If it has after all, the create conflicts.
+        let is_new = is_first
+            && writes
+                .first()
+                .is_some_and(|w| w.target.operation == Operation::Create);
+        let stored = if is_new {
+            Value::Null
+        } else {
+            self.find(&object).await?
+        };
+        if !stored.is_null() && !entry::is_ours(&stored) {
+            return Ok(());
+        }
+        let scanned = self.judge(served, rules, live).await?;
+        let before = entry::entries(&stored);
+        self.save(&object, &stored, &rules.merge(&before, &writes, &scanned))
+            .await?;
+        if matches!(cause, Cause::Scan) {
+            self.announce(&object, scanned, &before);
+        }
+        Ok(())
+    }
+
+    /// Gives Events for the violations that a scan is the first to find.
+    pub(super) fn announce(
+        &self,
+        object: &Reference,
+        mut results: Vec<RuleResult>,
+        before: &[Entry],
+    ) {
+        results.retain(|result| {
+            is_violation(result) && !before.contains(&Entry::new(result, Process::Scan))
+        });
+        if !results.is_empty() {
+            self.reports
+                .events
+                .found(&self.reports.metrics, object, results);
+        }
+    }
+
+    /// Runs the scanned rules on `object`, reading it again for rules on other versions.
+    pub(super) async fn judge(
+        &self,
+        served: &Served,
+        rules: &Rules<'_>,
+        object: Value,
+    ) -> Result<Vec<RuleResult>, ApiError> {
+        let reference = Reference::to(&object);
+        let own_version = reference.api_version.rsplit('/').next();
+        let (mut object, mut results) = (Some(object), Vec::new());
+        for (target, selection) in &rules.scanned {
+            let version = Some(target.version.as_str());
+            let converted = match object.take_if(|_| version == own_version) {
+                None => self.read(served, version, &reference).await?,
+                same => same,
+            };
+            results.extend(converted.into_iter().flat_map(|object| {
+                // Requests that share this worker thread must not wait behind a scan.
+                tokio::task::block_in_place(|| {
+                    rules::judge(target, selection, object, &self.reports.cluster.lookups)
+                })
+            }));
+        }
+        Ok(results)
+    }
+
+    async fn read(
+        &self,
+        served: &Served,
+        version: Option<&str>,
+        object: &Reference,
+    ) -> Result<Option<Value>, ApiError> {
+        let preferred = served.collection().within(&object.namespace);
+        let collection = Collection {
+            version: version.unwrap_or(preferred.version),
+            ..preferred
+        };
+        self.reports
+            .cluster
+            .api
+            .find(&collection.item(&object.name))
+            .await
+    }
+
+    /// The object's report, or null.
+    async fn find(&self, object: &Reference) -> Result<Value, ApiError> {
+        let address = entry::collection(&object.namespace).item(&object.uid);
+        Ok(self
+            .reports
+            .cluster
+            .api
+            .find(&address)
+            .await?
+            .unwrap_or_default())
+    }
+
+    /// Writes only a difference, and conflicts unless `stored` is what the server has.
+    pub(super) async fn save(
+        &self,
+        object: &Reference,
+        stored: &Value,
+        wanted: &[Entry],
+    ) -> Result<(), ApiError> {
+        if wanted.is_empty() {
+            return self.delete(stored).await;
+        }
+        if entry::entries(stored) == wanted {
+            return Ok(());
+        }
+        let report = entry::report(object, wanted, stored, &self.reports.settings.manager);
+        let collection = entry::collection(&object.namespace);
+        let (method, address) = match stored {
+            Value::Null => (Method::POST, collection.path()),
+            _ => (Method::PUT, collection.item(&object.uid)),
+        };
+        match self
+            .reports
+            .cluster
+            .api
+            .send::<serde::de::IgnoredAny>(method, &address, Some(&report))
+            .await
+        {
+            Err(error) if is_namespace_gone(&error) => Ok(()),
+            // The garbage collector has taken it, with its object.
+            Err(error) if error.code() == Some(404) && !stored.is_null() => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    pub(super) async fn delete(&self, report: &Value) -> Result<(), ApiError> {
+        if report.is_null() {
+            return Ok(());
+        }
+        let address = entry::collection(text(report, "/metadata/namespace"))
+            .item(text(report, "/metadata/name"));
+        let options = json!({"preconditions": {"resourceVersion": text(report, "/metadata/resourceVersion")}});
+        match self
+            .reports
+            .cluster
+            .api
+            .send::<Value>(Method::DELETE, &address, Some(&options))
+            .await
+        {
+            Err(error) if error.code() != Some(404) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}

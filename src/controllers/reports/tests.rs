@@ -1,0 +1,204 @@
+use serde_json::{Value, json};
+
+use super::entry::{self, Entry};
+use super::rules::{self, Standard};
+use super::*;
+use crate::admission::report::Path;
+use crate::admission::report::backlog::Backlog;
+use crate::admission::report::fixtures::{Vault, decision, judge, object, policy, request, set_of};
+use crate::admission::report::sighting::Reference;
+use crate::engine::Exclusions;
+use crate::k8s::pointer::{items, text};
+
+const RULES: &str = "
+rules:
+- {name: blue, match: {resources: {kinds: [ConfigMap]}}, validate: {pattern: {metadata: {labels: {color: blue}}}}}
+- {name: mark, match: {resources: {kinds: [ConfigMap]}}, mutate: {patchStrategicMerge: {metadata: {labels: {marked: x}}}}}
+- name: update
+  match: {resources: {kinds: [ConfigMap], operations: [UPDATE], selector: {matchLabels: {color: pink}}}}
+  validate: {deny: {}}
+";
+
+fn config_map(labels: Value) -> Value {
+    object(
+        "ConfigMap",
+        json!({"name": "c", "uid": "1", "labels": labels}),
+    )
+}
+
+fn write(policy: &Value, object: Value, old: Value) -> Sighting {
+    let mut request = request(object, old);
+    let results = judge(&set_of(std::slice::from_ref(policy)), &mut request);
+    Sighting::of(&decision(Path::Proxy, &request, &results), || None).unwrap()
+}
+
+/// What the report of `live` should hold.
+fn merged(policy: &Value, stored: &[Entry], writes: &[&Sighting], live: &Value) -> Vec<Entry> {
+    let standard = Standard {
+        set: &set_of(std::slice::from_ref(policy)),
+        exclusions: &Exclusions::new("kubegate", true, &[], &[], &[]),
+        scans: true,
+    };
+    let served = Served::of(request(live.clone(), Value::Null).target());
+    let rules = standard.rules(&served, text(live, "/metadata/namespace"), "c");
+    let judge =
+        |(target, selection): &(_, _)| rules::judge(target, selection, live.clone(), &Vault);
+    let scanned: Vec<_> = rules.scanned.iter().flat_map(judge).collect();
+    rules.merge(stored, writes, &scanned)
+}
+
+fn report(entries: &[Entry], previous: &Value) -> Value {
+    entry::report(
+        &Reference::to(&config_map(Value::Null)),
+        entries,
+        previous,
+        "kubegate",
+    )
+}
+
+fn verdicts(entries: &[Entry]) -> String {
+    let report = report(entries, &Value::Null);
+    let verdict = |result| format!("{}={}", text(result, "/rule"), text(result, "/result"));
+    Vec::from_iter(items(&report, "/results").iter().map(verdict)).join(" ")
+}
+
+#[test]
+fn results_of_admission_last_until_a_write_or_a_policy_ends_them() {
+    let policy = policy(RULES);
+    let [blue, pink] =
+        ["blue", "pink"].map(|color| config_map(json!({"color": color, "marked": "x"})));
+    let created = write(&policy, config_map(json!({"color": "blue"})), Value::Null);
+    let first = merged(&policy, &[], &[&created], &blue);
+    assert_eq!(verdicts(&first), "blue=pass mark=pass");
+
+    let updated = write(&policy, pink.clone(), blue.clone());
+    let second = merged(&policy, &first, &[&updated], &pink);
+    assert_eq!(verdicts(&second), "blue=fail mark=pass update=fail");
+    assert_eq!(merged(&policy, &second, &[], &pink), second);
+
+    let mended = write(&policy, blue.clone(), pink.clone());
+    assert_eq!(merged(&policy, &second, &[&mended], &blue), first);
+
+    let renamed = self::policy(&RULES.replace("name: update", "name: other"));
+    assert_eq!(
+        verdicts(&merged(&renamed, &second, &[], &pink)),
+        "blue=fail mark=pass"
+    );
+    let elsewhere = self::policy(&RULES.replace("ConfigMap", "Service"));
+    assert_eq!(merged(&elsewhere, &second, &[&updated], &pink), []);
+}
+
+#[test]
+fn an_excluded_object_has_no_report() {
+    let mut live = config_map(Value::Null);
+    assert_eq!(
+        verdicts(&merged(&policy(RULES), &[], &[], &live)),
+        "blue=fail"
+    );
+    live["metadata"]["namespace"] = json!("kube-system");
+    assert_eq!(merged(&policy(RULES), &[], &[], &live), []);
+}
+
+fn findings(policy: &Value, live: &Value) -> String {
+    let report = report(&merged(policy, &[], &[], live), &Value::Null);
+    let finding = |result| format!("{}: {}", text(result, "/result"), text(result, "/message"));
+    Vec::from_iter(items(&report, "/results").iter().map(finding)).join("\n")
+}
+
+#[test]
+fn a_scan_says_which_anchors_made_it_skip() {
+    let policy = policy(
+        "rules: [{name: r, match: {resources: {kinds: [ConfigMap]}}, validate: {pattern: {ports: [{(name): 'web*', port: 80}]}}}]",
+    );
+    let mut live = config_map(Value::Null);
+    live["ports"] = json!([{"name": "db"}, {}]);
+    assert_eq!(
+        findings(&policy, &live),
+        "skip: conditional anchor mismatch: resource value 'db' does not match 'web*' at path /ports/0/name/; \
+         conditional anchor mismatch: the key is not in the resource at path /ports/1/name/"
+    );
+}
+
+#[test]
+fn a_mutating_policy_fails_a_stored_object_that_it_would_change() {
+    let mut policy = policy(
+        r#"
+matchConstraints: {resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [configmaps]}]}
+mutations:
+- patchType: ApplyConfiguration
+  applyConfiguration: {expression: 'Object{metadata: Object.metadata{labels: {"color": "blue"}}}'}"#,
+    );
+    policy["apiVersion"] = json!("policies.kyverno.io/v1");
+    policy["kind"] = json!("MutatingPolicy");
+    let [blue, pink] = ["blue", "pink"].map(|color| config_map(json!({ "color": color })));
+    assert_eq!(findings(&policy, &blue), "pass: success");
+    assert_eq!(findings(&policy, &pink), "fail: mutation is not applied");
+}
+
+#[test]
+fn annotations_rate_a_result() {
+    let rated = |severity, scored| {
+        let mut policy = policy(RULES);
+        policy["metadata"]["annotations"] = json!({
+            "policies.kyverno.io/category": "Colors",
+            "policies.kyverno.io/severity": severity,
+            "policies.kyverno.io/scored": scored,
+        });
+        let report = report(
+            &merged(&policy, &[], &[], &config_map(Value::Null)),
+            &Value::Null,
+        );
+        let result = &report["results"][0];
+        json!([
+            result["category"],
+            result["severity"],
+            result["scored"],
+            result["result"],
+            report["summary"]["warn"]
+        ])
+    };
+    assert_eq!(
+        rated("High", "true"),
+        json!(["Colors", "high", true, "fail", 0])
+    );
+    assert_eq!(
+        rated("dire", "false"),
+        json!(["Colors", null, false, "warn", 1])
+    );
+}
+
+#[test]
+fn a_report_reads_back_as_written_and_keeps_its_times() {
+    let entries = merged(&policy(RULES), &[], &[], &config_map(Value::Null));
+    let mut stored = report(&entries, &Value::Null);
+    assert!(entry::is_ours(&stored));
+    assert_eq!(entry::entries(&stored), entries);
+    stored["results"][0]["timestamp"]["seconds"] = json!(7);
+    assert_eq!(report(&entries, &stored), stored);
+}
+
+#[test]
+fn a_backlog_gathers_by_object_and_keeps_room_for_violations() {
+    let policy = policy(RULES);
+    let [good, bad] = ["blue", "pink"].map(|color| {
+        let object = object(
+            "ConfigMap",
+            json!({"name": color, "labels": {"color": color}}),
+        );
+        Arc::new(write(&policy, object, Value::Null))
+    });
+    let mut backlog = Backlog::default();
+    let mut fill = |write: &Arc<Sighting>| {
+        (0..100_000)
+            .filter(|_| backlog.offer(Arc::clone(write)))
+            .count()
+    };
+    let (passes, failures) = (fill(&good), fill(&bad));
+    assert!(
+        passes > 500 && failures > 2 * passes && failures < 4096,
+        "{passes} {failures}"
+    );
+    assert_eq!(backlog.take(bad.at).len(), passes);
+    assert_eq!(backlog.take(bad.at).len(), failures);
+    assert!(backlog.oldest().is_none() && backlog.offer(good));
+}

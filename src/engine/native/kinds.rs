@@ -1,0 +1,299 @@
+//! The kinds that a rule names, as the API server's resource rules and as tests on a request.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value as Json, json};
+
+use super::Untranslatable;
+use super::code::{Code, FALSE, TRUE, Test, code};
+use super::scope::{Moment, request_text};
+use super::text::Str;
+use crate::expr::glob::Glob;
+use crate::k8s::attributes::Operation;
+use crate::policy::{KindSelector, Rule};
+
+/// The kinds of Kubernetes itself, by group.
+#[rustfmt::skip]
+const BUILT_IN: [(&str, &[&str]); 18] = [
+    ("", &["ConfigMap", "Endpoints", "Event", "LimitRange", "Namespace", "Node", "PersistentVolume",
+           "PersistentVolumeClaim", "Pod", "PodTemplate", "ReplicationController", "ResourceQuota",
+           "Secret", "Service", "ServiceAccount"]),
+    ("admissionregistration.k8s.io", &["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"]),
+    ("apiextensions.k8s.io", &["CustomResourceDefinition"]),
+    ("apiregistration.k8s.io", &["APIService"]),
+    ("apps", &["ControllerRevision", "DaemonSet", "Deployment", "ReplicaSet", "StatefulSet"]),
+    ("autoscaling", &["HorizontalPodAutoscaler"]),
+    ("batch", &["CronJob", "Job"]),
+    ("certificates.k8s.io", &["CertificateSigningRequest"]),
+    ("coordination.k8s.io", &["Lease"]),
+    ("discovery.k8s.io", &["EndpointSlice"]),
+    ("flowcontrol.apiserver.k8s.io", &["FlowSchema", "PriorityLevelConfiguration"]),
+    ("networking.k8s.io", &["Ingress", "IngressClass", "NetworkPolicy"]),
+    ("node.k8s.io", &["RuntimeClass"]),
+    ("policy", &["PodDisruptionBudget"]),
+    ("rbac.authorization.k8s.io", &["ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"]),
+    ("resource.k8s.io", &["DeviceClass", "ResourceClaim", "ResourceClaimTemplate"]),
+    ("scheduling.k8s.io", &["PriorityClass"]),
+    ("storage.k8s.io", &["CSIDriver", "CSINode", "StorageClass", "VolumeAttachment"]),
+];
+/// Those with a subresource other than `status`, whose request may be of another kind.
+#[rustfmt::skip]
+const PARENTS: [&str; 10] = [
+    "Pod", "Service", "ServiceAccount", "Node", "Namespace", "ReplicationController", "Deployment",
+    "ReplicaSet", "StatefulSet", "CertificateSigningRequest",
+];
+const EPHEMERAL: &str = "ephemeralcontainers";
+
+/// For each kind that a server has, what its resource is called in each group.
+pub(crate) type Plurals = BTreeMap<String, BTreeSet<String>>;
+
+/// The group and resource of a built-in kind.
+fn built_in(kind: &str) -> Option<(&'static str, String)> {
+    let (group, _) = BUILT_IN.iter().find(|(_, kinds)| kinds.contains(&kind))?;
+    Some((group, usual_plural(kind)))
+}
+
+fn usual_plural(kind: &str) -> String {
+    let lower = kind.to_lowercase();
+    match lower.strip_suffix('y') {
+        Some(stem) if !stem.ends_with(['a', 'e', 'o', 'u']) => format!("{stem}ies"),
+        _ if lower.ends_with("ss") => lower + "es",
+        _ if lower.ends_with('s') => lower,
+        _ => lower + "s",
+    }
+}
+
+/// The resources of a kind. With no server to ask, a custom kind may be any.
+fn resource_names(selector: &KindSelector, plurals: Option<&Plurals>) -> BTreeSet<String> {
+    if let Some(resource) = &selector.resource {
+        return [literal(resource)].into();
+    }
+    let kind = selector.kind.as_str();
+    let is_built_in = built_in(kind).is_some_and(|(group, _)| selector.group.matches(group));
+    if !selector.kind.is_literal() || plurals.is_none() && !is_built_in {
+        return ["*".to_owned()].into();
+    }
+    // The usual name is there before the kind is, so that its first object is judged too.
+    let served = plurals
+        .and_then(|plurals| plurals.get(kind))
+        .into_iter()
+        .flatten();
+    served.cloned().chain([usual_plural(kind)]).collect()
+}
+
+fn literal(glob: &Glob) -> String {
+    if glob.is_literal() {
+        glob.as_str()
+    } else {
+        "*"
+    }
+    .to_owned()
+}
+
+/// Whether the resource that `a` names may be of the kind that `b` names.
+fn may_be_of_kind(a: &KindSelector, b: &KindSelector) -> bool {
+    match (&a.resource, built_in(b.kind.as_str())) {
+        (Some(resource), Some((_, own))) => resource.matches(&own),
+        (Some(resource), None) if b.kind.is_literal() => {
+            let mut kinds = BUILT_IN.iter().flat_map(|(_, kinds)| *kinds);
+            !kinds.any(|kind| usual_plural(kind) == resource.as_str())
+        }
+        _ => true,
+    }
+}
+
+fn may_overlap(a: &Glob, b: &Glob) -> bool {
+    match (a.is_literal(), b.is_literal()) {
+        (true, _) => b.matches(a.as_str()),
+        (_, true) => a.matches(b.as_str()),
+        _ => true,
+    }
+}
+
+fn covers_debugging(selector: &KindSelector) -> bool {
+    selector.resource.is_none()
+        && selector.kind.matches("Pod")
+        && selector.group.matches("")
+        && selector.subresource.matches("")
+}
+
+/// Whether some object, in whichever version, may be covered by both.
+pub(super) fn overlap(a: &KindSelector, b: &KindSelector) -> bool {
+    let debugs = |a, b: &KindSelector| covers_debugging(a) && b.subresource.matches(EPHEMERAL);
+    may_overlap(&a.kind, &b.kind)
+        && may_be_of_kind(a, b)
+        && may_be_of_kind(b, a)
+        && a.resource
+            .iter()
+            .zip(&b.resource)
+            .all(|(a, b)| may_overlap(a, b))
+        && may_overlap(&a.group, &b.group)
+        && (may_overlap(&a.subresource, &b.subresource) || debugs(a, b) || debugs(b, a))
+}
+
+/// The requests that can reach some rules. A test may take for granted that it is asked of one.
+#[derive(Clone)]
+pub(super) struct Site<'r> {
+    selectors: Vec<&'r KindSelector>,
+}
+
+impl<'r> Site<'r> {
+    pub(super) fn of(rules: impl IntoIterator<Item = &'r Rule>) -> Self {
+        let selectors = rules.into_iter().flat_map(|rule| rule.matches.kinds());
+        Self {
+            selectors: selectors.collect(),
+        }
+    }
+
+    pub(super) fn meets(&self, selector: &KindSelector) -> bool {
+        self.selectors.iter().any(|own| overlap(own, selector))
+    }
+
+    /// Fails for a subresource whose parent's kind the API server does not tell.
+    pub(super) fn check(&self) -> Result<(), Untranslatable> {
+        let is_hidden = |selector: &&&KindSelector| {
+            let (kind, subresource) = (selector.kind.as_str(), &selector.subresource);
+            kind != "*"
+                && subresource.is_literal()
+                && !matches!(subresource.as_str(), "" | "status")
+                && !PARENTS.contains(&kind)
+        };
+        match self.selectors.iter().find(is_hidden) {
+            Some(found) => Err(format!(
+                "the API server does not say which kind a request for `{}` belongs to",
+                found.subresource.as_str()
+            )
+            .into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the request is about a Namespace.
+    pub(super) fn is_namespace(&self) -> Test {
+        let may_be = |own: &&KindSelector| {
+            own.kind.matches("Namespace")
+                && own
+                    .resource
+                    .as_ref()
+                    .is_none_or(|it| it.matches("namespaces"))
+                && own.group.matches("")
+        };
+        Test::from(self.selectors.iter().any(may_be)) & is_resource("", "namespaces")
+    }
+
+    /// Whether `selector` covers the request, whose version is read from `version_of`.
+    pub(super) fn is(&self, selector: &KindSelector, version_of: &str, moment: Moment) -> Test {
+        if moment != Moment::Replay && !self.meets(selector) {
+            return FALSE;
+        }
+        let subresource = match moment {
+            Moment::Replay => "".into(),
+            Moment::Now { .. } => request_text(&["subResource"]),
+        };
+        let debugs = Test::from(covers_debugging(selector))
+            & subresource.equals(&EPHEMERAL.into())
+            & match selector.kind.is_literal() && selector.group.is_literal() {
+                true => TRUE,
+                false => is_resource("", "pods"),
+            };
+        self.has_kind(&selector.kind)
+            & selector.resource.as_ref().map_or(TRUE, |it| {
+                request_text(&["resource", "resource"]).fits(it.as_str())
+            })
+            & request_text(&["resource", "group"]).fits(selector.group.as_str())
+            & request_text(&[version_of, "version"]).fits(selector.version.as_str())
+            & (subresource.fits(selector.subresource.as_str()) | debugs)
+    }
+
+    /// Whether admission calls a rule that lists `selector`, if that is not all that it covers.
+    pub(super) fn selects(&self, selector: &KindSelector, moment: Moment) -> Test {
+        let is_ignored = match selector.name().is_some() {
+            true => {
+                Test::from(selector.names_subresource() && selector.resource.is_none())
+                    & request_text(&["subResource"]).fits("")
+            }
+            false => {
+                request_text(&["resource", "group"])
+                    .is_among(["authorization.k8s.io", "authentication.k8s.io"])
+                    & request_text(&["kind", "kind"]).fits("*Review")
+            }
+        };
+        self.is(selector, "resource", moment) & !is_ignored
+    }
+
+    /// Tests the kind of the parent resource, which for `pods/exec` is Pod.
+    fn has_kind(&self, wanted: &Glob) -> Test {
+        let own = request_text(&["kind", "kind"]).fits(wanted.as_str());
+        let is_plain =
+            |selector: &&KindSelector| matches!(selector.subresource.as_str(), "" | "status");
+        if own == TRUE || self.selectors.iter().all(is_plain) {
+            return own;
+        }
+        let parents = PARENTS.iter().filter_map(|kind| {
+            let (group, resource) = built_in(kind)?;
+            Some(code!("'{group}/{resource}': {}", wanted.matches(kind)))
+        });
+        let (group, resource) = (
+            request_text(&["resource", "group"]).code(),
+            request_text(&["resource", "resource"]).code(),
+        );
+        let by_resource = code!(
+            "{{{}}}[{group} + '/' + {resource}]",
+            Code::join(parents, ", ")
+        );
+        request_text(&["subResource"])
+            .is_among(["", "status"])
+            .choose(own, Test::of(by_resource))
+    }
+
+    /// The entries of `resourceRules` that bring these requests to a policy.
+    pub(super) fn resources(&self, plurals: Option<&Plurals>) -> BTreeSet<Resource> {
+        let mut found = BTreeSet::new();
+        for selector in &self.selectors {
+            let mut add = |name| {
+                found.insert(Resource {
+                    group: literal(&selector.group),
+                    version: literal(&selector.version),
+                    name,
+                })
+            };
+            for name in resource_names(selector, plurals) {
+                add(match literal(&selector.subresource).as_str() {
+                    "" => name,
+                    subresource => format!("{name}/{subresource}"),
+                });
+            }
+            if covers_debugging(selector) {
+                add(format!("pods/{EPHEMERAL}"));
+            }
+        }
+        found
+    }
+}
+
+fn is_resource(group: &str, resource: &str) -> Test {
+    let part = |key, wanted: &str| request_text(&["resource", key]).equals(&Str::from(wanted));
+    part("resource", resource) & part("group", group)
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Resource {
+    group: String,
+    version: String,
+    name: String,
+}
+
+impl Resource {
+    pub(super) fn is_versioned(&self) -> bool {
+        self.version != "*"
+    }
+
+    pub(super) fn rule(&self, operations: &BTreeSet<Operation>) -> Json {
+        json!({
+            "apiGroups": [self.group],
+            "apiVersions": [self.version],
+            "resources": [self.name],
+            "operations": Vec::from_iter(operations.iter().map(|operation| operation.as_str())),
+        })
+    }
+}

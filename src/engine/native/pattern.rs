@@ -1,0 +1,276 @@
+//! Patterns, with their anchors.
+
+use serde_json::json;
+
+use super::code::{FALSE, TRUE, Test, code};
+use super::reads::{Extent, Reads};
+use super::scope::{Scope, gather};
+use super::value::{LIST, MAP, NULL, Value};
+use super::{Untranslatable, scalar};
+use crate::policy::{Anchor, Field, FieldName, Pattern, Scalar, Shape};
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Verdict {
+    pub(super) fails: Test,
+    /// Means something only where the pattern does not fail.
+    pub(super) skips: Test,
+}
+
+const PASS: Verdict = Verdict::failing(FALSE);
+
+impl Verdict {
+    const fn failing(fails: Test) -> Self {
+        Self {
+            fails,
+            skips: FALSE,
+        }
+    }
+
+    fn skipping(skips: Test) -> Self {
+        Self {
+            fails: FALSE,
+            skips,
+        }
+    }
+
+    pub(super) fn passes(&self) -> Test {
+        !self.fails.clone() & !self.skips.clone()
+    }
+
+    /// This, or if it passes, `next`.
+    fn then(self, next: Self) -> Self {
+        Self {
+            fails: self.fails | !self.skips.clone() & next.fails,
+            skips: self.skips | next.skips,
+        }
+    }
+
+    fn choose(test: &Test, then: Self, otherwise: Self) -> Self {
+        Self {
+            fails: test.clone().choose(then.fails, otherwise.fails),
+            skips: test.clone().choose(then.skips, otherwise.skips),
+        }
+    }
+}
+
+/// The verdict on `subject`, and when a variable of the pattern raises an error instead.
+pub(super) fn check(
+    pattern: &Pattern,
+    subject: &Value,
+    scope: &Scope,
+) -> Result<(Verdict, Test), Untranslatable> {
+    if any_field(&pattern.root, &|field| {
+        matches!(field.name, FieldName::Variable { .. })
+    }) {
+        return Err("a key of its pattern is a variable".into());
+    }
+    let (variables, faults) = gather(
+        pattern
+            .variables
+            .iter()
+            .map(|text| scope.template(&text.template)),
+    )?;
+    let walk = Walk {
+        variables: &variables,
+        reads: scope.reads,
+    };
+    Ok((walk.value(&pattern.root, subject), faults.any()))
+}
+
+/// Whether a failure may count as an error, as it does when an anchor's key is nowhere.
+pub(super) fn may_fail_as_error(pattern: &Pattern) -> bool {
+    any_field(&pattern.root, &|field| {
+        matches!(field.anchor, Some(Anchor::Conditional | Anchor::Existence))
+    })
+}
+
+fn any_field(shape: &Shape, test: &dyn Fn(&Field) -> bool) -> bool {
+    match shape {
+        Shape::Map(fields) => fields
+            .iter()
+            .any(|field| test(field) || any_field(&field.shape, test)),
+        Shape::Each(shape) => any_field(shape, test),
+        Shape::Positions(shapes) | Shape::Exists(shapes) => {
+            shapes.iter().any(|shape| any_field(shape, test))
+        }
+        Shape::Nothing | Shape::Scalar(_) | Shape::Variable(_) => false,
+    }
+}
+
+struct Walk<'w> {
+    variables: &'w [Value],
+    reads: &'w Reads,
+}
+
+impl Walk<'_> {
+    fn value(&self, shape: &Shape, value: &Value) -> Verdict {
+        let wanted = match shape {
+            Shape::Map(_) => MAP,
+            Shape::Each(_) | Shape::Positions(_) | Shape::Exists(_) => LIST,
+            Shape::Nothing => return Verdict::failing(TRUE),
+            Shape::Scalar(leaf) => {
+                return self.leaf(value, &|scalar| scalar::matches(leaf, scalar));
+            }
+            Shape::Variable(index) => return self.variable(*index, value),
+        };
+        if !value.may_be(wanted) {
+            return Verdict::failing(TRUE);
+        }
+        let inner = match shape {
+            Shape::Map(fields) => self.map(fields, value),
+            Shape::Positions(shapes) => self.positions(shapes, value),
+            Shape::Exists(shapes) => {
+                self.reads.note(value, Extent::Presence);
+                let is_found = |shape| value.any(|element| self.value(shape, element).passes());
+                Verdict::failing(!Test::all(shapes.iter().map(is_found)))
+            }
+            Shape::Each(shape) => self.each(shape, value),
+            _ => PASS,
+        };
+        Verdict {
+            fails: !value.is(wanted) | inner.fails,
+            ..inner
+        }
+    }
+
+    /// A scalar pattern holds for a list if it does for every element.
+    fn leaf(&self, value: &Value, holds: &dyn Fn(&Value) -> Test) -> Verdict {
+        self.reads.content(value);
+        if !value.may_be(LIST) {
+            return Verdict::failing(!holds(value));
+        }
+        let all = value
+            .is(LIST)
+            .pick(value.code.clone(), code!("dyn([{}])", value.code));
+        Verdict::failing(!Value::new(all, LIST).all(holds))
+    }
+
+    fn variable(&self, index: usize, value: &Value) -> Verdict {
+        let Some(pattern) = self.variables.get(index) else {
+            return Verdict::failing(Test::unknown());
+        };
+        let holds =
+            |scalar: &Value| pattern.bind(|pattern| scalar::matches_computed(pattern, scalar));
+        // A bare `*`, a map or a list would change how the value is walked, and may make it skip.
+        let is_leaf = pattern.bind(|it| !it.is(MAP | LIST) & it.code.is("!=", "'*'"));
+        let unknown = Verdict {
+            fails: Test::unknown(),
+            skips: Test::unknown(),
+        };
+        Verdict::choose(&is_leaf, self.leaf(value, &holds), unknown)
+    }
+
+    fn each(&self, shape: &Shape, list: &Value) -> Verdict {
+        if matches!(shape, Shape::Scalar(_) | Shape::Variable(_)) {
+            return self.value(shape, list);
+        }
+        self.reads.note(list, Extent::Presence);
+        let element = list.element();
+        let Verdict { fails, skips } = self.value(shape, &element);
+        Verdict {
+            fails: list.exists(&element, fails),
+            skips: match skips {
+                FALSE => FALSE,
+                _ => list.any(|_| TRUE) & !list.exists(&element, !skips),
+            },
+        }
+    }
+
+    fn positions(&self, shapes: &[Shape], list: &Value) -> Verdict {
+        self.reads.content(list);
+        let at = |(index, shape)| {
+            self.value(
+                shape,
+                &list.element().spelt(code!("{}[{index}]", list.code)),
+            )
+        };
+        let (fails, skips): (Vec<_>, Vec<_>) = shapes
+            .iter()
+            .enumerate()
+            .map(at)
+            .map(|verdict| (verdict.fails, verdict.skips))
+            .unzip();
+        Verdict {
+            fails: code!("size({})", list.code).is("<", shapes.len()) | Test::any(fails),
+            skips: Test::all(skips),
+        }
+    }
+
+    fn map(&self, fields: &[Field], map: &Value) -> Verdict {
+        let verdicts = fields.iter().map(|field| (field, self.field(field, map)));
+        let (leading, others): (Vec<_>, Vec<_>) =
+            verdicts.partition(|(field, _)| field.is_leading());
+        // The leading anchors skip if a conditional one does, or if all do.
+        let mut all_skip = Test::from(!leading.is_empty());
+        let mut first = PASS;
+        for (field, verdict) in leading.into_iter().rev() {
+            if field.anchor == Some(Anchor::Conditional) {
+                all_skip = FALSE;
+                first = verdict.then(first);
+            } else {
+                all_skip = verdict.skips & all_skip;
+                first.fails = verdict.fails | first.fails;
+            }
+        }
+        first.skips = first.skips | all_skip;
+        first.then(
+            others
+                .into_iter()
+                .rfold(PASS, |rest, (_, verdict)| verdict.then(rest)),
+        )
+    }
+
+    fn field(&self, field: &Field, map: &Value) -> Verdict {
+        let absent = self.entry(field, None);
+        let name = match &field.name {
+            FieldName::Literal(name) => name,
+            FieldName::Variable { .. } => return Verdict::failing(Test::unknown()),
+            FieldName::Glob(glob) => {
+                self.reads.content(map);
+                let some = |test: &dyn Fn(Verdict) -> Test| {
+                    map.any_entry(|key, value| {
+                        key.fits(glob.as_str()) & test(self.entry(field, Some(value)))
+                    })
+                };
+                let present = Verdict {
+                    fails: some(&|verdict| verdict.fails),
+                    skips: !some(&|verdict| !verdict.skips),
+                };
+                return Verdict::choose(&some(&|_| TRUE), present, absent);
+            }
+        };
+        let (value, is_present) = (map.field(name), map.has(name));
+        if is_present == FALSE {
+            return absent;
+        }
+        if self.entry(field, Some(&Value::literal(&json!({})))) != absent {
+            self.reads.note(&value, Extent::Presence);
+        }
+        match field.anchor {
+            None => self.entry(field, Some(&value)),
+            Some(_) => Verdict::choose(&is_present, self.entry(field, Some(&value)), absent),
+        }
+    }
+
+    fn entry(&self, field: &Field, value: Option<&Value>) -> Verdict {
+        let is_star =
+            matches!(&field.shape, Shape::Scalar(Scalar::Text { source, .. }) if source == "*");
+        match (field.anchor, value) {
+            (Some(Anchor::Conditional), None) => Verdict::skipping(TRUE),
+            (Some(_), None) => PASS,
+            (None, None) => self.entry(field, Some(&Value::null())),
+            (Some(Anchor::Conditional | Anchor::Global), Some(value)) => {
+                Verdict::skipping(!self.value(&field.shape, value).passes())
+            }
+            (Some(Anchor::Negation), Some(value)) => {
+                self.reads.content(value);
+                Verdict::failing(TRUE)
+            }
+            (None, Some(value)) if is_star => {
+                self.reads.content(value);
+                Verdict::failing(value.is(NULL))
+            }
+            (_, Some(value)) => self.value(&field.shape, value),
+        }
+    }
+}

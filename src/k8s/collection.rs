@@ -1,0 +1,60 @@
+//! The paths of the API.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
+/// A collection in the API. An empty namespace means the whole cluster.
+#[derive(Clone, Copy)]
+pub(crate) struct Collection<'a> {
+    pub(crate) group: &'a str,
+    pub(crate) version: &'a str,
+    pub(crate) resource: &'a str,
+    pub(crate) namespace: &'a str,
+}
+
+impl<'a> Collection<'a> {
+    pub(crate) const fn new(group: &'a str, version: &'a str, resource: &'a str) -> Self {
+        Self {
+            group,
+            version,
+            resource,
+            namespace: "",
+        }
+    }
+
+    pub(crate) const fn within(self, namespace: &'a str) -> Self {
+        Self { namespace, ..self }
+    }
+
+    pub(crate) fn path(&self) -> String {
+        let root = group_version_path(self.group, self.version);
+        let resource = escape(self.resource);
+        match self.namespace {
+            "" => format!("{root}/{resource}"),
+            namespace => format!("{root}/namespaces/{}/{resource}", escape(namespace)),
+        }
+    }
+
+    pub(crate) fn item(&self, name: &str) -> String {
+        format!("{}/{}", self.path(), escape(name))
+    }
+}
+
+pub(crate) fn escape(segment: &str) -> impl std::fmt::Display + '_ {
+    utf8_percent_encode(segment, SEGMENT)
+}
+
+pub(crate) fn group_version_path(group: &str, version: &str) -> String {
+    match group {
+        "" => format!("/api/{}", escape(version)),
+        _ => format!("/apis/{}/{}", escape(group), escape(version)),
+    }
+}
+
+pub(crate) fn api_version(group: &str, version: &str) -> String {
+    match group {
+        "" => version.to_owned(),
+        _ => format!("{group}/{version}"),
+    }
+}

@@ -1,0 +1,343 @@
+//! The places where a forecast may be wrong, and whether a rule reads one.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value};
+
+use super::Unforeseen;
+use crate::k8s::reads::Reads;
+
+const MAX_COST: usize = 1 << 20;
+/// What a field that the walk adds is taken to cost.
+pub(super) const FIELD_COST: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Step {
+    Field(Cow<'static, str>),
+    Item(usize),
+}
+
+impl From<&'static str> for Step {
+    fn from(name: &'static str) -> Self {
+        Self::Field(name.into())
+    }
+}
+
+impl From<String> for Step {
+    fn from(name: String) -> Self {
+        Self::Field(name.into())
+    }
+}
+
+impl From<usize> for Step {
+    fn from(index: usize) -> Self {
+        Self::Item(index)
+    }
+}
+
+/// Its parent is sure to exist.
+#[derive(PartialEq)]
+struct Doubt {
+    path: Vec<Step>,
+    /// With these, the place is a map that may only gain members under other names.
+    sure_members: Option<Vec<Step>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Doubts(Vec<Doubt>);
+
+impl Doubts {
+    /// The doubted places that `object` lacks, and that are read by name.
+    pub(crate) fn unfilled(&self, object: &Value, reads: &Reads) -> impl Iterator<Item = String> {
+        let is_unfilled = move |doubt: &&Doubt| {
+            let (mut value, mut places) = (Some(object), vec![reads]);
+            for step in &doubt.path {
+                let above = places.into_iter();
+                (value, places) = match step {
+                    Step::Item(index) => (
+                        value.and_then(|value| value.get(index)),
+                        above.filter_map(Reads::each).collect(),
+                    ),
+                    Step::Field(name) => {
+                        let named = above.flat_map(Reads::fields).filter(|(it, _)| it == name);
+                        let value = value.and_then(|value| value.get(&**name));
+                        (value, named.map(|(_, reads)| reads).collect())
+                    }
+                };
+            }
+            value.is_none() && !places.is_empty()
+        };
+        let unfilled = self.0.iter().filter(is_unfilled);
+        unfilled.map(|doubt| dotted(&doubt.path))
+    }
+
+    /// A doubted place that is read, as a dotted path.
+    pub(crate) fn first_in(&self, reads: &Reads) -> Option<String> {
+        let found = self
+            .0
+            .iter()
+            .find(|doubt| doubt.is_read(&doubt.path, reads))?;
+        Some(dotted(&found.path))
+    }
+
+    /// The places that were not doubted, and where `actual` is not as `forecast` had it. One item of
+    /// a list stands for all.
+    pub(crate) fn surprises(&self, forecast: &Value, actual: &Value) -> Self {
+        let [forecast, actual] = [forecast, actual].map(|object| {
+            let mut object = object.clone();
+            self.0
+                .iter()
+                .for_each(|doubt| doubt.erase(&doubt.path, &mut object));
+            object
+        });
+        let mut found = Self::default();
+        found.add_differences(&mut Vec::new(), Some(&forecast), Some(&actual));
+        found
+    }
+
+    fn add_differences(&mut self, path: &mut Vec<Step>, a: Option<&Value>, b: Option<&Value>) {
+        let mut beneath = |step, a, b| {
+            path.push(step);
+            self.add_differences(path, a, b);
+            path.pop();
+        };
+        match (a, b) {
+            _ if a == b => {}
+            (Some(Value::Object(a)), Some(Value::Object(b))) => {
+                for name in BTreeSet::from_iter(a.keys().chain(b.keys())) {
+                    beneath(name.clone().into(), a.get(name), b.get(name));
+                }
+            }
+            (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() => {
+                (a.iter().zip(b)).for_each(|(a, b)| beneath(Step::Item(0), Some(a), Some(b)));
+            }
+            _ => self.0.push(Doubt {
+                path: path.clone(),
+                sure_members: None,
+            }),
+        }
+    }
+
+    /// Takes on the doubts of `other`. False if that would make more than `limit`.
+    pub(crate) fn absorb(&mut self, other: Self, limit: usize) -> bool {
+        for doubt in other.0 {
+            if !self.0.contains(&doubt) {
+                if self.0.len() >= limit {
+                    return false;
+                }
+                self.0.push(doubt);
+            }
+        }
+        true
+    }
+
+    /// As a dotted path.
+    pub(crate) fn first(&self) -> Option<String> {
+        self.0.first().map(|doubt| dotted(&doubt.path))
+    }
+
+    /// Whether a change lies in a doubted place, or in a list that holds one. A changed list is
+    /// carried over item by item, with whatever the server had added to them.
+    pub(crate) fn meet_change(&self, before: &Value, after: &Value) -> bool {
+        let places = self.0.iter().filter_map(|doubt| {
+            let names = doubt.path.iter().map_while(|step| match step {
+                Step::Field(name) => Some(&**name),
+                Step::Item(_) => None,
+            });
+            let names: Vec<&str> = names.collect();
+            (names.len() < doubt.path.len() || doubt.sure_members.is_none()).then_some(names)
+        });
+        places.collect::<BTreeSet<_>>().iter().any(|names| {
+            let at = |root| {
+                names
+                    .iter()
+                    .try_fold(root, |value: &Value, name| value.get(name))
+            };
+            at(before) != at(after)
+        })
+    }
+}
+
+impl Doubt {
+    fn erase(&self, rest: &[Step], value: &mut Value) {
+        match (rest, value, &self.sure_members) {
+            ([Step::Field(name)], Value::Object(members), None) => drop(members.remove(&**name)),
+            ([], Value::Object(members), Some(sure)) => {
+                members.retain(|name, _| sure.iter().any(|step| step.is_named(name)))
+            }
+            ([], value, _) => *value = Value::Null,
+            ([step, rest @ ..], value, _) => {
+                let beneath = match step {
+                    Step::Field(name) => value.get_mut(&**name),
+                    Step::Item(index) => value.get_mut(index),
+                };
+                beneath
+                    .into_iter()
+                    .for_each(|value| self.erase(rest, value));
+            }
+        }
+    }
+
+    fn is_read(&self, rest: &[Step], reads: &Reads) -> bool {
+        if reads.is_whole() {
+            return true;
+        }
+        let Some((step, rest)) = rest.split_first() else {
+            return self.sure_members.as_ref().is_none_or(|sure| {
+                let is_sure = |name| sure.iter().any(|step| step.is_named(name));
+                reads.each().is_some() || reads.fields().any(|(name, _)| !is_sure(name))
+            });
+        };
+        let named = reads.fields().filter(|(name, _)| step.is_named(name));
+        let mut beneath = named.map(|(_, reads)| reads).chain(reads.each());
+        beneath.any(|reads| self.is_read(rest, reads))
+    }
+}
+
+impl Step {
+    fn is_named(&self, wanted: &str) -> bool {
+        matches!(self, Self::Field(name) if name == wanted)
+    }
+}
+
+fn dotted(path: &[Step]) -> String {
+    let steps = path.iter().map(|step| match step {
+        Step::Field(name) => format!(".{name}"),
+        Step::Item(index) => format!("[{index}]"),
+    });
+    steps.collect::<String>().trim_start_matches('.').to_owned()
+}
+
+/// A place that is read, and where the two differ.
+pub(crate) fn first_difference(a: &Value, b: &Value, reads: &Reads) -> Option<String> {
+    let mut path = difference(Some(a), Some(b), reads)?;
+    path.reverse();
+    Some(dotted(&path))
+}
+
+/// Innermost step first.
+fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec<Step>> {
+    let within = |mut path: Vec<Step>, step: Step| {
+        path.push(step);
+        path
+    };
+    let each = reads.is_whole().then_some(reads).or(reads.each());
+    match (a, b) {
+        (Some(Value::Object(a)), Some(Value::Object(b))) => {
+            let names = a.keys().chain(b.keys().filter(|key| !a.contains_key(*key)));
+            let all = each
+                .into_iter()
+                .flat_map(|each| names.clone().map(move |name| (&**name, each)));
+            reads.fields().chain(all).find_map(|(name, reads)| {
+                let path = difference(a.get(name), b.get(name), reads)?;
+                Some(within(path, name.to_owned().into()))
+            })
+        }
+        (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() => {
+            let each = each?;
+            a.iter().zip(b).enumerate().find_map(|(index, (a, b))| {
+                Some(within(difference(Some(a), Some(b), each)?, index.into()))
+            })
+        }
+        _ => (a != b).then(Vec::new),
+    }
+}
+
+/// Collects doubts while an object is walked.
+#[derive(Default)]
+pub(super) struct Notes {
+    path: Vec<Step>,
+    doubts: Vec<Doubt>,
+    /// In bytes, roughly: what the walk has added to the object, and these notes.
+    cost: usize,
+}
+
+impl Notes {
+    pub(super) fn beneath<T>(
+        &mut self,
+        step: impl Into<Step>,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.enter(step);
+        let outcome = work(self);
+        self.leave();
+        outcome
+    }
+
+    pub(super) fn enter(&mut self, step: impl Into<Step>) {
+        self.path.push(step.into());
+    }
+
+    pub(super) fn leave(&mut self) {
+        self.path.pop();
+    }
+
+    /// Doubts the present place, and all beneath it.
+    pub(super) fn doubt(&mut self) {
+        self.note(None);
+    }
+
+    pub(super) fn doubt_field(&mut self, name: &'static str) {
+        self.beneath(name, Self::doubt);
+    }
+
+    /// The present place is a map that may gain members other than `sure`.
+    pub(super) fn doubt_all_but(&mut self, sure: impl IntoIterator<Item = impl Into<Step>>) {
+        self.note(Some(sure.into_iter().map(Into::into).collect()));
+    }
+
+    /// The server may add members to the map `name` of `parent`.
+    pub(super) fn doubt_additions(&mut self, parent: &Value, name: &'static str) {
+        self.beneath(name, |notes| match members(parent, name) {
+            Some(members) => notes.doubt_all_but(members.keys().cloned()),
+            None => notes.doubt(),
+        });
+    }
+
+    /// The server may set or remove `keys` in the map `name` of `parent`.
+    pub(super) fn doubt_keys(&mut self, parent: &Value, name: &'static str, keys: &[&'static str]) {
+        let has_others = members(parent, name)
+            .is_some_and(|members| members.keys().any(|key| !keys.contains(&key.as_str())));
+        self.beneath(name, |notes| match has_others {
+            true => keys.iter().for_each(|key| notes.doubt_field(key)),
+            false => notes.doubt(),
+        });
+    }
+
+    /// Takes back the doubt about one field of the present place.
+    pub(super) fn acquit(&mut self, field: &Step) {
+        let here = self.path.as_slice();
+        (self.doubts).retain(|doubt| doubt.path.split_last() != Some((field, here)));
+    }
+
+    fn note(&mut self, sure_members: Option<Vec<Step>>) {
+        let size = |step: &Step| match step {
+            Step::Field(Cow::Owned(name)) => size_of::<Step>() + name.len(),
+            _ => size_of::<Step>(),
+        };
+        let steps = self.path.iter().chain(sure_members.iter().flatten());
+        if self.spend(steps.map(size).sum()).is_ok() {
+            let path = self.path.clone();
+            self.doubts.push(Doubt { path, sure_members });
+        }
+    }
+
+    /// Two bytes of a body can ask for a struct full of defaults.
+    pub(super) fn spend(&mut self, bytes: usize) -> Result<(), Unforeseen> {
+        self.cost = self.cost.saturating_add(bytes);
+        if self.cost > MAX_COST {
+            Err(Unforeseen)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn into_doubts(mut self) -> Result<Doubts, Unforeseen> {
+        self.spend(0).map(|()| Doubts(self.doubts))
+    }
+}
+
+fn members<'a>(parent: &'a Value, name: &str) -> Option<&'a Map<String, Value>> {
+    parent.get(name)?.as_object()
+}

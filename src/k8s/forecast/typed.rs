@@ -1,0 +1,244 @@
+//! Brings JSON into the form in which the server writes a built-in type back, with its defaults.
+
+use serde_json::{Map, Value};
+
+use super::doubts::{FIELD_COST, Notes};
+use super::habits::{self, Habit};
+use super::{Unforeseen, kinds, leaves};
+use crate::k8s::built_in::{Field, Item, Leaf, Message, Shape};
+use crate::k8s::member::member;
+
+pub(super) struct Walk<'a> {
+    notes: &'a mut Notes,
+    is_newer: bool,
+    /// Whether to pass over what is not foreseen and carry on, when nothing is sure anyway.
+    is_lenient: bool,
+}
+
+impl<'a> Walk<'a> {
+    pub(super) fn new(notes: &'a mut Notes, is_newer: bool) -> Self {
+        Self {
+            notes,
+            is_newer,
+            is_lenient: false,
+        }
+    }
+
+    pub(super) fn lenient(notes: &'a mut Notes) -> Self {
+        Self {
+            notes,
+            is_newer: false,
+            is_lenient: true,
+        }
+    }
+
+    fn forgive<T: Default>(&self, outcome: Result<T, Unforeseen>) -> Result<T, Unforeseen> {
+        outcome.or_else(|cause| self.is_lenient.then(T::default).ok_or(cause))
+    }
+
+    fn spend(&mut self) -> Result<(), Unforeseen> {
+        let spent = self.notes.spend(FIELD_COST);
+        self.forgive(spent)
+    }
+
+    /// A whole object, less its type, metadata and status.
+    pub(super) fn body(
+        &mut self,
+        object: &mut Map<String, Value>,
+        kind: &'static Message,
+    ) -> Result<(), Unforeseen> {
+        self.members(object, kind, &["metadata", "status"])?;
+        self.doubt_unknown(kind, &["apiVersion", "kind"]);
+        Ok(())
+    }
+
+    pub(super) fn fields(
+        &mut self,
+        object: &mut Map<String, Value>,
+        message: &'static Message,
+    ) -> Result<(), Unforeseen> {
+        self.members(object, message, &[])?;
+        self.doubt_unknown(message, &[]);
+        Ok(())
+    }
+
+    fn members(
+        &mut self,
+        object: &mut Map<String, Value>,
+        message: &'static Message,
+        skipped: &[&str],
+    ) -> Result<(), Unforeseen> {
+        self.spend()?;
+        let prepared = kinds::prepare(message.name, object, self.notes);
+        self.forgive(prepared)?;
+        if self.is_lenient {
+            kinds::guess(message.name, object);
+        }
+        let mut known = 0;
+        each_field(message, &mut |name, field, habit| {
+            if !skipped.contains(&name) {
+                self.notes.enter(name);
+                let is_there = self.field(object, name, field, habit);
+                known += usize::from(self.forgive(is_there)?);
+                self.notes.leave();
+            }
+            Ok(())
+        })?;
+        if known < object.len() && !self.is_lenient {
+            return Err(Unforeseen);
+        }
+        Ok(())
+    }
+
+    fn doubt_unknown(&mut self, message: &'static Message, also: &[&'static str]) {
+        if self.is_newer {
+            let mut known = also.to_vec();
+            // A broken table names fewer fields, and so doubts more.
+            let _ = each_field(message, &mut |name, _, _| {
+                known.push(name);
+                Ok(())
+            });
+            self.notes.doubt_all_but(known);
+        }
+    }
+
+    /// Whether the field is in `object` afterwards.
+    fn field(
+        &mut self,
+        object: &mut Map<String, Value>,
+        name: &'static str,
+        field: &Field,
+        habit: Option<Habit>,
+    ) -> Result<bool, Unforeseen> {
+        let sent = member(object, name);
+        let is_set = sent.is_some_and(|value| !is_unset(value, field));
+        // Where JSON always shows the field, what was sent is a better guess than nothing.
+        if !is_set && sent.is_some() && (field.omit_zero || !self.is_lenient) {
+            object.remove(name);
+        }
+        let start = match (habit, is_set) {
+            (_, true) if self.is_lenient => None,
+            (Some(Habit::Unmodelled), true) => return Err(Unforeseen),
+            (Some(Habit::Theirs), _)
+            | (Some(Habit::Gated), true)
+            | (Some(Habit::Filled), false) => {
+                self.notes.doubt();
+                return Ok(is_set);
+            }
+            // What is gated today may be given a default once it is not.
+            (Some(Habit::Gated | Habit::Unmodelled), false) if self.is_newer => {
+                self.notes.doubt();
+                return Ok(false);
+            }
+            (_, true) => None,
+            (Some(Habit::Default(json)), false) => {
+                Some(serde_json::from_str(json).map_err(|_| Unforeseen)?)
+            }
+            (_, false) => self.zero(field),
+        };
+        if let Some(start) = start {
+            self.spend()?;
+            object.insert(name.to_owned(), start);
+        } else if !is_set {
+            return Ok(false);
+        }
+        let value = object.get_mut(name).ok_or(Unforeseen)?;
+        match (field.shape, value) {
+            (Shape::Plain | Shape::Pointer, value) => self.item(value, field.item)?,
+            (Shape::List, Value::Array(items)) => {
+                for (index, item) in items.iter_mut().enumerate() {
+                    self.notes.enter(index);
+                    self.item(item, field.item)?;
+                    self.notes.leave();
+                }
+            }
+            (Shape::Map, Value::Object(members)) => {
+                for (key, value) in members {
+                    let Item::Leaf(leaf) = field.item else {
+                        return Err(Unforeseen);
+                    };
+                    if !self.leaf(value, leaf)? {
+                        self.notes.beneath(key.clone(), Notes::doubt);
+                    }
+                }
+            }
+            _ => return Err(Unforeseen),
+        }
+        Ok(true)
+    }
+
+    /// What JSON shows for a field that is not set.
+    fn zero(&mut self, field: &Field) -> Option<Value> {
+        match (field.shape, field.item) {
+            // Null before 1.34, and left out since.
+            (Shape::Plain, Item::Leaf(Leaf::Time)) => {}
+            _ if field.omit_zero => return None,
+            (Shape::Plain, Item::Message(_)) => return Some(Map::new().into()),
+            (Shape::Plain, Item::Leaf(Leaf::String)) => return Some("".into()),
+            (Shape::Plain, Item::Leaf(Leaf::Quantity)) => return Some("0".into()),
+            (Shape::Plain, Item::Leaf(Leaf::Int32 | Leaf::Int64 | Leaf::IntOrString)) => {
+                return Some(0.into());
+            }
+            // Null or empty, by how it was sent and stored.
+            _ => {}
+        }
+        self.notes.doubt();
+        None
+    }
+
+    fn item(&mut self, value: &mut Value, item: Item) -> Result<(), Unforeseen> {
+        match item {
+            Item::Message(message) => match value {
+                Value::Object(fields) => self.fields(fields, message),
+                _ => self.forgive(Err(Unforeseen)),
+            },
+            Item::Leaf(leaf) => {
+                if !self.leaf(value, leaf)? {
+                    self.notes.doubt();
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Whether the result is sure.
+    fn leaf(&self, value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> {
+        let is_sure = self.forgive(leaves::settle(value, leaf))?;
+        if !is_sure && self.is_lenient && leaf == Leaf::Quantity {
+            leaves::guess_quantity(value);
+        }
+        Ok(is_sure)
+    }
+}
+
+type Visit<'v> =
+    dyn FnMut(&'static str, &'static Field, Option<Habit>) -> Result<(), Unforeseen> + 'v;
+
+/// Visits the fields as JSON shows them.
+fn each_field(message: &'static Message, visit: &mut Visit<'_>) -> Result<(), Unforeseen> {
+    let habits = habits::of(message.name);
+    for field in message.fields().ok_or(Unforeseen)? {
+        match (field.name, field.item) {
+            (Some(name), _) => {
+                let habit = habits.iter().find(|(of, _)| *of == name);
+                visit(name, field, habit.map(|(_, habit)| *habit))?;
+            }
+            (None, Item::Message(inline)) => each_field(inline, visit)?,
+            (None, Item::Leaf(_)) => return Err(Unforeseen),
+        }
+    }
+    Ok(())
+}
+
+/// Whether the server cannot tell `value` from a field that was left out.
+fn is_unset(value: &Value, field: &Field) -> bool {
+    match (field.shape, field.item, value) {
+        (_, _, Value::Null) => true,
+        (Shape::List, _, Value::Array(items)) => items.is_empty(),
+        (Shape::Map, _, Value::Object(members)) => members.is_empty(),
+        (Shape::Plain, Item::Leaf(Leaf::String), _) => value == "",
+        (Shape::Plain, Item::Leaf(Leaf::Bool), _) => value == false,
+        (Shape::Plain, Item::Leaf(Leaf::Int32 | Leaf::Int64), _) => value.as_i64() == Some(0),
+        _ => false,
+    }
+}

@@ -1,0 +1,228 @@
+//! How the lists and maps of a kind merge, and their defaults, from OpenAPI v3.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use crate::k8s::attributes::Gvk;
+
+type Definitions = HashMap<String, Node>;
+
+/// One API group and version.
+pub(crate) struct Published {
+    definitions: Arc<Definitions>,
+    /// The definition of each group, version and kind.
+    roots: Vec<([String; 3], String)>,
+}
+
+impl Published {
+    pub(crate) fn new(document: Document) -> Self {
+        let mut definitions = document.components.schemas;
+        let mut roots = Vec::new();
+        for (name, node) in &mut definitions {
+            roots.extend(std::mem::take(&mut node.kinds).into_iter().map(|mut gvk| {
+                let parts =
+                    ["group", "version", "kind"].map(|part| gvk.remove(part).unwrap_or_default());
+                (parts, name.clone())
+            }));
+        }
+        Self {
+            definitions: Arc::new(definitions),
+            roots,
+        }
+    }
+
+    pub(crate) fn schema(&self, wanted: &Gvk) -> Schema {
+        let wanted = [&wanted.group, &wanted.version, &wanted.kind];
+        let found = self.roots.iter().find(|(gvk, _)| gvk.each_ref() == wanted);
+        Schema {
+            definitions: Arc::clone(&self.definitions),
+            root: found.map(|(_, name)| name.clone()),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Document {
+    components: Components,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Components {
+    schemas: Definitions,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Node {
+    #[serde(rename = "$ref")]
+    reference: Option<Box<str>>,
+    all_of: Vec<Node>,
+    properties: HashMap<Box<str>, Node>,
+    items: Option<Box<Node>>,
+    additional_properties: Option<Additional>,
+    default: Option<Value>,
+    nullable: bool,
+    #[serde(rename = "x-kubernetes-preserve-unknown-fields")]
+    keeps_unknown: bool,
+    #[serde(rename = "x-kubernetes-embedded-resource")]
+    is_embedded: bool,
+    #[serde(rename = "x-kubernetes-patch-strategy")]
+    patch_strategy: Option<Box<str>>,
+    #[serde(rename = "x-kubernetes-patch-merge-key")]
+    patch_merge_key: Option<String>,
+    #[serde(rename = "x-kubernetes-list-type")]
+    list_type: Option<Box<str>>,
+    #[serde(rename = "x-kubernetes-list-map-keys")]
+    list_map_keys: Vec<String>,
+    #[serde(rename = "x-kubernetes-map-type")]
+    map_type: Option<Box<str>>,
+    #[serde(rename = "x-kubernetes-group-version-kind")]
+    kinds: Vec<HashMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Additional {
+    Schema(Box<Node>),
+    Flag(IgnoredAny),
+}
+
+/// One kind's schema. Where the server publishes none, every list is atomic.
+#[derive(Default)]
+pub(crate) struct Schema {
+    definitions: Arc<Definitions>,
+    root: Option<String>,
+}
+
+impl Schema {
+    /// A schema with no references, as in a CustomResourceDefinition.
+    pub(crate) fn inline(root: &Value) -> Option<Self> {
+        let node = Node::deserialize(root).ok()?;
+        Some(Self {
+            definitions: Arc::new(HashMap::from([(String::new(), node)])),
+            root: Some(String::new()),
+        })
+    }
+
+    pub(crate) fn is_known(&self) -> bool {
+        self.root.is_some()
+    }
+
+    pub(crate) fn root(&self) -> Shape<'_> {
+        let node = self
+            .root
+            .as_ref()
+            .and_then(|name| self.definitions.get(name));
+        Shape {
+            definitions: &self.definitions,
+            node,
+        }
+    }
+}
+
+/// A place in a schema.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape<'a> {
+    definitions: &'a Definitions,
+    node: Option<&'a Node>,
+}
+
+impl<'a> Shape<'a> {
+    pub(crate) fn field(self, name: &str) -> Self {
+        let node = self
+            .resolved()
+            .and_then(|node| match &node.additional_properties {
+                Some(Additional::Schema(values)) => node.properties.get(name).or(Some(values)),
+                _ => node.properties.get(name),
+            });
+        Self { node, ..self }
+    }
+
+    pub(crate) fn item(self) -> Self {
+        let node = self.resolved().and_then(|node| node.items.as_deref());
+        Self { node, ..self }
+    }
+
+    pub(crate) fn default_value(self) -> Option<&'a Value> {
+        self.node?.default.as_ref()
+    }
+
+    pub(crate) fn is_declared(self) -> bool {
+        self.node.is_some()
+    }
+
+    /// The fields of this map that the schema names.
+    pub(crate) fn properties(self) -> impl Iterator<Item = (&'a str, Self)> {
+        let named = self
+            .resolved()
+            .into_iter()
+            .flat_map(|node| &node.properties);
+        named.map(move |(name, node)| {
+            let node = Some(node);
+            (&**name, Self { node, ..self })
+        })
+    }
+
+    /// Whether the server keeps fields here that the schema does not name.
+    pub(crate) fn keeps_unknown(self) -> bool {
+        self.node.is_some_and(|node| node.keeps_unknown)
+    }
+
+    /// Whether the server keeps a null here, rather than taking the field as absent.
+    pub(crate) fn keeps_null(self) -> bool {
+        self.node.is_none_or(|node| node.nullable)
+    }
+
+    /// Whether this is a whole object within another, or a map that takes any member unchecked.
+    pub(crate) fn is_special(self) -> bool {
+        self.node.is_some_and(|node| {
+            node.is_embedded || matches!(node.additional_properties, Some(Additional::Flag(_)))
+        })
+    }
+
+    /// The fields that identify an item of this list: none for a set, `None` for an atomic list.
+    pub(crate) fn list_keys(self) -> Option<&'a [String]> {
+        let node = self.node?;
+        match node.list_type.as_deref() {
+            Some("map" | "set") => Some(&node.list_map_keys),
+            Some(_) => None,
+            None => self.strategic_keys(),
+        }
+    }
+
+    /// The same for a strategic merge patch, which knows at most one key.
+    pub(crate) fn strategic_keys(self) -> Option<&'a [String]> {
+        let node = self.node?;
+        let merges = node.patch_strategy.as_deref()?.contains("merge");
+        merges.then_some(node.patch_merge_key.as_slice())
+    }
+
+    /// Whether a strategic merge patch replaces this map instead of merging into it.
+    pub(crate) fn is_replaced(self) -> bool {
+        self.node
+            .is_some_and(|node| node.patch_strategy.as_deref() == Some("replace"))
+    }
+
+    /// Whether one field manager owns this map whole.
+    pub(crate) fn is_atomic(self) -> bool {
+        let declared = [self.node, self.resolved()].into_iter().flatten();
+        declared.filter_map(|node| node.map_type.as_deref()).next() == Some("atomic")
+    }
+
+    fn resolved(self) -> Option<&'a Node> {
+        let node = self.node?;
+        let reference = std::iter::once(node)
+            .chain(&node.all_of)
+            .find_map(|n| n.reference.as_deref());
+        match reference {
+            Some(reference) => self.definitions.get(reference.rsplit('/').next()?),
+            None => Some(node),
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Small helpers that belong to no one module.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Our critical sections leave their data whole at every step, so poisoning means nothing.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The time as Kubernetes writes it.
+pub(crate) fn now() -> String {
+    format!("{:.0}", jiff::Timestamp::now())
+}
+
+/// Text fit for a header or a table cell.
+pub(crate) fn one_line(text: &str, max_chars: usize) -> String {
+    let plain = |c: char| if c.is_control() { ' ' } else { c };
+    let mut line: String = text.trim().chars().take(max_chars).map(plain).collect();
+    if text.trim().chars().nth(max_chars).is_some() {
+        line.push_str("...");
+    }
+    line
+}
+
+/// Whether `text` could name a namespace.
+pub(crate) fn is_dns_label(text: &str) -> bool {
+    text.len() <= 63 && is_dns_word(text)
+}
+
+/// One dot-separated part of an object's name.
+pub(crate) fn is_dns_word(text: &str) -> bool {
+    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    !text.is_empty() && text.bytes().all(allowed) && text.trim_matches('-') == text
+}
+
+/// The start of `text` on one line, for a message.
+pub(crate) fn excerpt(text: &str, length: usize) -> String {
+    let mut characters = text
+        .split_whitespace()
+        .flat_map(|word| std::iter::once(' ').chain(word.chars()))
+        .skip(1);
+    let mut start: String = characters.by_ref().take(length).collect();
+    if characters.next().is_some() {
+        start.push_str("...");
+    }
+    start
+}
