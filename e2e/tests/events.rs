@@ -221,12 +221,12 @@ fn writers_that_go_around_the_proxy_are_heard_too() {
         ))
         .ok();
     let judged = |name| labelled(config_map(name, "pink"), "judged", "x");
-    let rehearse = |object: &Value| {
+    let dry_run = |object: &Value| {
         lab.direct
             .post(&format!("{}?dryRun=All", collection(object)), object)
     };
     eventually("the webhook is registered", || {
-        !rehearse(&pod("p")).succeeded() && !rehearse(&judged("c")).warnings().is_empty()
+        !dry_run(&pod("p")).succeeded() && !dry_run(&judged("c")).warnings().is_empty()
     });
 
     let web = proxy.client(&plane.tom).create(&deployment("web")).ok();

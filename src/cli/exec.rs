@@ -15,7 +15,7 @@ use url::Host;
 use super::judging::JudgingArgs;
 use super::personal::{self, ContextArgs};
 use super::{console, ephemeral_proxy};
-use crate::cli::ephemeral_proxy::TemporaryProxy;
+use crate::cli::ephemeral_proxy::EphemeralProxy;
 use crate::cli::ephemeral_proxy::child::{self, Relay};
 use crate::cluster::api::Api;
 use crate::k8s::documents::InputError;
@@ -90,7 +90,7 @@ impl Exec {
         let sessions = ephemeral_proxy::reach(&context).await?;
         let parts =
             personal::proxy_parts(&self.judging, Api::new(sessions.clone()), policies, None)?;
-        let proxy = TemporaryProxy::start(parts, sessions, &context).await?;
+        let proxy = EphemeralProxy::start(parts, sessions, &context).await?;
         let ended = tokio::task::block_in_place(|| self.run_command(&proxy.kubeconfig));
         let status =
             ended.map_err(|error| InputError(format!("cannot run the command: {error}")))?;

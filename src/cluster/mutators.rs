@@ -50,7 +50,7 @@ struct Mutator {
 }
 
 /// What admission would do to a write.
-pub(crate) enum Outlook {
+pub(crate) enum Prediction {
     /// Nothing but the server's own plugins.
     Clear {
         is_newer: bool,
@@ -102,16 +102,16 @@ impl Mutators {
     }
 
     /// `skipped` names a webhook configuration that the server will not call for this write.
-    pub(crate) async fn outlook(
+    pub(crate) async fn predict(
         &self,
         discovery: &Discovery,
         written: Collection<'_>,
         operations: &[Operation],
         skipped: Option<&str>,
-    ) -> Outlook {
+    ) -> Prediction {
         let fetch = async { Box::pin(self.read_server(discovery)).await };
         let Some(server) = self.server.if_steady("", fetch).await else {
-            return Outlook::Unknown;
+            return Prediction::Unknown;
         };
         let mut native = None;
         if let Some((cache, source)) = server
@@ -121,7 +121,7 @@ impl Mutators {
             let fetch = async { Box::pin(self.list(*source)).await.map(Arc::from) };
             native = cache.if_steady("", fetch).await;
             if native.is_none() {
-                return Outlook::Unknown;
+                return Prediction::Unknown;
             }
         }
         let called = server
@@ -132,9 +132,9 @@ impl Mutators {
             .chain(native.iter().flat_map(|all| all.iter()))
             .flat_map(|mutator| &mutator.rules);
         if server.has_vendor_plugins || rules.any(|rule| matches(rule, written, operations)) {
-            Outlook::Mutated
+            Prediction::Mutated
         } else {
-            Outlook::Clear {
+            Prediction::Clear {
                 is_newer: server.is_newer,
             }
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 
-use crate::admission::report::sighting::{Reference, is_one_segment};
+use crate::admission::report::admission_record::{Reference, is_one_segment};
 use crate::cluster::api::ApiError;
 use crate::cluster::{Cluster, catalog};
 use crate::k8s::attributes::Target;

@@ -39,7 +39,7 @@ impl Reader {
                 format!("a rule's name must be no more than {MAX_NAME} bytes; shorten it");
             self.refuse_in_cluster(&rule.path_to("name"), message);
         }
-        self.warn_of_slips(rule);
+        self.lint(rule);
         let Some(block) = rule.get("match") else {
             return;
         };

@@ -17,6 +17,7 @@ mod filter;
 mod foreach;
 mod json_patch;
 mod key;
+mod lints;
 mod load;
 mod mutation;
 mod pattern;
@@ -28,7 +29,6 @@ mod rule;
 mod scalar;
 mod selector;
 mod set;
-mod slips;
 mod target;
 #[cfg(test)]
 mod tests;

@@ -3,8 +3,8 @@
 //! A set is built on the side and swapped in whole. When a watch breaks or a file stops parsing,
 //! the last good set stays in force.
 
-mod custody;
 pub(crate) mod files;
+mod load_history;
 mod review;
 mod rollout;
 mod selector;
@@ -92,7 +92,7 @@ pub(crate) struct State {
     files_fingerprint: Fingerprint,
     has_broken_files: bool,
     pub(crate) rollout: rollout::Rollout,
-    custody: custody::Custody,
+    load_history: load_history::LoadHistory,
     /// For each kind that has been listed, the last relist request that its list satisfied.
     pub(crate) listed: BTreeMap<PolicyKind, u64>,
     /// What each enforcement path has to say in a policy's status.
@@ -255,7 +255,7 @@ impl Policies {
         let mut state = locked(&self.state);
         let changed = change(&mut state);
         state.note_policies();
-        let is_loaded = self.is_listed(&state) && state.custody.hold.is_none();
+        let is_loaded = self.is_listed(&state) && state.load_history.hold.is_none();
         if is_loaded && (changed || self.current.load().is_none()) {
             self.publish(&state);
         }

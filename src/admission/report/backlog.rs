@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::admission_record::{AdmissionRecord, digest};
 use super::events::is_violation;
-use super::sighting::{Sighting, digest};
 use super::{Decision, Outcome};
 use crate::admission::metrics::Metrics;
 use crate::k8s::attributes::Operation;
@@ -15,7 +15,7 @@ use crate::k8s::support::locked;
 
 /// In bytes, roughly.
 const CAPACITY: usize = 4 << 20;
-const SIGHTING_SIZE: usize = 1024;
+const RECORD_SIZE: usize = 1024;
 const RESULT_SIZE: usize = 128;
 
 #[derive(Default)]
@@ -34,8 +34,8 @@ impl ReportQueue {
             && (target.operation != Operation::Create || !decision.results.is_empty())
     }
 
-    pub(super) fn offer(&self, metrics: &Metrics, sighting: Arc<Sighting>) {
-        if locked(&self.backlog).offer(sighting) {
+    pub(super) fn offer(&self, metrics: &Metrics, record: Arc<AdmissionRecord>) {
+        if locked(&self.backlog).offer(record) {
             self.offered.notify_one();
         } else {
             metrics.unreported("report", "queue_full");
@@ -46,35 +46,35 @@ impl ReportQueue {
 #[derive(Default)]
 pub(crate) struct Backlog {
     order: VecDeque<u64>,
-    objects: HashMap<u64, Vec<Arc<Sighting>>>,
+    objects: HashMap<u64, Vec<Arc<AdmissionRecord>>>,
     size: usize,
     pub(crate) last_offer: Option<Instant>,
 }
 
-fn size(sighting: &Sighting) -> usize {
-    let texts = sighting.results.iter().flat_map(|result| {
+fn size(record: &AdmissionRecord) -> usize {
+    let texts = record.results.iter().flat_map(|result| {
         let properties = result.properties.values().map(String::len);
         properties.chain([RESULT_SIZE + result.message.len()])
     });
-    SIGHTING_SIZE + texts.sum::<usize>()
+    RECORD_SIZE + texts.sum::<usize>()
 }
 
 impl Backlog {
     /// False if there is no room. Most of it is kept for violations.
-    pub(crate) fn offer(&mut self, sighting: Arc<Sighting>) -> bool {
-        self.last_offer = Some(sighting.at);
-        let has_violation = sighting.results.iter().any(is_violation);
+    pub(crate) fn offer(&mut self, record: Arc<AdmissionRecord>) -> bool {
+        self.last_offer = Some(record.at);
+        let has_violation = record.results.iter().any(is_violation);
         let room = if has_violation {
             CAPACITY
         } else {
             CAPACITY / 4
         };
-        let size = self.size + size(&sighting);
+        let size = self.size + size(&record);
         if size > room {
             return false;
         }
         self.size = size;
-        let (target, object) = (&sighting.target, &sighting.object);
+        let (target, object) = (&record.target, &record.object);
         let key = digest((
             &target.group,
             &target.resource,
@@ -85,7 +85,7 @@ impl Backlog {
         if writes.is_empty() {
             self.order.push_back(key);
         }
-        writes.push(sighting);
+        writes.push(record);
         true
     }
 
@@ -95,7 +95,7 @@ impl Backlog {
     }
 
     /// The next object's writes that were seen by `latest`, in order. Later ones queue again.
-    pub(crate) fn take(&mut self, latest: Instant) -> Vec<Arc<Sighting>> {
+    pub(crate) fn take(&mut self, latest: Instant) -> Vec<Arc<AdmissionRecord>> {
         let Some(key) = self.order.pop_front() else {
             return Vec::new();
         };

@@ -1,5 +1,6 @@
 //! Tells people what was decided.
 
+pub(crate) mod admission_record;
 pub(crate) mod backlog;
 mod denial_id;
 pub(crate) mod events;
@@ -8,7 +9,6 @@ pub(crate) mod fixtures;
 pub(crate) mod links;
 pub(crate) mod log;
 pub(crate) mod redact;
-pub(crate) mod sighting;
 #[cfg(test)]
 mod tests;
 
@@ -19,13 +19,13 @@ use http::StatusCode;
 
 use crate::admission::metrics::Metrics;
 use crate::engine::{Request, RuleResult};
+use admission_record::AdmissionRecord;
 use backlog::ReportQueue;
 pub(crate) use denial_id::{DenialId, worded_denial};
 use events::Events;
 pub(crate) use events::{Topic, policy_and_rule};
 pub(crate) use links::Links;
 pub(crate) use redact::publishable;
-use sighting::Sighting;
 
 /// The enforcement path that decided.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -162,13 +162,13 @@ impl Recorder {
             .as_ref()
             .filter(|_| ReportQueue::wants(decision));
         if (makes_events || reports.is_some())
-            && let Some(sighting) = Sighting::of(decision, created).map(Arc::new)
+            && let Some(record) = AdmissionRecord::of(decision, created).map(Arc::new)
         {
             if makes_events {
-                self.events.offer(self, decision, &sighting, id);
+                self.events.offer(self, decision, &record, id);
             }
             if let Some(reports) = reports {
-                reports.offer(&self.metrics, sighting);
+                reports.offer(&self.metrics, record);
             }
         }
     }

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::admission_record::AdmissionRecord;
 use super::fixtures::{decision, judge, object, policy, request, set_of};
 use super::redact::{clipped, publishable};
-use super::sighting::Sighting;
 use super::{Created, Path};
 
 fn needs_team(action: &str) -> Value {
@@ -18,18 +18,22 @@ rules:
     ))
 }
 
-fn previewed(action: &str, metadata: Value, created: Option<(&str, &str)>) -> Option<Sighting> {
+fn previewed(
+    action: &str,
+    metadata: Value,
+    created: Option<(&str, &str)>,
+) -> Option<AdmissionRecord> {
     let mut request = request(object("ConfigMap", metadata), Value::Null);
     let results = judge(&set_of(&[needs_team(action)]), &mut request);
     let created = created.map(|(name, uid)| Created {
         name: name.to_owned(),
         uid: uid.to_owned(),
     });
-    Sighting::of(&decision(Path::Proxy, &request, &results), || created)
+    AdmissionRecord::of(&decision(Path::Proxy, &request, &results), || created)
 }
 
-fn summary(sighting: Option<Sighting>) -> Option<String> {
-    sighting.map(|s| {
+fn summary(record: Option<AdmissionRecord>) -> Option<String> {
+    record.map(|s| {
         format!(
             "{} [{}] {}",
             s.object.name, s.object.uid, s.results[0].message
@@ -38,7 +42,7 @@ fn summary(sighting: Option<Sighting>) -> Option<String> {
 }
 
 #[test]
-fn what_a_preview_made_up_is_never_kept() {
+fn what_a_preview_generated_is_never_kept() {
     let generated = || json!({"generateName": "web-", "name": "web-abcde", "uid": "made-up"});
     let named = json!({"generateName": "web-", "name": "web-0", "uid": "made-up"});
     for (action, metadata, created, expected) in [
@@ -72,9 +76,9 @@ fn what_a_preview_made_up_is_never_kept() {
 
 #[test]
 fn an_object_that_was_replaced_is_not_the_one_that_was_written() {
-    let sighting = previewed("Audit", json!({"name": "a"}), Some(("a", "1"))).unwrap();
-    assert!(sighting.is_stored_as(&json!({"metadata": {"uid": "1"}})));
-    assert!(!sighting.is_stored_as(&json!({"metadata": {"uid": "2"}})));
+    let record = previewed("Audit", json!({"name": "a"}), Some(("a", "1"))).unwrap();
+    assert!(record.is_stored_as(&json!({"metadata": {"uid": "1"}})));
+    assert!(!record.is_stored_as(&json!({"metadata": {"uid": "2"}})));
 }
 
 #[test]
@@ -86,7 +90,7 @@ fn a_write_that_the_webhook_saw_counts_only_once_it_is_stored() {
             object("ConfigMap", old)
         };
         let request = request(object("ConfigMap", new), old);
-        Sighting::of(&decision(Path::Webhook, &request, &[]), || None).unwrap()
+        AdmissionRecord::of(&decision(Path::Webhook, &request, &[]), || None).unwrap()
     };
     let live = |version, created| json!({"metadata": {"uid": "1", "resourceVersion": version, "creationTimestamp": created}});
     let (now, long_ago) = (crate::k8s::support::now(), "2001-01-01T00:00:00Z");

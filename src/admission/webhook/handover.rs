@@ -11,15 +11,15 @@ pub(crate) const JUDGED: &str = "kubegate.io/judged";
 
 /// The `dryRun` of the proxy's previews. The server accepts the repetition and shows it to
 /// admission. Anybody may send it, and gains nothing: a dry run stores nothing.
-pub(crate) const REHEARSAL: [&str; 2] = ["All", "All"];
+pub(crate) const PREVIEW_DRY_RUN: [&str; 2] = ["All", "All"];
 
 /// CEL that is false for the proxy's previews.
-pub(crate) const NOT_A_REHEARSAL: &str = "!(request.dryRun && has(request.options) && has(request.options.dryRun) && size(request.options.dryRun) > 1)";
+pub(crate) const NOT_A_PREVIEW: &str = "!(request.dryRun && has(request.options) && has(request.options.dryRun) && size(request.options.dryRun) > 1)";
 
 const PROOF: &str = "kubegate-mutation: ";
 const DECLINED: &str = "declined";
 
-pub(super) fn is_rehearsal(options: &Value) -> bool {
+pub(super) fn is_preview(options: &Value) -> bool {
     options
         .get("dryRun")
         .and_then(Value::as_array)

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tracing::info;
 
 use super::canary;
-use super::handover::{Proof, is_rehearsal};
+use super::handover::{Proof, is_preview};
 use super::route::{CANARY, CHECK_POLICY, FORESEE, MUTATE, VALIDATE};
 use crate::admission::judge::{Facts, Judge, JudgeError, Judged, Scope};
 use crate::admission::metrics::Metrics;
@@ -216,7 +216,7 @@ async fn judge(
         scope,
         user: &request.user_info,
     };
-    let rehearses = is_rehearsal(&request.options);
+    let is_previewed = is_preview(&request.options);
     let facts = Facts {
         operation,
         object: request.object,
@@ -244,7 +244,7 @@ async fn judge(
     };
     let patch = (before.map(|before| json_patch::diff(&before, judged.request.object())))
         .unwrap_or_default();
-    Ok(match (judged.denial(), mutates && rehearses) {
+    Ok(match (judged.denial(), mutates && is_previewed) {
         (Some(_), true) => Answer::allow(vec![Proof::Declined.warning()]),
         (None, true) => Answer {
             patch,

@@ -37,7 +37,7 @@ impl Apply {
         let policies = self.live_policies(&server, &catalog, notes).await?;
         let parts =
             personal::proxy_parts(&self.judging, server, policies, Some(Arc::clone(&probe)))?;
-        let proxy = ephemeral_proxy::reach_temporary(Arc::clone(&parts), sessions, &direct).await?;
+        let proxy = ephemeral_proxy::reach_ephemeral(Arc::clone(&parts), sessions, &direct).await?;
         let comparer = Comparer::new(&parts, (Api::new(proxy), true), catalog, Vec::new()).await;
         let comparer = comparer.map_err(unusable)?;
 

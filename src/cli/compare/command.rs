@@ -137,7 +137,7 @@ impl Compare {
         let parts = personal::proxy_parts(&self.judging, server, policies, probe)?;
         let proxy = match proxied {
             Some(context) => ephemeral_proxy::reach(context).await?,
-            None => ephemeral_proxy::reach_temporary(Arc::clone(&parts), sessions, direct).await?,
+            None => ephemeral_proxy::reach_ephemeral(Arc::clone(&parts), sessions, direct).await?,
         };
         let sources = Sources {
             proxy: proxied.map_or(format!("a temporary one, with {origin}"), |context| {

@@ -11,7 +11,7 @@ use super::{Answer, Verdict};
 use crate::cluster::api::{Api, ApiError, root_cause};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
-use crate::proxy::scrub_made_up;
+use crate::proxy::scrub_server_generated;
 
 /// Beyond the server's own minute, so that a webhook that never answers is the server's to report.
 const DEADLINE: Duration = Duration::from_secs(75);
@@ -33,7 +33,7 @@ impl DryRun<'_> {
             .map_err(|error| ApiError::Unreachable(root_cause(&*error)))?;
         let took = started.elapsed();
         if code.is_success() {
-            scrub_made_up(&mut reply, manifest, self.stored);
+            scrub_server_generated(&mut reply, manifest, self.stored);
             return Ok(Answer::new(Verdict::Allowed, String::new(), reply, took));
         }
         let message = match text(&reply, "/message") {

@@ -2,12 +2,12 @@
 //!
 //! What only a running kubegate knows, it leaves in two ConfigMaps in its own namespace.
 
-mod adoption;
 mod backstop;
 mod checks;
 pub(crate) mod command;
 mod kyverno;
 mod leader;
+mod migration;
 mod paths;
 mod pause;
 mod policies;
@@ -115,9 +115,9 @@ async fn examine_installation(api: &Api, namespace: &str, findings: &mut Finding
         instances.as_deref(),
         instances.as_deref().unwrap_or_default(),
     );
-    let selector = instances.map(|all| adoption::selector(all, &mut later));
+    let selector = instances.map(|all| migration::selector(all, &mut later));
     let stored = policies::read(api, selector.as_ref(), findings).await;
-    let is_held = adoption::first_start(running, &mut later);
+    let is_held = migration::first_start(running, &mut later);
     let loaded = match instances {
         None => None,
         Some(all) if is_held || all.is_empty() => Some(stored.unserved(findings)),
@@ -159,7 +159,7 @@ async fn examine_installation(api: &Api, namespace: &str, findings: &mut Finding
         Answer::CannotSee
     };
     let mutates = paths.proxy.max(paths.webhook).min(most);
-    adoption::kyverno(
+    migration::kyverno(
         api,
         &selector.unwrap_or_default(),
         &coverage,

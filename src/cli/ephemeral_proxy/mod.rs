@@ -43,24 +43,24 @@ pub(crate) async fn reach(context: &Context) -> Result<Sessions, InputError> {
 }
 
 /// Starts a temporary proxy that lasts as long as the runtime, and connects to it.
-pub(crate) async fn reach_temporary(
+pub(crate) async fn reach_ephemeral(
     parts: Arc<Parts>,
     sessions: Sessions,
     context: &Context,
 ) -> Result<Sessions, InputError> {
-    let temporary = TemporaryProxy::start(parts, sessions, context).await?;
+    let temporary = EphemeralProxy::start(parts, sessions, context).await?;
     let files = Files::in_memory(temporary.kubeconfig);
     files.context(None)?.connect().await
 }
 
-pub(crate) struct TemporaryProxy {
+pub(crate) struct EphemeralProxy {
     /// The way in, under the person's own context name. It holds none of their credentials.
     pub(crate) kubeconfig: Value,
     owner: Arc<Owner>,
     drain: Drain,
 }
 
-impl TemporaryProxy {
+impl EphemeralProxy {
     pub(crate) async fn start(
         parts: Arc<Parts>,
         sessions: Sessions,

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{Judge, Resource, Verdict};
 use crate::admission::judge::TOKEN_VOLUME;
 use crate::engine::RuleResult;
-use crate::k8s::forecast::{self, Definition, Doubts};
+use crate::k8s::forecast::{self, Definition, UncertainFields};
 use crate::k8s::pointer::{items, text};
 use crate::policy::Selected;
 
@@ -35,16 +35,16 @@ impl Defaults {
     }
 
     /// Returns the places that a cluster may still change.
-    pub(super) fn fill(&self, object: &mut Value) -> Option<Doubts> {
+    pub(super) fn fill(&self, object: &mut Value) -> Option<UncertainFields> {
         let key = [text(object, "/apiVersion"), text(object, "/kind")];
         let is_pod = key == ["v1", "Pod"];
         let definition = self.0.iter().find(|(own, _)| *own == key);
-        let doubts = forecast::fill_defaults(object, definition.map(|(_, it)| it));
+        let uncertain = forecast::fill_defaults(object, definition.map(|(_, it)| it));
         if let Some(spec) = object.get_mut("spec").filter(|it| is_pod && it.is_object()) {
             default_pod(spec);
             admit_pod(spec);
         }
-        doubts
+        uncertain
     }
 }
 
@@ -52,7 +52,7 @@ impl Judge {
     /// The fields that decided `verdict` by being unset, and that only a cluster could fill in.
     pub(crate) fn caveats(&self, resource: &Resource, verdict: &Verdict) -> Vec<String> {
         let mut object = verdict.object.clone();
-        let Some(doubts) = self.fill_defaults(resource, &mut object) else {
+        let Some(uncertain) = self.fill_defaults(resource, &mut object) else {
             return Vec::new();
         };
         let selections = self.selections(resource);
@@ -62,7 +62,7 @@ impl Judge {
             let is_own = |result: &RuleResult| {
                 result.policy.key() == policy.key() && result.rule == rule.name
             };
-            let mut places = doubts.unfilled(&object, &footprint.object);
+            let mut places = uncertain.unfilled(&object, &footprint.object);
             let place = places.find(|place| !UNREMARKABLE.iter().any(|it| place.starts_with(it)));
             if let Some(place) = place.filter(|_| verdict.results.iter().any(is_own)) {
                 caveats.push(format!(
@@ -98,7 +98,7 @@ fn supply(parent: &mut Value, defaults: &Value) {
     }
 }
 
-/// What a Pod is given and a template is not. A forecast only doubts these places.
+/// What a Pod is given and a template is not. In a forecast these places are only uncertain.
 fn default_pod(spec: &mut Value) {
     supply(spec, &json!({"enableServiceLinks": true}));
     let is_on_host = spec.get("hostNetwork") == Some(&Value::Bool(true));
@@ -114,8 +114,8 @@ fn default_pod(spec: &mut Value) {
     });
 }
 
-/// What the admission plugins that are on by default give a Pod. A forecast only doubts these
-/// places, since a cluster may be set up otherwise.
+/// What the admission plugins that are on by default give a Pod. In a forecast these
+/// places are only uncertain, since a cluster may be set up otherwise.
 fn admit_pod(spec: &mut Value) {
     if text(spec, "/serviceAccountName").is_empty() {
         let account = json!({"serviceAccountName": "default", "serviceAccount": "default"});

@@ -15,7 +15,7 @@ use crate::engine::{
 };
 use crate::k8s::attributes::{Gvk, Operation, UserInfo};
 use crate::k8s::documents::{Document, InputError};
-use crate::k8s::forecast::Doubts;
+use crate::k8s::forecast::UncertainFields;
 use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 
 const SCORED: &str = "policies.kyverno.io/scored";
@@ -199,7 +199,11 @@ impl Judge {
     }
 
     /// `object` is a state of `resource`. Returns the places that a cluster may still change.
-    pub(super) fn fill_defaults(&self, resource: &Resource, object: &mut Value) -> Option<Doubts> {
+    pub(super) fn fill_defaults(
+        &self,
+        resource: &Resource,
+        object: &mut Value,
+    ) -> Option<UncertainFields> {
         let defaults = self.defaults.as_ref().filter(|_| !resource.is_payload());
         defaults?.fill(object)
     }

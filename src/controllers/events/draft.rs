@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::admission::report::admission_record::Reference;
 use crate::admission::report::events::{Topic, is_violation, policy_and_rule};
 use crate::admission::report::redact::clipped;
-use crate::admission::report::sighting::Reference;
 use crate::engine::{Phase, RuleResult, Status};
 use crate::k8s::support::is_dns_word;
 use crate::policy::Key;

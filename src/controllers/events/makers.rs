@@ -6,9 +6,9 @@
 use serde_json::Value;
 
 use super::EventWriter;
+use crate::admission::report::admission_record::{Reference, is_one_segment};
 use crate::admission::report::events::claimed_owner;
 use crate::admission::report::links::Source;
-use crate::admission::report::sighting::{Reference, is_one_segment};
 use crate::cluster::api::ApiError;
 use crate::controllers::catalog::Served;
 use crate::k8s::pointer::text;

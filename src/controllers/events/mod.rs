@@ -16,10 +16,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::admission::metrics::Metrics;
 use crate::admission::policies::Policies;
+use crate::admission::report::admission_record::{AdmissionRecord, Reference, STORE_TIME, digest};
 use crate::admission::report::events::bucket::Buckets;
 use crate::admission::report::events::{Denial, Events, Finding};
 use crate::admission::report::redact::clipped;
-use crate::admission::report::sighting::{Reference, STORE_TIME, Sighting, digest};
 use crate::admission::report::{DenialId, Path};
 use crate::cluster::api::{Api, ApiError};
 use crate::controllers::catalog::Catalog;
@@ -89,18 +89,18 @@ impl EventWriter {
         let mut queue = self.queues.denials.receiver.lock().await;
         while let Some(Denial {
             id,
-            sighting,
+            record,
             owner,
             sources,
         }) = queue.recv().await
         {
             let makers = makers::find(self, owner, &sources).await;
             let drafter = Drafter {
-                object: &sighting.object,
+                object: &record.object,
                 stored: &|key| self.stored(key),
             };
-            let drafts = drafter.denied(&sighting.results, &makers);
-            self.publish(&self.denial_rate, drafts, occurrence(&sighting), id)
+            let drafts = drafter.denied(&record.results, &makers);
+            self.publish(&self.denial_rate, drafts, occurrence(&record), id)
                 .await;
         }
     }
@@ -109,8 +109,8 @@ impl EventWriter {
         let mut queue = self.queues.findings.receiver.lock().await;
         while let Some(finding) = queue.recv().await {
             let (object, results, seen) = match &finding {
-                Finding::Admitted(sighting) => match self.admitted_object(sighting).await {
-                    Some(object) => (object, &sighting.results, occurrence(sighting)),
+                Finding::Admitted(record) => match self.admitted_object(record).await {
+                    Some(object) => (object, &record.results, occurrence(record)),
                     None => continue,
                 },
                 Finding::Scanned(object, results) => {
@@ -208,18 +208,18 @@ impl EventWriter {
     }
 
     /// The object with its uid, which `kubectl describe` selects by. `None` if it was not stored.
-    async fn admitted_object(&self, sighting: &Sighting) -> Option<Reference> {
-        let mut object = sighting.object.clone();
-        let target = &sighting.target;
+    async fn admitted_object(&self, record: &AdmissionRecord) -> Option<Reference> {
+        let mut object = record.object.clone();
+        let target = &record.target;
         let stores = target.subresource.is_empty() && target.operation != Operation::Delete;
-        let is_in_doubt = stores && sighting.path != Path::Proxy;
+        let is_in_doubt = stores && record.path != Path::Proxy;
         if is_in_doubt {
-            sleep_until(sighting.at + STORE_TIME).await;
+            sleep_until(record.at + STORE_TIME).await;
         } else if !object.uid.is_empty() {
             return Some(object);
         }
-        match self.api.find::<Value>(&sighting.address()).await {
-            Ok(Some(live)) if sighting.is_stored_as(&live) => {
+        match self.api.find::<Value>(&record.address()).await {
+            Ok(Some(live)) if record.is_stored_as(&live) => {
                 text(&live, "/metadata/uid").clone_into(&mut object.uid);
             }
             Ok(_) if is_in_doubt => return None,
@@ -245,10 +245,10 @@ impl EventWriter {
     }
 }
 
-fn occurrence(sighting: &Sighting) -> Occurrence {
+fn occurrence(record: &AdmissionRecord) -> Occurrence {
     Occurrence {
-        path: Some(sighting.path),
-        sender: sighting.sender,
-        at: sighting.at,
+        path: Some(record.path),
+        sender: record.sender,
+        at: record.at,
     }
 }

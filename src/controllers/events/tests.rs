@@ -1,7 +1,7 @@
 use super::*;
+use crate::admission::report::admission_record::is_one_segment;
 use crate::admission::report::events::{Topic, claimed_owner};
 use crate::admission::report::fixtures::{judge, object, policy, request, set_of};
-use crate::admission::report::sighting::is_one_segment;
 
 const ALL: [Topic; 3] = [Topic::Violations, Topic::Skips, Topic::Successes];
 const RULES: &str = "
@@ -121,9 +121,9 @@ fn a_count_is_published_ever_less_often_until_it_is_current() {
 #[test]
 fn a_write_that_passes_both_paths_counts_once() {
     use Path::{Proxy, Webhook};
-    let count = |sightings: &[(Path, u64)]| {
+    let count = |records: &[(Path, u64)]| {
         let (mut ledger, at) = (Ledger::default(), Instant::now());
-        for &(path, sender) in sightings {
+        for &(path, sender) in records {
             let seen = Occurrence {
                 path: Some(path),
                 sender,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tracing::warn;
 
-use super::{Migration, outlook};
+use super::{Migration, compatibility};
 use crate::cluster::service_calls::AllowedUrl;
 use crate::policy::PolicyKind;
 
@@ -55,7 +55,7 @@ pub(super) async fn watch(
                         or --policy-selector no longer takes them";
             raise("NoPoliciesLeft", note.to_owned()).await;
         }
-        let denials = outlook::denials(snapshot.set.policies(), allowed);
+        let denials = compatibility::denials(snapshot.set.policies(), allowed);
         let denials = BTreeSet::from_iter(denials);
         let fresh = Vec::from_iter(denials.difference(&denying).map(String::as_str));
         if !migration.observes && !fresh.is_empty() {

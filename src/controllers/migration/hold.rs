@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracing::{error, info, warn};
 
-use super::{Migration, outlook};
+use super::{Migration, compatibility};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned;
 use crate::cluster::service_calls::AllowedUrl;
@@ -28,7 +28,7 @@ pub(super) async fn until_safe(migration: &Migration, namespace: &str, allowed: 
     loop {
         changes.mark_unchanged();
         if let Some(policies) = migration.policies.listed() {
-            let denials = outlook::denials(&policies, allowed);
+            let denials = compatibility::denials(&policies, allowed);
             if denials.is_empty() {
                 break;
             }

@@ -1,10 +1,10 @@
 //! What makes it safe to start beside Kyverno, and to take Kyverno away.
 
 mod alarms;
+pub(crate) mod compatibility;
 mod definitions;
 mod hold;
 pub(crate) mod leftovers;
-pub(crate) mod outlook;
 
 use std::sync::Arc;
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::interest::{Interest, Namespaces};
-use crate::admission::webhook::handover::{JUDGED, NOT_A_REHEARSAL};
+use crate::admission::webhook::handover::{JUDGED, NOT_A_PREVIEW};
 use crate::admission::webhook::route::{self, Seed, Target};
 use crate::admission::webhook::{Webhook, canary};
 use crate::cluster::leader::LEASES;
@@ -272,7 +272,7 @@ fn not_judged(phase: Phase) -> Vec<Value> {
         format!("!(has(request.userInfo.extra) && '{JUDGED}' in request.userInfo.extra)");
     let mut conditions = vec![condition("not-judged-by-the-proxy", &unmarked)];
     if phase == Phase::Validate {
-        conditions.push(condition("not-a-preview", NOT_A_REHEARSAL));
+        conditions.push(condition("not-a-preview", NOT_A_PREVIEW));
     }
     conditions
 }

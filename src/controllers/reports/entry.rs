@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::admission::report::sighting::{Reference, digest};
+use crate::admission::report::admission_record::{Reference, digest};
 use crate::engine::{RuleResult, Status};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::items;

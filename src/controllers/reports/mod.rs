@@ -19,9 +19,9 @@ use super::trouble::is_passing;
 use crate::admission::metrics::Metrics;
 use crate::admission::pause::{self, Switch};
 use crate::admission::policies::{Policies, Snapshot};
+use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::backlog::ReportQueue;
 use crate::admission::report::events::Events;
-use crate::admission::report::sighting::{STORE_TIME, Sighting};
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::controllers::catalog::Catalog;
@@ -91,8 +91,8 @@ impl Reports {
         }
     }
 
-    async fn report(&self, writes: &[Arc<Sighting>]) -> Result<(), ApiError> {
-        let Some(Sighting { target, object, .. }) = writes.first().map(Arc::as_ref) else {
+    async fn report(&self, writes: &[Arc<AdmissionRecord>]) -> Result<(), ApiError> {
+        let Some(AdmissionRecord { target, object, .. }) = writes.first().map(Arc::as_ref) else {
             return Ok(());
         };
         if !self.is_granted().await? {

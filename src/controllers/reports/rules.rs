@@ -6,8 +6,8 @@
 use serde_json::Value;
 
 use super::entry::{Entry, Process};
+use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::redact::publishable;
-use crate::admission::report::sighting::Sighting;
 use crate::controllers::catalog::Served;
 use crate::engine::Exclusions;
 use crate::engine::{self, Lookups, Phase, Request, RequestParts, RuleResult, Status};
@@ -126,7 +126,7 @@ impl Rules<'_> {
     pub(super) fn merge(
         &self,
         stored: &[Entry],
-        writes: &[&Sighting],
+        writes: &[&AdmissionRecord],
         scanned: &[RuleResult],
     ) -> Vec<Entry> {
         let stands = |entry: &&Entry| entry.is_from(Process::Admission) && self.upholds(entry);
@@ -143,7 +143,7 @@ impl Rules<'_> {
         entries
     }
 
-    fn admit(&self, write: &Sighting, entries: &mut Vec<Entry>) {
+    fn admit(&self, write: &AdmissionRecord, entries: &mut Vec<Entry>) {
         // A mutation stays on record when later writes find nothing left to change.
         let is_news = |result: &&RuleResult| {
             result.phase == Phase::Validate

@@ -9,8 +9,8 @@ use super::Reports;
 use super::entry::{self, Entry, Process};
 use super::rules::{self, Rules, Standard};
 use crate::admission::policies::Snapshot;
+use crate::admission::report::admission_record::{AdmissionRecord, Reference};
 use crate::admission::report::events::is_violation;
-use crate::admission::report::sighting::{Reference, Sighting};
 use crate::cluster::api::ApiError;
 use crate::controllers::catalog::Served;
 use crate::controllers::trouble::is_namespace_gone;
@@ -30,7 +30,7 @@ pub(super) struct Store<'a> {
 /// Why a report is looked at.
 #[derive(Clone, Copy)]
 pub(super) enum Cause<'a> {
-    Writes(&'a [Arc<Sighting>]),
+    Writes(&'a [Arc<AdmissionRecord>]),
     Scan,
 }
 
@@ -102,7 +102,7 @@ impl<'a> Store<'a> {
         if object.uid.is_empty() {
             return Ok(());
         }
-        let writes: Vec<&Sighting> = match cause {
+        let writes: Vec<&AdmissionRecord> = match cause {
             Cause::Writes(writes) => (writes.iter().map(Arc::as_ref))
                 .filter(|write| {
                     write.target.operation != Operation::Delete && write.is_stored_as(&live)

@@ -4,9 +4,9 @@ use super::entry::{self, Entry};
 use super::rules::{self, Standard};
 use super::*;
 use crate::admission::report::Path;
+use crate::admission::report::admission_record::Reference;
 use crate::admission::report::backlog::Backlog;
 use crate::admission::report::fixtures::{Vault, decision, judge, object, policy, request, set_of};
-use crate::admission::report::sighting::Reference;
 use crate::engine::Exclusions;
 use crate::k8s::pointer::{items, text};
 
@@ -26,14 +26,19 @@ fn config_map(labels: Value) -> Value {
     )
 }
 
-fn write(policy: &Value, object: Value, old: Value) -> Sighting {
+fn write(policy: &Value, object: Value, old: Value) -> AdmissionRecord {
     let mut request = request(object, old);
     let results = judge(&set_of(std::slice::from_ref(policy)), &mut request);
-    Sighting::of(&decision(Path::Proxy, &request, &results), || None).unwrap()
+    AdmissionRecord::of(&decision(Path::Proxy, &request, &results), || None).unwrap()
 }
 
 /// What the report of `live` should hold.
-fn merged(policy: &Value, stored: &[Entry], writes: &[&Sighting], live: &Value) -> Vec<Entry> {
+fn merged(
+    policy: &Value,
+    stored: &[Entry],
+    writes: &[&AdmissionRecord],
+    live: &Value,
+) -> Vec<Entry> {
     let standard = Standard {
         set: &set_of(std::slice::from_ref(policy)),
         exclusions: &Exclusions::new("kubegate", true, &[], &[], &[]),
@@ -188,7 +193,7 @@ fn a_backlog_gathers_by_object_and_keeps_room_for_violations() {
         Arc::new(write(&policy, object, Value::Null))
     });
     let mut backlog = Backlog::default();
-    let mut fill = |write: &Arc<Sighting>| {
+    let mut fill = |write: &Arc<AdmissionRecord>| {
         (0..100_000)
             .filter(|_| backlog.offer(Arc::clone(write)))
             .count()

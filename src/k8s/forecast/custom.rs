@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::doubts::{FIELD_COST, Notes};
+use super::uncertain_fields::{FIELD_COST, Notes};
 use super::{Definition, Unforeseen};
 use crate::k8s::openapi::Shape;
 
@@ -20,7 +20,7 @@ pub(super) fn body(
     map(object, root, notes, false)?;
     if definition.has_status_subresource {
         object.remove("status");
-        notes.doubt_field("status");
+        notes.mark_field("status");
     }
     Ok(())
 }
@@ -79,7 +79,7 @@ fn value(
     is_lenient: bool,
 ) -> Result<(), Unforeseen> {
     match held {
-        _ if !is_sure(held, shape) => notes.doubt(),
+        _ if !is_sure(held, shape) => notes.mark_uncertain(),
         Value::Object(members) => map(members, shape, notes, is_lenient)?,
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {

@@ -5,8 +5,8 @@
 
 use serde_json::Value;
 
-use super::doubts::{Doubts, Notes};
 use super::typed::Walk;
+use super::uncertain_fields::{Notes, UncertainFields};
 use super::{Definition, custom, kinds};
 use crate::k8s::built_in;
 use crate::k8s::pointer::text;
@@ -16,7 +16,10 @@ const TEMPLATE_HOLDERS: [&str; 2] = ["v1.PodTemplate", "v1.ReplicationController
 
 /// Its status, and what storage adds to its metadata, stay as they are. Returns the places that
 /// the server may still change, if they are known.
-pub(crate) fn fill_defaults(object: &mut Value, definition: Option<&Definition>) -> Option<Doubts> {
+pub(crate) fn fill_defaults(
+    object: &mut Value,
+    definition: Option<&Definition>,
+) -> Option<UncertainFields> {
     let kind = built_in::kind(text(object, "/apiVersion"), text(object, "/kind")).filter(|kind| {
         (kinds::MODELLED.iter().chain(&TEMPLATE_HOLDERS)).any(|it| *it == kind.name)
     });
@@ -33,5 +36,5 @@ pub(crate) fn fill_defaults(object: &mut Value, definition: Option<&Definition>)
         let _ = Walk::lenient(&mut Notes::default()).fields(metadata, message);
     }
     let _ = kinds::finish(kind?.name, object, &mut notes);
-    notes.into_doubts().ok()
+    notes.into_uncertain().ok()
 }

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
-use super::doubts::Notes;
+use super::uncertain_fields::Notes;
 use super::{Unforeseen, leaves};
 use crate::k8s::image::Image;
 use crate::k8s::pointer::{items, text};
@@ -62,7 +62,7 @@ pub(super) fn prepare(
         "v1.Container" if is_blank(object, "imagePullPolicy") => {
             match leaves::pull_policy(word(object, "image")) {
                 Some(policy) => set(object, "imagePullPolicy", policy),
-                None => notes.doubt_field("imagePullPolicy"),
+                None => notes.mark_field("imagePullPolicy"),
             }
         }
         "v1.Volume"
@@ -86,7 +86,7 @@ pub(super) fn prepare(
                 object.get("rollingUpdate").is_none_or(Value::is_null),
             ) {
                 (true, true) => set(object, "rollingUpdate", Map::new()),
-                (false, false) => notes.doubt_field("rollingUpdate"),
+                (false, false) => notes.mark_field("rollingUpdate"),
                 _ => {}
             }
         }
@@ -129,7 +129,7 @@ fn pod_spec(spec: &mut Map<String, Value>, notes: &mut Notes) {
         .get("terminationGracePeriodSeconds")
         .and_then(Value::as_i64);
     if grace.is_some_and(i64::is_negative) {
-        notes.doubt_field("terminationGracePeriodSeconds");
+        notes.mark_field("terminationGracePeriodSeconds");
     }
     if spec.get("hostNetwork") == Some(&Value::Bool(true)) {
         each_container(
@@ -137,7 +137,7 @@ fn pod_spec(spec: &mut Map<String, Value>, notes: &mut Notes) {
             notes,
             |container, notes| {
                 if container.get("ports").is_some() {
-                    notes.doubt_field("ports");
+                    notes.mark_field("ports");
                 }
             },
         );
@@ -172,7 +172,7 @@ pub(super) fn finish(kind: &str, object: &mut Value, notes: &mut Notes) -> Resul
         "v1.Pod" => pod(part("metadata")?, part("spec")?, notes)?,
         "batch/v1.Job" => job(part("metadata")?, part("spec")?, notes),
         "v1.PersistentVolumeClaim" => {
-            notes.beneath("metadata", |notes| notes.doubt_field("finalizers"))
+            notes.beneath("metadata", |notes| notes.mark_field("finalizers"))
         }
         "apps/v1.DaemonSet" => {
             let (metadata, generation) = (
@@ -180,7 +180,7 @@ pub(super) fn finish(kind: &str, object: &mut Value, notes: &mut Notes) -> Resul
                 ["deprecated.daemonset.template.generation"],
             );
             notes.beneath("metadata", |notes| {
-                notes.doubt_keys(metadata, "annotations", &generation)
+                notes.mark_keys(metadata, "annotations", &generation)
             });
         }
         "v1.Namespace" => {
@@ -202,10 +202,10 @@ fn pod(metadata: &Value, spec: &Value, notes: &mut Notes) -> Result<(), Unforese
     notes.beneath("metadata", |notes| {
         // A Pod that is born on a node gets that node's topology labels.
         if spec.get("nodeName").is_some() {
-            notes.doubt_field("labels");
+            notes.mark_field("labels");
         }
-        notes.doubt_additions(metadata, "annotations");
-        notes.doubt_keys(metadata, "annotations", &["kubernetes.io/limit-ranger"]);
+        notes.mark_additions(metadata, "annotations");
+        notes.mark_keys(metadata, "annotations", &["kubernetes.io/limit-ranger"]);
     });
     notes.beneath("spec", |notes| {
         for name in [
@@ -215,7 +215,7 @@ fn pod(metadata: &Value, spec: &Value, notes: &mut Notes) -> Result<(), Unforese
             "tolerations",
             "volumes",
         ] {
-            notes.doubt_field(name);
+            notes.mark_field(name);
         }
         let filled = [
             "enableServiceLinks",
@@ -224,19 +224,19 @@ fn pod(metadata: &Value, spec: &Value, notes: &mut Notes) -> Result<(), Unforese
             "serviceAccount",
             "serviceAccountName",
         ];
-        doubt_absent(spec, &filled, notes);
-        notes.doubt_additions(spec, "nodeSelector");
+        mark_absent(spec, &filled, notes);
+        notes.mark_additions(spec, "nodeSelector");
         each_container(
             |list| spec.get(list),
             notes,
             |container, notes| {
                 for name in ["imagePullPolicy", "resizePolicy", "volumeMounts"] {
-                    notes.doubt_field(name);
+                    notes.mark_field(name);
                 }
                 let resources = container.get("resources").unwrap_or(&Value::Null);
                 notes.beneath("resources", |notes| {
-                    notes.doubt_additions(resources, "limits");
-                    notes.doubt_additions(resources, "requests");
+                    notes.mark_additions(resources, "limits");
+                    notes.mark_additions(resources, "requests");
                 });
             },
         );
@@ -246,7 +246,7 @@ fn pod(metadata: &Value, spec: &Value, notes: &mut Notes) -> Result<(), Unforese
 
 fn job(metadata: &Value, spec: &Value, notes: &mut Notes) {
     notes.beneath("metadata", |notes| {
-        doubt_absent(metadata, &["labels"], notes)
+        mark_absent(metadata, &["labels"], notes)
     });
     notes.beneath("spec", |notes| {
         let filled = [
@@ -257,21 +257,21 @@ fn job(metadata: &Value, spec: &Value, notes: &mut Notes) {
             "parallelism",
             "suspend",
         ];
-        doubt_absent(spec, &filled, notes);
-        notes.doubt_field("podReplacementPolicy");
-        notes.doubt_field("selector");
+        mark_absent(spec, &filled, notes);
+        notes.mark_field("podReplacementPolicy");
+        notes.mark_field("selector");
         let template = spec.pointer("/template/metadata").unwrap_or(&Value::Null);
         notes.beneath("template", |notes| {
             notes.beneath("metadata", |notes| {
-                notes.doubt_keys(template, "labels", &JOB_LABELS)
+                notes.mark_keys(template, "labels", &JOB_LABELS)
             });
         });
     });
 }
 
-fn doubt_absent(parent: &Value, names: &[&'static str], notes: &mut Notes) {
+fn mark_absent(parent: &Value, names: &[&'static str], notes: &mut Notes) {
     for name in names.iter().filter(|name| parent.get(name).is_none()) {
-        notes.doubt_field(name);
+        notes.mark_field(name);
     }
 }
 

@@ -1,17 +1,17 @@
 //! What the API server would make of an object, worked out without asking it.
 //!
-//! A forecast is exact except at its doubts. Rules that read no doubted place judge it as they
-//! would judge the server's preview.
+//! A forecast is exact except at its uncertain fields. Rules that read none of those judge it
+//! as they would judge the server's preview.
 
 mod custom;
 mod defaults;
-mod doubts;
-mod habits;
+mod field_defaults;
 mod kinds;
 mod leaves;
 #[cfg(test)]
 mod tests;
 mod typed;
+mod uncertain_fields;
 
 use serde_json::{Map, Value};
 
@@ -20,16 +20,16 @@ use crate::k8s::built_in::Message;
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::text;
 pub(crate) use defaults::fill_defaults;
-pub(crate) use doubts::{Doubts, first_difference};
-use doubts::{Notes, Step};
 pub(crate) use kinds::JOB_LABELS;
+use uncertain_fields::{Notes, Step};
+pub(crate) use uncertain_fields::{UncertainFields, first_difference};
 
 /// The newest Kubernetes 1.x whose defaults were compared with ours.
 pub(crate) const NEWEST_KNOWN: u32 = 34;
 
 pub(crate) struct Forecast {
     pub(crate) object: Value,
-    pub(crate) doubts: Doubts,
+    pub(crate) uncertain: UncertainFields,
 }
 
 /// How the server treats one kind.
@@ -96,7 +96,7 @@ impl Model<'_> {
         match self {
             Self::BuiltIn { message, .. } => {
                 fields.remove("status");
-                notes.doubt_field("status");
+                notes.mark_field("status");
                 typed::Walk::new(&mut notes, is_newer).body(fields, message)?;
             }
             Self::Custom(definition) => custom::body(fields, definition, &mut notes)?,
@@ -108,7 +108,7 @@ impl Model<'_> {
         }
         Ok(Forecast {
             object,
-            doubts: notes.into_doubts()?,
+            uncertain: notes.into_uncertain()?,
         })
     }
 }
@@ -157,19 +157,19 @@ fn own_metadata(
     }
     let message = built_in::message("meta.k8s.io/v1", "ObjectMeta").ok_or(Unforeseen)?;
     typed::Walk::new(notes, is_newer).fields(fields, message)?;
-    // The walk doubts it as it does in a template, where its absence depends on the release.
+    // The walk marks it as in a template, where its absence depends on the release.
     notes.acquit(&Step::from("creationTimestamp"));
     for name in FIXED {
         match old(name) {
             Some(value) => drop(fields.insert(name.to_owned(), value.clone())),
-            None => notes.doubt_field(name),
+            None => notes.mark_field(name),
         }
     }
     for name in CHANGING {
-        notes.doubt_field(name);
+        notes.mark_field(name);
     }
     if !fields.contains_key("name") {
-        notes.doubt_field("name");
+        notes.mark_field("name");
     }
     // The server drops repeated owners.
     if fields
@@ -177,7 +177,7 @@ fn own_metadata(
         .and_then(|owners| owners.get(1))
         .is_some()
     {
-        notes.doubt_field("ownerReferences");
+        notes.mark_field("ownerReferences");
     }
     Ok(())
 }

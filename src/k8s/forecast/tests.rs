@@ -1,4 +1,4 @@
-//! That forecasts match the server is shown end to end. These cover the doubts, and the table.
+//! Covers the uncertain fields and the table. That forecasts match the server is shown end to end.
 
 use std::collections::BTreeMap;
 
@@ -39,9 +39,9 @@ fn every_field_of_a_modelled_kind_has_been_reviewed() {
         reachable(built_in::kind(api_version, kind).unwrap(), &mut messages);
     }
     for (message, fields) in &messages {
-        for (field, habit) in habits::of(message) {
+        for (field, behavior) in field_defaults::of(message) {
             assert!(fields.contains(field), "{message} has no {field}");
-            if let habits::Habit::Default(json) = habit {
+            if let field_defaults::FieldBehavior::Default(json) = behavior {
                 serde_json::from_str::<Value>(json).unwrap();
             }
         }
@@ -49,12 +49,12 @@ fn every_field_of_a_modelled_kind_has_been_reviewed() {
     let total: usize = messages.values().map(Vec::len).sum();
     assert_eq!(
         total, 746,
-        "a field that `habits` does not name is trusted: review the new ones, then correct this count"
+        "a field that `field_defaults` does not name is trusted: review the new ones, then correct this count"
     );
 }
 
 #[test]
-fn only_a_read_of_a_doubted_place_counts() {
+fn only_a_read_of_an_uncertain_place_counts() {
     let container =
         json!({"name": "c", "image": "a:1", "resources": {"limits": {"memory": "1024Mi"}}});
     let forecast = of_created(pod(container)).unwrap();
@@ -62,7 +62,7 @@ fn only_a_read_of_a_doubted_place_counts() {
         forecast.object["spec"]["containers"][0]["resources"]["limits"]["memory"],
         "1Gi"
     );
-    for (path, doubted) in [
+    for (path, uncertain) in [
         ("spec.containers.*.image", None),
         ("spec.containers.*.resources.limits.memory", None),
         ("metadata.deletionTimestamp", None),
@@ -83,8 +83,8 @@ fn only_a_read_of_a_doubted_place_counts() {
         ("metadata.uid", Some("metadata.uid")),
     ] {
         assert_eq!(
-            forecast.doubts.first_in(&Reads::along(path)).as_deref(),
-            doubted,
+            forecast.uncertain.first_in(&Reads::along(path)).as_deref(),
+            uncertain,
             "{path}"
         );
     }
@@ -108,12 +108,12 @@ fn a_quantity_is_sure_only_where_its_spelling_is() {
 
 #[test]
 fn a_newer_server_may_default_what_we_do_not_know() {
-    let doubted = |is_newer, path| {
+    let uncertain = |is_newer, path| {
         let model = Model::built_in("v1", "Pod", is_newer).unwrap();
         let forecast = model
             .forecast(pod(json!({"name": "c", "securityContext": {}})), None)
             .unwrap();
-        forecast.doubts.first_in(&Reads::along(path)).is_some()
+        forecast.uncertain.first_in(&Reads::along(path)).is_some()
     };
     for (path, on_newer) in [
         ("spec.containers.*.securityContext.privileged", false),
@@ -123,7 +123,7 @@ fn a_newer_server_may_default_what_we_do_not_know() {
         ("metadata.unheardOf", true),
     ] {
         assert_eq!(
-            [doubted(false, path), doubted(true, path)],
+            [uncertain(false, path), uncertain(true, path)],
             [false, on_newer],
             "{path}"
         );

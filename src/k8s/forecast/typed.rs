@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::doubts::{FIELD_COST, Notes};
-use super::habits::{self, Habit};
+use super::field_defaults::{self, FieldBehavior};
+use super::uncertain_fields::{FIELD_COST, Notes};
 use super::{Unforeseen, kinds, leaves};
 use crate::k8s::built_in::{Field, Item, Leaf, Message, Shape};
 use crate::k8s::member::member;
@@ -48,7 +48,7 @@ impl<'a> Walk<'a> {
         kind: &'static Message,
     ) -> Result<(), Unforeseen> {
         self.members(object, kind, &["metadata", "status"])?;
-        self.doubt_unknown(kind, &["apiVersion", "kind"]);
+        self.mark_unknown(kind, &["apiVersion", "kind"]);
         Ok(())
     }
 
@@ -58,7 +58,7 @@ impl<'a> Walk<'a> {
         message: &'static Message,
     ) -> Result<(), Unforeseen> {
         self.members(object, message, &[])?;
-        self.doubt_unknown(message, &[]);
+        self.mark_unknown(message, &[]);
         Ok(())
     }
 
@@ -75,10 +75,10 @@ impl<'a> Walk<'a> {
             kinds::guess(message.name, object);
         }
         let mut known = 0;
-        each_field(message, &mut |name, field, habit| {
+        each_field(message, &mut |name, field, behavior| {
             if !skipped.contains(&name) {
                 self.notes.enter(name);
-                let is_there = self.field(object, name, field, habit);
+                let is_there = self.field(object, name, field, behavior);
                 known += usize::from(self.forgive(is_there)?);
                 self.notes.leave();
             }
@@ -90,15 +90,15 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn doubt_unknown(&mut self, message: &'static Message, also: &[&'static str]) {
+    fn mark_unknown(&mut self, message: &'static Message, also: &[&'static str]) {
         if self.is_newer {
             let mut known = also.to_vec();
-            // A broken table names fewer fields, and so doubts more.
+            // A broken table names fewer fields, and so more are uncertain.
             let _ = each_field(message, &mut |name, _, _| {
                 known.push(name);
                 Ok(())
             });
-            self.notes.doubt_all_but(known);
+            self.notes.mark_all_but(known);
         }
     }
 
@@ -108,7 +108,7 @@ impl<'a> Walk<'a> {
         object: &mut Map<String, Value>,
         name: &'static str,
         field: &Field,
-        habit: Option<Habit>,
+        behavior: Option<FieldBehavior>,
     ) -> Result<bool, Unforeseen> {
         let sent = member(object, name);
         let is_set = sent.is_some_and(|value| !is_unset(value, field));
@@ -116,22 +116,22 @@ impl<'a> Walk<'a> {
         if !is_set && sent.is_some() && (field.omit_zero || !self.is_lenient) {
             object.remove(name);
         }
-        let start = match (habit, is_set) {
+        let start = match (behavior, is_set) {
             (_, true) if self.is_lenient => None,
-            (Some(Habit::Unmodelled), true) => return Err(Unforeseen),
-            (Some(Habit::Theirs), _)
-            | (Some(Habit::Gated), true)
-            | (Some(Habit::Filled), false) => {
-                self.notes.doubt();
+            (Some(FieldBehavior::Unmodelled), true) => return Err(Unforeseen),
+            (Some(FieldBehavior::ServerManaged), _)
+            | (Some(FieldBehavior::Gated), true)
+            | (Some(FieldBehavior::Filled), false) => {
+                self.notes.mark_uncertain();
                 return Ok(is_set);
             }
             // What is gated today may be given a default once it is not.
-            (Some(Habit::Gated | Habit::Unmodelled), false) if self.is_newer => {
-                self.notes.doubt();
+            (Some(FieldBehavior::Gated | FieldBehavior::Unmodelled), false) if self.is_newer => {
+                self.notes.mark_uncertain();
                 return Ok(false);
             }
             (_, true) => None,
-            (Some(Habit::Default(json)), false) => {
+            (Some(FieldBehavior::Default(json)), false) => {
                 Some(serde_json::from_str(json).map_err(|_| Unforeseen)?)
             }
             (_, false) => self.zero(field),
@@ -158,7 +158,7 @@ impl<'a> Walk<'a> {
                         return Err(Unforeseen);
                     };
                     if !self.leaf(value, leaf)? {
-                        self.notes.beneath(key.clone(), Notes::doubt);
+                        self.notes.beneath(key.clone(), Notes::mark_uncertain);
                     }
                 }
             }
@@ -182,7 +182,7 @@ impl<'a> Walk<'a> {
             // Null or empty, by how it was sent and stored.
             _ => {}
         }
-        self.notes.doubt();
+        self.notes.mark_uncertain();
         None
     }
 
@@ -194,7 +194,7 @@ impl<'a> Walk<'a> {
             },
             Item::Leaf(leaf) => {
                 if !self.leaf(value, leaf)? {
-                    self.notes.doubt();
+                    self.notes.mark_uncertain();
                 }
                 Ok(())
             }
@@ -212,16 +212,16 @@ impl<'a> Walk<'a> {
 }
 
 type Visit<'v> =
-    dyn FnMut(&'static str, &'static Field, Option<Habit>) -> Result<(), Unforeseen> + 'v;
+    dyn FnMut(&'static str, &'static Field, Option<FieldBehavior>) -> Result<(), Unforeseen> + 'v;
 
 /// Visits the fields as JSON shows them.
 fn each_field(message: &'static Message, visit: &mut Visit<'_>) -> Result<(), Unforeseen> {
-    let habits = habits::of(message.name);
+    let field_defaults = field_defaults::of(message.name);
     for field in message.fields().ok_or(Unforeseen)? {
         match (field.name, field.item) {
             (Some(name), _) => {
-                let habit = habits.iter().find(|(of, _)| *of == name);
-                visit(name, field, habit.map(|(_, habit)| *habit))?;
+                let behavior = field_defaults.iter().find(|(of, _)| *of == name);
+                visit(name, field, behavior.map(|(_, behavior)| *behavior))?;
             }
             (None, Item::Message(inline)) => each_field(inline, visit)?,
             (None, Item::Leaf(_)) => return Err(Unforeseen),

@@ -176,7 +176,7 @@ fn a_policy_cannot_multiply_itself_without_limit() {
 }
 
 #[test]
-fn likely_slips_get_a_warning() {
+fn likely_mistakes_get_a_warning() {
     let table = "
         validate: {pattern: {'x(a)': b}} ; .validate.pattern.x(a) ; read as a plain key
         validate: {anyPattern: [{'=(a': b}]} ; .validate.anyPattern[0].=(a ; read as a plain key

@@ -11,7 +11,7 @@ use super::exchange::{ATTEMPTS, Claims, Exchange, JSON, Message, back_off, kept_
 use super::stored::Stored;
 use crate::admission::judge::{Facts, Judged};
 use crate::admission::report::Outcome;
-use crate::admission::webhook::handover::REHEARSAL;
+use crate::admission::webhook::handover::PREVIEW_DRY_RUN;
 use crate::k8s::attributes::Operation;
 use crate::k8s::collection::api_version;
 use crate::k8s::pointer::{items, text};
@@ -115,7 +115,7 @@ impl<'a> Delete<'a> {
     async fn selection(&self) -> Result<Value, Refusal> {
         let exchange = self.exchange;
         if !exchange.is_aggregated()
-            && let Ok(reply) = self.rehearse(self.query.clone()).await
+            && let Ok(reply) = self.dry_run(self.query.clone()).await
         {
             return reply.json();
         }
@@ -141,15 +141,15 @@ impl<'a> Delete<'a> {
     }
 
     /// Lets RBAC, and the caller's own options and preconditions, speak first.
-    async fn rehearse(&self, query: Query) -> Result<Reply, Refusal> {
+    async fn dry_run(&self, query: Query) -> Result<Reply, Refusal> {
         let asked = items(&self.options, "/dryRun");
         let dry_run = if asked.iter().all(|mode| mode == "All") {
-            json!(REHEARSAL)
+            json!(PREVIEW_DRY_RUN)
         } else {
             json!(asked)
         };
         let message = self.message(query.with("dryRun", &["All"]), &json!({"dryRun": dry_run}));
-        self.exchange.sender.rehearse(message).await?.success()
+        self.exchange.sender.dry_run(message).await?.success()
     }
 
     async fn validate(&self, stored: Value) -> Result<Judged, Refusal> {
@@ -213,7 +213,7 @@ impl<'a> Delete<'a> {
             let allowed = async {
                 match exchange.is_aggregated() {
                     true => exchange.sender.require_access().await,
-                    false => self.rehearse(self.query.clone()).await.map(drop),
+                    false => self.dry_run(self.query.clone()).await.map(drop),
                 }
             };
             let (allowed, stored) = tokio::join!(allowed, exchange.stored());
@@ -243,7 +243,7 @@ impl<'a> Delete<'a> {
             let why = "kubegate cannot judge a collection delete on an aggregated API: delete the objects by name";
             return Err(Refusal::Forbidden(why.to_owned()));
         }
-        let mut reply = self.rehearse(self.query.clone()).await?;
+        let mut reply = self.dry_run(self.query.clone()).await?;
         let mut list = reply.json()?;
         let mut verdicts = Vec::new();
         for item in self.take_items(&mut list)? {
@@ -274,7 +274,7 @@ impl<'a> Delete<'a> {
                 let removed = !items(&reply.success()?.json()?, "/items").is_empty();
                 return Ok(removed.then_some(judged));
             }
-            let mut list = self.rehearse(query.clone()).await?.json()?;
+            let mut list = self.dry_run(query.clone()).await?.json()?;
             match self.take_items(&mut list)?.pop() {
                 Some(item) => judged = self.validate(item).await?,
                 None => return Ok(None),

@@ -190,7 +190,7 @@ impl<'a> Sender<'a> {
     }
 
     /// `message` must be a dry run.
-    pub(super) async fn rehearse(&self, message: Message) -> Result<Reply, Refusal> {
+    pub(super) async fn dry_run(&self, message: Message) -> Result<Reply, Refusal> {
         let mut request = self.request(message)?;
         request.headers_mut().insert(ACCEPT, JSON);
         self.shared.parts.metrics.previewed();

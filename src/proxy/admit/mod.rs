@@ -12,7 +12,6 @@ mod exchange;
 mod handover;
 mod json_patched;
 mod local;
-pub(super) mod made_up;
 mod mutation;
 mod observe;
 mod payload;
@@ -20,6 +19,7 @@ mod preview;
 #[cfg(test)]
 mod properties;
 mod retain;
+pub(super) mod server_generated;
 mod stored;
 mod strategic;
 mod write;

@@ -9,7 +9,7 @@ use super::carry::{self, Carried, Mode};
 use super::payload::Payload;
 use super::preview::Preview;
 use super::write::{Candidate, Write};
-use super::{made_up, retain};
+use super::{retain, server_generated};
 use crate::k8s::attributes::Operation;
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::text;
@@ -63,7 +63,7 @@ impl Write<'_> {
         };
         if self.has_dry_run() {
             let sent = payload.project(stored, schema.root()).unwrap_or_default();
-            made_up::scrub(&mut before, &sent, stored);
+            server_generated::scrub(&mut before, &sent, stored);
         }
         let judged = self.mutate(self.operation(stored), before.clone(), stored)?;
         self.exchange.enforce(&judged)?;
@@ -242,7 +242,7 @@ impl<'a> Mutation<'a> {
             let mut configuration = configuration.clone();
             let carried = carry::carry(before, after, &mut configuration, shape, Mode::Apply);
             drop_overridden(&mut configuration, before, after);
-            made_up::complete(&mut configuration, after, self.stored);
+            server_generated::complete(&mut configuration, after, self.stored);
             // The caller's own apply had no conflict, so any now is over a field that a rule set.
             return Ok((
                 Payload::Apply {
@@ -255,7 +255,7 @@ impl<'a> Mutation<'a> {
         let mut object = self.payload.project(self.stored, shape)?;
         let carried = carry::carry(before, after, &mut object, shape, Mode::Whole);
         drop_overridden(&mut object, before, after);
-        made_up::complete(&mut object, after, self.stored);
+        server_generated::complete(&mut object, after, self.stored);
         Ok((self.payload.describing(object, self.stored), carried))
     }
 }

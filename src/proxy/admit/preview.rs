@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::handover::{Mutator, may_have_lost_proof};
 use super::payload::Payload;
 use super::write::Write;
-use crate::admission::webhook::handover::REHEARSAL;
+use crate::admission::webhook::handover::PREVIEW_DRY_RUN;
 use crate::k8s::collection::api_version;
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::text;
@@ -44,14 +44,14 @@ impl Write<'_> {
     pub(super) async fn dry_run(&self, payload: &Payload) -> Result<Reply, Refusal> {
         let mut message = payload.message(&self.query, None)?;
         message.query = Self::as_dry_run(message.query);
-        let reply = self.exchange.sender.rehearse(message).await?;
+        let reply = self.exchange.sender.dry_run(message).await?;
         if !(self.expects_webhook() && may_have_lost_proof(&reply.headers)) {
             return Ok(reply);
         }
         // Warnings of unknown fields come first, and a caller can cause any number of them.
         let mut message = payload.message(&self.query, None)?;
         message.query = Self::as_dry_run(message.query).with("fieldValidation", &["Ignore"]);
-        let mut quieter = self.exchange.sender.rehearse(message).await?;
+        let mut quieter = self.exchange.sender.dry_run(message).await?;
         if !quieter.code.is_success() {
             for warning in reply.headers.get_all(WARNING) {
                 quieter.headers.append(WARNING, warning.clone());
@@ -64,7 +64,7 @@ impl Write<'_> {
         // Any other mode is the caller's mistake, and the server's to refuse.
         let is_valid = query.all("dryRun").all(|mode| mode == "All");
         match is_valid {
-            true => query.with("dryRun", &REHEARSAL),
+            true => query.with("dryRun", &PREVIEW_DRY_RUN),
             false => query,
         }
     }

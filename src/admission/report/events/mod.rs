@@ -12,8 +12,8 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::admission_record::{AdmissionRecord, Reference, digest};
 use super::links::Source;
-use super::sighting::{Reference, Sighting, digest};
 use super::{Decision, DenialId, Outcome};
 use crate::admission::metrics::Metrics;
 use crate::engine::{RuleResult, Status};
@@ -39,13 +39,13 @@ pub(crate) enum Topic {
 
 pub(crate) struct Denial {
     pub(crate) id: Option<DenialId>,
-    pub(crate) sighting: Arc<Sighting>,
+    pub(crate) record: Arc<AdmissionRecord>,
     pub(crate) owner: Option<Reference>,
     pub(crate) sources: Vec<Source>,
 }
 
 pub(crate) enum Finding {
-    Admitted(Arc<Sighting>),
+    Admitted(Arc<AdmissionRecord>),
     Scanned(Reference, Vec<RuleResult>),
 }
 
@@ -104,14 +104,14 @@ impl Events {
         &self,
         recorder: &super::Recorder,
         decision: &Decision<'_>,
-        sighting: &Arc<Sighting>,
+        record: &Arc<AdmissionRecord>,
         id: Option<DenialId>,
     ) {
-        let (request, namespace) = (decision.request, sighting.object.namespace.as_str());
-        let sighting = Arc::clone(sighting);
-        if !sighting.is_denied {
+        let (request, namespace) = (decision.request, record.object.namespace.as_str());
+        let record = Arc::clone(record);
+        if !record.is_denied {
             return (self.findings)
-                .offer(&recorder.metrics, namespace, || Finding::Admitted(sighting));
+                .offer(&recorder.metrics, namespace, || Finding::Admitted(record));
         }
         self.denials.offer(&recorder.metrics, namespace, || {
             // What is stored says more of an object's origin than what its writer wants stored.
@@ -121,7 +121,7 @@ impl Events {
             };
             Denial {
                 id,
-                sighting,
+                record,
                 owner: claimed_owner(object, namespace),
                 sources: recorder.links.sources_of(request.target(), object),
             }

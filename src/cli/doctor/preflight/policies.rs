@@ -7,7 +7,7 @@ use super::{Intent, noted};
 use crate::admission::policies::ExceptionScope;
 use crate::cli::doctor::stored;
 use crate::cluster::api::Api;
-use crate::controllers::migration::outlook;
+use crate::controllers::migration::compatibility;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
 use crate::policy::{
@@ -125,7 +125,7 @@ fn rule_row(
         rule: rule.name.to_string(),
         ..Row::of(document, fate, notes)
     };
-    if let Some(obstacle) = outlook::obstacle(policy, rule, &intent.allowed_services) {
+    if let Some(obstacle) = compatibility::obstacle(policy, rule, &intent.allowed_services) {
         return Row {
             denies: obstacle.denies,
             ..named(Fate::CannotRun, vec![obstacle.reason])
@@ -158,8 +158,8 @@ fn differences(document: &Value, policy: &Policy, rule: &Rule, intent: &Intent) 
     let calls = |names: &[&str]| names.iter().any(|name| spec.contains(name));
     let mut asks_server = calls(&["resource.Get(", "resource.List(", "resource.Post("]);
     let mut asks_service = calls(&["http.Get(", "http.Post(", "http.Client("]);
-    for call in outlook::api_calls(rule) {
-        match outlook::barred_service(call, &intent.allowed_services) {
+    for call in compatibility::api_calls(rule) {
+        match compatibility::barred_service(call, &intent.allowed_services) {
             Some(barred) => found.push(format!("{barred}, so the call gives its default")),
             None if matches!(call.endpoint, Endpoint::ApiServer(_)) => asks_server = true,
             None => asks_service = true,

@@ -9,7 +9,7 @@ use tracing::{Level, debug, enabled, warn};
 use super::trust::Trust;
 use crate::admission::metrics::Metrics;
 use crate::k8s::attributes::Target;
-use crate::k8s::forecast::{Doubts, first_difference};
+use crate::k8s::forecast::{UncertainFields, first_difference};
 use crate::k8s::pointer::text;
 use crate::policy::Footprint;
 
@@ -18,7 +18,7 @@ pub(super) struct Comparison<'a> {
     pub(super) metrics: &'a Metrics,
     pub(super) target: &'a Target,
     pub(super) forecast: &'a Value,
-    pub(super) doubts: &'a Doubts,
+    pub(super) uncertain: &'a UncertainFields,
     pub(super) footprints: &'a [Arc<Footprint>],
 }
 
@@ -61,8 +61,8 @@ impl Comparison<'_> {
         false
     }
 
-    fn surprises(&self, actual: &Value) -> Doubts {
-        let surprises = self.doubts.surprises(self.forecast, actual);
+    fn surprises(&self, actual: &Value) -> UncertainFields {
+        let surprises = self.uncertain.surprises(self.forecast, actual);
         if let Some(field) = surprises.first() {
             let (resource, name) = (&self.target.resource, text(actual, "/metadata/name"));
             debug!(resource, name, field, "the forecast was wrong");

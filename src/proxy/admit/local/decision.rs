@@ -7,14 +7,14 @@ use std::time::Instant;
 use http::StatusCode;
 use serde_json::Value;
 
-use super::aftermath::Aftermath;
 use super::comparison::Comparison;
+use super::post_commit_check::PostCommitCheck;
 use super::{Detour, Reason, applied, patched};
 use crate::admission::judge::{Facts, Judged};
 use crate::engine::{Lookups, Status};
 use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::api_version;
-use crate::k8s::forecast::{Doubts, Forecast, Model};
+use crate::k8s::forecast::{Forecast, Model, UncertainFields};
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::text;
 use crate::policy::Footprint;
@@ -134,7 +134,7 @@ impl Local<'_> {
             self.enforce(&judged, base.is_live).await?;
             let after = judged.request.object();
             if after != before {
-                if forecast.doubts.meet_change(before, after) {
+                if forecast.uncertain.meet_change(before, after) {
                     return Err(Reason::Field.into());
                 }
                 let mutation = Mutation::new(write, &write.payload, stored, &schema);
@@ -148,7 +148,7 @@ impl Local<'_> {
             self.compared.get_or_init(|| reason);
             Box::pin(self.compare(&payload, &base, &forecast, &target, &footprints)).await?;
         }
-        let Forecast { object, doubts } = forecast;
+        let Forecast { object, uncertain } = forecast;
         let pin = (exchange.route.action != Action::Create).then(|| Pin::to(stored));
         let facts = Facts {
             old_object: base.object.take().unwrap_or_default(),
@@ -163,7 +163,7 @@ impl Local<'_> {
         let is_rewritten = pin.is_some() || matches!(payload, Cow::Owned(_));
         let mut reply = exchange.sender.commit(message, None).await?;
         match reply.code {
-            StatusCode::CONFLICT if pin.is_some() => Err(Self::doubt(&base)),
+            StatusCode::CONFLICT if pin.is_some() => Err(Self::suspect_base(&base)),
             // Perhaps the fault of our rewriting, so the caller's own request gets its answer.
             StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY if is_rewritten => {
                 Err(Reason::Refusal.into())
@@ -171,7 +171,7 @@ impl Local<'_> {
             // A preview would have ended here too, and told nothing of the rules.
             code if code.is_client_error() => Ok(reply),
             _ => {
-                self.conclude(judged, footprints, doubts, &mut reply);
+                self.conclude(judged, footprints, uncertain, &mut reply);
                 Ok(reply)
             }
         }
@@ -190,7 +190,7 @@ impl Local<'_> {
         let reply = write.dry_run(payload).await?;
         let preview = match write.read_dry_run(reply, base.object.as_ref()).await? {
             Preview::Object(preview) => preview,
-            Preview::Raced => return Err(Self::doubt(base)),
+            Preview::Raced => return Err(Self::suspect_base(base)),
             Preview::Refused(_) => return Err(Reason::Refusal.into()),
             Preview::Mutated(_) => return Err(Reason::Mutator.into()),
         };
@@ -199,7 +199,7 @@ impl Local<'_> {
             metrics: &shared.parts.metrics,
             target,
             forecast: &forecast.object,
-            doubts: &forecast.doubts,
+            uncertain: &forecast.uncertain,
             footprints,
         };
         match comparison.with_preview(&preview) {
@@ -209,7 +209,7 @@ impl Local<'_> {
     }
 
     /// The way on from a result that may be due to an outdated base.
-    fn doubt(base: &Base) -> Detour {
+    fn suspect_base(base: &Base) -> Detour {
         if base.is_live {
             Reason::Refusal.into()
         } else {
@@ -270,7 +270,7 @@ impl Local<'_> {
         let (route, stored) = (self.write.exchange.route, base.object.as_ref());
         let mut object = payload
             .project(stored, schema.root())
-            .map_err(|_| Self::doubt(base))?;
+            .map_err(|_| Self::suspect_base(base))?;
         if stored.is_none() || route.action == Action::Replace {
             self.write.fill_from_path(&mut object);
         }
@@ -278,12 +278,12 @@ impl Local<'_> {
             return Err(Reason::Object.into());
         }
         if !self.is_pinnable(&object, stored) {
-            return Err(Self::doubt(base));
+            return Err(Self::suspect_base(base));
         }
         let forecast = self.model.forecast(object, stored)?;
         if footprints
             .iter()
-            .any(|footprint| forecast.doubts.first_in(&footprint.object).is_some())
+            .any(|footprint| forecast.uncertain.first_in(&footprint.object).is_some())
         {
             return Err(Reason::Field.into());
         }
@@ -377,7 +377,7 @@ impl Local<'_> {
         &self,
         judged: Judged,
         footprints: Vec<Arc<Footprint>>,
-        doubts: Doubts,
+        uncertain: UncertainFields,
         reply: &mut Reply,
     ) {
         let (exchange, shared) = (self.write.exchange, self.write.exchange.sender.shared);
@@ -386,16 +386,16 @@ impl Local<'_> {
             shared.memory.recent.keep(path, &reply.headers, &reply.body);
         }
         add_warnings(&mut reply.headers, &judged.warnings());
-        let aftermath = Aftermath {
+        let post_commit_check = PostCommitCheck {
             parts: Arc::clone(&shared.parts),
             trust: Arc::clone(&shared.memory.trust),
             judged,
             footprints,
-            doubts,
+            uncertain,
             reply: reply.clone(),
             elapsed: exchange.started.elapsed(),
         };
-        aftermath.begin(&shared.upstream.drain);
+        post_commit_check.begin(&shared.upstream.drain);
     }
 }
 

@@ -3,12 +3,12 @@
 //! The object is forecast, judged and committed, pinned to the stored version that it was built
 //! on. Whatever is not certain takes a detour to the preview, before anything has been stored.
 
-mod aftermath;
 mod applied;
 mod comparison;
 mod decision;
 mod grants;
 mod patched;
+mod post_commit_check;
 mod recent;
 mod trust;
 
@@ -20,7 +20,7 @@ use super::body;
 use super::payload::Payload;
 use super::write::Write;
 use crate::cluster::discovery::Origin;
-use crate::cluster::mutators::Outlook;
+use crate::cluster::mutators::Prediction;
 use crate::k8s::collection::api_version;
 use crate::k8s::forecast::{Model, Unforeseen};
 use crate::proxy::headers;
@@ -170,11 +170,12 @@ impl Write<'_> {
             return Err(Reason::Mutator);
         }
         let (discovery, skipped) = (&parts.cluster.discovery, self.skipped_webhook());
-        let outlook = mutators.outlook(discovery, scope.collection, operations, skipped.as_deref());
-        let is_newer = match outlook.await {
-            Outlook::Clear { is_newer } => is_newer,
-            Outlook::Mutated => return Err(Reason::Mutator),
-            Outlook::Unknown => return Err(Reason::MutatorsUnknown),
+        let prediction =
+            mutators.predict(discovery, scope.collection, operations, skipped.as_deref());
+        let is_newer = match prediction.await {
+            Prediction::Clear { is_newer } => is_newer,
+            Prediction::Mutated => return Err(Reason::Mutator),
+            Prediction::Unknown => return Err(Reason::MutatorsUnknown),
         };
         let model = if scope.resource.origin == Origin::BuiltIn {
             Model::built_in(

@@ -12,7 +12,7 @@ use quick_cache::sync::Cache;
 
 use super::Reason;
 use crate::k8s::attributes::{Operation, Target};
-use crate::k8s::forecast::Doubts;
+use crate::k8s::forecast::UncertainFields;
 use crate::k8s::support::locked;
 use crate::policy::Footprint;
 
@@ -34,7 +34,7 @@ pub(super) struct Trust {
 struct Record {
     is_disproved: bool,
     /// Places that the server has changed unforeseen, and that no rule read at the time.
-    surprises: Doubts,
+    surprises: UncertainFields,
     /// A plugin may act on one operation only.
     operations: HashMap<Operation, Previews>,
 }
@@ -84,7 +84,7 @@ impl Trust {
     }
 
     /// A preview was as forecast wherever a rule reads. `surprises` are where else it was not.
-    pub(super) fn agreed(&self, target: &Target, surprises: Doubts, now: Instant) {
+    pub(super) fn agreed(&self, target: &Target, surprises: UncertainFields, now: Instant) {
         let mut resources = locked(&self.resources);
         let record = resources.entry(resource(target)).or_default();
         record.is_disproved |= !record.surprises.absorb(surprises, MAX_SURPRISES);
@@ -138,7 +138,7 @@ mod tests {
     fn previewed(trust: &Trust, target: &Target, count: u32, now: Instant) -> Vec<u32> {
         let is_previewed = |_: &u32| {
             let reason = trust.demands_preview(target, &[], now).ok().unwrap();
-            reason.inspect(|_| trust.agreed(target, Doubts::default(), now));
+            reason.inspect(|_| trust.agreed(target, UncertainFields::default(), now));
             reason.is_some()
         };
         (1..=count).filter(is_previewed).collect()
@@ -165,7 +165,7 @@ mod tests {
         let create = target("a", Operation::Create);
         let forecast = json!({"spec": {"containers": [{"name": "a"}, {"name": "b"}]}});
         let actual = json!({"spec": {"containers": [{"name": "a"}, {"name": "b", "tty": true}]}});
-        let surprises = Doubts::default().surprises(&forecast, &actual);
+        let surprises = UncertainFields::default().surprises(&forecast, &actual);
         trust.agreed(&create, surprises, now);
         let is_usable = |path: &str| {
             let mut footprint = Footprint::default();

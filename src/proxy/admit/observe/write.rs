@@ -18,7 +18,7 @@ use crate::proxy::admit::payload::Payload;
 use crate::proxy::admit::preview::Preview;
 use crate::proxy::admit::stored::Stored;
 use crate::proxy::admit::write::Write;
-use crate::proxy::admit::{body, made_up};
+use crate::proxy::admit::{body, server_generated};
 use crate::proxy::classify::Action;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
@@ -126,7 +126,7 @@ impl Write<'_> {
         stored: Option<&Value>,
         schema: &Schema,
     ) -> Result<Value, Refusal> {
-        made_up::scrub(&mut preview, sent, stored);
+        server_generated::scrub(&mut preview, sent, stored);
         if sent.is_null() || !self.has_mutate_rules(self.operation(stored)) {
             return Ok(preview);
         }

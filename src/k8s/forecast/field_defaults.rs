@@ -3,7 +3,7 @@
 //! A field that is not named here is stored as it was decoded.
 
 #[derive(Clone, Copy)]
-pub(super) enum Habit {
+pub(super) enum FieldBehavior {
     /// Defaults to this JSON.
     Default(&'static str),
     /// Kept if it is set. If not, the server may set it.
@@ -11,20 +11,20 @@ pub(super) enum Habit {
     /// Stays unset if it is unset. If not, a feature gate or a default may change it.
     Gated,
     /// The server may do anything to it.
-    Theirs,
+    ServerManaged,
     /// Setting it can change other fields too.
     Unmodelled,
 }
 
-use Habit::{Default, Filled, Gated, Theirs, Unmodelled};
+use FieldBehavior::{Default, Filled, Gated, ServerManaged, Unmodelled};
 
-const FILE_MODE: &[(&str, Habit)] = &[("defaultMode", Default("420"))];
-const TCP: (&str, Habit) = ("protocol", Default(r#""TCP""#));
-const ONE_REPLICA: (&str, Habit) = ("replicas", Default("1"));
-const HISTORY: (&str, Habit) = ("revisionHistoryLimit", Default("10"));
-const ROLLING: &[(&str, Habit)] = &[("type", Default(r#""RollingUpdate""#))];
+const FILE_MODE: &[(&str, FieldBehavior)] = &[("defaultMode", Default("420"))];
+const TCP: (&str, FieldBehavior) = ("protocol", Default(r#""TCP""#));
+const ONE_REPLICA: (&str, FieldBehavior) = ("replicas", Default("1"));
+const HISTORY: (&str, FieldBehavior) = ("revisionHistoryLimit", Default("10"));
+const ROLLING: &[(&str, FieldBehavior)] = &[("type", Default(r#""RollingUpdate""#))];
 
-pub(super) fn of(message: &str) -> &'static [(&'static str, Habit)] {
+pub(super) fn of(message: &str) -> &'static [(&'static str, FieldBehavior)] {
     match message {
         "v1.PodSpec" => &[
             ("dnsPolicy", Default(r#""ClusterFirst""#)),
@@ -101,28 +101,28 @@ pub(super) fn of(message: &str) -> &'static [(&'static str, Habit)] {
         "v1.PersistentVolumeClaimSpec" => &[
             ("volumeMode", Default(r#""Filesystem""#)),
             ("storageClassName", Filled),
-            ("volumeAttributesClassName", Theirs),
-            ("dataSource", Theirs),
-            ("dataSourceRef", Theirs),
+            ("volumeAttributesClassName", ServerManaged),
+            ("dataSource", ServerManaged),
+            ("dataSourceRef", ServerManaged),
         ],
         "v1.ServiceSpec" => &[
             ("sessionAffinity", Default(r#""None""#)),
             ("type", Default(r#""ClusterIP""#)),
             ("loadBalancerClass", Gated),
             ("trafficDistribution", Gated),
-            ("allocateLoadBalancerNodePorts", Theirs),
-            ("clusterIP", Theirs),
-            ("clusterIPs", Theirs),
-            ("externalTrafficPolicy", Theirs),
-            ("healthCheckNodePort", Theirs),
-            ("internalTrafficPolicy", Theirs),
-            ("ipFamilies", Theirs),
-            ("ipFamilyPolicy", Theirs),
-            ("sessionAffinityConfig", Theirs),
+            ("allocateLoadBalancerNodePorts", ServerManaged),
+            ("clusterIP", ServerManaged),
+            ("clusterIPs", ServerManaged),
+            ("externalTrafficPolicy", ServerManaged),
+            ("healthCheckNodePort", ServerManaged),
+            ("internalTrafficPolicy", ServerManaged),
+            ("ipFamilies", ServerManaged),
+            ("ipFamilyPolicy", ServerManaged),
+            ("sessionAffinityConfig", ServerManaged),
         ],
-        "v1.ServicePort" => &[TCP, ("nodePort", Theirs)],
+        "v1.ServicePort" => &[TCP, ("nodePort", ServerManaged)],
         "v1.Secret" => &[("type", Default(r#""Opaque""#))],
-        "v1.NamespaceSpec" => &[("finalizers", Theirs)],
+        "v1.NamespaceSpec" => &[("finalizers", ServerManaged)],
         "v1.ServiceAccount" => &[("secrets", Gated)],
         "apps/v1.DeploymentSpec" => &[
             ONE_REPLICA,
@@ -145,8 +145,8 @@ pub(super) fn of(message: &str) -> &'static [(&'static str, Habit)] {
             ("podManagementPolicy", Default(r#""OrderedReady""#)),
             ("ordinals", Gated),
             ("volumeClaimTemplates", Gated),
-            ("persistentVolumeClaimRetentionPolicy", Theirs),
-            ("updateStrategy", Theirs),
+            ("persistentVolumeClaimRetentionPolicy", ServerManaged),
+            ("updateStrategy", ServerManaged),
         ],
         "batch/v1.JobSpec" => &[
             ("backoffLimitPerIndex", Gated),

@@ -11,7 +11,7 @@ use crate::policy::{Compiled, Policy, PolicyKind};
 const MAX_REASONS: usize = 20;
 
 #[derive(Default)]
-pub(super) struct Custody {
+pub(super) struct LoadHistory {
     /// While the first set is held back, the reasons known so far.
     pub(super) hold: Option<Vec<String>>,
     /// The kinds that have had a definition, and those of them that have none now.
@@ -39,17 +39,17 @@ impl State {
 
     pub(super) fn note_policies(&mut self) {
         let has_policies = self.cluster_policies().next().is_some();
-        self.custody.has_had_policies |= has_policies;
+        self.load_history.has_had_policies |= has_policies;
     }
 
     /// The kinds that we cannot run go with Kyverno, and are not missed.
     pub(crate) fn note_definition(&mut self, kind: PolicyKind, is_defined: bool) {
-        let custody = &mut self.custody;
+        let load_history = &mut self.load_history;
         if is_defined && kind.is_supported() {
-            custody.defined.insert(kind);
-            custody.undefined.remove(&kind);
-        } else if custody.defined.contains(&kind) {
-            custody.undefined.insert(kind);
+            load_history.defined.insert(kind);
+            load_history.undefined.remove(&kind);
+        } else if load_history.defined.contains(&kind) {
+            load_history.undefined.insert(kind);
         }
     }
 }
@@ -57,7 +57,7 @@ impl State {
 impl Policies {
     /// Until `release`, no set comes into force. It must precede the first one.
     pub(crate) fn hold(&self) {
-        locked(&self.state).custody.hold = Some(Vec::new());
+        locked(&self.state).load_history.hold = Some(Vec::new());
     }
 
     pub(crate) fn held_by(&self, reasons: &[String]) {
@@ -65,15 +65,19 @@ impl Policies {
         if let more @ 1.. = reasons.len() - kept.len() {
             kept.push(format!("{more} more rules, which the log names"));
         }
-        locked(&self.state).custody.hold = Some(kept);
+        locked(&self.state).load_history.hold = Some(kept);
     }
 
     pub(crate) fn reasons_for_hold(&self) -> Vec<String> {
-        locked(&self.state).custody.hold.clone().unwrap_or_default()
+        locked(&self.state)
+            .load_history
+            .hold
+            .clone()
+            .unwrap_or_default()
     }
 
     pub(crate) fn release(&self) {
-        self.update(|state| state.custody.hold.take().is_some());
+        self.update(|state| state.load_history.hold.take().is_some());
     }
 
     /// The cluster's policies that would be in force, once every kind has been listed.
@@ -88,8 +92,8 @@ impl Policies {
     pub(crate) fn losses(&self) -> Losses {
         let state = locked(&self.state);
         Losses {
-            kinds: state.custody.undefined.clone(),
-            has_lost_all: state.custody.has_had_policies
+            kinds: state.load_history.undefined.clone(),
+            has_lost_all: state.load_history.has_had_policies
                 && state.cluster_policies().next().is_none(),
         }
     }

@@ -49,11 +49,11 @@ impl Reader {
         }
     }
 
-    pub(super) fn warn_of_slips(&mut self, rule: &Node) {
-        self.find_slips(rule, Part::Other);
+    pub(super) fn lint(&mut self, rule: &Node) {
+        self.lint_node(rule, Part::Other);
     }
 
-    fn find_slips(&mut self, node: &Node, part: Part) {
+    fn lint_node(&mut self, node: &Node, part: Part) {
         match node.value {
             Value::String(text) if has_unclosed_variable(text) => self.warn(
                 &node.path,
@@ -61,7 +61,7 @@ impl Reader {
             ),
             Value::Array(items) => {
                 for (index, item) in items.iter().enumerate() {
-                    self.find_slips(&node.item(index, item), part);
+                    self.lint_node(&node.item(index, item), part);
                 }
             }
             Value::Object(fields) => {
@@ -76,7 +76,7 @@ impl Reader {
                         (Part::Other, "patchStrategicMerge") => Part::MergePatch,
                         _ => part,
                     };
-                    self.find_slips(&child, inner);
+                    self.lint_node(&child, inner);
                 }
             }
             _ => {}

@@ -14,7 +14,7 @@ use crate::admission::judge::{Facts, Judge, Judged, Scope};
 use crate::admission::report::{Created, Decision, Outcome, Path, policy_and_rule};
 use crate::engine::{Phase, RuleResult};
 use crate::k8s::collection::Collection;
-use crate::k8s::forecast::Doubts;
+use crate::k8s::forecast::UncertainFields;
 use crate::net::server::Drain;
 use crate::policy::Footprint;
 use crate::proxy::Parts;
@@ -24,17 +24,17 @@ use crate::proxy::upstream::Reply;
 /// A caller on the same machine is woken on our core, and would wait for this work to end.
 const DELAY: Duration = Duration::from_millis(2);
 
-pub(super) struct Aftermath {
+pub(super) struct PostCommitCheck {
     pub(super) parts: Arc<Parts>,
     pub(super) trust: Arc<Trust>,
     pub(super) judged: Judged,
     pub(super) footprints: Vec<Arc<Footprint>>,
-    pub(super) doubts: Doubts,
+    pub(super) uncertain: UncertainFields,
     pub(super) reply: Reply,
     pub(super) elapsed: Duration,
 }
 
-impl Aftermath {
+impl PostCommitCheck {
     pub(super) fn begin(mut self, drain: &Drain) {
         self.parts.metrics.decided(&self.decision());
         drain.tasks.spawn(async move {
@@ -75,7 +75,7 @@ impl Aftermath {
             metrics: &self.parts.metrics,
             target: request.target(),
             forecast: request.object(),
-            doubts: &self.doubts,
+            uncertain: &self.uncertain,
             footprints: &self.footprints,
         };
         (!comparison.with_stored(&stored)).then_some(stored)

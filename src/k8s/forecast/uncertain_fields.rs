@@ -38,21 +38,21 @@ impl From<usize> for Step {
 
 /// Its parent is sure to exist.
 #[derive(PartialEq)]
-struct Doubt {
+struct UncertainField {
     path: Vec<Step>,
     /// With these, the place is a map that may only gain members under other names.
     sure_members: Option<Vec<Step>>,
 }
 
 #[derive(Default)]
-pub(crate) struct Doubts(Vec<Doubt>);
+pub(crate) struct UncertainFields(Vec<UncertainField>);
 
-impl Doubts {
-    /// The doubted places that `object` lacks, and that are read by name.
+impl UncertainFields {
+    /// The uncertain places that `object` lacks, and that are read by name.
     pub(crate) fn unfilled(&self, object: &Value, reads: &Reads) -> impl Iterator<Item = String> {
-        let is_unfilled = move |doubt: &&Doubt| {
+        let is_unfilled = move |entry: &&UncertainField| {
             let (mut value, mut places) = (Some(object), vec![reads]);
-            for step in &doubt.path {
+            for step in &entry.path {
                 let above = places.into_iter();
                 (value, places) = match step {
                     Step::Item(index) => (
@@ -69,26 +69,26 @@ impl Doubts {
             value.is_none() && !places.is_empty()
         };
         let unfilled = self.0.iter().filter(is_unfilled);
-        unfilled.map(|doubt| dotted(&doubt.path))
+        unfilled.map(|entry| dotted(&entry.path))
     }
 
-    /// A doubted place that is read, as a dotted path.
+    /// An uncertain place that is read, as a dotted path.
     pub(crate) fn first_in(&self, reads: &Reads) -> Option<String> {
         let found = self
             .0
             .iter()
-            .find(|doubt| doubt.is_read(&doubt.path, reads))?;
+            .find(|entry| entry.is_read(&entry.path, reads))?;
         Some(dotted(&found.path))
     }
 
-    /// The places that were not doubted, and where `actual` is not as `forecast` had it. One item of
+    /// The places that were thought certain, and where `actual` is not as `forecast` had it. One item of
     /// a list stands for all.
     pub(crate) fn surprises(&self, forecast: &Value, actual: &Value) -> Self {
         let [forecast, actual] = [forecast, actual].map(|object| {
             let mut object = object.clone();
             self.0
                 .iter()
-                .for_each(|doubt| doubt.erase(&doubt.path, &mut object));
+                .for_each(|entry| entry.erase(&entry.path, &mut object));
             object
         });
         let mut found = Self::default();
@@ -112,21 +112,21 @@ impl Doubts {
             (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() => {
                 (a.iter().zip(b)).for_each(|(a, b)| beneath(Step::Item(0), Some(a), Some(b)));
             }
-            _ => self.0.push(Doubt {
+            _ => self.0.push(UncertainField {
                 path: path.clone(),
                 sure_members: None,
             }),
         }
     }
 
-    /// Takes on the doubts of `other`. False if that would make more than `limit`.
+    /// Adds the fields of `other`. False if that would make more than `limit`.
     pub(crate) fn absorb(&mut self, other: Self, limit: usize) -> bool {
-        for doubt in other.0 {
-            if !self.0.contains(&doubt) {
+        for entry in other.0 {
+            if !self.0.contains(&entry) {
                 if self.0.len() >= limit {
                     return false;
                 }
-                self.0.push(doubt);
+                self.0.push(entry);
             }
         }
         true
@@ -134,19 +134,19 @@ impl Doubts {
 
     /// As a dotted path.
     pub(crate) fn first(&self) -> Option<String> {
-        self.0.first().map(|doubt| dotted(&doubt.path))
+        self.0.first().map(|entry| dotted(&entry.path))
     }
 
-    /// Whether a change lies in a doubted place, or in a list that holds one. A changed list is
+    /// Whether a change lies in an uncertain place, or in a list that holds one. A changed list is
     /// carried over item by item, with whatever the server had added to them.
     pub(crate) fn meet_change(&self, before: &Value, after: &Value) -> bool {
-        let places = self.0.iter().filter_map(|doubt| {
-            let names = doubt.path.iter().map_while(|step| match step {
+        let places = self.0.iter().filter_map(|entry| {
+            let names = entry.path.iter().map_while(|step| match step {
                 Step::Field(name) => Some(&**name),
                 Step::Item(_) => None,
             });
             let names: Vec<&str> = names.collect();
-            (names.len() < doubt.path.len() || doubt.sure_members.is_none()).then_some(names)
+            (names.len() < entry.path.len() || entry.sure_members.is_none()).then_some(names)
         });
         places.collect::<BTreeSet<_>>().iter().any(|names| {
             let at = |root| {
@@ -159,7 +159,7 @@ impl Doubts {
     }
 }
 
-impl Doubt {
+impl UncertainField {
     fn erase(&self, rest: &[Step], value: &mut Value) {
         match (rest, value, &self.sure_members) {
             ([Step::Field(name)], Value::Object(members), None) => drop(members.remove(&**name)),
@@ -244,11 +244,11 @@ fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec
     }
 }
 
-/// Collects doubts while an object is walked.
+/// Collects uncertain fields while an object is walked.
 #[derive(Default)]
 pub(super) struct Notes {
     path: Vec<Step>,
-    doubts: Vec<Doubt>,
+    uncertain: Vec<UncertainField>,
     /// In bytes, roughly: what the walk has added to the object, and these notes.
     cost: usize,
 }
@@ -273,42 +273,42 @@ impl Notes {
         self.path.pop();
     }
 
-    /// Doubts the present place, and all beneath it.
-    pub(super) fn doubt(&mut self) {
+    /// Marks the present place as uncertain, and all beneath it.
+    pub(super) fn mark_uncertain(&mut self) {
         self.note(None);
     }
 
-    pub(super) fn doubt_field(&mut self, name: &'static str) {
-        self.beneath(name, Self::doubt);
+    pub(super) fn mark_field(&mut self, name: &'static str) {
+        self.beneath(name, Self::mark_uncertain);
     }
 
     /// The present place is a map that may gain members other than `sure`.
-    pub(super) fn doubt_all_but(&mut self, sure: impl IntoIterator<Item = impl Into<Step>>) {
+    pub(super) fn mark_all_but(&mut self, sure: impl IntoIterator<Item = impl Into<Step>>) {
         self.note(Some(sure.into_iter().map(Into::into).collect()));
     }
 
     /// The server may add members to the map `name` of `parent`.
-    pub(super) fn doubt_additions(&mut self, parent: &Value, name: &'static str) {
+    pub(super) fn mark_additions(&mut self, parent: &Value, name: &'static str) {
         self.beneath(name, |notes| match members(parent, name) {
-            Some(members) => notes.doubt_all_but(members.keys().cloned()),
-            None => notes.doubt(),
+            Some(members) => notes.mark_all_but(members.keys().cloned()),
+            None => notes.mark_uncertain(),
         });
     }
 
     /// The server may set or remove `keys` in the map `name` of `parent`.
-    pub(super) fn doubt_keys(&mut self, parent: &Value, name: &'static str, keys: &[&'static str]) {
+    pub(super) fn mark_keys(&mut self, parent: &Value, name: &'static str, keys: &[&'static str]) {
         let has_others = members(parent, name)
             .is_some_and(|members| members.keys().any(|key| !keys.contains(&key.as_str())));
         self.beneath(name, |notes| match has_others {
-            true => keys.iter().for_each(|key| notes.doubt_field(key)),
-            false => notes.doubt(),
+            true => keys.iter().for_each(|key| notes.mark_field(key)),
+            false => notes.mark_uncertain(),
         });
     }
 
-    /// Takes back the doubt about one field of the present place.
+    /// Makes one field of the present place certain again.
     pub(super) fn acquit(&mut self, field: &Step) {
         let here = self.path.as_slice();
-        (self.doubts).retain(|doubt| doubt.path.split_last() != Some((field, here)));
+        (self.uncertain).retain(|entry| entry.path.split_last() != Some((field, here)));
     }
 
     fn note(&mut self, sure_members: Option<Vec<Step>>) {
@@ -319,7 +319,7 @@ impl Notes {
         let steps = self.path.iter().chain(sure_members.iter().flatten());
         if self.spend(steps.map(size).sum()).is_ok() {
             let path = self.path.clone();
-            self.doubts.push(Doubt { path, sure_members });
+            self.uncertain.push(UncertainField { path, sure_members });
         }
     }
 
@@ -333,8 +333,8 @@ impl Notes {
         }
     }
 
-    pub(super) fn into_doubts(mut self) -> Result<Doubts, Unforeseen> {
-        self.spend(0).map(|()| Doubts(self.doubts))
+    pub(super) fn into_uncertain(mut self) -> Result<UncertainFields, Unforeseen> {
+        self.spend(0).map(|()| UncertainFields(self.uncertain))
     }
 }
 

@@ -72,7 +72,7 @@ enum Proof {
     VersionOtherThan(String),
 }
 
-pub(crate) struct Sighting {
+pub(crate) struct AdmissionRecord {
     pub(crate) path: Path,
     pub(crate) at: Instant,
     /// A hash of the sender's name.
@@ -88,7 +88,7 @@ pub(crate) struct Sighting {
     proof: Proof,
 }
 
-impl Sighting {
+impl AdmissionRecord {
     /// `None` where no object can be named.
     pub(crate) fn of(
         decision: &Decision<'_>,
