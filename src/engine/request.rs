@@ -9,7 +9,7 @@ use crate::expr::EvalError;
 use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
 use crate::k8s::credential;
 use crate::k8s::member::member;
-use crate::policy::pod_path;
+use crate::k8s::pod_controllers::pod_path;
 
 pub(crate) struct RequestParts {
     pub(crate) uid: String,

@@ -11,7 +11,8 @@ use super::request::Request;
 use super::scope::Frame;
 use crate::expr::{Budget, EvalError};
 use crate::k8s::credential;
-use crate::policy::{Policy, Rule, pod_path};
+use crate::k8s::pod_controllers::pod_path;
+use crate::policy::{Policy, Rule};
 
 pub(super) type Cached<T> = OnceCell<Result<T, EvalError>>;
 

@@ -18,10 +18,11 @@ use super::{cel, pod_security};
 use crate::expr::EvalError;
 use crate::expr::assertion::Mismatch;
 use crate::k8s::attributes::Operation;
+use crate::k8s::pod_controllers::pod_path;
 use crate::policy::pod_security::{Exclusion, PodSecurity};
 use crate::policy::{
     Action, AssertionTree, Body, Check, CheckLoop, Conditions, Exception, Pattern, Phase,
-    Selection, Validation, pod_path,
+    Selection, Validation,
 };
 
 const SUBSTITUTION: &str = "variable substitution failed";

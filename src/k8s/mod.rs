@@ -16,6 +16,7 @@ pub(crate) mod merge_patch;
 pub(crate) mod merge_schema;
 pub(crate) mod number;
 pub(crate) mod openapi;
+pub(crate) mod pod_controllers;
 pub(crate) mod pointer;
 pub(crate) mod protobuf;
 pub(crate) mod quantity;

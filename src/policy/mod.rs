@@ -42,7 +42,7 @@ use serde_json::Value;
 
 pub(crate) use self::action::{Action, FailurePolicy, Override};
 pub(crate) use self::assertion::AssertionTree;
-pub(crate) use self::autogen::{Controller, pod_path};
+pub(crate) use self::autogen::Controller;
 pub(crate) use self::cel::{
     Assertion, CelCheck, CelMutation, Exemption, Params, PatchType, Program,
 };

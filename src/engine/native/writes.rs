@@ -12,9 +12,10 @@ use crate::expr::cel::{Fold, Node};
 use crate::expr::glob::Glob;
 use crate::expr::template::Form;
 use crate::k8s::attributes::Operation;
+use crate::k8s::pod_controllers::pod_path;
 use crate::policy::{
     Anchor, Body, Draft, DraftKey, JsonPatch, Loop, Mutation, PatchOperation, PatchType,
-    PointerPart, Selected, Text, pod_path,
+    PointerPart, Selected, Text,
 };
 
 pub(super) const CONTAINERS: [&str; 3] = ["containers", "initContainers", "ephemeralContainers"];

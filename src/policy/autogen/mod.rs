@@ -10,33 +10,11 @@ use serde_json::Value;
 use super::checks::MAX_NAME;
 use super::filter::written_filters;
 use super::reader::Node;
+use crate::k8s::collection::api_version;
+use crate::k8s::pod_controllers::{POD_CONTROLLERS, PodController, TEMPLATE, pod_path};
 
 const ANNOTATION: &str = "pod-policies.kyverno.io/autogen-controllers";
 const PREFIX: &str = "autogen-";
-const TEMPLATE: &[&str] = &["spec", "template"];
-
-/// The built-in controllers: API version, kind and the path of the Pod template.
-const BUILT_IN: [(&str, &str, &[&str]); 7] = [
-    ("apps/v1", "DaemonSet", TEMPLATE),
-    ("apps/v1", "Deployment", TEMPLATE),
-    ("batch/v1", "Job", TEMPLATE),
-    ("apps/v1", "ReplicaSet", TEMPLATE),
-    ("v1", "ReplicationController", TEMPLATE),
-    ("apps/v1", "StatefulSet", TEMPLATE),
-    (
-        "batch/v1",
-        "CronJob",
-        &["spec", "jobTemplate", "spec", "template"],
-    ),
-];
-
-/// Where a built-in kind keeps its Pod: the empty path for a Pod itself.
-pub(crate) fn pod_path(kind: &str) -> Option<&'static [&'static str]> {
-    let controller = || BUILT_IN.iter().find(|(_, known, _)| *known == kind);
-    (kind == "Pod")
-        .then_some(&[][..])
-        .or_else(|| controller().map(|(_, _, path)| *path))
-}
 
 /// A kind that holds a Pod template.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -167,9 +145,13 @@ pub(super) fn plan(
 }
 
 fn controllers(annotation: Option<&String>, further: &[Controller]) -> Vec<Controller> {
-    let built_in = BUILT_IN.iter();
-    let mut known: Vec<Controller> = built_in
-        .map(|(version, kind, path)| Controller::new(kind, format!("{version}/{kind}"), path))
+    let built_in = |it: &PodController| {
+        let selector = format!("{}/{}", api_version(it.group, "v1"), it.kind);
+        Controller::new(it.kind, selector, it.template)
+    };
+    let mut known: Vec<Controller> = POD_CONTROLLERS
+        .iter()
+        .map(built_in)
         .chain(further.iter().cloned())
         .collect();
     let named: Vec<&str> = match annotation.map(String::as_str) {

@@ -4,32 +4,22 @@ use serde_json::{Value, json};
 
 use super::EXPRESSION_KEYS;
 use crate::expr::cel::move_into_template;
-use crate::policy::autogen::pod_path;
+use crate::k8s::pod_controllers::{JOB_TEMPLATE, POD_CONTROLLERS, PodController, TEMPLATE};
 use crate::policy::diagnostic::suggestion;
 use crate::policy::reader::{Node, Reader};
 
-/// Group, resource and kind.
-type Controller = (&'static str, &'static str, &'static str);
-
 /// Controllers that keep the template in the same place: their name in the status, their rule's.
-const FAMILIES: [(&str, &str, &[Controller]); 2] = [
-    (
-        "defaults",
-        "autogen",
-        &[
-            ("apps", "daemonsets", "DaemonSet"),
-            ("apps", "deployments", "Deployment"),
-            ("apps", "replicasets", "ReplicaSet"),
-            ("apps", "statefulsets", "StatefulSet"),
-            ("batch", "jobs", "Job"),
-        ],
-    ),
-    (
-        "cronjobs",
-        "autogen-cronjob",
-        &[("batch", "cronjobs", "CronJob")],
-    ),
+const FAMILIES: [(&str, &str, &[&str]); 2] = [
+    ("defaults", "autogen", TEMPLATE),
+    ("cronjobs", "autogen-cronjob", JOB_TEMPLATE),
 ];
+
+/// Kyverno copies no CEL policy to a ReplicationController.
+fn controllers() -> Vec<&'static PodController> {
+    let mut all = Vec::from_iter(POD_CONTROLLERS.iter().filter(|it| !it.group.is_empty()));
+    all.sort_by_key(|it| it.group);
+    all
+}
 
 pub(super) struct Copy {
     pub(super) family: &'static str,
@@ -50,23 +40,23 @@ impl Reader {
             }
             return Vec::new();
         };
-        let copy = |(family, name, controllers): (_, _, &[Controller])| {
+        let copy = |(family, name, template): (_, _, &'static [&'static str])| {
             let is_wanted = |resource: &str| {
                 wanted
                     .as_ref()
                     .is_none_or(|all| all.iter().any(|one| one == resource))
             };
-            let chosen: Vec<_> = controllers
-                .iter()
-                .filter(|(_, resource, _)| is_wanted(resource))
-                .collect();
-            let template = pod_path(chosen.first()?.2)?;
-            let rules = chosen.iter().map(|(group, resource, _)| {
-                json!({"apiGroups": [group], "apiVersions": ["v1"], "resources": [resource],
+            let mut chosen = controllers();
+            chosen.retain(|it| it.template == template && is_wanted(it.resource));
+            if chosen.is_empty() {
+                return None;
+            }
+            let rules = chosen.iter().map(|it| {
+                json!({"apiGroups": [it.group], "apiVersions": ["v1"], "resources": [it.resource],
                        "operations": rule.get("operations")})
             });
-            let targets = chosen.iter().map(|(group, resource, kind)| {
-                json!({"group": group, "version": "v1", "resource": resource, "kind": kind})
+            let targets = chosen.iter().map(|it| {
+                json!({"group": it.group, "version": "v1", "resource": it.resource, "kind": it.kind})
             });
             let mut spec = spec.value.clone();
             move_expressions(&mut spec, &|source| {
@@ -99,8 +89,7 @@ impl Reader {
         self.fields(&node, &["controllers"]);
         let path = node.get("controllers")?.path;
         let wanted = self.texts(&node, "controllers");
-        let controllers = FAMILIES.iter().flat_map(|(.., controllers)| *controllers);
-        let known: Vec<&str> = controllers.map(|(_, resource, _)| *resource).collect();
+        let known: Vec<&str> = controllers().iter().map(|it| it.resource).collect();
         for name in wanted.iter().filter(|name| !known.contains(&name.as_str())) {
             self.warn(
                 &path,

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::k8s::attributes::Target;
 use crate::k8s::merge_schema::{self, Schema};
-use crate::policy::pod_path;
+use crate::k8s::pod_controllers::{JOB_TEMPLATE, PodController, TEMPLATE, pod_path};
 
 /// Groups in which no kind holds free-form JSON.
 const TYPED_GROUPS: [&str; 6] = [
@@ -32,15 +32,15 @@ pub(in crate::policy) enum Family {
 
 impl Family {
     pub(in crate::policy) fn of(target: &Target) -> Self {
+        let controller = PodController::of(&target.kind).filter(|it| it.group == target.group);
+        let template = controller.map(|it| it.template);
         match (target.group.as_str(), target.kind.as_str()) {
             _ if target.is_namespace() => Self::Namespace,
             // Its body may be of another kind.
             _ if !target.subresource.is_empty() => Self::Other,
             ("", "Pod") => Self::Pod,
-            ("", "ReplicationController")
-            | ("apps", "DaemonSet" | "Deployment" | "ReplicaSet" | "StatefulSet")
-            | ("batch", "Job") => Self::Controller,
-            ("batch", "CronJob") => Self::CronJob,
+            _ if template == Some(TEMPLATE) => Self::Controller,
+            _ if template == Some(JOB_TEMPLATE) => Self::CronJob,
             (group, _) if TYPED_GROUPS.contains(&group) && target.version == "v1" => Self::BuiltIn,
             _ => Self::Other,
         }

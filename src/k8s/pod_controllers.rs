@@ -1,0 +1,56 @@
+//! The built-in kinds that hold a Pod template.
+
+/// Where all but a CronJob keep it.
+pub(crate) const TEMPLATE: &[&str] = &["spec", "template"];
+pub(crate) const JOB_TEMPLATE: &[&str] = &["spec", "jobTemplate", "spec", "template"];
+
+/// Each is served as `v1`.
+pub(crate) struct PodController {
+    pub(crate) group: &'static str,
+    pub(crate) resource: &'static str,
+    pub(crate) kind: &'static str,
+    pub(crate) template: &'static [&'static str],
+}
+
+pub(crate) static POD_CONTROLLERS: [PodController; 7] = [
+    controller("apps", "daemonsets", "DaemonSet", TEMPLATE),
+    controller("apps", "deployments", "Deployment", TEMPLATE),
+    controller("batch", "jobs", "Job", TEMPLATE),
+    controller("apps", "replicasets", "ReplicaSet", TEMPLATE),
+    controller(
+        "",
+        "replicationcontrollers",
+        "ReplicationController",
+        TEMPLATE,
+    ),
+    controller("apps", "statefulsets", "StatefulSet", TEMPLATE),
+    controller("batch", "cronjobs", "CronJob", JOB_TEMPLATE),
+];
+
+const fn controller(
+    group: &'static str,
+    resource: &'static str,
+    kind: &'static str,
+    template: &'static [&'static str],
+) -> PodController {
+    PodController {
+        group,
+        resource,
+        kind,
+        template,
+    }
+}
+
+impl PodController {
+    pub(crate) fn of(kind: &str) -> Option<&'static Self> {
+        POD_CONTROLLERS.iter().find(|known| known.kind == kind)
+    }
+}
+
+/// Where a built-in kind keeps its Pod: the empty path for a Pod itself.
+pub(crate) fn pod_path(kind: &str) -> Option<&'static [&'static str]> {
+    match kind {
+        "Pod" => Some(&[]),
+        _ => Some(PodController::of(kind)?.template),
+    }
+}
