@@ -11,6 +11,7 @@ use tracing::{info, warn};
 
 use super::session::{Session, Sessions};
 use crate::cluster::kubeconfig::{Context, Files};
+use crate::k8s::support::LastFailure;
 
 /// The clock is polled too, since timers stand still while a laptop sleeps.
 const POLL: Duration = Duration::from_secs(1);
@@ -43,7 +44,7 @@ pub(crate) async fn connect(source: Source) -> Result<Sessions, ConnectError> {
 }
 
 async fn keep_fresh(mut loader: Loader, sessions: Sessions) {
-    let mut last_failure = None;
+    let mut failure = LastFailure::default();
     while sessions.is_in_use() {
         let is_rejected = tokio::select! {
             () = sleep(POLL) => false,
@@ -57,16 +58,12 @@ async fn keep_fresh(mut loader: Loader, sessions: Sessions) {
             return sessions.conclude_renewal(None);
         };
         loader = returned;
-        let failure = outcome.as_ref().err().cloned();
-        sessions.conclude_renewal(outcome.ok());
-        match &failure {
-            None => info!("reloaded our own credentials"),
-            Some(error) if failure != last_failure => {
-                warn!(error, "keeping our previous credentials");
-            }
-            Some(_) => {}
+        if let Some(error) = failure.new_in(&outcome) {
+            warn!(error, "keeping our previous credentials");
+        } else if outcome.is_ok() {
+            info!("reloaded our own credentials");
         }
-        last_failure = failure;
+        sessions.conclude_renewal(outcome.ok());
         if is_rejected {
             // A server that refuses every credential must not keep the plugin running.
             sleep(POLL).await;

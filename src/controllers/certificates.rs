@@ -16,6 +16,7 @@ use crate::cluster::notes::Note;
 use crate::cluster::owned::MANAGED_BY;
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
+use crate::k8s::support::LastFailure;
 use crate::net::tls::clients::{Authority, Roots};
 use crate::net::tls::generated::Generated;
 use crate::net::tls::serving::Credential;
@@ -60,40 +61,26 @@ pub(crate) trait Source: Send + Sized + 'static {
 
 /// Returns once `source` is in force, and keeps following it. Only the first load can fail.
 pub(crate) async fn follow<S: Source>(mut source: S) -> Result<(), String> {
-    let mut complaint = Complaint::about(S::JOB);
+    let mut failure = LastFailure::default();
+    let mut log = move |outcome: Result<(), SourceError>| {
+        if let Some(error) = failure.new_in(&outcome) {
+            warn!(error, "cannot {}", S::JOB);
+        }
+    };
     while let Err(error) = source.refresh().await {
         if error.is_lasting() {
             return Err(format!("cannot {}: {error}", S::JOB));
         }
-        complaint.note(Some(error.to_string()));
+        log(Err(error));
         sleep(RETRY).await;
     }
     tokio::spawn(async move {
         loop {
             sleep(POLL).await;
-            complaint.note(source.refresh().await.err().map(|error| error.to_string()));
+            log(source.refresh().await);
         }
     });
     Ok(())
-}
-
-/// Logs a failure once for as long as it lasts.
-struct Complaint {
-    job: &'static str,
-    last: Option<String>,
-}
-
-impl Complaint {
-    fn about(job: &'static str) -> Self {
-        Self { job, last: None }
-    }
-
-    fn note(&mut self, failure: Option<String>) {
-        if let Some(error) = failure.as_ref().filter(|_| failure != self.last) {
-            warn!(error, "cannot {}", self.job);
-        }
-        self.last = failure;
-    }
 }
 
 /// The generated certificate. Any replica may write it, and serves only what was stored: the
@@ -246,11 +233,16 @@ pub(crate) async fn publish(api: &Api, namespace: &str, serving: &Serving) {
         name: "kubegate-ca",
         key: "ca.crt",
     };
-    let mut complaint = Complaint::about("publish the serving CA in the ConfigMap kubegate-ca");
+    let mut failure = LastFailure::default();
     let mut changes = serving.changes();
     loop {
         let outcome = note.keep(api, serving.authority().as_deref()).await;
-        complaint.note(outcome.err().map(|error| error.to_string()));
+        if let Some(error) = failure.new_in(&outcome) {
+            warn!(
+                error,
+                "cannot publish the serving CA in the ConfigMap kubegate-ca"
+            );
+        }
         // Either way it is time to look again.
         let _ = timeout(POLL, changes.changed()).await;
     }

@@ -13,6 +13,7 @@ use crate::admission::policies::Policies;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::heartbeat::{Instance, NAME, OWN_REVIEW, read};
 use crate::cluster::notes::{CONFIG_MAPS, merge_data};
+use crate::k8s::support::LastFailure;
 use crate::net::tls::Certificates;
 
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -36,7 +37,7 @@ pub(crate) async fn beat(
     mut instance: Instance,
     mut cannot_lead: watch::Receiver<Option<String>>,
 ) {
-    let mut has_warned = false;
+    let mut failure = LastFailure::default();
     let mut pauses = pause.changes();
     loop {
         instance.paused_until =
@@ -47,12 +48,9 @@ pub(crate) async fn beat(
         instance.has_broken_files = policies.has_broken_files();
         instance.held_by = policies.reasons_for_hold();
         let outcome = write(api, namespace, &mut instance).await;
-        if let Err(error) = &outcome
-            && !has_warned
-        {
+        if let Some(error) = failure.new_in(&outcome) {
             warn!(%error, "cannot report to the namespace {namespace}, so `kubegate doctor` will not find us");
         }
-        has_warned = outcome.is_err();
         let becomes_ready = async {
             while instance.is_ready
                 || policies.current().is_none() && policies.reasons_for_hold() == instance.held_by

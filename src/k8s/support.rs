@@ -1,5 +1,6 @@
 //! Small helpers that belong to no one module.
 
+use std::fmt::Display;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Our critical sections leave their data whole at every step, so poisoning means nothing.
@@ -44,4 +45,30 @@ pub(crate) fn excerpt(text: &str, length: usize) -> String {
         start.push_str("...");
     }
     start
+}
+
+/// Lets a loop log a failure once for as long as it lasts.
+#[derive(Default)]
+pub(crate) struct LastFailure(Option<String>);
+
+impl LastFailure {
+    /// The error of `outcome`, unless the outcome before had the same one.
+    pub(crate) fn new_in<T>(&mut self, outcome: &Result<T, impl Display>) -> Option<&str> {
+        let before =
+            std::mem::replace(&mut self.0, outcome.as_ref().err().map(ToString::to_string));
+        self.0.as_deref().filter(|_| self.0 != before)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_new_after_a_success_or_another_failure() {
+        let mut last = LastFailure::default();
+        let outcomes = [Err("a"), Err("a"), Err("b"), Ok(()), Err("b")];
+        let told = outcomes.map(|outcome| last.new_in(&outcome).unwrap_or("-").to_owned());
+        assert_eq!(told, ["a", "-", "b", "-", "b"]);
+    }
 }

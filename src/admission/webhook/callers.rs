@@ -19,6 +19,7 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned::name_prefix;
 use crate::k8s::admission::{MUTATING, VALIDATING};
 use crate::k8s::pointer::items;
+use crate::k8s::support::LastFailure;
 use crate::k8s::support::locked;
 use crate::net::server::Peer;
 
@@ -81,14 +82,13 @@ impl Callers {
         if self.needs_certificate {
             return;
         }
-        let mut has_warned = false;
+        let mut failure = LastFailure::default();
         loop {
             let (began, outcome) = (Instant::now(), self.read().await);
             let succeeded = outcome.is_ok();
-            if let (Err(error), false) = (outcome, has_warned) {
+            if let Some(error) = failure.new_in(&outcome) {
                 warn!(%error, "cannot read the webhook's registration, so only the paths already known are answered");
             }
-            has_warned = !succeeded;
             self.last_read.send_replace(Some(Read { began, succeeded }));
             sleep_until(began + BETWEEN_READS).await;
             // Either way it is time to read again.

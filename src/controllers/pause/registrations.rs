@@ -16,6 +16,7 @@ use crate::cluster::owned;
 use crate::k8s::admission::{BINDINGS, MUTATING, VALIDATING};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
+use crate::k8s::support::LastFailure;
 
 const MARK: &str = "kubegate.io/paused";
 /// All that a write can lose to a webhook that is kept for its warning.
@@ -148,12 +149,11 @@ pub(crate) async fn keep_suspended(
     for registration in own.into_iter().flatten() {
         policies.expect_path(registration.as_str());
     }
-    let mut has_warned = false;
+    let mut failures = [LastFailure::default(), LastFailure::default()];
     loop {
         let warns = !webhook.is_some_and(Webhook::is_cut_off);
-        for registration in own.into_iter().flatten() {
-            if let Err(error) = registration.suspend(api, namespace, warns).await
-                && !std::mem::replace(&mut has_warned, true)
+        for (registration, failure) in own.into_iter().flatten().zip(&mut failures) {
+            if let Some(error) = failure.new_in(&registration.suspend(api, namespace, warns).await)
             {
                 warn!(%error, "cannot suspend the {}", registration.as_str());
             }
