@@ -25,6 +25,7 @@ mod reporting;
 mod serve;
 mod serve_flags;
 mod test;
+mod text;
 mod unregister;
 
 use std::process::ExitCode;

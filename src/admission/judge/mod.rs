@@ -114,7 +114,9 @@ impl<'a> Judge<'a> {
             version.clone_into(&mut object_kind.version);
         }
         let mut request = Request::new(RequestParts {
-            uid: request_uid(),
+            uid: uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes())
+                .into_uuid()
+                .to_string(),
             target: self.scope.target(facts.operation, version, &name),
             name,
             object_kind,
@@ -333,16 +335,4 @@ fn has_token_volume(object: &Value) -> bool {
         && items(object, "/spec/volumes")
             .iter()
             .any(|volume| text(volume, "/name").starts_with(TOKEN_VOLUME))
-}
-
-fn request_uid() -> String {
-    let (high, low) = (fastrand::u64(..), fastrand::u64(..));
-    format!(
-        "{:08x}-{:04x}-4{:03x}-8{:03x}-{:012x}",
-        high >> 32,
-        (high >> 16) & 0xffff,
-        high & 0xfff,
-        low >> 52,
-        low & 0xffff_ffff_ffff
-    )
 }

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Answer, Comparison, Outcome, Verdict};
+use crate::cli::text::{GREEN, RED, YELLOW, aligned, paint};
 use crate::k8s::support::one_line;
 
 const MAX_VALUE: usize = 48;
@@ -72,15 +73,10 @@ pub(crate) fn text(sources: &Sources, comparisons: &[Comparison], colour: bool) 
 }
 
 fn word(outcome: Outcome, colour: bool) -> String {
-    let (word, code) = match outcome {
-        Outcome::Agree => ("agree", 32),
-        Outcome::Disagree => ("DISAGREE", 31),
-        Outcome::Skipped => ("skipped", 33),
-    };
-    if colour {
-        format!("\x1b[{code}m{word}\x1b[0m")
-    } else {
-        word.to_owned()
+    match outcome {
+        Outcome::Agree => paint(colour, GREEN, "agree"),
+        Outcome::Disagree => paint(colour, RED, "DISAGREE"),
+        Outcome::Skipped => paint(colour, YELLOW, "skipped"),
     }
 }
 
@@ -176,24 +172,10 @@ fn explained(comparison: &Comparison) -> String {
     text
 }
 
-/// Only the last column may hold colour.
 fn table(indent: &str, head: [&str; 6], rows: impl Iterator<Item = [String; 6]>) -> String {
-    let rows: Vec<[String; 6]> = std::iter::once(head.map(str::to_owned))
-        .chain(rows)
-        .collect();
-    let mut widths = [0; 6];
-    for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
-        if let Some(width) = widths.get_mut(column) {
-            *width = cell.chars().count().max(*width);
-        }
-    }
-    let line = |row: &[String; 6]| {
-        let cells: String = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect();
-        format!("{indent}{}\n", cells.trim_end())
-    };
-    rows.iter().map(line).collect()
+    let lines = aligned(std::iter::once(head.map(str::to_owned)).chain(rows));
+    lines
+        .iter()
+        .map(|line| format!("{indent}{line}\n"))
+        .collect()
 }

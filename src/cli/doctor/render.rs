@@ -1,6 +1,7 @@
 //! A diagnosis as text.
 
 use super::{Diagnosis, Health};
+use crate::cli::text::aligned;
 use crate::k8s::support::one_line;
 
 pub(super) const MAX_CELL_CHARS: usize = 2000;
@@ -52,23 +53,7 @@ pub(crate) fn text(diagnosis: &Diagnosis) -> String {
 }
 
 pub(super) fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
-    let rows: Vec<[String; N]> = rows
-        .into_iter()
-        .map(|row| row.map(|cell| one_line(&cell, MAX_CELL_CHARS)))
-        .collect();
-    let width = |column: usize| {
-        rows.iter()
-            .filter_map(|row| Some(row.get(column)?.chars().count()))
-            .max()
-    };
-    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: Vec<String> = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
-            .collect();
-        format!("{}\n", cells.join("  ").trim_end())
-    };
-    rows.iter().map(line).collect()
+    let shortened = |row: [String; N]| row.map(|cell| one_line(&cell, MAX_CELL_CHARS));
+    let lines = aligned(rows.into_iter().map(shortened));
+    lines.into_iter().map(|line| line + "\n").collect()
 }

@@ -2,9 +2,11 @@
 
 use std::fmt::Write;
 
+use anstyle::Style;
 use serde_json::{Value, json};
 
 use super::{Outcome, Resource};
+use crate::cli::text::{BOLD, GREEN, RED, YELLOW, aligned, paint};
 use crate::engine::{Explanation, RuleResult};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -193,34 +195,25 @@ impl Report {
     }
 
     fn table(&self, out: &mut String, rows: &[&Row], painter: Painter) {
-        let cells = |row: &Row| {
+        let cells = |row: &&Row| {
             let outcome = row.outcome.map_or("-", Outcome::as_str);
-            [outcome, &row.policy, &row.rule, &row.resource].map(printable)
-        };
-        let mut widths = [0; 4];
-        for row in rows {
-            for (width, cell) in widths.iter_mut().zip(cells(row)) {
-                *width = cell.chars().count().max(*width);
+            let mut cells =
+                Vec::from([outcome, &row.policy, &row.rule, &row.resource].map(printable));
+            if self.of_tests {
+                cells.insert(0, if row.failed { "WRONG" } else { "ok   " }.to_owned());
             }
-        }
-        for row in rows {
             let style = match (row.failed, self.needs_attention(row)) {
                 (true, _) => RED,
                 (false, true) => YELLOW,
                 (false, false) => GREEN,
             };
-            let mut line: Vec<String> = cells(row)
-                .iter()
-                .zip(widths)
-                .map(|(cell, width)| format!("{cell:width$}"))
-                .collect();
-            if self.of_tests {
-                line.insert(0, if row.failed { "WRONG" } else { "ok   " }.to_owned());
-            }
-            if let Some(first) = line.first_mut() {
+            if let Some(first) = cells.first_mut() {
                 *first = painter.paint(style, first);
             }
-            let _ = writeln!(out, "  {}", line.join("  ").trim_end());
+            cells
+        };
+        for (row, line) in rows.iter().zip(aligned(rows.iter().map(cells))) {
+            let _ = writeln!(out, "  {line}");
             if self.needs_attention(row) {
                 for text in row.explanation().lines() {
                     let _ = writeln!(out, "      {}", printable(text));
@@ -313,23 +306,14 @@ impl Report {
     }
 }
 
-const BOLD: u8 = 1;
-const RED: u8 = 31;
-const GREEN: u8 = 32;
-const YELLOW: u8 = 33;
-
 #[derive(Clone, Copy)]
 struct Painter {
     colour: bool,
 }
 
 impl Painter {
-    fn paint(self, style: u8, text: &str) -> String {
-        if self.colour {
-            format!("\x1b[{style}m{text}\x1b[0m")
-        } else {
-            text.to_owned()
-        }
+    fn paint(self, style: Style, text: &str) -> String {
+        paint(self.colour, style, text)
     }
 
     fn diff(self, out: &mut String, diff: &str, indent: usize) {

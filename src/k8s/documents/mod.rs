@@ -229,28 +229,20 @@ fn hint(text: &str, line: usize) -> &'static str {
     hint.unwrap_or_default()
 }
 
-/// UTF-8, or UTF-16 as PowerShell writes it. An error carries its line.
+/// UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it. An error carries its line.
 fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, (usize, &'static str)> {
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [1..=0x7F, 0, ..] => utf16(bytes, u16::from_le_bytes)?.into(),
-        [0xFE, 0xFF, ..] | [0, 1..=0x7F, ..] => utf16(bytes, u16::from_be_bytes)?.into(),
-        _ => Cow::Borrowed(str::from_utf8(bytes).map_err(|error| {
-            let breaks = bytes
-                .iter()
-                .take(error.valid_up_to())
-                .filter(|byte| **byte == b'\n');
-            (
-                1 + breaks.count(),
-                "the text is not UTF-8 or UTF-16; save the file as UTF-8",
-            )
-        })?),
-    };
-    // The parser would take a NUL for the end, and lose the documents after it.
-    if let Some((before, _)) = text.split_once('\0') {
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    let line_of = |mark: char| Some(1 + text.split_once(mark)?.0.matches('\n').count());
+    if is_damaged {
+        let line = line_of(char::REPLACEMENT_CHARACTER).unwrap_or(1);
         return Err((
-            1 + before.matches('\n').count(),
-            "the text has a NUL byte; save the file as UTF-8",
+            line,
+            "the text is not UTF-8 or UTF-16; save the file as UTF-8",
         ));
+    }
+    // The parser would take a NUL for the end, and lose the documents after it.
+    if let Some(line) = line_of('\0') {
+        return Err((line, "the text has a NUL byte; save the file as UTF-8"));
     }
     // Files joined with `cat` keep the byte order mark of each.
     Ok(match text.contains('\u{feff}') {
@@ -260,26 +252,6 @@ fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, (usize, &'static str)> {
             .into(),
         false => text,
     })
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, (usize, &'static str)> {
-    let (pairs, odd) = bytes.as_chunks();
-    let units = pairs
-        .iter()
-        .copied()
-        .map(unit)
-        .chain(odd.iter().map(|_| 0xD800));
-    let mut text = String::new();
-    for character in char::decode_utf16(units) {
-        let broken = |_| {
-            (
-                1 + text.matches('\n').count(),
-                "the UTF-16 text is damaged; save the file as UTF-8",
-            )
-        };
-        text.push(character.map_err(broken)?);
-    }
-    Ok(text)
 }
 
 /// JSON values one after another, as `jq` prints them. `None` if the text does not start like JSON.

@@ -20,12 +20,11 @@ fn every_way_of_saving_gives_the_same_documents() {
         json!({"apiVersion": "v1", "kind": "Pod", "mode": 420}),
     ];
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
-    let saved: [Vec<u8>; 11] = [
+    let saved: [Vec<u8>; 10] = [
         clean.into(),
         windows.clone().into(),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        clean.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         clean.replace("---\n", "---\n\u{feff}").into(),
         format!("---\n# Source: a\n---\n# Source: b\n{clean}---\n").into(),
         format!("\u{feff}{:#}\n{:#}", expected[0], expected[1]).into(),
@@ -63,7 +62,7 @@ fn origins_name_the_first_line() {
 
 #[test]
 fn errors_name_the_place_and_hide_the_data() {
-    let cases: [(&[u8], &str); 5] = [
+    let cases: [(&[u8], &str); 6] = [
         (b"kind: Secret\ndata:\n  key: hunter2: x", "f:3:"),
         (
             b"{\"a\": 1,\n \"key\": \"hunter2\" \"b\"}",
@@ -71,7 +70,8 @@ fn errors_name_the_place_and_hide_the_data() {
         ),
         (b"a: 1\nkey: hunter2\xe9", "f:2: the text is not UTF-8"),
         (b"a: 1\n\0\n---\nkey: hunter2", "f:2: the text has a NUL"),
-        (b"\xff\xfea\0b", "f:1: the UTF-16 text is damaged"),
+        (b"\xff\xfea\0b", "f:1: the text is not UTF-8 or UTF-16"),
+        (b"a\0:\0 \x001\0", "f:1: the text has a NUL"),
     ];
     for (bytes, start) in cases {
         let message = parse("f", bytes).unwrap_err().to_string();
