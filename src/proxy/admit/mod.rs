@@ -78,6 +78,10 @@ struct Shared {
 }
 
 /// What a request's head says about judging it.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is taken apart at once, and a box costs each write"
+)]
 enum Opened<'a> {
     Unmatched(Request<Body>, Caller),
     Matched(Exchange<'a>, Body),
