@@ -89,23 +89,47 @@ fn forbidden(path: &str, code: &str) -> Vec<String> {
     used
 }
 
-#[test]
-fn no_module_uses_one_that_it_may_not() {
+/// The path in `src` and the text of each file that is not a test.
+fn sources() -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let (mut faults, mut files) = (Vec::new(), 0);
+    let mut files = Vec::new();
     for entry in WalkDir::new(&root) {
         let file = entry.unwrap().into_path();
         let path = file.strip_prefix(&root).unwrap().to_str().unwrap();
         // A test may judge a lower layer by a higher one.
         let is_test = path.contains("/tests/") || path.ends_with("/tests.rs");
         if path.ends_with(".rs") && !is_test && !["lib.rs", "main.rs"].contains(&path) {
-            files += 1;
-            let found = forbidden(path, &fs::read_to_string(&file).unwrap());
-            faults.extend(found.iter().map(|used| format!("{path}: {used}")));
+            files.push((path.to_owned(), fs::read_to_string(&file).unwrap()));
         }
     }
-    assert!(files > LAYERS.len());
+    assert!(files.len() > LAYERS.len());
+    files
+}
+
+#[test]
+fn no_module_uses_one_that_it_may_not() {
+    let mut faults = Vec::new();
+    for (path, code) in sources() {
+        let found = forbidden(&path, &code);
+        faults.extend(found.iter().map(|used| format!("{path}: {used}")));
+    }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+/// A `matches!` or an `if let` elsewhere would still compile after a kind is added.
+#[test]
+fn only_the_code_that_builds_analyses_or_runs_a_rule_names_its_kind() {
+    let mut naming = sources();
+    naming.retain(|(_, code)| code.contains("RuleBody::"));
+    let mut paths = Vec::from_iter(naming.into_iter().map(|(path, _)| path));
+    paths.sort();
+    let expected = [
+        "engine/rule.rs",
+        "policy/cel/definition.rs",
+        "policy/reads/rule.rs",
+        "policy/rule.rs",
+    ];
+    assert_eq!(paths, expected, "ask through a method in policy/kind.rs");
 }
 
 #[test]

@@ -18,7 +18,7 @@ use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
-use crate::policy::{self, Action, Body, Phase, Policy, PolicySet, Selection};
+use crate::policy::{self, Action, Phase, Policy, PolicySet, Selection};
 
 const NAME: &str = "kubegate-rules";
 const PAUSE: Duration = Duration::from_millis(500);
@@ -131,17 +131,15 @@ impl Coverage {
             coverage.policies.insert(policy.key().to_string());
             for rule in policy.rules() {
                 let mut row = Rule::named(policy, rule);
-                match &rule.body {
-                    Body::Unrunnable { reason, .. } => {
-                        row.notes.push(format!("cannot run: {reason}"))
-                    }
-                    _ if admitted.has(rule) || scanned.has(rule) => {
+                match rule.body.unrunnable_reason() {
+                    Some(reason) => row.notes.push(format!("cannot run: {reason}")),
+                    None if admitted.has(rule) || scanned.has(rule) => {
                         (row.at_admission, row.in_scans) = (admitted.has(rule), scanned.has(rule));
                     }
-                    _ if excluded.has(rule) => row
+                    None if excluded.has(rule) => row
                         .notes
                         .push("kubegate's exclusions cover all that it matches".to_owned()),
-                    _ => row
+                    None => row
                         .notes
                         .push("it matches nothing that this server serves".to_owned()),
                 }

@@ -4,8 +4,8 @@ use super::lookups::Facts;
 use super::request::Request;
 use crate::policy::{Action, Override, Policy, Rule};
 
-/// Kyverno resolves the action twice, in two ways, and blocks only if both say Enforce. An
-/// override that cannot be tested, for want of the namespace, is taken the stricter way.
+/// Kyverno resolves the action twice, in two ways, and blocks only if both say Enforce. If the
+/// Namespace cannot be read, an override that needs it applies only if it says Enforce.
 pub(super) fn enforces(policy: &Policy, rule: &Rule, request: &Request, facts: &Facts) -> bool {
     let first = |overrides: &[Override], needs_both: bool| {
         let applicable = overrides.iter().find(|entry| {

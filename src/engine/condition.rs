@@ -3,33 +3,12 @@
 use std::cell::OnceCell;
 use std::slice::from_ref;
 
-use super::operators::{Comparison, Side};
+use super::operators::{OperatorEvaluator, Side};
 use super::scope::View;
 use crate::expr::EvalError;
-use crate::policy::{Condition, Conditions, Message, Operator};
+use crate::policy::{Condition, ConditionUse, Conditions, Message};
 
-/// What follows when conditions hold, which decides when a request's wildcards may count.
-///
-/// In Kyverno a `*` sent with a request is "in" every list. That lets it through an allow list,
-/// but also lets a deny list of RBAC resources catch `*`. So it counts only against the sender.
-#[derive(Clone, Copy)]
-pub(super) enum Effect {
-    Restricts,
-    Mutates,
-    Exempts,
-}
-
-impl Effect {
-    fn honours_request_wildcards(self, operator: Operator) -> bool {
-        match self {
-            Self::Restricts => !operator.is_negative(),
-            Self::Mutates => false,
-            Self::Exempts => operator.is_negative(),
-        }
-    }
-}
-
-pub(super) struct Decision<'c> {
+pub(super) struct ConditionsResult<'c> {
     pub(super) holds: bool,
     /// Those of the conditions that decided the outcome.
     pub(super) messages: Vec<&'c Message>,
@@ -39,67 +18,58 @@ impl View<'_> {
     pub(super) fn decide<'c>(
         &self,
         conditions: &'c Conditions,
-        effect: Effect,
-    ) -> Result<Decision<'c>, EvalError> {
+        usage: ConditionUse,
+    ) -> Result<ConditionsResult<'c>, EvalError> {
         let Conditions { any, all } = conditions;
         let first_that = |list: &'c [Condition], wanted| {
             for condition in list {
-                if self.holds(condition, effect)? == wanted {
+                if self.holds(condition, usage)? == wanted {
                     return Ok(Some(condition));
                 }
             }
             Ok::<_, EvalError>(None)
         };
-        let witness = first_that(any, true)?;
-        // Both sides are evaluated, so an error under `all` is heard even if `any` is false.
-        let spoiler = first_that(all, false)?;
-        let unmet = if witness.is_none() {
-            any.as_slice()
-        } else {
-            &[]
+        let first_true = first_that(any, true)?;
+        // Both sides are evaluated, so an error under `all` is reported even if `any` is false.
+        let first_false = first_that(all, false)?;
+        let unmet = first_true.map_or(any.as_slice(), |_| &[]);
+        let holds = unmet.is_empty() && first_false.is_none();
+        let deciders = match holds {
+            true => [first_true.map_or(&[][..], from_ref), all],
+            false => [unmet, first_false.map_or(&[][..], from_ref)],
         };
-        let holds = unmet.is_empty() && spoiler.is_none();
-        let deciders = if holds {
-            [witness.map_or(&[][..], from_ref), all]
-        } else {
-            [unmet, spoiler.map_or(&[][..], from_ref)]
-        };
-        let mut messages = Vec::new();
-        for condition in deciders.into_iter().flatten() {
-            messages.extend(&condition.message);
-        }
-        Ok(Decision { holds, messages })
+        let deciders = deciders.into_iter().flatten();
+        let messages = deciders.flat_map(|it| &it.message).collect();
+        Ok(ConditionsResult { holds, messages })
     }
 
-    pub(super) fn holds(&self, condition: &Condition, effect: Effect) -> Result<bool, EvalError> {
-        let Condition {
-            key,
-            operator,
-            value,
-            ..
-        } = condition;
+    pub(super) fn holds(
+        &self,
+        condition: &Condition,
+        usage: ConditionUse,
+    ) -> Result<bool, EvalError> {
+        let (key, operator, value) = (&condition.key, condition.operator, &condition.value);
         let expanded = (self.tree(key)?, self.tree(value)?);
-        let vouched = (OnceCell::new(), OnceCell::new());
+        let authored = (OnceCell::new(), OnceCell::new());
         let is_glob = |side, member: &str| {
-            let (reads, vouched) = match side {
-                Side::Key => (&key.reads, &vouched.0),
-                Side::Value => (&value.reads, &vouched.1),
+            let (reads, authored) = match side {
+                Side::Key => (&key.reads, &authored.0),
+                Side::Value => (&value.reads, &authored.1),
             };
-            effect.honours_request_wildcards(*operator)
+            usage.honours_request_wildcards(operator)
                 || reads.paths.is_empty()
                 || reads.wildcards.iter().any(|written| written == member)
-                || *vouched.get_or_init(|| self.origins(reads).vouches_for_wildcards())
+                || *authored.get_or_init(|| self.provenance(reads).has_only_authored_wildcards())
         };
         let budget = &self.run().budget;
-        let holds = Comparison {
-            is_glob: &is_glob,
-            budget,
-        }
-        .evaluate(&expanded.0, *operator, &expanded.1);
+        let is_glob = &is_glob;
+        let holds =
+            OperatorEvaluator { is_glob, budget }.evaluate(&expanded.0, operator, &expanded.1);
         // A comparison that ran out of steps proves nothing, whatever it returned.
         budget.spend(1)?;
         let operands = [&*expanded.0, &*expanded.1];
-        (self.run()).explain(|scribe| scribe.condition(self, condition, operands, holds));
+        self.run()
+            .explain(|steps| steps.condition(self, condition, operands, holds));
         Ok(holds)
     }
 }

@@ -43,31 +43,16 @@ impl View<'_> {
     }
 
     fn operation(&self, operation: &PatchOperation) -> Result<Value, EvalError> {
-        let PatchOperation {
-            op,
-            path,
-            from,
-            value,
-        } = operation;
-        let fields = [
-            ("op", Some(self.fill(op, Markup::Inert)?)),
-            ("path", Some(self.pointer(path)?)),
-            (
-                "from",
-                from.as_ref().map(|from| self.pointer(from)).transpose()?,
-            ),
-            (
-                "value",
-                value
-                    .as_ref()
-                    .map(|value| self.fill(value, Markup::Inert))
-                    .transpose()?,
-            ),
-        ];
-        Ok(fields
-            .into_iter()
-            .filter_map(|(key, field)| Some((key, field?)))
-            .collect())
+        let mut filled = Map::new();
+        filled.insert("op".to_owned(), self.fill(&operation.op, Markup::Inert)?);
+        filled.insert("path".to_owned(), self.pointer(&operation.path)?);
+        if let Some(from) = &operation.from {
+            filled.insert("from".to_owned(), self.pointer(from)?);
+        }
+        if let Some(value) = &operation.value {
+            filled.insert("value".to_owned(), self.fill(value, Markup::Inert)?);
+        }
+        Ok(filled.into())
     }
 
     /// A slash from the request stays inside its segment, unless the variable is written as the
@@ -93,7 +78,7 @@ impl View<'_> {
     }
 
     fn is_request_text(&self, text: &Text) -> bool {
-        self.origins(&text.reads).request
+        self.provenance(&text.reads).request
     }
 
     fn fill(&self, draft: &Draft, markup: Markup) -> Result<Value, EvalError> {
@@ -103,11 +88,7 @@ impl View<'_> {
             Draft::Map(fields) => {
                 let field =
                     |(key, field): &(_, _)| Ok((self.key(key, markup)?, self.fill(field, markup)?));
-                fields
-                    .iter()
-                    .map(field)
-                    .collect::<Result<Map<_, _>, _>>()
-                    .map(Value::Object)
+                fields.iter().map(field).collect()
             }
             Draft::Variable(text, fill) => {
                 let value = self.value(text)?;
@@ -130,9 +111,8 @@ impl View<'_> {
             Value::Null => return Ok(written.clone()),
             number @ Value::Number(_) if markup == Markup::Inert => number.to_string(),
             _ => {
-                return Err(EvalError::Other(format!(
-                    "the key {written} must be a string"
-                )));
+                let message = format!("the key {written} must be a string");
+                return Err(EvalError::Other(message));
             }
         };
         if markup == Markup::Live

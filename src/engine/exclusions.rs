@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::{Target, UserInfo};
+use crate::k8s::support::is_dns_label;
 use crate::policy::KindSelector;
 
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
@@ -85,7 +86,7 @@ pub(crate) struct Names {
 }
 
 impl Names {
-    fn new<'n>(entries: impl Iterator<Item = &'n str>) -> Self {
+    fn new(entries: &[String]) -> Self {
         let mut names = Self::default();
         for entry in entries {
             match entry.strip_prefix('!') {
@@ -107,72 +108,62 @@ impl Exclusions {
         groups: &[String],
         usernames: &[String],
     ) -> Self {
-        let namespaces = SYSTEM_NAMESPACES
-            .into_iter()
-            .filter(|_| defaults)
-            .chain([own_namespace]);
-        let namespaces = namespaces
-            .filter(|name| !name.is_empty())
-            .map(|name| ("*/*", name));
-        let kinds = BUSY_KINDS
-            .into_iter()
-            .filter(|_| defaults)
-            .map(|kind| (kind, "*"));
-        let built_in = namespaces
-            .chain(kinds)
-            .filter_map(|(kind, namespace)| ResourceFilter::new(kind, namespace, "*"));
-        let account = (!own_namespace.is_empty())
-            .then(|| format!("system:serviceaccount:{own_namespace}:kubegate"));
+        let (mut built_in, mut groups, mut usernames) =
+            (Vec::new(), groups.to_vec(), usernames.to_vec());
+        if defaults {
+            built_in.extend(SYSTEM_NAMESPACES.map(|name| ("*/*", name)));
+        }
+        if !own_namespace.is_empty() {
+            built_in.push(("*/*", own_namespace));
+            usernames.push(format!("system:serviceaccount:{own_namespace}:kubegate"));
+        }
+        if defaults {
+            built_in.extend(BUSY_KINDS.map(|kind| (kind, "*")));
+            groups.push(NODES.to_owned());
+        }
+        let filter = |(kind, namespace)| ResourceFilter::new(kind, namespace, "*");
+        let built_in = built_in.into_iter().filter_map(filter);
         Self {
             filters: built_in.chain(filters.iter().cloned()).collect(),
-            groups: Names::new(
-                groups
-                    .iter()
-                    .map(String::as_str)
-                    .chain(defaults.then_some(NODES)),
-            ),
-            usernames: Names::new(usernames.iter().chain(&account).map(String::as_str)),
+            groups: Names::new(&groups),
+            usernames: Names::new(&usernames),
         }
     }
 
     /// Without a name, this is true only if every name is covered.
     pub(crate) fn covers(&self, target: &Target, name: Option<&str>) -> bool {
-        self.filters
-            .iter()
-            .any(|filter| filter.covers(target, name))
+        self.filters.iter().any(|it| it.covers(target, name))
     }
 
-    /// The namespaces, spelt out, in which everything is covered.
+    /// The namespaces, named without wildcards, in which everything is covered.
     pub(crate) fn whole_namespaces(&self) -> Vec<&str> {
-        let is_whole = |filter: &&ResourceFilter| {
-            let KindSelector {
-                group,
-                version,
-                kind,
-                subresource,
-                ..
-            } = &filter.kind;
-            let globs = [group, version, kind, subresource, &filter.name];
+        let whole = |filter: &&ResourceFilter| {
+            let (kind, name) = (&filter.kind, &filter.name);
+            let globs = [
+                &kind.group,
+                &kind.version,
+                &kind.kind,
+                &kind.subresource,
+                name,
+            ];
             filter.namespace.is_literal() && globs.iter().all(|glob| glob.as_str() == "*")
         };
         let names = self
             .filters
             .iter()
-            .filter(is_whole)
-            .map(|filter| filter.namespace.as_str());
-        names
-            .filter(|name| crate::k8s::support::is_dns_label(name))
-            .collect()
+            .filter(whole)
+            .map(|it| it.namespace.as_str());
+        names.filter(|name| is_dns_label(name)).collect()
     }
 
-    /// The groups and users, spelt out, that are covered. `None` if a `!` entry may take one back.
+    /// The covered groups and users that have no wildcards. `None` if a `!` entry may take one back.
     pub(crate) fn plain_identities(&self) -> Option<(Vec<&str>, Vec<&str>)> {
         fn plain(names: &Names) -> Option<Vec<&str>> {
-            let spelt = names.excluded.iter().filter(|glob| glob.is_literal());
+            let literal = names.excluded.iter().filter(|glob| glob.is_literal());
             names
                 .included
                 .is_empty()
-                .then(|| spelt.map(Glob::as_str).collect())
+                .then(|| literal.map(Glob::as_str).collect())
         }
         plain(&self.groups).zip(plain(&self.usernames))
     }

@@ -2,43 +2,33 @@
 
 use super::lookups::Facts;
 use super::request::Request;
+use crate::expr::glob::Glob;
 use crate::k8s::attributes::UserInfo;
-use crate::policy::{Filter, Filters, Rule, Subject, has_pairs};
+use crate::policy::{Filter, FilterRole, Filters, Rule, Subject, has_pairs};
 
 /// Whose request a filter's identity fields are tested against.
 #[derive(Clone, Copy)]
-pub(super) enum Sender {
+pub(super) enum Requester {
     /// The request's own user.
     Actual,
     /// Someone whom no filter names.
-    Stranger,
+    Unlisted,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Block {
-    Match,
-    Exclude,
-    Exception,
-}
-
-pub(super) struct Matcher<'a> {
+pub(super) struct FilterMatcher<'a> {
     pub(super) request: &'a Request,
     pub(super) facts: &'a Facts<'a>,
-    pub(super) sender: Sender,
+    pub(super) requester: Requester,
 }
 
-impl Matcher<'_> {
+impl FilterMatcher<'_> {
     /// The error is that of a lookup on which the answer depends.
     pub(super) fn matches_rule(&self, rule: &Rule) -> Result<bool, String> {
-        Ok(self.block(&rule.matches, Block::Match)?
-            && !self.block(&rule.excludes, Block::Exclude)?)
+        Ok(self.block(&rule.matches, FilterRole::Match)?
+            && !self.block(&rule.excludes, FilterRole::Exclude)?)
     }
 
-    pub(super) fn matches_exception(&self, filters: &Filters) -> Result<bool, String> {
-        self.block(filters, Block::Exception)
-    }
-
-    fn block(&self, block: &Filters, role: Block) -> Result<bool, String> {
+    pub(super) fn block(&self, block: &Filters, role: FilterRole) -> Result<bool, String> {
         for filter in &block.filters {
             if self.filter(filter, role)? != block.needs_all {
                 return Ok(!block.needs_all);
@@ -48,7 +38,7 @@ impl Matcher<'_> {
     }
 
     /// Fields that may need a lookup come last.
-    pub(super) fn filter(&self, filter: &Filter, role: Block) -> Result<bool, String> {
+    pub(super) fn filter(&self, filter: &Filter, role: FilterRole) -> Result<bool, String> {
         if filter.is_resource_rule {
             return self.resource_rule(filter);
         }
@@ -83,21 +73,21 @@ impl Matcher<'_> {
         })
     }
 
-    fn object(&self, filter: &Filter, role: Block) -> bool {
+    fn object(&self, filter: &Filter, role: FilterRole) -> bool {
         let subject = || self.request.subject();
-        let names_subject = |globs: &[crate::expr::glob::Glob]| {
+        let names_subject = |globs: &[Glob]| {
             globs.is_empty()
                 || globs
                     .iter()
-                    .any(|glob| glob.matches(self.request.subject_name()))
+                    .any(|it| it.matches(self.request.subject_name()))
         };
         let annotations = || subject().get("metadata")?.get("annotations");
         names_subject(&filter.names)
             && (!self.request.target().is_namespace() || names_subject(&filter.namespaces))
             && match self.request.hides_old_object() && self.request.is_deletion() {
-                // What is not known may match, and neither excludes nor exempts.
+                // The labels are unknown: assume that they match, and neither exclude nor exempt.
                 true => {
-                    role == Block::Match
+                    role == FilterRole::Match
                         || filter.annotations.is_empty() && filter.selector.is_none()
                 }
                 false => {
@@ -107,29 +97,25 @@ impl Matcher<'_> {
             }
     }
 
-    fn namespace(&self, filter: &Filter, role: Block) -> Result<bool, String> {
+    fn namespace(&self, filter: &Filter, role: FilterRole) -> Result<bool, String> {
         Ok(match &filter.namespace_selector {
             None => true,
             Some(selector) if self.request.target().is_namespace() => {
-                role == Block::Exception && selector.matches(self.request.subject())
+                role == FilterRole::Exception && selector.matches(self.request.subject())
             }
             Some(selector) => selector.matches(self.facts.namespace(self.request)?),
         })
     }
 
-    fn identity(&self, filter: &Filter, role: Block) -> Result<bool, String> {
-        let user = match (filter.names_identity(), self.sender, self.request.user()) {
+    fn identity(&self, filter: &Filter, role: FilterRole) -> Result<bool, String> {
+        let user = match (filter.names_identity(), self.requester, self.request.user()) {
             (false, ..) => return Ok(true),
-            (_, Sender::Stranger, _) => return Ok(false),
-            (_, _, None) => return Ok(role == Block::Match),
+            (_, Requester::Unlisted, _) => return Ok(false),
+            (_, _, None) => return Ok(role == FilterRole::Match),
             (_, _, Some(user)) => user,
         };
-        if !filter.subjects.is_empty()
-            && !filter
-                .subjects
-                .iter()
-                .any(|subject| is_subject(subject, user))
-        {
+        let subjects = &filter.subjects;
+        if !subjects.is_empty() && !subjects.iter().any(|it| is_subject(it, user)) {
             return Ok(false);
         }
         if filter.roles.is_empty() && filter.cluster_roles.is_empty() {

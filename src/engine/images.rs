@@ -5,31 +5,24 @@ use serde_json::{Map, Value};
 use super::scope::Frame;
 use crate::expr::EvalError;
 use crate::k8s::image::Image;
+use crate::k8s::json::at_path;
+use crate::k8s::pointer::text;
 use crate::policy::ImageExtractor;
 
 /// The images of the Pod at `path` in `object`, by group and container name.
 pub(super) fn of_pod(object: &Value, path: &[impl AsRef<str>]) -> Result<Option<Value>, EvalError> {
     let steps = || path.iter().map(AsRef::as_ref).chain(["spec"]);
-    let Some(spec) = steps().try_fold(object, |value, step| value.get(step)) else {
+    let Some(spec) = at_path(object, steps()) else {
         return Ok(None);
     };
     let prefix: String = steps().flat_map(|step| ["/", step]).collect();
     let mut groups = Map::new();
     for group in ["containers", "initContainers", "ephemeralContainers"] {
-        let containers = spec
-            .get(group)
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten();
-        for (index, container) in containers.enumerate() {
-            let text = |key| {
-                container
-                    .get(key)
-                    .and_then(Value::as_str)
-                    .unwrap_or_default()
-            };
+        let containers = spec.get(group).and_then(Value::as_array);
+        for (index, container) in containers.into_iter().flatten().enumerate() {
+            let (name, image) = (text(container, "/name"), text(container, "/image"));
             let pointer = format!("{prefix}/{group}/{index}/image");
-            add(&mut groups, group, text("name"), text("image"), pointer)?;
+            add(&mut groups, group, name, image, &pointer)?;
         }
     }
     Ok((!groups.is_empty()).then_some(groups.into()))
@@ -51,23 +44,15 @@ pub(super) fn extract<'e>(
                 reference = frame.view(0).search(query, &reference)?;
             }
             let pointer = format!("{pointer}/{}", extractor.image_field);
-            let key = extractor
-                .key_field
-                .as_ref()
-                .map(|field| holder.get(field).and_then(Value::as_str));
-            let (Some(reference), Some(key)) = (reference.as_str(), key.unwrap_or(Some(&pointer)))
-            else {
-                return Err(EvalError::Other(format!(
-                    "the image at {pointer}, or its key, is not a string"
-                )));
+            let key = match &extractor.key_field {
+                Some(field) => holder.get(field).and_then(Value::as_str),
+                None => Some(pointer.as_str()),
             };
-            add(
-                &mut groups,
-                &extractor.group,
-                key,
-                reference,
-                pointer.clone(),
-            )?;
+            let (Some(reference), Some(key)) = (reference.as_str(), key) else {
+                let message = format!("the image at {pointer}, or its key, is not a string");
+                return Err(EvalError::Other(message));
+            };
+            add(&mut groups, &extractor.group, key, reference, &pointer)?;
         }
     }
     Ok((!groups.is_empty()).then_some(groups.into()))
@@ -75,28 +60,19 @@ pub(super) fn extract<'e>(
 
 /// The values that `path` leads to, each with its JSON pointer.
 fn holders<'v>(object: &'v Value, path: &[String]) -> Vec<(String, &'v Value)> {
-    let step = |found: Vec<(String, &'v Value)>, step: &String| {
-        let mut next = Vec::new();
-        for (pointer, value) in found {
-            let mut push = |name: &dyn std::fmt::Display, child| {
-                next.push((format!("{pointer}/{name}"), child))
-            };
-            match value {
-                Value::Array(items) if step == "*" => {
-                    items
-                        .iter()
-                        .enumerate()
-                        .for_each(|(index, item)| push(&index, item));
-                }
-                Value::Object(fields) => (fields.iter())
-                    .filter(|(key, _)| step == "*" || step == *key)
-                    .for_each(|(key, field)| push(key, field)),
-                _ => {}
+    let mut found = vec![(String::new(), object)];
+    for step in path {
+        for (pointer, value) in std::mem::take(&mut found) {
+            if let Some(items) = value.as_array().filter(|_| step == "*") {
+                let indexed = items.iter().enumerate();
+                found.extend(indexed.map(|(index, item)| (format!("{pointer}/{index}"), item)));
             }
+            let fields = value.as_object().into_iter().flatten();
+            let named = fields.filter(|(key, _)| step == "*" || step == *key);
+            found.extend(named.map(|(key, field)| (format!("{pointer}/{key}"), field)));
         }
-        next
-    };
-    path.iter().fold(vec![(String::new(), object)], step)
+    }
+    found
 }
 
 fn add(
@@ -104,7 +80,7 @@ fn add(
     group: &str,
     key: &str,
     reference: &str,
-    pointer: String,
+    pointer: &str,
 ) -> Result<(), EvalError> {
     if reference.trim().is_empty() {
         return Ok(());
@@ -119,14 +95,11 @@ fn add(
         ("name", image.name),
         ("tag", image.tag),
         ("digest", image.digest),
-        ("jsonPointer", pointer),
+        ("jsonPointer", pointer.to_owned()),
     ];
-    let described = fields
-        .into_iter()
-        .filter(|(_, text)| !text.is_empty())
-        .collect();
+    let described = fields.into_iter().filter(|(_, text)| !text.is_empty());
     if let Value::Object(images) = groups.entry(group).or_insert_with(|| Map::new().into()) {
-        images.insert(key.to_owned(), described);
+        images.insert(key.to_owned(), described.collect());
     }
     Ok(())
 }

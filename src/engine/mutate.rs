@@ -1,24 +1,21 @@
 //! Runs mutate rules.
 
-use std::sync::Arc;
-
 use serde_json::Value;
 
-use super::condition::Effect;
+use super::effect::Effect;
 use super::lookups::{Facts, Lookups};
 use super::patch::{json, strategic};
 use super::request::Request;
 use super::result::{RuleResult, Status};
-use super::rule::{Finding, Trial, by_policy};
+use super::rule::{Invocation, Response, SUBSTITUTION, by_policy};
 use super::run::Run;
 use super::scope::{Frame, elements};
 use super::{cel, pattern};
 use crate::expr::EvalError;
 use crate::policy::{
-    Body, Exception, FailurePolicy, Mutation, MutationLoop, Phase, Rule, Selected, Selection,
+    ConditionUse, Exception, FailurePolicy, Mutation, MutationLoop, Phase, Rule, Selected,
+    Selection, Tree,
 };
-
-const SUBSTITUTION: &str = "variable substitution failed";
 
 /// Changes the request's object. Each rule sees what those before it made.
 pub(crate) fn mutate(
@@ -28,16 +25,11 @@ pub(crate) fn mutate(
 ) -> Vec<RuleResult> {
     let facts = Facts::new(lookups);
     let attempt = |selected: Selected, request: &Request| {
-        let trial = Trial {
-            selected,
-            is_scan: selection.is_scan(),
-            request,
-            facts: &facts,
-        };
-        let mut patched = None;
-        let result = trial.run(|frame, exceptions| Some(judge(frame, exceptions, &mut patched)))?;
+        let invocation = Invocation::new(selection, selected, request, &facts);
+        let mut result = invocation.run()?;
+        let patched = result.take_patched_object();
         if let (Some(explainer), Some(patched)) = (facts.explainer, &patched) {
-            explainer.patched(&trial, &result, patched);
+            explainer.patched(request, &result, patched);
         }
         Some((result, patched))
     };
@@ -45,72 +37,68 @@ pub(crate) fn mutate(
     // Rules that asked to run again if the object changes after them, each with what it left.
     let mut reinvoked = Vec::new();
     for rules in by_policy(selection, Phase::Mutate) {
-        let (first_result, mut original, mut is_void) = (results.len(), None, false);
+        // Under `failurePolicy: Ignore`, one rule's error undoes the whole policy.
+        let (first_result, mut original, mut must_undo) = (results.len(), None, false);
         for selected in rules {
+            let (policy, rule) = (selected.policy, selected.rule);
             let Some((mut result, patched)) = attempt(selected, request) else {
                 continue;
             };
             if let Some(object) = patched {
                 let before = request.replace_object(object);
-                // The Pods made from a template are patched too, so the patch must bear a second run.
-                let acts_twice = is_json_copy(selected.rule)
+                // Pods made from the template are patched too, so a second run must change nothing.
+                let acts_twice = !rule.pod_template.is_empty()
+                    && has_json_patch(rule)
                     && attempt(selected, request)
                         .is_some_and(|(again, _)| again.status != Status::Skip);
                 if acts_twice {
                     request.set_object(before);
-                    leave_to_pods(
-                        &mut result,
-                        "its JSON patch would act again, or fail, on each Pod",
-                    );
+                    let cause = "its JSON patch would act again, or fail, on each Pod";
+                    result.withdraw(left_to_pods(cause));
                 } else {
                     original.get_or_insert(before);
                 }
             }
-            // Kyverno copies no rule of such a policy, so none was written with templates in mind.
+            // Kyverno copies no rule of a policy that has a JSON patch to controllers. Its rules
+            // were not written for templates, so an error on one must not block.
             if result.status == Status::Error
-                && !selected.rule.pod_template.is_empty()
-                && matches!(selected.rule.body, Body::Mutate { .. })
-                && selected.policy.rules().iter().any(has_json_patch)
+                && !rule.pod_template.is_empty()
+                && rule.body.mutation().is_some()
+                && policy.rules().iter().any(has_json_patch)
             {
-                let cause = Arc::clone(&result.message);
-                leave_to_pods(&mut result, &cause);
+                result.withdraw(left_to_pods(&result.message));
             }
-            if asks_for_reinvocation(selected) && result.status != Status::Error {
+            if asks_for_reinvocation(rule) && result.status != Status::Error {
                 reinvoked.push((selected, results.len(), request.object().clone()));
             }
-            is_void |= result.status == Status::Error
-                && selected.policy.failure_policy() == FailurePolicy::Ignore
-                && !matches!(selected.rule.body, Body::Unrunnable { .. });
-            let is_last = result.status == Status::Pass && selected.policy.stops_at_first_rule();
+            must_undo |= result.status == Status::Error
+                && policy.failure_policy() == FailurePolicy::Ignore
+                && rule.body.unrunnable_reason().is_none();
+            let is_last = result.status == Status::Pass && policy.stops_at_first_rule();
             results.push(result);
             if is_last {
                 break;
             }
         }
-        if let Some(original) = original.filter(|_| is_void) {
+        if let Some(original) = original.filter(|_| must_undo) {
             request.set_object(original);
-            for undone in results
-                .iter_mut()
-                .skip(first_result)
-                .filter(|result| result.status == Status::Pass)
-            {
-                undone.status = Status::Skip;
-                undone.message =
-                    "no patches applied, since another rule of the policy had an error".into();
+            let message = "no patches applied, since another rule of the policy had an error";
+            let own = results.iter_mut().skip(first_result);
+            for undone in own.filter(|result| result.status == Status::Pass) {
+                undone.withdraw(message.to_owned());
             }
         }
     }
     for (selected, position, left) in reinvoked {
         if left != *request.object()
             && let Some((again, patched)) = attempt(selected, request)
-            && let Some(first) = results
-                .get_mut(position)
-                .filter(|_| again.status != Status::Skip)
+            && again.status != Status::Skip
+            && let Some(first) = results.get_mut(position)
         {
             *first = again;
-            patched
-                .into_iter()
-                .for_each(|object| request.set_object(object));
+            if let Some(object) = patched {
+                request.set_object(object);
+            }
         }
     }
     facts.explainer.inspect(|each| each.end_mutation(request));
@@ -118,75 +106,59 @@ pub(crate) fn mutate(
 }
 
 fn has_json_patch(rule: &Rule) -> bool {
-    matches!(&rule.body, Body::Mutate { mutation, .. } if mutation.has_json_patch())
+    rule.body.mutation().is_some_and(Mutation::has_json_patch)
 }
 
-fn is_json_copy(rule: &Rule) -> bool {
-    !rule.pod_template.is_empty() && has_json_patch(rule)
+fn left_to_pods(cause: &str) -> String {
+    format!("the rule is applied to Pods only, not to this template: {cause}")
 }
 
-fn leave_to_pods(result: &mut RuleResult, cause: &str) {
-    result.status = Status::Skip;
-    result.blocks = false;
-    result.message =
-        format!("the rule is applied to Pods only, not to this template: {cause}").into();
+fn asks_for_reinvocation(rule: &Rule) -> bool {
+    matches!(rule.body.mutation(), Some(Mutation::Cel(cel)) if cel.is_reinvoked)
 }
 
-fn asks_for_reinvocation(selected: Selected) -> bool {
-    matches!(&selected.rule.body, Body::Mutate { mutation: Mutation::Cel(cel), .. } if cel.is_reinvoked)
-}
-
-fn judge(frame: &Frame, exceptions: &[&Exception], patched: &mut Option<Value>) -> Finding {
-    let Run { request, rule, .. } = *frame.run;
-    let unchanged = || Finding::new(Status::Skip, "no patches applied");
-    let Body::Mutate {
-        mutation,
-        expanded_first,
-    } = &rule.body
-    else {
-        return unchanged();
-    };
+/// Works out one rule's change, and returns it as an effect.
+pub(super) fn evaluate(
+    mutation: &Mutation,
+    expanded_first: Option<&Tree>,
+    frame: &Frame,
+    exceptions: &[&Exception],
+) -> Response {
     if let Mutation::Cel(mutation) = mutation {
-        return cel::mutate(mutation, frame.run, exceptions, patched);
+        return cel::mutate(mutation, frame.run, exceptions);
     }
-    if let Some(Err(error)) = expanded_first
-        .as_ref()
-        .map(|tree| frame.all().tree(tree).map(drop))
-    {
-        return Finding::error(SUBSTITUTION, error);
+    if let Some(Err(error)) = expanded_first.map(|tree| frame.all().tree(tree).map(drop)) {
+        return Response::error(SUBSTITUTION, error);
     }
+    let request = frame.run.request;
     match apply(mutation, frame, request.object()) {
-        Err(message) => Finding::new(Status::Error, message),
+        Err(message) => Response::new(Status::Error, message),
         Ok(Some(object)) if object != *request.object() => {
-            *patched = Some(object);
             let (kind, name) = (request.object_kind(), request.subject_name());
             let message = match request.target().object_namespace() {
                 "" => format!("mutated {kind}/{name}"),
                 namespace => format!("mutated {kind}/{name} in namespace {namespace}"),
             };
-            Finding::new(Status::Pass, message)
+            Response {
+                effects: vec![Effect::PatchAdmitted(object)],
+                ..Response::new(Status::Pass, message)
+            }
         }
-        Ok(_) => unchanged(),
+        Ok(_) => Response::new(Status::Skip, "no patches applied"),
     }
 }
 
 /// `None` leaves the object as it is.
 fn apply(mutation: &Mutation, frame: &Frame, object: &Value) -> Result<Option<Value>, String> {
-    let (view, budget) = (frame.all(), &frame.run.budget);
+    let (view, Run { rule, budget, .. }) = (frame.all(), frame.run);
     let substitution = |error| format!("{SUBSTITUTION}: {error}");
     let patched = match mutation {
         Mutation::ForEach(loops) => return for_each(loops, frame, object),
-        // `judge` runs these, and no `foreach` holds one.
+        // `evaluate` runs these, and no `foreach` holds one.
         Mutation::Cel(_) => return Ok(None),
         Mutation::Merge(draft) => {
             let patch = view.merge_patch(draft).map_err(substitution)?;
-            let template: Vec<&str> = frame
-                .run
-                .rule
-                .pod_template
-                .iter()
-                .map(String::as_str)
-                .collect();
+            let template = Vec::from_iter(rule.pod_template.iter().map(String::as_str));
             let passes = |pattern: &Value, value: &Value| pattern::passes(pattern, value, budget);
             strategic::apply_with_template(object, &patch, &template, &passes)
         }
@@ -232,11 +204,7 @@ fn each_element(
     let view = frame.all().for_query(&entry.each.list);
     let list = view.list(&entry.each.list).map_err(failure("list"))?;
     let mut elements: Vec<_> = elements(&list).collect();
-    frame
-        .run
-        .budget
-        .spend_items(elements.len())
-        .map_err(failure("list"))?;
+    (frame.run.budget.spend_items(elements.len())).map_err(failure("list"))?;
     if entry.is_descending {
         elements.reverse();
     }
@@ -245,7 +213,7 @@ fn each_element(
         let frame = frame.for_element(&entry.each, *index, element);
         let decision = frame
             .all()
-            .decide(&entry.each.preconditions, Effect::Mutates);
+            .decide(&entry.each.preconditions, ConditionUse::Mutate);
         if decision.map_err(failure("preconditions"))?.holds {
             patched =
                 apply(&entry.mutation, &frame, patched.as_ref().unwrap_or(object))?.or(patched);

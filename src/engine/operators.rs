@@ -19,14 +19,14 @@ pub(super) enum Side {
     Value,
 }
 
-pub(super) struct Comparison<'a> {
+pub(super) struct OperatorEvaluator<'a> {
     /// Whether the wildcards in a member of one side count as such.
     pub(super) is_glob: &'a dyn Fn(Side, &str) -> bool,
     pub(super) budget: &'a Budget,
 }
 
 /// The value of a set operator, read as a set.
-enum Set<'v> {
+enum ValueSet<'v> {
     /// A list that holds only strings.
     Strings(&'v [Value]),
     /// As text, which is made once rather than for each comparison.
@@ -37,7 +37,7 @@ enum Set<'v> {
     Range(Box<Term>),
 }
 
-impl Comparison<'_> {
+impl OperatorEvaluator<'_> {
     pub(super) fn evaluate(&self, key: &Value, operator: Operator, value: &Value) -> bool {
         !key.is_null()
             && match operator {
@@ -63,6 +63,7 @@ impl Comparison<'_> {
             }
     }
 
+    /// Whether the budget covers comparing the two.
     fn pay(&self, left: &str, right: &str) -> bool {
         let weight = |text: &str| 1 + text.len() / 64;
         self.budget
@@ -121,8 +122,10 @@ impl Comparison<'_> {
             _ => return None,
         };
         Some(match &set {
-            Set::Strings(_) | Set::Members(_) | Set::Range(_) => self.contains(&set, key, false),
-            Set::Parsed(_) | Set::Single(_) => self.contains(&set, key, true),
+            ValueSet::Strings(_) | ValueSet::Members(_) | ValueSet::Range(_) => {
+                self.contains(&set, key, false)
+            }
+            ValueSet::Parsed(_) | ValueSet::Single(_) => self.contains(&set, key, true),
         })
     }
 
@@ -136,7 +139,7 @@ impl Comparison<'_> {
             Value::Number(_) | Value::Bool(_)
                 if matches!(operator, Operator::AnyIn | Operator::AnyNotIn) =>
             {
-                Set::Single(as_member(value))
+                ValueSet::Single(as_member(value))
             }
             _ => return None,
         };
@@ -151,32 +154,32 @@ impl Comparison<'_> {
         })
     }
 
-    fn members<'v>(&self, members: &'v [Value]) -> Option<Set<'v>> {
+    fn members<'v>(&self, members: &'v [Value]) -> Option<ValueSet<'v>> {
         self.budget.spend_items(members.len()).ok()?;
         if members.iter().all(Value::is_string) {
-            return Some(Set::Strings(members));
+            return Some(ValueSet::Strings(members));
         }
-        Some(Set::Members(members.iter().map(as_member).collect()))
+        Some(ValueSet::Members(members.iter().map(as_member).collect()))
     }
 
-    fn parse_set<'v>(&self, text: &'v str, operator: Operator) -> Option<Set<'v>> {
+    fn parse_set<'v>(&self, text: &'v str, operator: Operator) -> Option<ValueSet<'v>> {
         self.budget.spend_bytes(text.len()).ok()?;
         if is_deprecated(operator) {
-            return serde_json::from_str(text).ok().map(Set::Parsed);
+            return serde_json::from_str(text).ok().map(ValueSet::Parsed);
         }
         if let Some(range) = Term::range(text) {
-            return Some(Set::Range(Box::new(range)));
+            return Some(ValueSet::Range(Box::new(range)));
         }
         let may_be_json = text
             .trim_start()
             .starts_with(|c: char| "[{\"-tfn".contains(c) || c.is_ascii_digit());
         if may_be_json && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok() {
-            return serde_json::from_str(text).ok().map(Set::Parsed);
+            return serde_json::from_str(text).ok().map(ValueSet::Parsed);
         }
-        Some(Set::Single(text.into()))
+        Some(ValueSet::Single(text.into()))
     }
 
-    fn contains(&self, set: &Set, key: &str, is_exact: bool) -> bool {
+    fn contains(&self, set: &ValueSet, key: &str, is_exact: bool) -> bool {
         // Once the budget is spent the search ends at once, and its answer is discarded.
         let key_is_glob = !is_exact && glob::has_wildcard(key);
         let is_same = |member: &str| {
@@ -189,11 +192,11 @@ impl Comparison<'_> {
                 }
         };
         match set {
-            Set::Strings(members) => members.iter().filter_map(Value::as_str).any(is_same),
-            Set::Members(members) => members.iter().any(|member| is_same(member)),
-            Set::Parsed(members) => members.iter().any(|member| is_same(member)),
-            Set::Single(member) => is_same(member),
-            Set::Range(range) => satisfies(range, &key.into()),
+            ValueSet::Strings(members) => members.iter().filter_map(Value::as_str).any(is_same),
+            ValueSet::Members(members) => members.iter().any(|member| is_same(member)),
+            ValueSet::Parsed(members) => members.iter().any(|member| is_same(member)),
+            ValueSet::Single(member) => is_same(member),
+            ValueSet::Range(range) => satisfies(range, &key.into()),
         }
     }
 }
@@ -242,11 +245,8 @@ fn order(key: &Value, value: &Value) -> Option<Ordering> {
     let float = |side: &Value| side.as_f64().or_else(|| side.as_str()?.parse().ok());
     let versions = || {
         let (key, value) = texts?;
-        Some(
-            semver::Version::parse(key)
-                .ok()?
-                .cmp_precedence(&semver::Version::parse(value).ok()?),
-        )
+        let [key, value] = [key, value].map(|text| semver::Version::parse(text).ok());
+        Some(key?.cmp_precedence(&value?))
     };
     durations(key, value)
         .or_else(quantities)

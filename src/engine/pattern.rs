@@ -1,34 +1,29 @@
 //! Matches a value against a compiled pattern.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
-use super::explain::{Culprit, Expected};
+use self::PatternResult::{Fail, Pass, Skip};
+use super::explain::{ExpectedField, FailedField};
 use super::scalar;
 use super::scope::View;
 use crate::expr::{Budget, EvalError, glob};
+use crate::k8s::json::{is_scalar, unquoted};
 use crate::k8s::member::member;
 use crate::policy::{Anchor, Field, FieldName, Keys, Pattern, Scalar, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum PatternResult {
     Pass,
     /// A conditional or global anchor says that the pattern is not meant for this value.
     Skip,
     Fail,
 }
 
-/// Where a pattern failed.
-pub(super) struct Mismatch {
-    /// Such as `/spec/containers/0/image/`.
-    pub(super) path: String,
-    /// An anchor's key that was looked for and found nowhere, which makes the failure an error.
-    pub(super) missing_anchor: Option<String>,
-}
-
 /// A pattern with its variables expanded for one request.
-pub(super) struct Bound<'p> {
+pub(super) struct BoundPattern<'p> {
     root: &'p Shape,
     variables: Vec<Expanded>,
     budget: &'p Budget,
@@ -40,14 +35,14 @@ struct Expanded {
     shape: Shape,
 }
 
-impl<'p> Bound<'p> {
+impl<'p> BoundPattern<'p> {
     pub(super) fn new(pattern: &'p Pattern, view: &View<'p>) -> Result<Self, EvalError> {
         let budget = &view.run().budget;
         let expand = |variable| {
             let value = view.value(variable)?;
             budget.spend_copy(&value)?;
             let has_keys = value.is_object() || value.is_array();
-            let keys = if has_keys && view.origins(&variable.reads).request {
+            let keys = if has_keys && view.provenance(&variable.reads).request {
                 Keys::Literal
             } else {
                 Keys::Markup
@@ -57,21 +52,17 @@ impl<'p> Bound<'p> {
                 shape: Shape::of(&value, keys),
             })
         };
-        let variables = pattern
-            .variables
-            .iter()
-            .map(expand)
-            .collect::<Result<_, EvalError>>()?;
+        let variables: Result<_, EvalError> = pattern.variables.iter().map(expand).collect();
         Ok(Self {
             root: &pattern.root,
-            variables,
+            variables: variables?,
             budget,
         })
     }
 
-    pub(super) fn check(&self, value: &Value) -> Result<Verdict, EvalError> {
-        let mut walk = self.walk(None);
-        let verdict = walk.value(self.root, value);
+    pub(super) fn check(&self, value: &Value) -> Result<PatternResult, EvalError> {
+        let mut walk = PatternWalker::new(&self.variables, self.budget);
+        let result = walk.value(self.root, value);
         if walk.met_bad_key {
             return Err(EvalError::Other(
                 "a variable in a key of the pattern must be a string".to_owned(),
@@ -79,96 +70,54 @@ impl<'p> Bound<'p> {
         }
         // A walk that ran out of steps proves nothing, whatever it returned.
         self.budget.spend(1)?;
-        Ok(verdict)
+        Ok(result)
     }
 
-    /// Walks a value that failed once more, this time keeping track of the way.
-    pub(super) fn explain(&self, value: &Value) -> Mismatch {
-        let mut walk = self.walk(Some(Trace::default()));
-        walk.value(self.root, value);
-        let Trace {
-            steps,
-            anchors,
-            is_negation,
-            ..
-        } = walk.trace.unwrap_or_default();
-        let mut missing = anchors
-            .into_iter()
-            .filter(|(_, was_found)| !was_found && !is_negation);
-        Mismatch {
-            path: path(&steps),
-            missing_anchor: missing.next().map(|(key, _)| key),
-        }
+    /// Matches a value once more, to learn why it failed or was skipped.
+    pub(super) fn trace(&self, value: &Value) -> Trace {
+        self.walk_with(Trace::default(), value, self.budget).1
     }
 
-    /// The same for a value that was skipped: the anchors that did not hold, in Kyverno's words.
-    pub(super) fn explain_skip(&self, value: &Value) -> Option<String> {
-        let mut walk = self.walk(Some(Trace::default()));
-        walk.value(self.root, value);
-        Some(walk.trace?.unmet_anchors()).filter(|causes| !causes.is_empty())
+    /// The same for `--explain`, which keeps the failed field and leaves the rule's budget alone.
+    pub(super) fn trace_in_full(&self, value: &Value) -> (PatternResult, Trace) {
+        let mut trace = Trace::default();
+        trace.failed.get_or_insert_default();
+        self.walk_with(trace, value, &Budget::default())
     }
 
-    /// For an explanation, at no cost to the rule: the verdict, the path of a failure with what
-    /// failed there, and the anchors behind a skip.
-    pub(super) fn dissect(&self, value: &Value) -> (Verdict, Vec<String>, Culprit, String) {
-        let (budget, mut trace) = (Budget::default(), Trace::default());
-        trace.culprit = Some(Culprit::default());
-        let mut walk = self.walk(Some(trace));
-        walk.budget = &budget;
-        let verdict = walk.value(self.root, value);
-        let mut trace = walk.trace.unwrap_or_default();
-        let unmet = trace.unmet_anchors();
-        trace.steps.reverse();
-        (
-            verdict,
-            trace.steps,
-            trace.culprit.unwrap_or_default(),
-            unmet,
-        )
-    }
-
-    fn walk(&self, trace: Option<Trace>) -> Walk<'_> {
-        Walk {
-            variables: &self.variables,
-            budget: self.budget,
-            trace,
-            met_bad_key: false,
-        }
+    fn walk_with(&self, trace: Trace, value: &Value, budget: &Budget) -> (PatternResult, Trace) {
+        let mut walk = PatternWalker::new(&self.variables, budget);
+        walk.trace = Some(trace);
+        (walk.value(self.root, value), walk.trace.unwrap_or_default())
     }
 }
 
 /// Whether `value` passes `pattern`, in which braces are plain text. The caller checks the budget.
 pub(super) fn passes(pattern: &Value, value: &Value, budget: &Budget) -> bool {
-    let mut walk = Walk {
-        variables: &[],
-        budget,
-        trace: None,
-        met_bad_key: false,
-    };
     budget.spend_copy(pattern).is_ok()
-        && walk.value(&Shape::of(pattern, Keys::Markup), value) == Verdict::Pass
+        && PatternWalker::new(&[], budget).value(&Shape::of(pattern, Keys::Markup), value) == Pass
 }
 
 #[derive(Default)]
-struct Trace {
+pub(super) struct Trace {
     /// The path of the failure, innermost step first.
-    steps: Vec<String>,
+    pub(super) steps: Vec<String>,
     /// Each `(key)` and `^(key)` that was visited, and whether its key was ever there.
     anchors: BTreeMap<String, bool>,
     is_negation: bool,
     /// The anchors behind a skip, each with its path, innermost step first.
     unmet: Vec<(String, Vec<String>)>,
     /// What failed last. Kept only for an explanation.
-    culprit: Option<Culprit>,
+    pub(super) failed: Option<FailedField>,
 }
 
 impl Trace {
     #[cold]
-    fn step(&mut self, step: &dyn std::fmt::Display, verdict: Verdict, known: usize) {
-        match verdict {
-            Verdict::Fail => self.steps.push(step.to_string()),
-            Verdict::Pass => self.unmet.truncate(known),
-            Verdict::Skip => {
+    fn step(&mut self, step: &dyn Display, result: PatternResult, known: usize) {
+        match result {
+            Fail => self.steps.push(step.to_string()),
+            Pass => self.unmet.truncate(known),
+            Skip => {
                 self.unmet.truncate(MAX_UNMET);
                 for (_, steps) in self.unmet.iter_mut().skip(known) {
                     steps.push(step.to_string());
@@ -177,7 +126,19 @@ impl Trace {
         }
     }
 
-    fn unmet_anchors(&self) -> String {
+    /// Where the pattern failed, such as `/spec/containers/0/image/`.
+    pub(super) fn path(&self) -> String {
+        path(&self.steps)
+    }
+
+    /// An anchor whose key was looked for and found nowhere, which makes the failure an error.
+    pub(super) fn missing_anchor(&self) -> Option<&String> {
+        let missing = self.anchors.iter().find(|(_, was_found)| !**was_found);
+        missing.filter(|_| !self.is_negation).map(|(key, _)| key)
+    }
+
+    /// The anchors behind a skip, in Kyverno's words.
+    pub(super) fn unmet_anchors(&self) -> String {
         let describe =
             |(cause, steps): &(String, Vec<String>)| format!("{cause} at path {}", path(steps));
         Vec::from_iter(self.unmet.iter().map(describe)).join("; ")
@@ -191,36 +152,40 @@ fn path(steps: &[String]) -> String {
 }
 
 fn unmet_anchor(anchor: Anchor, shape: &Shape, value: Option<&Value>) -> String {
-    let sort = if anchor == Anchor::Global {
-        "global"
-    } else {
-        "conditional"
-    };
-    let text = |value: &Value| {
-        value
-            .as_str()
-            .map_or_else(|| value.to_string(), str::to_owned)
+    let sort = match anchor {
+        Anchor::Global => "global",
+        _ => "conditional",
     };
     let cause = match (shape, value) {
         (_, None) => "the key is not in the resource".to_owned(),
-        (Shape::Scalar(Scalar::Text { source, .. }), Some(value))
-            if !value.is_object() && !value.is_array() =>
-        {
-            format!("resource value '{}' does not match '{source}'", text(value))
+        (Shape::Scalar(Scalar::Text { source, .. }), Some(value)) if is_scalar(value) => {
+            format!(
+                "resource value '{}' does not match '{source}'",
+                unquoted(value)
+            )
         }
         _ => "the resource does not match".to_owned(),
     };
     format!("{sort} anchor mismatch: {cause}")
 }
 
-struct Walk<'p> {
+struct PatternWalker<'p> {
     variables: &'p [Expanded],
     budget: &'p Budget,
     trace: Option<Trace>,
     met_bad_key: bool,
 }
 
-impl<'p> Walk<'p> {
+impl<'p> PatternWalker<'p> {
+    fn new(variables: &'p [Expanded], budget: &'p Budget) -> Self {
+        Self {
+            variables,
+            budget,
+            trace: None,
+            met_bad_key: false,
+        }
+    }
+
     fn resolve(&self, shape: &'p Shape) -> &'p Shape {
         match shape {
             Shape::Variable(index) => self
@@ -231,9 +196,9 @@ impl<'p> Walk<'p> {
         }
     }
 
-    fn value(&mut self, shape: &'p Shape, value: &Value) -> Verdict {
+    fn value(&mut self, shape: &'p Shape, value: &Value) -> PatternResult {
         if self.budget.spend(1).is_err() {
-            return Verdict::Fail;
+            return Fail;
         }
         let holds = match (self.resolve(shape), value) {
             (Shape::Map(fields), Value::Object(map)) => return self.map(fields, map),
@@ -245,11 +210,8 @@ impl<'p> Walk<'p> {
                 return self.list(shapes.iter().zip(items));
             }
             (Shape::Exists(shapes), Value::Array(items)) => {
-                let mut is_found = |shape| {
-                    items
-                        .iter()
-                        .any(|item| self.quietly(shape, item) == Verdict::Pass)
-                };
+                let mut is_found =
+                    |shape| items.iter().any(|item| self.quietly(shape, item) == Pass);
                 shapes.iter().all(&mut is_found)
             }
             (Shape::Scalar(leaf), Value::Array(items)) => {
@@ -259,17 +221,17 @@ impl<'p> Walk<'p> {
             _ => false,
         };
         if holds {
-            Verdict::Pass
+            Pass
         } else {
-            self.fail(&Expected::Shape(self.resolve(shape)), Some(value))
+            self.fail(&ExpectedField::Shape(self.resolve(shape)), Some(value))
         }
     }
 
-    fn fail(&mut self, expected: &Expected, actual: Option<&Value>) -> Verdict {
-        if let Some(culprit) = self.trace.as_mut().and_then(|trace| trace.culprit.as_mut()) {
-            *culprit = Culprit::new(expected, actual);
+    fn fail(&mut self, expected: &ExpectedField, actual: Option<&Value>) -> PatternResult {
+        if let Some(failed) = self.trace.as_mut().and_then(|trace| trace.failed.as_mut()) {
+            *failed = FailedField::new(expected, actual);
         }
-        Verdict::Fail
+        Fail
     }
 
     fn leaf(&self, leaf: &Scalar, value: &Value) -> bool {
@@ -286,16 +248,16 @@ impl<'p> Walk<'p> {
         self.budget.spend_items(steps).is_ok() && scalar::matches(leaf, value)
     }
 
-    /// Matches where a failure is not the pattern's, and so leaves no path behind.
-    fn quietly(&mut self, shape: &'p Shape, value: &Value) -> Verdict {
+    /// Matches without recording a path, where a failure does not fail the whole pattern.
+    fn quietly(&mut self, shape: &'p Shape, value: &Value) -> PatternResult {
         let known = self.unmet_count();
-        let verdict = self.value(shape, value);
+        let result = self.value(shape, value);
         if let Some(trace) = &mut self.trace {
             trace.unmet.truncate(known);
             trace.steps.clear();
             trace.is_negation = false;
         }
-        verdict
+        result
     }
 
     fn unmet_count(&self) -> usize {
@@ -304,61 +266,64 @@ impl<'p> Walk<'p> {
 
     /// `known` is how many anchors were unmet before the step was taken.
     #[inline]
-    fn through(&mut self, step: &dyn std::fmt::Display, verdict: Verdict, known: usize) -> Verdict {
+    fn through(
+        &mut self,
+        step: &dyn Display,
+        result: PatternResult,
+        known: usize,
+    ) -> PatternResult {
         if let Some(trace) = &mut self.trace {
-            trace.step(step, verdict, known);
+            trace.step(step, result, known);
         }
-        verdict
+        result
     }
 
-    fn list<'v>(&mut self, pairs: impl Iterator<Item = (&'p Shape, &'v Value)>) -> Verdict {
-        let mut tally = Tally::default();
+    fn list<'v>(&mut self, pairs: impl Iterator<Item = (&'p Shape, &'v Value)>) -> PatternResult {
+        let mut tally = ResultTally::default();
         for (index, (shape, item)) in pairs.enumerate() {
             let known = self.unmet_count();
-            let verdict = self.value(shape, item);
-            match self.through(&index, verdict, known) {
-                Verdict::Fail => return Verdict::Fail,
-                verdict => tally.add(verdict),
+            let result = self.value(shape, item);
+            match self.through(&index, result, known) {
+                Fail => return Fail,
+                result => tally.add(result),
             }
         }
-        tally.verdict()
+        tally.result()
     }
 
-    fn map(&mut self, fields: &'p [Field], map: &Map<String, Value>) -> Verdict {
+    fn map(&mut self, fields: &'p [Field], map: &Map<String, Value>) -> PatternResult {
         if self.trace.is_some() {
             self.note_anchors(fields, map);
         }
-        let mut tally = Tally::default();
+        let mut tally = ResultTally::default();
         let mut fields = fields.iter().peekable();
         while let Some(field) = fields.next_if(|field| field.is_leading()) {
             match self.field(field, map) {
-                Verdict::Fail => return Verdict::Fail,
-                Verdict::Skip if field.anchor == Some(Anchor::Conditional) => return Verdict::Skip,
-                verdict => tally.add(verdict),
+                Fail => return Fail,
+                Skip if field.anchor == Some(Anchor::Conditional) => {
+                    return Skip;
+                }
+                result => tally.add(result),
             }
         }
-        if tally.verdict() == Verdict::Skip {
-            return Verdict::Skip;
+        if tally.result() == Skip {
+            return Skip;
         }
-        let mut verdicts = fields.map(|field| self.field(field, map));
-        verdicts
-            .find(|verdict| *verdict != Verdict::Pass)
-            .unwrap_or(Verdict::Pass)
+        let mut results = fields.map(|field| self.field(field, map));
+        results.find(|result| *result != Pass).unwrap_or(Pass)
     }
 
     #[cold]
     fn note_anchors(&mut self, fields: &'p [Field], map: &Map<String, Value>) {
         for field in fields {
-            let mark = match field.anchor {
-                Some(Anchor::Conditional) => "",
-                Some(Anchor::Existence) => "^",
-                _ => continue,
+            let Some(anchor @ (Anchor::Conditional | Anchor::Existence)) = field.anchor else {
+                continue;
             };
             let (name, is_glob) = self.name(field);
             let is_present =
                 map.contains_key(name) || is_glob && map.keys().any(|key| glob::matches(name, key));
             if let Some(trace) = &mut self.trace {
-                *trace.anchors.entry(format!("{mark}({name})")).or_default() |= is_present;
+                *trace.anchors.entry(anchor.around(name)).or_default() |= is_present;
             }
         }
     }
@@ -381,12 +346,12 @@ impl<'p> Walk<'p> {
         }
     }
 
-    fn field(&mut self, field: &'p Field, map: &Map<String, Value>) -> Verdict {
+    fn field(&mut self, field: &'p Field, map: &Map<String, Value>) -> PatternResult {
         let (name, is_glob) = self.name(field);
         if !is_glob {
             return match (member(map, name), field.anchor) {
                 // The commonest case by far, and one that leaves nothing in a trace.
-                (None, Some(Anchor::Equality | Anchor::Negation)) => Verdict::Pass,
+                (None, Some(Anchor::Equality | Anchor::Negation)) => Pass,
                 (value, _) => self.entry(field, name, value),
             };
         }
@@ -395,76 +360,81 @@ impl<'p> Walk<'p> {
 
     /// A key with wildcards stands for every key that it matches, where Kyverno picks one at random.
     #[inline(never)]
-    fn each_matching(&mut self, field: &'p Field, name: &str, map: &Map<String, Value>) -> Verdict {
-        let mut tally = Tally::default();
+    fn each_matching(
+        &mut self,
+        field: &'p Field,
+        name: &str,
+        map: &Map<String, Value>,
+    ) -> PatternResult {
+        let mut tally = ResultTally::default();
         for (key, value) in map.iter().filter(|(key, _)| glob::matches(name, key)) {
             match self.entry(field, key, Some(value)) {
-                Verdict::Fail => return Verdict::Fail,
-                verdict => tally.add(verdict),
+                Fail => return Fail,
+                result => tally.add(result),
             }
         }
         if tally.passed || tally.skipped {
-            tally.verdict()
+            tally.result()
         } else {
             self.entry(field, name, None)
         }
     }
 
-    fn entry(&mut self, field: &'p Field, key: &str, value: Option<&Value>) -> Verdict {
+    fn entry(&mut self, field: &'p Field, key: &str, value: Option<&Value>) -> PatternResult {
         let (shape, known) = (self.resolve(&field.shape), self.unmet_count());
-        let verdict = match (field.anchor, value) {
-            (Some(Anchor::Conditional), None) => Verdict::Skip,
-            (Some(_), None) => Verdict::Pass,
+        let result = match (field.anchor, value) {
+            (Some(Anchor::Conditional), None) => Skip,
+            (Some(_), None) => Pass,
             (Some(Anchor::Conditional | Anchor::Global), Some(value)) => {
                 match self.quietly(shape, value) {
-                    Verdict::Pass => Verdict::Pass,
-                    Verdict::Skip | Verdict::Fail => Verdict::Skip,
+                    Pass => Pass,
+                    Skip | Fail => Skip,
                 }
             }
             (Some(Anchor::Negation), Some(_)) => {
                 self.trace
                     .iter_mut()
                     .for_each(|trace| trace.is_negation = true);
-                self.fail(&Expected::Absence, value)
+                self.fail(&ExpectedField::Absence, value)
             }
             // A bare `*` asks only that the key be there, and fails at the path of the map.
             (None, _) if matches!(shape, Shape::Scalar(Scalar::Text { source, .. }) if source == "*") =>
             {
                 return if value.is_some_and(|value| !value.is_null()) {
-                    Verdict::Pass
+                    Pass
                 } else {
-                    self.fail(&Expected::Presence(key), value)
+                    self.fail(&ExpectedField::Presence(key), value)
                 };
             }
             (_, value) => self.value(shape, value.unwrap_or(&Value::Null)),
         };
-        if let (Verdict::Skip, Some(trace)) = (verdict, &mut self.trace)
+        if let (Skip, Some(trace)) = (result, &mut self.trace)
             && let Some(anchor @ (Anchor::Conditional | Anchor::Global)) = field.anchor
         {
             (trace.unmet).push((unmet_anchor(anchor, shape, value), Vec::new()));
         }
-        self.through(&key, verdict, known)
+        self.through(&key, result, known)
     }
 }
 
 /// Several parts skip as a whole only if one skipped and none passed.
 #[derive(Default)]
-struct Tally {
+struct ResultTally {
     passed: bool,
     skipped: bool,
 }
 
-impl Tally {
-    fn add(&mut self, verdict: Verdict) {
-        self.passed |= verdict == Verdict::Pass;
-        self.skipped |= verdict == Verdict::Skip;
+impl ResultTally {
+    fn add(&mut self, result: PatternResult) {
+        self.passed |= result == Pass;
+        self.skipped |= result == Skip;
     }
 
-    fn verdict(&self) -> Verdict {
+    fn result(&self) -> PatternResult {
         if self.skipped && !self.passed {
-            Verdict::Skip
+            Skip
         } else {
-            Verdict::Pass
+            Pass
         }
     }
 }

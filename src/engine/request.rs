@@ -1,4 +1,4 @@
-//! The request under judgement.
+//! The admission request that rules are run on.
 
 use std::sync::OnceLock;
 
@@ -52,6 +52,8 @@ impl Request {
             ("version", target.version.clone()),
         ]);
         let unless_empty = |text: String| (!text.is_empty()).then(|| text.into());
+        let subresource = unless_empty(target.subresource.clone());
+        let user_info = user.as_ref().map_or_else(|| json!({}), |user| json!(user));
         // In key order, which leaves the map nothing to sort.
         let fields = [
             ("dryRun", Some(parts.dry_run.into())),
@@ -64,17 +66,11 @@ impl Request {
             ("options", Some(parts.options)),
             ("requestKind", Some(kind)),
             ("requestResource", Some(resource.clone())),
-            (
-                "requestSubResource",
-                unless_empty(target.subresource.clone()),
-            ),
+            ("requestSubResource", subresource.clone()),
             ("resource", Some(resource)),
-            ("subResource", unless_empty(target.subresource.clone())),
+            ("subResource", subresource),
             ("uid", Some(parts.uid.into())),
-            (
-                "userInfo",
-                Some(user.as_ref().map_or_else(|| json!({}), |user| json!(user))),
-            ),
+            ("userInfo", Some(user_info)),
         ];
         let mut present = Vec::with_capacity(fields.len());
         for (key, field) in fields {
@@ -225,14 +221,11 @@ impl Request {
             Some(path) => images::of_pod(self.object(), path),
             None => Ok(None),
         };
-        self.images
-            .get_or_init(extract)
-            .as_ref()
-            .map(Option::as_ref)
-            .map_err(Clone::clone)
+        let images = self.images.get_or_init(extract).as_ref();
+        images.map(Option::as_ref).map_err(Clone::clone)
     }
 
-    /// The old object as if nobody in particular were creating it.
+    /// A request that creates the old object, to learn whether it already broke a rule.
     pub(super) fn replay(&self) -> Self {
         let target = Target {
             subresource: String::new(),
@@ -258,11 +251,8 @@ fn texts(fields: [(&str, String); 3]) -> Value {
 
 /// A copy of `map` in which `key` has a new value.
 pub(super) fn with_field(map: &Value, key: &str, value: Value) -> Value {
-    let others = map
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(|(name, _)| *name != key);
+    let fields = map.as_object().into_iter().flatten();
+    let others = fields.filter(|(name, _)| *name != key);
     let others = others.map(|(name, field)| (name.clone(), field.clone()));
     others.chain([(key.to_owned(), value)]).collect()
 }

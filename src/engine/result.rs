@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::cel::FAILED_CONDITION;
+use super::effect::Effect;
 use super::request::Request;
-use crate::k8s::attributes::Target;
-use crate::policy::{Body, Key, Phase, Policy, Rule};
+use crate::policy::{Key, Mutation, Phase, Policy, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Status {
@@ -27,7 +27,7 @@ impl Status {
     }
 }
 
-/// The finding of one rule. A rule that did not match, or had nothing to examine, has none.
+/// The result of one rule. A rule that did not match, or had nothing to examine, has none.
 #[derive(Clone)]
 pub(crate) struct RuleResult {
     pub(crate) policy: Arc<Policy>,
@@ -37,21 +37,22 @@ pub(crate) struct RuleResult {
     pub(crate) message: Arc<str>,
     /// Whether the request must be refused.
     pub(crate) blocks: bool,
-    /// The exceptions to which a skip is owed.
+    /// The exceptions that caused a skip.
     pub(crate) exceptions: Vec<Key>,
     /// For a policy report: the rule's `reportProperties`, `exceptions`, and of a failed
     /// `podSecurity` rule `standard`, `version`, `controls` and `controlsJSON`.
     pub(crate) properties: BTreeMap<String, String>,
     /// Whether the rule had a Secret or a token among its variables, which its texts may then quote.
     pub(crate) saw_credential: bool,
+    /// What the caller is to write to other objects, and only once the request is stored.
+    pub(crate) effects: Vec<Effect>,
 }
 
 impl RuleResult {
     /// Whether the rule may have put a credential at any place in the object.
     pub(crate) fn may_have_copied_credential(&self) -> bool {
         let is_fixed = |rule: &Rule| {
-            rule.name == self.rule
-                && matches!(&rule.body, Body::Mutate { mutation, .. } if mutation.is_fixed())
+            rule.name == self.rule && rule.body.mutation().is_some_and(Mutation::is_fixed)
         };
         self.saw_credential
             && (self.phase, self.status) == (Phase::Mutate, Status::Pass)
@@ -87,15 +88,10 @@ pub(crate) fn failed_conditions(results: &[RuleResult]) -> Vec<&RuleResult> {
 
 /// Kyverno hands match conditions to the API server, so their errors come in its words.
 fn condition_error(request: &Request, result: &RuleResult) -> String {
-    let Target {
-        group, resource, ..
-    } = request.target();
+    let (group, resource) = (&request.target().group, &request.target().resource);
     let dot = if group.is_empty() { "" } else { "." };
-    format!(
-        "{resource}{dot}{group} \"{}\" is forbidden: {}",
-        request.subject_name(),
-        result.message
-    )
+    let (name, message) = (request.subject_name(), &result.message);
+    format!("{resource}{dot}{group} \"{name}\" is forbidden: {message}")
 }
 
 fn cel_denial(request: &Request, results: &[&RuleResult]) -> Option<String> {
@@ -115,37 +111,25 @@ fn cel_denial(request: &Request, results: &[&RuleResult]) -> Option<String> {
 fn cel_line(result: &RuleResult) -> String {
     let verdict = match (result.phase, result.status) {
         (Phase::Mutate, _) => "",
-        (_, Status::Error) => " error",
-        _ => " failed",
+        (Phase::Validate, Status::Error) => " error",
+        (Phase::Validate, _) => " failed",
     };
-    format!(
-        "Policy {}{verdict}: {}",
-        result.policy.key().name,
-        result.message
-    )
+    let (policy, message) = (&result.policy.key().name, &result.message);
+    format!("Policy {policy}{verdict}: {message}")
 }
 
 fn classic_denial(request: &Request, results: &[&RuleResult]) -> Option<String> {
     let mut policies: BTreeMap<&str, Vec<&RuleResult>> = BTreeMap::new();
     for result in results {
-        policies
-            .entry(&result.policy.key().name)
-            .or_default()
-            .push(result);
+        let name = &result.policy.key().name;
+        policies.entry(name).or_default().push(result);
     }
     if policies.is_empty() {
         return None;
     }
-    if policies
-        .values()
-        .flatten()
-        .all(|result| result.phase == Phase::Mutate)
-    {
-        let errors: Vec<String> = policies
-            .iter()
-            .map(|(name, results)| mutation_error(name, results))
-            .collect();
-        return Some(errors.join("\n"));
+    if results.iter().all(|result| result.phase == Phase::Mutate) {
+        let errors = policies.iter().map(|(name, all)| mutation_error(name, all));
+        return Some(Vec::from_iter(errors).join("\n"));
     }
     let name = Some(request.name())
         .filter(|name| !name.is_empty())
@@ -158,41 +142,27 @@ fn classic_denial(request: &Request, results: &[&RuleResult]) -> Option<String> 
         results.sort_by_key(|result| &result.rule);
         text += &format!("{}:\n", yaml_scalar(policy));
         for result in results {
-            text += &format!(
-                "  {}: {}\n",
-                yaml_scalar(&result.rule),
-                yaml_scalar(&result.message)
-            );
+            let (rule, message) = (yaml_scalar(&result.rule), yaml_scalar(&result.message));
+            text += &format!("  {rule}: {message}\n");
         }
     }
     Some(text)
 }
 
 fn mutation_error(policy: &str, results: &[&RuleResult]) -> String {
-    let rules: Vec<String> = results
-        .iter()
-        .map(|result| format!("{}: {}", result.rule, result.message))
-        .collect();
-    format!(
-        "mutation policy {policy} error: failed to apply policy {policy} rules [{}]",
-        rules.join("; ")
-    )
+    let line = |result: &&RuleResult| format!("{}: {}", result.rule, result.message);
+    let rules = Vec::from_iter(results.iter().map(line)).join("; ");
+    format!("mutation policy {policy} error: failed to apply policy {policy} rules [{rules}]")
 }
 
 /// Quotes as Kyverno's messages do, but never folds a line, so that a message can be searched for.
 fn yaml_scalar(text: &str) -> String {
-    let text: String = text
+    let text = text
         .trim_end()
-        .chars()
-        .map(|c| if c.is_control() && c != '\n' { ' ' } else { c })
-        .collect();
+        .replace(|c: char| c.is_control() && c != '\n', " ");
     if text.contains('\n') {
-        return text
-            .trim_start()
-            .lines()
-            .fold("|-".to_owned(), |block, line| {
-                format!("{block}\n    {line}")
-            });
+        let lines = text.trim_start().lines();
+        return lines.fold("|-".to_owned(), |block, line| block + "\n    " + line);
     }
     let is_plain = text.starts_with(char::is_alphanumeric)
         && !text.ends_with(':')
@@ -207,7 +177,7 @@ fn yaml_scalar(text: &str) -> String {
 
 /// Every failure and error that does not block, and the mutations of `emitWarning` policies.
 pub(crate) fn warnings(results: &[RuleResult]) -> Vec<String> {
-    let is_told = |result: &&RuleResult| match result.status {
+    let warns = |result: &&RuleResult| match result.status {
         Status::Fail | Status::Error => !result.blocks,
         Status::Pass => result.phase == Phase::Mutate && result.policy.emits_warnings(),
         Status::Skip => false,
@@ -216,12 +186,8 @@ pub(crate) fn warnings(results: &[RuleResult]) -> Vec<String> {
         if result.policy.key().kind.is_cel() {
             return cel_line(result);
         }
-        format!(
-            "policy {}.{}: {}",
-            result.policy.key().name,
-            result.rule,
-            result.message
-        )
+        let (policy, rule) = (&result.policy.key().name, &result.rule);
+        format!("policy {policy}.{rule}: {}", result.message)
     };
-    results.iter().filter(is_told).map(line).collect()
+    results.iter().filter(warns).map(line).collect()
 }

@@ -3,33 +3,35 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use super::condition::Effect;
-use super::filter::{Matcher, Sender};
+use super::effect::Effect;
+use super::filter::{FilterMatcher, Requester};
 use super::lookups::{Facts, Lookups};
 use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::run::Run;
 use super::scope::Frame;
-use super::{action, cel, hidden};
+use super::{action, cel, hidden_old_object, mutate, validate};
 use crate::policy::{
-    Body, Check, Exception, FailurePolicy, Key, Part, Phase, Policy, Selected, Selection,
-    Validation,
+    Check, ConditionUse, Enforcement, Exception, FailurePolicy, FilterRole, Key, Phase, Policy,
+    RuleBody, RulePart, Selected, Selection,
 };
 
+pub(super) const SUBSTITUTION: &str = "variable substitution failed";
 const UNMET: &str = "preconditions not met";
 static UNMET_MESSAGE: LazyLock<Arc<str>> = LazyLock::new(|| UNMET.into());
 
-/// What a rule found, before it is known whether that blocks.
-pub(super) struct Finding {
+/// A rule's result, before it is known whether that blocks.
+pub(super) struct Response {
     pub(super) status: Status,
     pub(super) message: Arc<str>,
     pub(super) exceptions: Vec<Key>,
     pub(super) properties: BTreeMap<String, String>,
     /// Whether an error blocks even under `failurePolicy: Ignore`.
     pub(super) ignores_failure_policy: bool,
+    pub(super) effects: Vec<Effect>,
 }
 
-impl Finding {
+impl Response {
     pub(super) fn new(status: Status, message: impl Into<Arc<str>>) -> Self {
         Self {
             status,
@@ -37,6 +39,7 @@ impl Finding {
             exceptions: Vec::new(),
             properties: BTreeMap::new(),
             ignores_failure_policy: false,
+            effects: Vec::new(),
         }
     }
 
@@ -44,49 +47,56 @@ impl Finding {
         Self::new(Status::Error, format!("{doing}: {cause}"))
     }
 
-    pub(super) fn excepted(exceptions: &[&Exception]) -> Self {
-        let keys: Vec<String> = exceptions
-            .iter()
-            .map(|exception| exception.key.to_string())
-            .collect();
-        let names: Vec<&str> = exceptions
-            .iter()
-            .map(|exception| exception.key.name.as_str())
-            .collect();
+    pub(super) fn pass(run: &Run) -> Self {
+        Self::new(Status::Pass, Arc::clone(&run.rule.pass_message))
+    }
+
+    /// `start` is the message up to the list of exceptions.
+    pub(super) fn excepted(status: Status, start: &str, exceptions: &[&Exception]) -> Self {
+        let keys = Vec::from_iter(exceptions.iter().map(|it| it.key.clone()));
+        let names = Vec::from_iter(keys.iter().map(|key| key.name.as_str())).join(",");
+        let listed = Vec::from_iter(keys.iter().map(Key::to_string)).join(", ");
         Self {
-            exceptions: exceptions
-                .iter()
-                .map(|exception| exception.key.clone())
-                .collect(),
-            properties: [("exceptions".to_owned(), names.join(","))].into(),
-            ..Self::new(
-                Status::Skip,
-                format!(
-                    "rule is skipped due to policy exceptions: {}",
-                    keys.join(", ")
-                ),
-            )
+            exceptions: keys,
+            properties: [("exceptions".to_owned(), names)].into(),
+            ..Self::new(status, format!("{start}: {listed}"))
         }
+    }
+
+    pub(super) fn skipped_for(exceptions: &[&Exception]) -> Self {
+        let start = "rule is skipped due to policy exceptions";
+        Self::excepted(Status::Skip, start, exceptions)
     }
 }
 
 /// One selected rule, about to judge one request.
-pub(super) struct Trial<'a> {
+pub(super) struct Invocation<'a> {
     pub(super) selected: Selected<'a>,
-    pub(super) is_scan: bool,
+    is_scan: bool,
     pub(super) request: &'a Request,
     pub(super) facts: &'a Facts<'a>,
 }
 
-impl<'a> Trial<'a> {
-    /// Runs `body` if the rule applies. It is given the exceptions that lift only some Pod
-    /// Security controls, or that allow only some images or values.
-    pub(super) fn run(
-        &self,
-        body: impl FnOnce(&Frame, &[&Exception]) -> Option<Finding>,
-    ) -> Option<RuleResult> {
+impl<'a> Invocation<'a> {
+    pub(super) fn new(
+        selection: &Selection,
+        selected: Selected<'a>,
+        request: &'a Request,
+        facts: &'a Facts<'a>,
+    ) -> Self {
+        let is_scan = selection.is_scan();
+        Self {
+            selected,
+            is_scan,
+            request,
+            facts,
+        }
+    }
+
+    /// `None` if the rule does not match, or has nothing to examine.
+    pub(super) fn run(&self) -> Option<RuleResult> {
         let Selected { policy, rule, .. } = self.selected;
-        if self.passes_whatever_is_stored() {
+        if self.ignores_hidden_deletion() {
             return None;
         }
         let matched = self.matcher().matches_rule(rule);
@@ -97,133 +107,131 @@ impl<'a> Trial<'a> {
             Ok(true) => {}
             Ok(false) => return None,
             Err(cause) => {
-                return Some(self.result(Finding::error("failed to match the rule", cause)));
+                return Some(self.result(Response::error("failed to match the rule", cause)));
             }
         }
-        if self.is_blind_to(Part::MatchConditions) {
-            return Some(self.result(hidden::finding()));
+        if self.lacks_old_object_for(RulePart::MatchConditions) {
+            return Some(self.result(hidden_old_object::error()));
         }
         let mut run = Run::new(self.request, self.facts, policy, rule);
-        run.reads_roles |= self
-            .selected
-            .exceptions
-            .iter()
-            .any(|exception| exception.reads_roles);
-        match cel::passes_gate(&run) {
+        run.reads_roles |= self.selected.exceptions.iter().any(|it| it.reads_roles);
+        match cel::match_conditions_hold(&run) {
             Ok(true) => {}
             Ok(false) => return None,
-            Err(finding) => return Some(self.result(finding)),
+            Err(response) => return Some(self.result(response)),
         }
         let frame = Frame::root(&run);
-        let is_blind = self.is_blind_to(Part::Rest);
-        let unmet = match is_blind {
-            true => self
-                .unmet_whatever_is_stored(&frame)
-                .then(|| Finding::new(Status::Skip, UNMET)),
-            false => unmet_preconditions(&frame),
-        };
-        let mut finding = unmet.or_else(|| {
-            let exceptions = self.exceptions(&frame);
-            let is_pod_security = matches!(
-                rule.body,
-                Body::Validate(Validation {
-                    check: Check::PodSecurity(_),
-                    ..
-                })
-            );
-            let is_total = |exception: &&Exception| match &exception.exemption {
-                Some(exemption) => exemption.is_total(),
-                None => !is_pod_security || exception.pod_security.is_empty(),
-            };
-            if exceptions.iter().any(is_total) {
-                if policy.key().kind.is_cel() {
-                    return Some(cel::excepted(&Vec::from_iter(
-                        exceptions.into_iter().filter(is_total),
-                    )));
-                }
-                return Some(Finding::excepted(&exceptions));
-            }
-            match &rule.body {
-                Body::Unrunnable { reason, .. } => {
-                    Some(Finding::error("the rule cannot be run", reason))
-                }
-                _ if is_blind => Some(hidden::finding()),
-                _ => body(&frame, &exceptions).map(|found| self.unless_guessed(found)),
-            }
-        })?;
+        let mut response = self.evaluate(&frame)?;
         for (name, value) in &rule.report_properties {
-            finding
-                .properties
-                .insert(name.clone(), frame.all().message(value).into_owned());
+            let value = frame.all().message(value).into_owned();
+            response.properties.insert(name.clone(), value);
         }
         Some(RuleResult {
             saw_credential: run.holds_credential.get(),
-            ..self.result(finding)
+            ..self.result(response)
         })
     }
 
-    fn matcher(&self) -> Matcher<'a> {
-        Matcher {
+    /// The preconditions, exceptions and body of a rule that matches.
+    fn evaluate(&self, frame: &Frame) -> Option<Response> {
+        let Selected { policy, rule, .. } = self.selected;
+        let lacks_old_object = self.lacks_old_object_for(RulePart::Rest);
+        if lacks_old_object {
+            if self.is_unmet_without_old_object(frame) {
+                return Some(Response::new(Status::Skip, UNMET));
+            }
+        } else if let Some(unmet) = unmet_preconditions(frame) {
+            return Some(unmet);
+        }
+        let mut exceptions = self.exceptions(frame);
+        let check = rule.body.validation().map(|validation| &validation.check);
+        let is_pod_security = matches!(check, Some(Check::PodSecurity(_)));
+        let is_total = |exception: &&Exception| match &exception.exemption {
+            Some(exemption) => exemption.is_total(),
+            None => !is_pod_security || exception.pod_security.is_empty(),
+        };
+        if exceptions.iter().any(is_total) {
+            if !policy.key().kind.is_cel() {
+                return Some(Response::skipped_for(&exceptions));
+            }
+            exceptions.retain(is_total);
+            return Some(cel::excepted(&exceptions));
+        }
+        // The exceptions that are left lift only some controls, images or values.
+        let response = match &rule.body {
+            RuleBody::Unrunnable { reason, .. } => {
+                Response::error("the rule cannot be run", reason)
+            }
+            RuleBody::Validate(_) | RuleBody::Mutate { .. } if lacks_old_object => {
+                hidden_old_object::error()
+            }
+            RuleBody::Validate(validation) => validate::evaluate(validation, frame, &exceptions)?,
+            RuleBody::Mutate {
+                mutation,
+                expanded_first,
+            } => mutate::evaluate(mutation, expanded_first.as_ref(), frame, &exceptions),
+        };
+        Some(self.unless_match_assumed(response))
+    }
+
+    fn matcher(&self) -> FilterMatcher<'a> {
+        FilterMatcher {
             request: self.request,
             facts: self.facts,
-            sender: Sender::Actual,
+            requester: Requester::Actual,
         }
     }
 
     /// An exception that cannot be evaluated does not apply.
     fn exceptions(&self, frame: &Frame) -> Vec<&'a Exception> {
         let applies = |exception: &&Exception| {
-            if self.is_blind_to(Part::Exception(exception)) {
+            if exception.has_expired() || self.lacks_old_object_for(RulePart::Exception(exception))
+            {
                 return false;
             }
             if let Some(exemption) = &exception.exemption {
                 return cel::exempts(frame.run, exception, exemption);
             }
             (exception.background || !self.is_scan)
-                && self.matcher().matches_exception(&exception.matches) == Ok(true)
+                && self
+                    .matcher()
+                    .block(&exception.matches, FilterRole::Exception)
+                    == Ok(true)
                 && frame
                     .all()
-                    .decide(&exception.conditions, Effect::Exempts)
+                    .decide(&exception.conditions, ConditionUse::Exempt)
                     .is_ok_and(|found| found.holds)
         };
-        self.selected
-            .exceptions
-            .iter()
-            .map(Arc::as_ref)
-            .filter(|exception| {
-                frame
-                    .run
-                    .explain_exception(exception, || !exception.has_expired() && applies(exception))
-            })
-            .collect()
+        let named = self.selected.exceptions.iter().map(Arc::as_ref);
+        (named.filter(|it| frame.run.explain_exception(it, || applies(it)))).collect()
     }
 
     /// Whether the rule is one that changes or refuses this request, rather than reports on it.
     pub(super) fn intervenes(&self) -> bool {
         let Selected { policy, rule, .. } = self.selected;
         policy.can_intervene(rule)
-            && (rule.phase == Phase::Mutate
+            && (rule.body.enforcement() == Enforcement::Always
                 || action::enforces(policy, rule, self.request, self.facts))
     }
 
-    /// A rule that cannot be run must not stand in the way of its own repair.
+    /// Whether this writes the policy of a rule that cannot be run, which must not block its own fix.
     fn is_repair(&self) -> bool {
         let (Key { kind, name, .. }, target) = (self.selected.policy.key(), self.request.target());
-        matches!(self.selected.rule.body, Body::Unrunnable { .. })
+        self.selected.rule.body.unrunnable_reason().is_some()
             && target.group == kind.group()
             && target.kind == kind.kind()
             && self.request.subject_name() == name
     }
 
-    fn result(&self, finding: Finding) -> RuleResult {
+    fn result(&self, response: Response) -> RuleResult {
         let Selected { policy, rule, .. } = self.selected;
-        let may_block = match finding.status {
+        let may_block = match response.status {
             Status::Fail => true,
-            Status::Error if finding.ignores_failure_policy => true,
+            Status::Error if response.ignores_failure_policy => true,
             Status::Error => policy.failure_policy() == FailurePolicy::Fail && !self.is_repair(),
             Status::Pass | Status::Skip => false,
         };
-        let is_cel_exception = policy.key().kind.is_cel() && !finding.exceptions.is_empty();
+        let is_cel_exception = policy.key().kind.is_cel() && !response.exceptions.is_empty();
         RuleResult {
             policy: Arc::clone(policy),
             rule: if is_cel_exception {
@@ -232,38 +240,35 @@ impl<'a> Trial<'a> {
                 Arc::clone(&rule.name)
             },
             phase: rule.phase,
-            status: finding.status,
-            message: finding.message,
+            status: response.status,
+            message: response.message,
             blocks: may_block && self.intervenes(),
-            exceptions: finding.exceptions,
-            properties: finding.properties,
+            exceptions: response.exceptions,
+            properties: response.properties,
             saw_credential: self.request.holds_credential(),
+            effects: response.effects,
         }
     }
 }
 
 /// The skip or error with which a rule's preconditions end it.
-pub(super) fn unmet_preconditions(frame: &Frame) -> Option<Finding> {
+pub(super) fn unmet_preconditions(frame: &Frame) -> Option<Response> {
     let rule = frame.run.rule;
-    let effect = match rule.body {
-        _ if rule.preconditions.is_empty() => return None,
-        // Some of its conditions may be the part that could not be read.
-        Body::Unrunnable { .. } => return None,
-        Body::Validate(_) => Effect::Restricts,
-        Body::Mutate { .. } => Effect::Mutates,
-    };
-    match frame.all().decide(&rule.preconditions, effect) {
-        Err(error) => Some(Finding::error("failed to evaluate preconditions", error)),
+    if rule.preconditions.is_empty() {
+        return None;
+    }
+    match (frame.all()).decide(&rule.preconditions, rule.body.precondition_use()?) {
+        Err(error) => Some(Response::error("failed to evaluate preconditions", error)),
         Ok(decision) if decision.holds => None,
         Ok(decision) if decision.messages.is_empty() => {
-            Some(Finding::new(Status::Skip, Arc::clone(&UNMET_MESSAGE)))
+            Some(Response::new(Status::Skip, Arc::clone(&UNMET_MESSAGE)))
         }
         Ok(decision) => {
             let messages = decision.messages.iter();
             let text = messages.fold(UNMET.to_owned(), |text, message| {
                 text + "; " + &frame.all().message(message)
             });
-            Some(Finding::new(Status::Skip, text))
+            Some(Response::new(Status::Skip, text))
         }
     }
 }
@@ -276,12 +281,7 @@ pub(super) fn by_policy<'s>(
     let policies = selection
         .rules()
         .chunk_by(|a, b| Arc::ptr_eq(a.policy, b.policy));
-    policies.map(move |rules| {
-        rules
-            .iter()
-            .copied()
-            .filter(move |selected| selected.rule.phase == phase)
-    })
+    policies.map(move |all| all.iter().copied().filter(move |it| it.rule.phase == phase))
 }
 
 /// The enforcing and mutating rules whose `match` and `exclude` hold, or cannot be evaluated.
@@ -292,19 +292,10 @@ pub(crate) fn matching(
 ) -> Vec<(Arc<Policy>, String)> {
     let facts = Facts::new(lookups);
     let is_matching = |selected: &&Selected| {
-        let trial = Trial {
-            selected: **selected,
-            is_scan: selection.is_scan(),
-            request,
-            facts: &facts,
-        };
-        trial.intervenes() && trial.matcher().matches_rule(selected.rule).unwrap_or(true)
+        let invocation = Invocation::new(selection, **selected, request, &facts);
+        invocation.intervenes() && invocation.matcher().matches_rule(selected.rule) != Ok(false)
     };
     let name = |selected: &Selected| (Arc::clone(selected.policy), selected.rule.name.to_string());
-    selection
-        .rules()
-        .iter()
-        .filter(is_matching)
-        .map(name)
-        .collect()
+    let rules = selection.rules().iter();
+    rules.filter(is_matching).map(name).collect()
 }

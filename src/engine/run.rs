@@ -141,7 +141,7 @@ impl<'a> Run<'a> {
 
     /// An expression's error may quote its operands, which must not be a Secret's data.
     pub(super) fn censor(&self, error: EvalError) -> EvalError {
-        self.explain(|scribe| scribe.error(&error));
+        self.explain(|steps| steps.error(&error));
         match error {
             EvalError::Other(text)
                 if self.holds_credential.get() && !text.starts_with(LOAD_FAILURE) =>

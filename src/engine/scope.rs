@@ -34,7 +34,7 @@ struct Element<'a> {
 }
 
 /// What a name stands for.
-pub(super) enum Binding<'a> {
+pub(super) enum VariableRef<'a> {
     BuiltIn,
     /// A preset or an element's index.
     Given(&'a Value),
@@ -70,7 +70,7 @@ impl<'a> Frame<'a> {
 
     pub(super) fn for_element(&'a self, each: &'a Loop, index: usize, value: &'a Value) -> Self {
         let run = self.run;
-        run.explain(|scribe| scribe.element(self, each, index, value));
+        run.explain(|steps| steps.element(self, each, index, value));
         let element = Element {
             value,
             index: index.into(),
@@ -127,7 +127,8 @@ impl<'a> View<'a> {
         self.frame.run
     }
 
-    /// The variables as `query` sees them, which has no braces unless it holds variables itself.
+    /// The variables as `query` sees them. In a deletion, `request.object` is the old object only
+    /// inside `{{ }}`.
     pub(super) fn for_query(self, query: &Query) -> Self {
         let in_braces = match query {
             Query::Fixed(expression, _) => {
@@ -138,30 +139,22 @@ impl<'a> View<'a> {
         Self { in_braces, ..self }
     }
 
-    pub(super) fn binding(&self, name: &str) -> Option<Binding<'a>> {
+    pub(super) fn binding(&self, name: &str) -> Option<VariableRef<'a>> {
         if name == "request" || name == "images" {
-            return Some(Binding::BuiltIn);
+            return Some(VariableRef::BuiltIn);
         }
         let element_preset = self
             .frame
             .chain()
-            .find_map(|frame| frame.element.as_ref()?.preset?.get(name));
+            .find_map(|it| it.element.as_ref()?.preset?.get(name));
         let preset = element_preset.or_else(|| self.run().preset(name));
         let mut visible = self.visible;
         for frame in self.frame.chain() {
-            let mut entries = frame
-                .entries
-                .iter()
-                .zip(&frame.values)
-                .enumerate()
-                .take(visible);
-            if let Some((position, (entry, value))) =
-                entries.rfind(|(_, (entry, _))| entry.name == name)
-            {
-                return Some(preset.map_or(
-                    Binding::Entry(entry, value, frame.view(position)),
-                    Binding::Given,
-                ));
+            let entries = frame.entries.iter().zip(&frame.values).enumerate();
+            let found = entries.take(visible).rfind(|(_, (it, _))| it.name == name);
+            if let Some((position, (entry, value))) = found {
+                let entry = VariableRef::Entry(entry, value, frame.view(position));
+                return Some(preset.map_or(entry, VariableRef::Given));
             }
             if let (Some(element), Some(parent)) = (&frame.element, frame.parent) {
                 let is_named = |stem| {
@@ -169,16 +162,20 @@ impl<'a> View<'a> {
                         .is_some_and(|depth| depth.is_none_or(|d| d == element.depth))
                 };
                 if is_named("element") {
-                    return Some(Binding::Element(element.value, element.list, parent.all()));
+                    return Some(VariableRef::Element(
+                        element.value,
+                        element.list,
+                        parent.all(),
+                    ));
                 } else if is_named("elementIndex") {
-                    return Some(Binding::Given(&element.index));
+                    return Some(VariableRef::Given(&element.index));
                 }
             }
             visible = usize::MAX;
         }
         preset
-            .map(Binding::Given)
-            .or_else(|| BUILT_IN.contains(&name).then_some(Binding::BuiltIn))
+            .map(VariableRef::Given)
+            .or_else(|| BUILT_IN.contains(&name).then_some(VariableRef::BuiltIn))
     }
 
     fn built_in(&self, name: &str) -> Result<Option<&'a Value>, EvalError> {
@@ -207,7 +204,7 @@ impl<'a> View<'a> {
         let run = self.run();
         text.template
             .evaluate(self, &run.budget)
-            .inspect(|value| run.explain(|scribe| scribe.expansion(self, text, value)))
+            .inspect(|value| run.explain(|steps| steps.expansion(self, text, value)))
             .map_err(|error| run.censor(error))
     }
 
@@ -215,7 +212,7 @@ impl<'a> View<'a> {
         let run = self.run();
         text.template
             .render(self, &run.budget)
-            .inspect(|it| run.explain(|scribe| scribe.expansion(self, text, &it.as_ref().into())))
+            .inspect(|it| run.explain(|steps| steps.expansion(self, text, &it.as_ref().into())))
             .map_err(|error| run.censor(error))
     }
 
@@ -226,18 +223,11 @@ impl<'a> View<'a> {
             .map_err(|error| run.censor(error))
     }
 
-    /// `None` if a variable in the message fails.
-    pub(super) fn try_message<'s>(&'s self, message: &'s Message) -> Option<Cow<'s, str>> {
-        message
-            .template
-            .as_ref()?
-            .render(self, &self.run().budget)
-            .ok()
-    }
-
+    /// A message whose variables fail is given as written.
     pub(super) fn message<'s>(&'s self, message: &'s Message) -> Cow<'s, str> {
-        self.try_message(message)
-            .unwrap_or(Cow::Borrowed(&message.source))
+        let template = message.template.as_ref();
+        let rendered = template.and_then(|it| it.render(self, &self.run().budget).ok());
+        rendered.unwrap_or(Cow::Borrowed(&message.source))
     }
 
     /// Runs a query on the variables.
@@ -265,7 +255,7 @@ impl<'a> View<'a> {
                     .map(|found| found.into_value().into())
             }
         };
-        run.explain(|scribe| scribe.query(query, &found));
+        run.explain(|steps| steps.query(query, &found));
         found.map_err(|error| run.censor(error))
     }
 
@@ -290,7 +280,7 @@ impl<'a> View<'a> {
         let source = source
             .as_str()
             .ok_or_else(|| refusal("jmespath value must be a string"))?;
-        if self.origins(&text.reads).request {
+        if self.provenance(&text.reads).request {
             return Err(refusal(
                 "text from the request is never run as an expression; use lookup()",
             ));
@@ -304,9 +294,9 @@ impl Scope for View<'_> {
     fn variable(&self, name: &str) -> Result<Option<&Value>, EvalError> {
         match self.binding(name) {
             None => Ok(None),
-            Some(Binding::BuiltIn) => self.built_in(name),
-            Some(Binding::Given(value) | Binding::Element(value, ..)) => Ok(Some(value)),
-            Some(Binding::Entry(entry, value, earlier)) => {
+            Some(VariableRef::BuiltIn) => self.built_in(name),
+            Some(VariableRef::Given(value) | VariableRef::Element(value, ..)) => Ok(Some(value)),
+            Some(VariableRef::Entry(entry, value, earlier)) => {
                 cached(value, || earlier.load(entry)).map(|loaded| Some(Arc::as_ref(loaded)))
             }
         }
@@ -317,18 +307,13 @@ impl Scope for View<'_> {
         let entries = self
             .frame
             .chain()
-            .flat_map(|frame| frame.entries.iter().zip(&frame.values));
-        let loaded = entries
-            .filter(|(_, value)| value.get().is_some())
-            .map(|(entry, _)| entry.name.as_str());
-        let names = BUILT_IN
-            .into_iter()
-            .chain(["element", "elementIndex"])
-            .chain(loaded);
-        names
-            .filter(|name| self.binding(name).is_some())
-            .map(str::to_owned)
-            .collect()
+            .flat_map(|it| it.entries.iter().zip(&it.values));
+        let loaded = entries.filter_map(|(entry, value)| value.get().map(|_| entry.name.as_str()));
+        let built_in = BUILT_IN.into_iter().chain(["element", "elementIndex"]);
+        let bound = built_in
+            .chain(loaded)
+            .filter(|name| self.binding(name).is_some());
+        bound.map(str::to_owned).collect()
     }
 }
 

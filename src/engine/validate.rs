@@ -1,32 +1,30 @@
 //! Runs validate rules.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::condition::Effect;
-use super::filter::{Matcher, Sender};
+use super::filter::{FilterMatcher, Requester};
 use super::lookups::{Facts, Lookups};
-use super::pattern::{Bound, Verdict};
+use super::pattern::{BoundPattern, PatternResult};
 use super::request::Request;
 use super::result::{RuleResult, Status};
-use super::rule::{Finding, Trial, by_policy, unmet_preconditions};
+use super::rule::{Invocation, Response, SUBSTITUTION, by_policy, unmet_preconditions};
 use super::run::Run;
 use super::scope::{Frame, elements};
 use super::{cel, pod_security};
 use crate::expr::EvalError;
 use crate::expr::assertion::Mismatch;
 use crate::k8s::attributes::Operation;
+use crate::k8s::json::at_path;
 use crate::k8s::pod_controllers::pod_path;
 use crate::policy::pod_security::{Exclusion, PodSecurity};
 use crate::policy::{
-    Action, AssertionTree, Body, Check, CheckLoop, Conditions, Exception, Pattern, Phase,
+    Action, AssertionTree, Check, CheckLoop, ConditionUse, Conditions, Exception, Pattern, Phase,
     Selection, Validation,
 };
 
-const SUBSTITUTION: &str = "variable substitution failed";
-const NOT_MEANT: &str = "the pattern's conditional anchors do not hold";
+const ANCHORS_UNMET: &str = "the pattern's conditional anchors do not hold";
 
 /// Runs the Enforce and Audit rules. None stops the others.
 pub(crate) fn validate(
@@ -40,19 +38,14 @@ pub(crate) fn validate(
         // Under `applyRules: One`, Enforce and Audit rules each have their own first.
         let (mut enforced, mut audited) = (false, false);
         for selected in rules {
-            let trial = Trial {
-                selected,
-                is_scan: selection.is_scan(),
-                request,
-                facts: &facts,
-            };
+            let invocation = Invocation::new(selection, selected, request, &facts);
             let stops = selected.policy.stops_at_first_rule();
-            let is_done = if stops && trial.intervenes() {
+            let is_done = if stops && invocation.intervenes() {
                 &mut enforced
             } else {
                 &mut audited
             };
-            if let Some(result) = (!*is_done).then(|| trial.run(judge)).flatten() {
+            if let Some(result) = (!*is_done).then(|| invocation.run()).flatten() {
                 *is_done = stops && matches!(result.status, Status::Pass | Status::Fail);
                 results.push(result);
             }
@@ -61,81 +54,72 @@ pub(crate) fn validate(
     results
 }
 
-fn judge(frame: &Frame, exceptions: &[&Exception]) -> Option<Finding> {
-    let Run {
-        request,
-        policy,
-        rule,
-        ..
-    } = *frame.run;
-    let Body::Validate(validation) = &rule.body else {
-        return None;
-    };
-    let judge = Judge {
+/// `None` if there was nothing to examine.
+pub(super) fn evaluate(
+    validation: &Validation,
+    frame: &Frame,
+    exceptions: &[&Exception],
+) -> Option<Response> {
+    let run = frame.run;
+    let validator = Validator {
         validation,
         exceptions,
     };
-    let finding = judge.check(&validation.check, frame, None)?;
-    let may_be_excused = finding.status == Status::Fail
+    let response = validator.check(&validation.check, frame, None)?;
+    let may_be_excused = response.status == Status::Fail
         && validation.allows_existing_violations
-        && request.target().operation == Operation::Update
-        && policy.base_action(rule) == Action::Enforce;
-    if may_be_excused && judge.failed_before(frame) {
-        return Some(Finding::new(
+        && run.request.target().operation == Operation::Update
+        && run.policy.base_action(run.rule) == Action::Enforce;
+    if may_be_excused && validator.failed_before(frame) {
+        return Some(Response::new(
             Status::Skip,
             "skipping the rule evaluation as pre-existing violations are allowed",
         ));
     }
-    Some(finding)
+    Some(response)
 }
 
-struct Judge<'a> {
+struct Validator<'a> {
     validation: &'a Validation,
     exceptions: &'a [&'a Exception],
 }
 
-impl Judge<'_> {
+impl Validator<'_> {
     /// Whether the old object fails the rule too, replayed as a creation.
     fn failed_before(&self, frame: &Frame) -> bool {
-        let Run {
-            request,
-            facts,
-            policy,
-            rule,
-            ..
-        } = *frame.run;
+        let (request, facts) = (frame.run.request, frame.run.facts);
+        let Run { policy, rule, .. } = *frame.run;
         if request.old_object().is_null() || request.hides_old_object() {
             return false;
         }
         let old = request.replay();
         let fails = |frame: &Frame| {
-            let finding = unmet_preconditions(frame)
+            let response = unmet_preconditions(frame)
                 .or_else(|| self.check(&self.validation.check, frame, None));
-            finding.is_some_and(|finding| finding.status == Status::Fail)
+            response.is_some_and(|response| response.status == Status::Fail)
         };
         // Kyverno replays with the new object's images and context values. Alone, that would excuse
         // any update that breaks a rule through those, so the old object must also fail on its own.
         let mut with_new_values = Run::new(&old, facts, policy, rule);
         with_new_values.images_of = request;
-        Matcher {
+        let matcher = FilterMatcher {
             request: &old,
             facts,
-            sender: Sender::Stranger,
-        }
-        .matches_rule(rule)
-            == Ok(true)
+            requester: Requester::Unlisted,
+        };
+        matcher.matches_rule(rule) == Ok(true)
             && fails(&frame.carried_over(&with_new_values))
             && fails(&Frame::root(&Run::new(&old, facts, policy, rule)))
     }
 
     /// Patterns apply to `element`, or without one to the object.
-    fn check(&self, check: &Check, frame: &Frame, element: Option<&Value>) -> Option<Finding> {
+    fn check(&self, check: &Check, frame: &Frame, element: Option<&Value>) -> Option<Response> {
         let request = frame.run.request;
         if element.is_none() && request.is_deletion() && check.ignores_deletion() {
             return None;
         }
         let subject = || element.unwrap_or_else(|| request.object());
-        let substitution = |error| Finding::error(SUBSTITUTION, error);
+        let substitution = |error| Response::error(SUBSTITUTION, error);
         Some(match check {
             Check::Pattern(pattern) => self
                 .pattern(pattern, frame, subject())
@@ -154,12 +138,8 @@ impl Judge<'_> {
     /// `validation error: <message>. `, which starts the message of a failed pattern.
     fn preamble(&self, frame: &Frame) -> String {
         let view = frame.all();
-        match self
-            .validation
-            .message
-            .as_ref()
-            .map(|message| view.message(message))
-        {
+        let message = self.validation.message.as_ref();
+        match message.map(|message| view.message(message)) {
             None => "validation error: ".to_owned(),
             Some(message) if message.trim_end().ends_with('.') => {
                 format!("validation error: {} ", message.trim_end())
@@ -173,26 +153,26 @@ impl Judge<'_> {
         pattern: &Pattern,
         frame: &Frame,
         subject: &Value,
-    ) -> Result<Finding, EvalError> {
-        let bound = Bound::new(pattern, &frame.all())?;
-        (frame.run).explain(|scribe| scribe.pattern(frame, (pattern, &bound), subject));
+    ) -> Result<Response, EvalError> {
+        let bound = BoundPattern::new(pattern, &frame.all())?;
+        frame
+            .run
+            .explain(|steps| steps.pattern(frame, (pattern, &bound), subject));
         Ok(match bound.check(subject)? {
-            Verdict::Pass => pass(frame),
+            PatternResult::Pass => Response::pass(frame.run),
             // Only a scan pays for the reason: a skip is common, and a writer never sees it.
-            Verdict::Skip if frame.run.request.user().is_none() => {
-                let reason = bound.explain_skip(subject);
-                Finding::new(Status::Skip, reason.as_deref().unwrap_or(NOT_MEANT))
+            PatternResult::Skip if frame.run.request.user().is_none() => {
+                let reason = Some(bound.trace(subject).unmet_anchors()).filter(|it| !it.is_empty());
+                Response::new(Status::Skip, reason.as_deref().unwrap_or(ANCHORS_UNMET))
             }
-            Verdict::Skip => Finding::new(Status::Skip, NOT_MEANT),
-            Verdict::Fail => {
-                let mismatch = bound.explain(subject);
-                let (start, path) = (
-                    format!("{}rule {}", self.preamble(frame), frame.run.rule.name),
-                    mismatch.path,
-                );
-                match mismatch.missing_anchor {
-                    None => Finding::new(Status::Fail, format!("{start} failed at path {path}")),
-                    Some(anchor) => Finding::new(
+            PatternResult::Skip => Response::new(Status::Skip, ANCHORS_UNMET),
+            PatternResult::Fail => {
+                let trace = bound.trace(subject);
+                let start = format!("{}rule {}", self.preamble(frame), frame.run.rule.name);
+                let path = trace.path();
+                match trace.missing_anchor() {
+                    None => Response::new(Status::Fail, format!("{start} failed at path {path}")),
+                    Some(anchor) => Response::new(
                         Status::Error,
                         format!(
                             "{start} execution error: failed at path {path}, and the key of {anchor} is nowhere in the resource"
@@ -208,39 +188,37 @@ impl Judge<'_> {
         patterns: &[Pattern],
         frame: &Frame,
         subject: &Value,
-    ) -> Result<Finding, EvalError> {
-        let bind = |pattern| Bound::new(pattern, &frame.all());
+    ) -> Result<Response, EvalError> {
+        let bind = |pattern| BoundPattern::new(pattern, &frame.all());
         // A bad variable in any entry is an error, even if an earlier entry passes.
-        patterns
-            .iter()
-            .skip(1)
-            .try_for_each(|pattern| bind(pattern).map(drop))?;
+        for pattern in patterns.iter().skip(1) {
+            bind(pattern)?;
+        }
         for pattern in patterns {
             let bound = bind(pattern)?;
-            (frame.run).explain(|scribe| scribe.pattern(frame, (pattern, &bound), subject));
-            if bound.check(subject)? == Verdict::Pass {
-                return Ok(pass(frame));
+            frame
+                .run
+                .explain(|steps| steps.pattern(frame, (pattern, &bound), subject));
+            if bound.check(subject)? == PatternResult::Pass {
+                return Ok(Response::pass(frame.run));
             }
         }
         let mut failures = Vec::new();
         for (index, pattern) in patterns.iter().enumerate() {
             let bound = bind(pattern)?;
-            if bound.check(subject)? == Verdict::Fail {
-                let path = bound.explain(subject).path;
-                failures.push(format!(
-                    "rule {}[{index}] failed at path {path}",
-                    frame.run.rule.name
-                ));
+            if bound.check(subject)? == PatternResult::Fail {
+                let (name, path) = (&frame.run.rule.name, bound.trace(subject).path());
+                failures.push(format!("rule {name}[{index}] failed at path {path}"));
             }
         }
         Ok(if failures.is_empty() {
-            Finding::new(Status::Skip, NOT_MEANT)
+            Response::new(Status::Skip, ANCHORS_UNMET)
         } else {
-            Finding::new(Status::Fail, self.preamble(frame) + &failures.join(" "))
+            Response::new(Status::Fail, self.preamble(frame) + &failures.join(" "))
         })
     }
 
-    fn assert(&self, assert: &AssertionTree, frame: &Frame) -> Finding {
+    fn assert(&self, assert: &AssertionTree, frame: &Frame) -> Response {
         let (run, view) = (frame.run, frame.all());
         let found = (assert.branches(run.request.is_deletion())).find_map(|it| {
             it.mismatch(run.request.as_value(), &view, &run.budget)
@@ -248,26 +226,26 @@ impl Judge<'_> {
         });
         let mismatch = match found.transpose() {
             Ok(mismatch) => mismatch,
-            Err(error) => return Finding::error("failed to apply assertion", run.censor(error)),
+            Err(error) => return Response::error("failed to apply assertion", run.censor(error)),
         };
-        run.explain(|scribe| scribe.assertion(&assert.tree, mismatch.as_ref()));
+        run.explain(|steps| steps.assertion(&assert.tree, mismatch.as_ref()));
         let Some(Mismatch { path, expected, .. }) = mismatch else {
-            return pass(frame);
+            return Response::pass(frame.run);
         };
-        // What was found stays out: it may be stored or looked up, and not the writer's to read.
+        // The actual value is left out: it may come from a lookup that the writer may not read.
         let (preamble, path) = (self.preamble(frame), path.trim_start_matches('.'));
         let name = &run.rule.name;
-        Finding::new(
+        Response::new(
             Status::Fail,
             format!("{preamble}rule {name} failed at path {path}: expected {expected}"),
         )
     }
 
-    fn deny(&self, conditions: &Conditions, frame: &Frame) -> Finding {
+    fn deny(&self, conditions: &Conditions, frame: &Frame) -> Response {
         let view = frame.all();
-        let messages = match view.decide(conditions, Effect::Restricts) {
-            Err(error) => return Finding::error("failed to check deny conditions", error),
-            Ok(decision) if !decision.holds => return pass(frame),
+        let messages = match view.decide(conditions, ConditionUse::Restrict) {
+            Err(error) => return Response::error("failed to check deny conditions", error),
+            Ok(decision) if !decision.holds => return Response::pass(frame.run),
             Ok(decision) => decision.messages,
         };
         let all = self.validation.message.iter().chain(messages);
@@ -278,40 +256,34 @@ impl Judge<'_> {
             }
             text => text,
         };
-        Finding::new(Status::Fail, text)
+        Response::new(Status::Fail, text)
     }
 
-    fn pod_security(&self, standard: &PodSecurity, frame: &Frame) -> Finding {
+    fn pod_security(&self, standard: &PodSecurity, frame: &Frame) -> Response {
         let Run { request, rule, .. } = *frame.run;
-        let (kind, object) = match request.object_kind() {
-            kind if pod_path(kind).is_some() || rule.pod_template.is_empty() => {
-                (kind, request.object())
-            }
-            _ => {
-                let template = rule
-                    .pod_template
-                    .iter()
-                    .try_fold(request.object(), |value, key| value.get(key));
-                ("Pod", template.unwrap_or(&Value::Null))
-            }
+        let (mut kind, mut object) = (request.object_kind(), request.object());
+        // A controller that the operator added is judged by its template, as if that were a Pod.
+        if pod_path(kind).is_none() && !rule.pod_template.is_empty() {
+            kind = "Pod";
+            object = at_path(object, &rule.pod_template).unwrap_or(&Value::Null);
+        }
+        let lifted = self.exceptions.iter().flat_map(|it| &it.pod_security);
+        let lifted: Vec<&Exclusion> = lifted.collect();
+        let violations = match pod_security::check(standard, &lifted, kind, object) {
+            Ok(violations) => violations,
+            Err(cause) => return Response::new(Status::Error, cause),
         };
-        let check = |lifted: &[&Exclusion]| pod_security::check(standard, lifted, kind, object);
-        let lifted: Vec<&Exclusion> = self
-            .exceptions
-            .iter()
-            .flat_map(|exception| &exception.pod_security)
-            .collect();
-        match check(&lifted).inspect(|all| frame.run.explain(|scribe| scribe.violations(all))) {
-            Err(cause) => Finding::new(Status::Error, cause),
-            Ok(violations) if !violations.is_empty() => Finding {
+        frame.run.explain(|steps| steps.violations(&violations));
+        if !violations.is_empty() {
+            let message = pod_security::message(&rule.name, standard, &violations);
+            Response {
                 properties: pod_security::properties(standard, &violations, kind, object),
-                ..Finding::new(
-                    Status::Fail,
-                    pod_security::message(&rule.name, standard, &violations),
-                )
-            },
-            Ok(_) if lifted.is_empty() => pass(frame),
-            Ok(_) => Finding::excepted(self.exceptions),
+                ..Response::new(Status::Fail, message)
+            }
+        } else if lifted.is_empty() {
+            Response::pass(frame.run)
+        } else {
+            Response::skipped_for(self.exceptions)
         }
     }
 
@@ -320,7 +292,7 @@ impl Judge<'_> {
         loops: &[CheckLoop],
         frame: &Frame,
         enclosing: Option<&Value>,
-    ) -> Option<Finding> {
+    ) -> Option<Response> {
         let (mut has_passed, mut list_error) = (false, None);
         for entry in loops {
             let view = frame.all().for_query(&entry.each.list);
@@ -328,39 +300,29 @@ impl Judge<'_> {
                 Ok(list) => list,
                 Err(EvalError::MissingKey(_)) => continue,
                 Err(error @ EvalError::Limit(_)) => {
-                    return Some(Finding::error("failed to evaluate list", error));
+                    return Some(Response::error("failed to evaluate list", error));
                 }
                 Err(error) => {
-                    list_error = Some(Finding::error("failed to evaluate list", error));
+                    list_error = Some(Response::error("failed to evaluate list", error));
                     continue;
                 }
             };
             for (index, element) in elements(&list) {
-                let Some(finding) = self.element(
-                    entry,
-                    &frame.for_element(&entry.each, index, &element),
-                    &element,
-                    enclosing,
-                ) else {
+                let frame = frame.for_element(&entry.each, index, &element);
+                let Some(response) = self.element(entry, &frame, &element, enclosing) else {
                     continue;
                 };
-                match finding.status {
+                match response.status {
                     Status::Pass => has_passed = true,
                     Status::Skip => {}
                     status => {
-                        return Some(Finding::new(
-                            status,
-                            format!("validation failure: {}", finding.message),
-                        ));
+                        let message = format!("validation failure: {}", response.message);
+                        return Some(Response::new(status, message));
                     }
                 }
             }
         }
-        if has_passed {
-            Some(pass(frame))
-        } else {
-            list_error
-        }
+        has_passed.then(|| Response::pass(frame.run)).or(list_error)
     }
 
     fn element(
@@ -369,33 +331,27 @@ impl Judge<'_> {
         frame: &Frame,
         element: &Value,
         enclosing: Option<&Value>,
-    ) -> Option<Finding> {
+    ) -> Option<Response> {
         let subject = match (entry.element_scope, element.is_object()) {
             (Some(true), false) => {
-                return Some(Finding::new(
-                    Status::Error,
-                    "cannot use elementScope=true for elements that are not maps",
-                ));
+                let message = "cannot use elementScope=true for elements that are not maps";
+                return Some(Response::new(Status::Error, message));
             }
             (Some(false), _) | (None, false) => enclosing,
             (_, true) => Some(element),
         };
-        let paid = frame.run.budget.spend(1);
-        match paid.and_then(|()| {
+        let decide = |()| {
             frame
                 .all()
-                .decide(&entry.each.preconditions, Effect::Restricts)
-        }) {
+                .decide(&entry.each.preconditions, ConditionUse::Restrict)
+        };
+        match frame.run.budget.spend(1).and_then(decide) {
             Ok(decision) if decision.holds => self.check(&entry.check, frame, subject),
             // Kyverno passes over an element whose preconditions fail, but a limit must not hide one.
             Err(error @ EvalError::Limit(_)) => {
-                Some(Finding::error("failed to evaluate preconditions", error))
+                Some(Response::error("failed to evaluate preconditions", error))
             }
             Ok(_) | Err(_) => None,
         }
     }
-}
-
-fn pass(frame: &Frame) -> Finding {
-    Finding::new(Status::Pass, Arc::clone(&frame.run.rule.pass_message))
 }

@@ -11,6 +11,7 @@ pub(crate) mod documents;
 pub(crate) mod duration;
 pub(crate) mod forecast;
 pub(crate) mod image;
+pub(crate) mod json;
 pub(crate) mod member;
 pub(crate) mod merge_patch;
 pub(crate) mod merge_schema;

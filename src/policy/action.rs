@@ -39,7 +39,7 @@ pub(crate) struct Override {
 }
 
 impl Reader {
-    /// Reads the field `key` and its twin that ends in `Overrides`.
+    /// Reads the field `key` and the field `<key>Overrides`.
     pub(super) fn actions(&mut self, node: &Node, key: &str) -> Actions {
         let overrides = self.each(node, &format!("{key}Overrides"), |reader, item| {
             reader.fields(item, &["action", "namespaces", "namespaceSelector"]);
@@ -53,7 +53,7 @@ impl Reader {
         Actions { action, overrides }
     }
 
-    /// An action that cannot be read enforces, so that a slip of the pen admits nothing.
+    /// An action that cannot be read enforces, so that a typo admits nothing.
     pub(super) fn action(&mut self, node: &Node, key: &str) -> Option<Action> {
         let found = node.filled(key)?;
         Some(match found.value.as_str() {

@@ -1,4 +1,4 @@
-//! Warns at compile time of calls that will be barred.
+//! Warns at compile time of API calls that the operator's flags do not allow.
 
 use serde_json::Value;
 
@@ -51,9 +51,9 @@ impl Reader {
         }
     }
 
-    /// Not a problem, since only a running kubegate knows its flags.
+    /// Only a warning, since the kubegate that runs the policy may have other flags.
     fn warn_if_barred(&mut self, field: &str, path: &str, posts: bool) -> Option<String> {
-        let barred = check_call(path, posts, &self.allowed_calls).err()?;
+        let barred = check_call(path, posts, &self.options.allowed_calls).err()?;
         let reason = Some(barred.to_string()).filter(|reason| !reason.contains(VARIABLE))?;
         self.warn(field, format!("this call will fail: {reason}"));
         Some(reason)

@@ -1,7 +1,7 @@
 //! `validate.assert`: an assertion tree over the request.
 
 use super::reader::{Node, Reader};
-use super::variables::{for_each_string, has_variable};
+use super::variables::holds_variable;
 use crate::expr::assertion::{Branch, Projection, Tree};
 
 /// What a tree can read at its top. The request has each of them under the same name.
@@ -43,15 +43,10 @@ impl Reader {
             self.mistyped(node, "a map");
             return None;
         }
-        let mut has_variables = false;
-        for_each_string(node.value, &mut |text| has_variables |= has_variable(text));
-        if has_variables {
+        if holds_variable(node.value) {
             let fix = "put the variable in a context entry, and read it as `($name)`";
-            self.broken(
-                &node.path,
-                format!("`{{{{ }}}}` is not expanded in an assertion tree; {fix}"),
-            );
-            return None;
+            let message = format!("`{{{{ }}}}` is not expanded in an assertion tree; {fix}");
+            return self.invalid(node, message);
         }
         let bound: Vec<&str> = self.rule.context_names.iter().map(String::as_str).collect();
         let tree = Tree::parse(node.value, &bound)

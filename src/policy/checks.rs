@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::filter::{Filters, is_subresource, written_filters};
 use super::pattern::Anchor;
 use super::reader::{Node, Reader};
+use crate::k8s::pointer::items;
 
 /// The longest name of a policy or rule: each ends up in a label.
 pub(super) const MAX_NAME: usize = 63;
@@ -80,30 +81,19 @@ impl Reader {
                 "wildcard policy can not deal with more than one kind; list `*` alone",
             );
         }
-        let validate = rule.get("validate");
-        if let Some(found) = validate
-            .as_ref()
-            .and_then(|validate| validate.filled("foreach"))
-        {
+        if let Some(found) = rule.get("validate").and_then(|it| it.filled("foreach")) {
             self.refuse(
                 &found.path,
                 "wildcard policy does not support foreach; name the kinds",
             );
         }
-        let any_pattern = rule
-            .value
-            .pointer("/validate/anyPattern")
-            .and_then(Value::as_array);
-        let mut fragments = ["/validate/pattern", "/mutate/patchStrategicMerge"]
+        let mut fields = ["/validate/pattern", "/mutate/patchStrategicMerge"]
             .into_iter()
             .filter_map(|pointer| rule.value.pointer(pointer))
-            .chain(any_pattern.into_iter().flatten())
-            .filter_map(Value::as_object);
-        if fragments.any(|fields| {
-            fields
-                .keys()
-                .any(|key| Anchor::bare_name(key) != "metadata")
-        }) {
+            .chain(items(rule.value, "/validate/anyPattern"))
+            .filter_map(Value::as_object)
+            .flatten();
+        if fields.any(|(key, _)| Anchor::bare_name(key) != "metadata") {
             self.refuse(
                 &rule.path,
                 "a rule on every kind can only deal with the metadata field; name the kinds",
@@ -115,22 +105,14 @@ impl Reader {
         if self.key.namespace.is_none() {
             return;
         }
-        if matches
-            .filters
-            .iter()
-            .any(|filter| !filter.namespaces.is_empty())
-        {
+        if matches.filters.iter().any(|it| !it.namespaces.is_empty()) {
             let message =
                 "filtering namespaces is not allowed in a namespaced Policy; use a ClusterPolicy";
             self.refuse_in_cluster(&block.path, message);
         }
-        let kinds = matches
-            .kinds()
-            .filter(|selector| selector.group.as_str() == "*");
-        for kind in kinds
-            .map(|selector| selector.kind.as_str())
-            .filter(|kind| CLUSTER_KINDS.contains(kind))
-        {
+        let of_any_group = matches.kinds().filter(|it| it.group.as_str() == "*");
+        let kinds = of_any_group.map(|selector| selector.kind.as_str());
+        for kind in kinds.filter(|kind| CLUSTER_KINDS.contains(kind)) {
             let message = format!(
                 "a namespaced Policy never sees the cluster-wide kind {kind}; use a ClusterPolicy"
             );
@@ -142,24 +124,18 @@ impl Reader {
         let mut seen = std::collections::BTreeSet::new();
         for name in rules.iter().filter_map(|rule| rule.get("name")) {
             if name.value.as_str().is_some_and(|text| !seen.insert(text)) {
-                self.refuse(
-                    &name.path,
-                    format!(
-                        "duplicate rule name {}; rename one of the rules",
-                        name.value
-                    ),
+                let message = format!(
+                    "duplicate rule name {}; rename one of the rules",
+                    name.value
                 );
+                self.refuse(&name.path, message);
             }
         }
     }
 
     pub(super) fn timeout(&mut self, node: &Node, key: &str) -> Option<u8> {
         let found = node.get(key)?;
-        let seconds = found
-            .value
-            .as_u64()
-            .and_then(|seconds| u8::try_from(seconds).ok());
-        let seconds = seconds.filter(|seconds| (1..=30).contains(seconds));
+        let seconds = (1..=30).find(|seconds: &u8| found.value == *seconds);
         if seconds.is_none() {
             self.refuse(
                 &found.path,

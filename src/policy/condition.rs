@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
+use self::Operator::{DurationOrder, Order};
 use super::diagnostic::suggestion;
 use super::reader::{Node, Reader};
-use super::scalar::Relation;
+use super::scalar::Relation::{self, Greater, GreaterOrEqual, Less, LessOrEqual};
 use super::variables::{Message, Tree};
 
 /// Holds when some condition of `any` (if it has any) and every one of `all` does.
@@ -25,6 +26,27 @@ pub(crate) struct Condition {
     pub(crate) operator: Operator,
     pub(crate) value: Tree,
     pub(crate) message: Option<Message>,
+}
+
+/// What follows when conditions hold, which decides whether a request's wildcards count.
+///
+/// In Kyverno a `*` sent with a request is "in" every list. That lets it through an allow list,
+/// but also lets a deny list of RBAC resources catch `*`. So it counts only against the sender.
+#[derive(Clone, Copy)]
+pub(crate) enum ConditionUse {
+    Restrict,
+    Mutate,
+    Exempt,
+}
+
+impl ConditionUse {
+    pub(crate) fn honours_request_wildcards(self, operator: Operator) -> bool {
+        match self {
+            Self::Restrict => !operator.is_negative(),
+            Self::Mutate => false,
+            Self::Exempt => operator.is_negative(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,26 +89,14 @@ const OPERATORS: [(&str, Operator); 18] = [
     ("AllNotIn", Operator::AllNotIn),
     ("In", Operator::In),
     ("NotIn", Operator::NotIn),
-    ("GreaterThan", Operator::Order(Relation::Greater)),
-    (
-        "GreaterThanOrEquals",
-        Operator::Order(Relation::GreaterOrEqual),
-    ),
-    ("LessThan", Operator::Order(Relation::Less)),
-    ("LessThanOrEquals", Operator::Order(Relation::LessOrEqual)),
-    (
-        "DurationGreaterThan",
-        Operator::DurationOrder(Relation::Greater),
-    ),
-    (
-        "DurationGreaterThanOrEquals",
-        Operator::DurationOrder(Relation::GreaterOrEqual),
-    ),
-    ("DurationLessThan", Operator::DurationOrder(Relation::Less)),
-    (
-        "DurationLessThanOrEquals",
-        Operator::DurationOrder(Relation::LessOrEqual),
-    ),
+    ("GreaterThan", Order(Greater)),
+    ("GreaterThanOrEquals", Order(GreaterOrEqual)),
+    ("LessThan", Order(Less)),
+    ("LessThanOrEquals", Order(LessOrEqual)),
+    ("DurationGreaterThan", DurationOrder(Greater)),
+    ("DurationGreaterThanOrEquals", DurationOrder(GreaterOrEqual)),
+    ("DurationLessThan", DurationOrder(Less)),
+    ("DurationLessThanOrEquals", DurationOrder(LessOrEqual)),
 ];
 
 impl Reader {
@@ -131,11 +141,8 @@ impl Reader {
             .find(|(known, _)| known.eq_ignore_ascii_case(name));
         let Some((_, operator)) = found else {
             let fix = suggestion(name, &OPERATORS.map(|(known, _)| known));
-            self.broken(
-                &field,
-                format!("entered value of `operator` is invalid: `{name}`; {fix}"),
-            );
-            return None;
+            let message = format!("entered value of `operator` is invalid: `{name}`; {fix}");
+            return self.invalid(&node.get("operator")?, message);
         };
         let successors = match operator {
             Operator::In => "AllIn or AnyIn",

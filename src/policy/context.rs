@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::reader::{Node, Reader};
 use super::variables::{BUILT_IN, Input, Query, Sources, Text, Tree};
+use crate::k8s::pointer::items;
 
 pub(crate) struct Entry {
     pub(crate) name: String,
@@ -74,19 +75,12 @@ pub(crate) struct ImageExtractor {
 
 /// The names of all the context entries in a rule, at any depth of `foreach`.
 pub(super) fn declared_names(value: &Value, names: &mut Vec<String>) {
-    let list = |key| {
-        value
-            .get(key)
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten()
-    };
-    let declared = list("context").filter_map(|entry| entry.get("name")?.as_str());
+    let declared = items(value, "/context")
+        .iter()
+        .filter_map(|entry| entry.get("name")?.as_str());
     names.extend(declared.map(str::to_owned));
-    let bodies = ["validate", "mutate"]
-        .into_iter()
-        .filter_map(|key| value.get(key));
-    for inner in bodies.chain(list("foreach")) {
+    let bodies = [value.get("validate"), value.get("mutate")];
+    for inner in bodies.into_iter().flatten().chain(items(value, "/foreach")) {
         declared_names(inner, names);
     }
 }
@@ -120,7 +114,7 @@ impl Reader {
             [("variable", found)] => EntrySource::Variable(self.as_variable(found)),
             [("configMap", found)] => self.as_config_map(found)?,
             [("apiCall", found)] => EntrySource::ApiCall(self.as_api_call(found)?),
-            [("globalReference", found)] if self.has_global_context => {
+            [("globalReference", found)] if self.options.has_global_context => {
                 self.fields(found, &["name", "jmesPath"]);
                 EntrySource::Global {
                     name: self.required_template(found, "name")?,
@@ -132,11 +126,9 @@ impl Reader {
                 return None;
             }
             _ => {
-                self.broken(
-                    &node.path,
-                    "a context entry needs exactly one of variable, configMap and apiCall",
-                );
-                return None;
+                let message =
+                    "a context entry needs exactly one of variable, configMap and apiCall";
+                return self.invalid(node, message);
             }
         };
         let name = name?.to_owned();
@@ -162,9 +154,7 @@ impl Reader {
 
     fn as_config_map(&mut self, node: &Node) -> Option<EntrySource> {
         self.fields(node, &["name", "namespace"]);
-        let namespace = node
-            .filled("namespace")
-            .and_then(|found| self.as_template(&found));
+        let namespace = self.optional_template(node, "namespace");
         let name = self.required_template(node, "name")?;
         Some(EntrySource::ConfigMap { name, namespace })
     }
@@ -176,7 +166,7 @@ impl Reader {
                 "urlPath", "service", "method", "data", "jmesPath", "default",
             ],
         );
-        let is_post = self.choice(node, "method", &[("GET", false), ("POST", true)]);
+        let is_post = self.choice(node, "method", &[("GET", false), ("POST", true)]) == Some(true);
         let pairs = self.each(node, "data", |reader, pair| {
             reader.fields(pair, &["key", "value"]);
             let value = pair.value.get("value").cloned().unwrap_or_default();
@@ -188,7 +178,7 @@ impl Reader {
         let endpoint = match (node.filled("urlPath"), node.filled("service")) {
             (Some(path), None) => {
                 let text = self.as_template(&path)?;
-                let barred = self.check_url_path(&path.path, &text.template, is_post == Some(true));
+                let barred = self.check_url_path(&path.path, &text.template, is_post);
                 if default.is_none() && self.rule.barred_call.is_none() {
                     self.rule.barred_call = barred;
                 }
@@ -196,17 +186,16 @@ impl Reader {
             }
             (None, Some(service)) => self.as_service(&service)?,
             _ => {
-                self.broken(
-                    &node.path,
+                return self.invalid(
+                    node,
                     "an apiCall needs exactly one of `urlPath` and `service`",
                 );
-                return None;
             }
         };
-        if let Some(data) = node.filled("data").filter(|_| is_post != Some(true)) {
+        if let Some(data) = node.filled("data").filter(|_| !is_post) {
             self.warn(&data.path, "`data` is sent only with `method: POST`");
         }
-        let body = body.filter(|_| is_post == Some(true));
+        let body = body.filter(|_| is_post);
         Some(ApiCall {
             endpoint,
             body,
@@ -222,9 +211,7 @@ impl Reader {
             let value = reader.required_template(header, "value");
             Some((reader.required_text(header, "key")?.to_owned(), value?))
         });
-        let ca_bundle = node
-            .filled("caBundle")
-            .and_then(|found| self.as_template(&found));
+        let ca_bundle = self.optional_template(node, "caBundle");
         let url = self.required_template(node, "url")?;
         Some(Endpoint::Service {
             url,
@@ -236,12 +223,9 @@ impl Reader {
     pub(super) fn image_extractors(&mut self, rule: &Node) -> Vec<ImageExtractor> {
         let mut extractors = Vec::new();
         for (kind, list) in self.entries(rule, "imageExtractors") {
-            let items = self.as_list(&list);
-            extractors.extend(
-                items
-                    .iter()
-                    .filter_map(|item| self.as_extractor(kind, item)),
-            );
+            for item in self.as_list(&list) {
+                extractors.extend(self.as_extractor(kind, &item));
+            }
         }
         extractors
     }
@@ -249,20 +233,11 @@ impl Reader {
     fn as_extractor(&mut self, kind: &str, node: &Node) -> Option<ImageExtractor> {
         self.fields(node, &["path", "value", "name", "key", "jmesPath"]);
         let segments = self.required_text(node, "path")?.split('/').map(str::trim);
-        let mut path: Vec<String> = segments
-            .filter(|s| !s.is_empty())
-            .map(str::to_owned)
-            .collect();
-        let Some(image_field) = self
-            .text(node, "value")
-            .map(str::to_owned)
-            .or_else(|| path.pop())
-        else {
-            self.broken(
-                &node.path_to("path"),
-                "the path names no field; write one like /spec/image",
-            );
-            return None;
+        let mut path = Vec::from_iter(segments.filter(|s| !s.is_empty()).map(str::to_owned));
+        let value = self.text(node, "value").map(str::to_owned);
+        let Some(image_field) = value.or_else(|| path.pop()) else {
+            let message = "the path names no field; write one like /spec/image";
+            return self.invalid(&node.get("path")?, message);
         };
         Some(ImageExtractor {
             kind: kind.to_owned(),
@@ -280,6 +255,10 @@ impl Reader {
 
     fn query(&mut self, node: &Node, input: Input) -> Option<Query> {
         self.as_query(&node.filled("jmesPath")?, input)
+    }
+
+    fn optional_template(&mut self, node: &Node, key: &str) -> Option<Text> {
+        self.as_template(&node.filled(key)?)
     }
 
     fn required_template(&mut self, node: &Node, key: &str) -> Option<Text> {

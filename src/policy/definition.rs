@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::action::{Action, Actions, FailurePolicy};
-use super::autogen::{self, Controller};
+use super::autogen;
 use super::cel::Program;
 use super::checks::MAX_NAME;
 use super::diagnostic::Diagnostic;
 use super::key::Key;
+use super::kind::{Enforcement, Phase};
 use super::reader::{Node, Reader};
-use super::rule::{Body, Phase, Rule};
+use super::rule::Rule;
 
 const FIELDS: [&str; 15] = [
     "rules",
@@ -34,7 +35,7 @@ const FIELDS: [&str; 15] = [
 pub(crate) struct Policy {
     key: Key,
     annotations: BTreeMap<String, String>,
-    settings: Settings,
+    settings: PolicySettings,
     /// The written rules, then the generated ones.
     rules: Box<[Rule]>,
     /// Kept as text, which is a fraction of the size of the tree.
@@ -43,7 +44,7 @@ pub(crate) struct Policy {
     pub(super) warnings: Vec<Diagnostic>,
 }
 
-pub(super) struct Settings {
+pub(super) struct PolicySettings {
     pub(super) admission: bool,
     pub(super) background: bool,
     pub(super) emits_warnings: bool,
@@ -55,19 +56,9 @@ pub(super) struct Settings {
 }
 
 impl Policy {
-    pub(super) fn compile(
-        mut reader: Reader,
-        document: &Value,
-        controllers: &[Controller],
-    ) -> Self {
-        let root = Node::root(document);
-        let nothing = json!({});
-        let spec = reader
-            .spec(&root)
-            .unwrap_or_else(|| root.child("spec", &nothing));
-        let annotations = annotations(document);
-        let mut settings = reader.settings(&spec);
-        let written = reader.each(&spec, "rules", |_, rule| Some(rule.clone()));
+    pub(super) fn compile(mut reader: Reader, root: &Node, spec: &Node) -> Self {
+        let mut settings = reader.settings(spec);
+        let written = reader.each(spec, "rules", |_, rule| Some(rule.clone()));
         if written.is_empty() && reader.rule.faults.is_empty() {
             reader.warn(&spec.path_to("rules"), "the policy has no rules");
         }
@@ -75,19 +66,22 @@ impl Policy {
         // A setting that cannot be read may change what any rule means.
         let inherited = std::mem::take(&mut reader.rule.faults);
 
-        let plan = autogen::plan(&written, &annotations, controllers);
+        let plan = autogen::plan(
+            &written,
+            &annotations(root.value),
+            &reader.options.controllers,
+        );
         let is_replaced =
             |rule: &Node| !plan.copies.is_empty() && autogen::is_generated(rule.value);
         let mut rules: Vec<Rule> = (written.iter().filter(|rule| !is_replaced(rule)))
             .map(|rule| reader.as_rule(rule, &[], &inherited))
             .collect();
-        rules.extend(
-            plan.copies
-                .iter()
-                .map(|copy| reader.as_copy(copy, &inherited)),
-        );
-        for omission in &plan.omissions {
-            reader.warn(&omission.field, &omission.reason);
+        for copy in &plan.copies {
+            let node = copy.original.with(&copy.rule);
+            rules.push(reader.generated(|it| it.as_rule(&node, &copy.template, &inherited)));
+        }
+        for (field, reason) in &plan.omissions {
+            reader.warn(field, reason);
         }
         if !settings.admission && rules.iter().any(|rule| rule.phase == Phase::Mutate) {
             reader.refuse_in_cluster(
@@ -96,20 +90,20 @@ impl Policy {
             );
         }
         settings.background = reader.background;
-        Self::assemble(reader, document, settings, rules, &status(&written, &plan))
+        Self::assemble(reader, root, settings, rules, &status(&written, &plan))
     }
 
     pub(super) fn assemble(
         mut reader: Reader,
-        document: &Value,
-        settings: Settings,
+        root: &Node,
+        settings: PolicySettings,
         rules: Vec<Rule>,
         status: &Value,
     ) -> Self {
-        reader.warn_of_ttl(&Node::root(document));
+        reader.warn_of_ttl(root);
         Self {
             key: reader.key,
-            annotations: annotations(document),
+            annotations: annotations(root.value),
             settings,
             rules: rules.into(),
             status: status.to_string().into(),
@@ -179,16 +173,20 @@ impl Policy {
 
     /// Whether `rule` can change or refuse a request in some namespace.
     pub(crate) fn can_intervene(&self, rule: &Rule) -> bool {
-        !matches!(rule.body, Body::Unrunnable { guards: false, .. })
-            && (rule.phase == Phase::Mutate
-                || self.base_action(rule) == Action::Enforce
-                || rule.actions.can_enforce()
-                || self.actions().can_enforce())
+        match rule.body.enforcement() {
+            Enforcement::Always => true,
+            Enforcement::Never => false,
+            Enforcement::ByAction => {
+                self.base_action(rule) == Action::Enforce
+                    || rule.actions.can_enforce()
+                    || self.actions().can_enforce()
+            }
+        }
     }
 }
 
 impl Reader {
-    fn settings(&mut self, spec: &Node) -> Settings {
+    fn settings(&mut self, spec: &Node) -> PolicySettings {
         self.fields(spec, &FIELDS);
         self.read_background(spec);
         if self.key.name.len() > MAX_NAME {
@@ -206,16 +204,13 @@ impl Reader {
         let mut timeout_seconds = self.timeout(spec, "webhookTimeoutSeconds");
         let mut failure_policy = self.failure_policy(spec);
         let mut gate = None;
-        if let Some(webhook) = spec.get("webhookConfiguration") {
-            self.fields(
-                &webhook,
-                &["failurePolicy", "timeoutSeconds", "matchConditions"],
-            );
+        let known = ["failurePolicy", "timeoutSeconds", "matchConditions"];
+        if let Some(webhook) = self.section(spec, "webhookConfiguration", &known) {
             timeout_seconds = self.timeout(&webhook, "timeoutSeconds").or(timeout_seconds);
             failure_policy = self.failure_policy(&webhook).or(failure_policy);
-            gate = self.policy_gate(&webhook);
+            gate = self.match_conditions(&webhook);
         }
-        Settings {
+        PolicySettings {
             admission,
             background: self.background,
             emits_warnings: self.flag(spec, "emitWarning").unwrap_or(false),
@@ -228,21 +223,6 @@ impl Reader {
             gate,
         }
     }
-
-    /// Compiles a generated rule, without repeating what was said of the rule it came from.
-    fn as_copy(&mut self, copy: &autogen::Copy, inherited: &[String]) -> Rule {
-        let (problems, warnings) = (self.problems.len(), self.warnings.len());
-        let node = Node {
-            value: &copy.rule,
-            path: copy.field.clone(),
-        };
-        let rule = self.as_rule(&node, &copy.template, inherited);
-        self.warnings.truncate(warnings);
-        if problems > 0 {
-            self.problems.truncate(problems);
-        }
-        rule
-    }
 }
 
 fn annotations(document: &Value) -> BTreeMap<String, String> {
@@ -253,13 +233,11 @@ fn annotations(document: &Value) -> BTreeMap<String, String> {
         .collect()
 }
 
-fn status(written: &[Node], plan: &autogen::Plan) -> Value {
-    let count = |key| {
-        let own = written
-            .iter()
-            .filter(|rule| !autogen::is_generated(rule.value));
-        own.filter(|rule| rule.filled(key).is_some()).count()
-    };
+fn status(written: &[Node], plan: &autogen::Autogen) -> Value {
+    let own = written
+        .iter()
+        .filter(|rule| !autogen::is_generated(rule.value));
+    let count = |key| own.clone().filter_map(|rule| rule.filled(key)).count();
     let copies: Vec<&Value> = plan.copies.iter().map(|copy| &copy.rule).collect();
     json!({
         "autogen": if copies.is_empty() { json!({}) } else { json!({ "rules": copies }) },

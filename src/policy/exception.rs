@@ -1,12 +1,11 @@
 //! A compiled PolicyException.
 
 use jiff::Timestamp;
-use serde_json::Value;
 
 use super::cel::Exemption;
 use super::condition::Conditions;
 use super::diagnostic::Diagnostic;
-use super::filter::{Filters, Role};
+use super::filter::{FilterRole, Filters};
 use super::key::Key;
 use super::pod_security::Exclusion;
 use super::reader::{Node, Reader};
@@ -14,8 +13,7 @@ use crate::expr::glob::Glob;
 
 pub(crate) struct Exception {
     pub(crate) key: Key,
-    /// Each a policy as its [`Key`] is written, and globs on its rule names. Empty in an exception
-    /// that cannot be read, which so exempts nothing.
+    /// The policies that it names, as `namespace/name` or `name`, each with globs on rule names.
     pub(super) covered: Vec<(String, Vec<Glob>)>,
     pub(crate) matches: Filters,
     pub(crate) conditions: Conditions,
@@ -25,7 +23,7 @@ pub(crate) struct Exception {
     pub(crate) background: bool,
     /// Whether its conditions may read `request.roles` or `request.clusterRoles`.
     pub(crate) reads_roles: bool,
-    /// All that an exception of policies.kyverno.io says. The fields above are then empty.
+    /// Set for an exception of policies.kyverno.io, which uses none of the fields above but `key`.
     pub(crate) exemption: Option<Exemption>,
     /// By `expiresAt` or the TTL label, whichever comes first.
     pub(crate) expires: Option<Timestamp>,
@@ -34,75 +32,63 @@ pub(crate) struct Exception {
 }
 
 impl Exception {
-    pub(super) fn compile(mut reader: Reader, document: &Value) -> Self {
-        let root = Node::root(document);
-        let nothing = serde_json::json!({});
-        let spec = reader
-            .spec(&root)
-            .unwrap_or_else(|| root.child("spec", &nothing));
-        reader.fields(
-            &spec,
-            &[
-                "exceptions",
-                "match",
-                "conditions",
-                "podSecurity",
-                "background",
-            ],
-        );
-        reader.read_background(&spec);
-        let background = reader.background;
-        reader.required(&spec, "exceptions");
-        let mut covered = reader.each(&spec, "exceptions", |reader, item| {
-            reader.fields(item, &["policyName", "ruleNames"]);
-            reader.required(item, "ruleNames");
-            let rules = reader.globs(item, "ruleNames");
-            Some((reader.required_text(item, "policyName")?.to_owned(), rules))
-        });
-        let matches = reader.exception_match(&spec);
-        // Conditions may use the context of whichever rule they are evaluated for.
-        reader.rule.takes_any_variable = true;
-        let conditions = reader.conditions(&spec, "conditions");
-        let pod_security = spec
-            .get("podSecurity")
-            .and_then(|node| reader.adopt(&node, Exclusion::parse_list(node.value)));
-        let expires = reader.end_of_ttl(&root);
-        if !reader.rule.faults.is_empty() {
-            covered.clear();
-        }
-        Self {
-            key: reader.key,
-            covered,
-            matches,
-            conditions,
-            pod_security: pod_security.unwrap_or_default(),
-            background,
-            reads_roles: reader.rule.reads_roles,
-            exemption: None,
-            expires,
-            problems: reader.problems,
-            warnings: reader.warnings,
-        }
-    }
-
-    pub(super) fn of_exemption(
-        reader: Reader,
-        exemption: Exemption,
-        expires: Option<Timestamp>,
-    ) -> Self {
-        Self {
-            key: reader.key,
+    pub(super) fn compile(mut reader: Reader, root: &Node, spec: &Node) -> Self {
+        let mut exception = Self {
+            key: reader.key.clone(),
             covered: Vec::new(),
             matches: Filters::default(),
             conditions: Conditions::default(),
             pod_security: Vec::new(),
             background: true,
             reads_roles: false,
-            exemption: Some(exemption),
-            expires,
-            problems: reader.problems,
-            warnings: reader.warnings,
+            exemption: None,
+            expires: None,
+            problems: Vec::new(),
+            warnings: Vec::new(),
+        };
+        if reader.key.kind.is_cel() {
+            exception.exemption = Some(reader.exemption(spec));
+            exception.expires = reader.expiry(spec);
+        } else {
+            exception.read_classic(&mut reader, spec);
         }
+        let ends = [exception.expires, reader.end_of_ttl(root)];
+        exception.expires = ends.into_iter().flatten().min();
+        // An exception that cannot be read exempts nothing.
+        if !reader.rule.faults.is_empty() {
+            exception.covered.clear();
+            if let Some(exemption) = &mut exception.exemption {
+                exemption.policies.clear();
+            }
+        }
+        (exception.problems, exception.warnings) = (reader.problems, reader.warnings);
+        exception
+    }
+
+    fn read_classic(&mut self, reader: &mut Reader, spec: &Node) {
+        let fields = [
+            "exceptions",
+            "match",
+            "conditions",
+            "podSecurity",
+            "background",
+        ];
+        reader.fields(spec, &fields);
+        reader.read_background(spec);
+        self.background = reader.background;
+        reader.required(spec, "exceptions");
+        self.covered = reader.each(spec, "exceptions", |reader, item| {
+            reader.fields(item, &["policyName", "ruleNames"]);
+            reader.required(item, "ruleNames");
+            let rules = reader.globs(item, "ruleNames");
+            Some((reader.required_text(item, "policyName")?.to_owned(), rules))
+        });
+        self.matches = reader.exception_match(spec).unwrap_or_default();
+        // Conditions may use the context of whichever rule they are evaluated for.
+        reader.rule.takes_any_variable = true;
+        self.conditions = reader.conditions(spec, "conditions");
+        self.reads_roles = reader.rule.reads_roles;
+        self.pod_security = reader.pod_security_exclusions(spec, "podSecurity");
     }
 
     pub(crate) fn has_expired(&self) -> bool {
@@ -121,17 +107,13 @@ impl Exception {
 }
 
 impl Reader {
-    fn exception_match(&mut self, spec: &Node) -> Filters {
-        let Some(node) = self.required(spec, "match") else {
-            return Filters::default();
-        };
+    fn exception_match(&mut self, spec: &Node) -> Option<Filters> {
+        let node = self.required(spec, "match")?;
         if node.value.is_object() && node.filled("any").or_else(|| node.filled("all")).is_none() {
-            self.warn(
-                &node.path,
-                "this exempts nothing; an exception's filters go under `any` or `all`",
-            );
-            return Filters::default();
+            let message = "this exempts nothing; an exception's filters go under `any` or `all`";
+            self.warn(&node.path, message);
+            return None;
         }
-        self.as_filters(&node, Role::Match)
+        Some(self.as_filters(&node, FilterRole::Exception))
     }
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::reader::{Node, Reader};
 use super::selector::Selector;
 use super::target::KindSelector;
-use super::variables::{for_each_string, has_variable};
+use super::variables::holds_variable;
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::{Operation, Target};
 
@@ -21,6 +21,7 @@ const SUBRESOURCE_KINDS: [(&str, &str); 9] = [
     ("ServiceProxyOptions", "Service/proxy"),
     ("NodeProxyOptions", "Node/proxy"),
 ];
+const FILTER_FIELDS: [&str; 4] = ["resources", "subjects", "roles", "clusterRoles"];
 const IDENTITY_FIELDS: [&str; 3] = ["subjects", "roles", "clusterRoles"];
 
 /// A `match` or `exclude` block. One with no filters holds for nothing.
@@ -60,9 +61,11 @@ pub(crate) enum Subject {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum FilterRole {
     Match,
     Exclude,
+    /// The `match` of a PolicyException.
+    Exception,
 }
 
 impl Filter {
@@ -85,7 +88,7 @@ impl Filter {
             && !self.needs_request()
     }
 
-    /// Whether the fields that need no body hold. A Namespace is tested by name, so later.
+    /// Whether the fields that need no body hold. A Namespace's own name is tested with the body.
     pub(crate) fn admits(&self, target: &Target) -> bool {
         let in_namespace =
             |glob: &Glob| target.leaves_namespace_open() || glob.matches(&target.namespace);
@@ -137,7 +140,7 @@ impl Filters {
     }
 }
 
-/// The filters of a block as written, in the one form that counts.
+/// The filters of an uncompiled block: those under `any`, else `all`, else the block itself.
 pub(super) fn written_filters(block: &Value) -> Vec<&Value> {
     let listed = |key| block.get(key)?.as_array().filter(|list| !list.is_empty());
     match listed("any").or_else(|| listed("all")) {
@@ -147,28 +150,16 @@ pub(super) fn written_filters(block: &Value) -> Vec<&Value> {
 }
 
 impl Reader {
-    pub(super) fn as_filters(&mut self, node: &Node, role: Role) -> Filters {
-        self.fields(
-            node,
-            &[
-                "any",
-                "all",
-                "resources",
-                "subjects",
-                "roles",
-                "clusterRoles",
-            ],
-        );
-        let mut has_variables = false;
-        for_each_string(node.value, &mut |text| has_variables |= has_variable(text));
-        if has_variables {
+    pub(super) fn as_filters(&mut self, node: &Node, role: FilterRole) -> Filters {
+        self.fields(node, &[["any", "all"].as_slice(), &FILTER_FIELDS].concat());
+        if holds_variable(node.value) {
             let message =
                 "variables are not allowed in match or exclude; test them in preconditions";
             self.broken(&node.path, message);
         }
         let [any, all] = ["any", "all"].map(|key| {
             self.each(node, key, |reader, item| {
-                reader.fields(item, &["resources", "subjects", "roles", "clusterRoles"]);
+                reader.fields(item, &FILTER_FIELDS);
                 Some(reader.as_filter(item, role))
             })
         });
@@ -187,21 +178,16 @@ impl Reader {
             }
         }
         let (needs_all, filters) = match (any.is_empty(), all.is_empty()) {
-            (false, _) => (false, any),
             (true, false) => (true, all),
-            (true, true) => (
-                false,
-                Vec::from_iter(Some(direct).filter(|f| !f.is_empty())),
-            ),
+            (true, true) if !direct.is_empty() => (false, vec![direct]),
+            _ => (false, any),
         };
         Filters { needs_all, filters }
     }
 
-    fn as_filter(&mut self, node: &Node, role: Role) -> Filter {
-        let resources = node.get("resources");
-        let mut filter = resources
-            .map(|found| self.as_resources(&found))
-            .unwrap_or_default();
+    fn as_filter(&mut self, node: &Node, role: FilterRole) -> Filter {
+        let resources = node.get("resources").map(|it| self.as_resources(&it));
+        let mut filter = resources.unwrap_or_default();
         filter.subjects = self.each(node, "subjects", Self::as_subject);
         filter.roles = self.texts(node, "roles");
         filter.cluster_roles = self.texts(node, "clusterRoles");
@@ -210,7 +196,7 @@ impl Reader {
             self.refuse(&node.path_to("roles"), message);
         }
         for found in IDENTITY_FIELDS.iter().filter_map(|key| node.filled(key)) {
-            if role == Role::Match {
+            if role != FilterRole::Exclude {
                 let cause = "invalid variable used: a background scan has no user to match";
                 self.rules_out_scans(&found.path, cause);
             }
@@ -270,27 +256,21 @@ impl Reader {
         let Some(selector) = KindSelector::parse(text).filter(|_| !text.is_empty()) else {
             let form =
                 "write Kind, version/Kind or group/version/Kind, with an optional /subresource";
-            self.broken(&node.path, format!("`{text}` is not a kind; {form}"));
-            return None;
+            return self.invalid(node, format!("`{text}` is not a kind; {form}"));
         };
         let (kind, subresource) = (selector.kind.as_str(), selector.subresource.as_str());
-        if subresource.starts_with(char::is_uppercase) {
-            let reading =
-                format!("`{text}` means the subresource `{subresource}` of kind `{kind}`");
-            self.warn(
-                &node.path,
-                format!("{reading}; write `<group>/*/{subresource}`"),
-            );
-        } else if let Some(fix) = subresource_for(kind).filter(|_| selector.group.as_str() == "*") {
-            let message = format!("`{kind}` is the body of a subresource; match it as `{fix}`");
-            self.warn(&node.path, message);
+        let warning = if subresource.starts_with(char::is_uppercase) {
+            let fix = format!("write `<group>/*/{subresource}`");
+            format!("`{text}` means the subresource `{subresource}` of kind `{kind}`; {fix}")
+        } else if let Some(fix) = subresource_for(&selector) {
+            format!("`{kind}` is the body of a subresource; match it as `{fix}`")
         } else if kind.starts_with(char::is_lowercase) {
             let fix = "a kind is singular and starts with a capital, as in `Pod`";
-            self.warn(
-                &node.path,
-                format!("`{text}` names the kind `{kind}`; {fix}"),
-            );
-        }
+            format!("`{text}` names the kind `{kind}`; {fix}")
+        } else {
+            return Some(selector);
+        };
+        self.warn(&node.path, warning);
         Some(selector)
     }
 
@@ -314,13 +294,14 @@ impl Reader {
     }
 }
 
-fn subresource_for(kind: &str) -> Option<&'static str> {
+/// How to write `selector` as a subresource, if it names the kind of a subresource's body.
+fn subresource_for(selector: &KindSelector) -> Option<&'static str> {
+    let (group, kind) = (selector.group.as_str(), selector.kind.as_str());
     let found = SUBRESOURCE_KINDS.iter().find(|(name, _)| *name == kind);
-    found.map(|(_, spelling)| *spelling)
+    found.filter(|_| group == "*").map(|(_, written)| *written)
 }
 
 /// Whether `selector` asks for something that a scan of stored objects never meets.
 pub(super) fn is_subresource(selector: &KindSelector) -> bool {
-    selector.names_subresource()
-        || selector.group.as_str() == "*" && subresource_for(selector.kind.as_str()).is_some()
+    selector.names_subresource() || subresource_for(selector).is_some()
 }

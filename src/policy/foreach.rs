@@ -28,11 +28,10 @@ impl Reader {
             &[own, &["list", "context", "preconditions", "foreach"]].concat(),
         );
         if self.rule.foreach_depth >= MAX_DEPTH {
-            self.broken(
-                &node.path,
+            return self.invalid(
+                node,
                 format!("foreach is nested more than {MAX_DEPTH} deep"),
             );
-            return None;
         }
         let list = self.required(node, "list");
         let list = list.and_then(|list| self.as_query(&list, Input::Variables));
@@ -41,13 +40,11 @@ impl Reader {
         let preconditions = self.conditions(node, "preconditions");
         let body = body(self);
         self.rule.foreach_depth -= 1;
-        Some((
-            Loop {
-                list: list?,
-                context,
-                preconditions,
-            },
-            body?,
-        ))
+        let each = Loop {
+            list: list?,
+            context,
+            preconditions,
+        };
+        Some((each, body?))
     }
 }

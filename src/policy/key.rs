@@ -28,7 +28,7 @@ pub(crate) enum PolicyKind {
 /// What the documents of a kind do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// Each rule says.
+    /// It depends on the rule.
     Any,
     Exempt,
     Mutate,
@@ -113,12 +113,12 @@ impl PolicyKind {
         self.describe().2
     }
 
-    /// The others are followed where they exist, but their definitions are not ours to install.
+    /// An unsupported kind is watched if the cluster has it, but kubegate does not install its CRD.
     pub(crate) fn is_supported(self) -> bool {
-        !matches!(
-            self.purpose(),
-            Purpose::Generate | Purpose::Delete | Purpose::VerifyImages
-        )
+        match self.purpose() {
+            Purpose::Any | Purpose::Exempt | Purpose::Mutate | Purpose::Validate => true,
+            Purpose::Generate | Purpose::Delete | Purpose::VerifyImages => false,
+        }
     }
 
     pub(crate) fn is_exception(self) -> bool {

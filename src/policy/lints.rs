@@ -27,7 +27,7 @@ const METADATA: [&str; 15] = [
 
 /// The part of a rule that a key is in, which decides the anchors that it can have.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Part {
+enum RuleSection {
     Pattern,
     MergePatch,
     Other,
@@ -50,10 +50,10 @@ impl Reader {
     }
 
     pub(super) fn lint(&mut self, rule: &Node) {
-        self.lint_node(rule, Part::Other);
+        self.lint_node(rule, RuleSection::Other);
     }
 
-    fn lint_node(&mut self, node: &Node, part: Part) {
+    fn lint_node(&mut self, node: &Node, part: RuleSection) {
         match node.value {
             Value::String(text) if has_unclosed_variable(text) => self.warn(
                 &node.path,
@@ -71,9 +71,9 @@ impl Reader {
                         self.warn(&child.path, format!("`{key}` is read as a plain key; the anchors here are {anchors}"));
                     }
                     let inner = match (part, key.as_str()) {
-                        (Part::Other, "cel" | "celPreconditions" | "assert") => continue,
-                        (Part::Other, "pattern" | "anyPattern") => Part::Pattern,
-                        (Part::Other, "patchStrategicMerge") => Part::MergePatch,
+                        (RuleSection::Other, "cel" | "celPreconditions" | "assert") => continue,
+                        (RuleSection::Other, "pattern" | "anyPattern") => RuleSection::Pattern,
+                        (RuleSection::Other, "patchStrategicMerge") => RuleSection::MergePatch,
                         _ => part,
                     };
                     self.lint_node(&child, inner);
@@ -84,7 +84,7 @@ impl Reader {
     }
 }
 
-impl Part {
+impl RuleSection {
     /// The anchors that work here, if `key` looks like an anchor and is none of them.
     fn anchors_if_mistaken(self, key: &str) -> Option<&'static str> {
         let anchor = Anchor::parse(key).map(|(anchor, _)| anchor);

@@ -1,31 +1,24 @@
 //! Compiles the policies among the documents of a user's files.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use serde_json::Value;
 
 use super::diagnostic::closest;
-use super::reader::Source;
+use super::reader::LoadedFrom;
 use super::{Compiled, Options, PolicyKind, compile_from};
 use crate::k8s::documents::{Document, InputError};
+use crate::k8s::pointer::text;
 
-/// Kinds of kyverno.io that hold rules and that we do not read. Passing over one would be silent.
+/// Kinds of kyverno.io that hold rules and that we do not read. They are refused, not skipped.
 pub(crate) const CLEANUP_KINDS: [&str; 2] = ["CleanupPolicy", "ClusterCleanupPolicy"];
 
 /// Every problem found, one a line, each with its file and line.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{}", problems.join("\n"))]
 pub(crate) struct LoadError {
     problems: Vec<String>,
 }
-
-impl fmt::Display for LoadError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.problems.join("\n"))
-    }
-}
-
-impl std::error::Error for LoadError {}
 
 impl From<LoadError> for InputError {
     fn from(error: LoadError) -> Self {
@@ -44,13 +37,9 @@ pub(crate) fn compile_documents(
             problems.extend(near_miss(value).map(|cause| format!("{origin}: {cause}")));
             continue;
         }
-        let document = compile_from(value, options, Source::File);
-        problems.extend(
-            document
-                .problems()
-                .iter()
-                .map(|problem| format!("{origin}: {problem}")),
-        );
+        let document = compile_from(value, options, LoadedFrom::File);
+        let located = |problem| format!("{origin}: {problem}");
+        problems.extend(document.problems().iter().map(located));
         let key = document.key();
         if let Some(first) = origins.insert(key.clone(), origin) {
             let kind = key.kind.kind();
@@ -69,26 +58,17 @@ pub(crate) fn compile_documents(
 
 /// What is wrong with a document that is meant as a policy but is not one that we compile.
 fn near_miss(document: &Value) -> Option<String> {
-    let text = |pointer| {
-        document
-            .pointer(pointer)
-            .and_then(Value::as_str)
-            .unwrap_or_default()
-    };
-    let (api_version, kind, name) = (text("/apiVersion"), text("/kind"), text("/metadata/name"));
+    let (api_version, kind) = (text(document, "/apiVersion"), text(document, "/kind"));
+    let name = text(document, "/metadata/name");
     let group = api_version.split('/').next().unwrap_or_default();
     let has_rules = document.pointer("/spec/rules/0/match").is_some();
-    let home = PolicyKind::ALL
-        .into_iter()
-        .find(|known| known.kind() == kind);
+    let home = PolicyKind::ALL.into_iter().find(|it| it.kind() == kind);
     let version = if kind == "PolicyException" {
         "v2"
     } else {
         "v1"
     };
-    let of_group = PolicyKind::ALL
-        .into_iter()
-        .filter(|known| known.group() == group);
+    let of_group = PolicyKind::ALL.into_iter().filter(|it| it.group() == group);
     let kinds_of_group: Vec<&str> = of_group.map(PolicyKind::kind).collect();
     Some(match home.map(PolicyKind::group) {
         _ if CLEANUP_KINDS.contains(&kind) && matches!(group, "kyverno.io" | "") => format!(

@@ -17,6 +17,7 @@ mod filter;
 mod foreach;
 mod json_patch;
 mod key;
+mod kind;
 mod lints;
 mod load;
 mod mutation;
@@ -38,29 +39,30 @@ mod variables;
 
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub(crate) use self::action::{Action, FailurePolicy, Override};
 pub(crate) use self::assertion::AssertionTree;
-pub(crate) use self::autogen::Controller;
+pub(crate) use self::autogen::{Controller, is_in_pod_template};
 pub(crate) use self::cel::{
     Assertion, CelCheck, CelMutation, Exemption, Params, PatchType, Program,
 };
-pub(crate) use self::condition::{Condition, Conditions, Operator};
+pub(crate) use self::condition::{Condition, ConditionUse, Conditions, Operator};
 pub(crate) use self::context::{ApiCall, Endpoint, Entry, EntrySource, ImageExtractor, Variable};
 pub(crate) use self::definition::Policy;
 pub(crate) use self::diagnostic::Diagnostic;
 pub(crate) use self::exception::Exception;
-pub(crate) use self::filter::{Filter, Filters, Subject};
+pub(crate) use self::filter::{Filter, FilterRole, Filters, Subject};
 pub(crate) use self::foreach::{Loop, MAX_DEPTH as MAX_FOREACH_DEPTH};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
+pub(crate) use self::kind::{Enforcement, Phase, RuleBody};
 pub(crate) use self::load::{CLEANUP_KINDS, compile_documents};
 pub(crate) use self::mutation::{Draft, DraftKey, Fill, Mutation, MutationLoop};
 pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};
-use self::reader::{Reader, Source};
-pub(crate) use self::reads::{Footprint, Part};
-pub(crate) use self::rule::{Body, Phase, Rule};
+use self::reader::{LoadedFrom, Node, Reader};
+pub(crate) use self::reads::{Footprint, RulePart};
+pub(crate) use self::rule::Rule;
 pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
 pub(crate) use self::selector::{Selector, has_pairs};
 pub(crate) use self::set::{PolicySet, Selected, Selection};
@@ -114,15 +116,13 @@ impl Compiled {
 /// Compiles a document from a cluster. Its problems are carried in the result, and the rules
 /// that they do not touch still run.
 pub(crate) fn compile(document: &Value, options: &Options) -> Compiled {
-    compile_from(document, options, Source::Cluster)
+    compile_from(document, options, LoadedFrom::Cluster)
 }
 
-fn compile_from(document: &Value, options: &Options, source: Source) -> Compiled {
+fn compile_from(document: &Value, options: &Options, source: LoadedFrom) -> Compiled {
     let known = PolicyKind::of(document);
     let kind = known.unwrap_or(PolicyKind::ClusterPolicy);
-    let mut reader = Reader::new(Key::of(kind, document), source);
-    reader.has_global_context = options.has_global_context;
-    reader.allowed_calls.clone_from(&options.allowed_calls);
+    let mut reader = Reader::new(Key::of(kind, document), source, options.clone());
     if known.is_none() {
         reader.broken(
             "kind",
@@ -130,17 +130,13 @@ fn compile_from(document: &Value, options: &Options, source: Source) -> Compiled
         );
     }
     let emptied = reader.without_excess_cel(document);
-    let document = emptied.as_ref().unwrap_or(document);
-    match kind {
-        PolicyKind::ClusterPolicy | PolicyKind::Policy => Compiled::Policy(Arc::new(
-            Policy::compile(reader, document, &options.controllers),
-        )),
-        PolicyKind::PolicyException => {
-            Compiled::Exception(Arc::new(Exception::compile(reader, document)))
-        }
-        PolicyKind::CelException => {
-            Compiled::Exception(Arc::new(Exception::compile_cel(reader, document)))
-        }
-        _ => Compiled::Policy(Arc::new(Policy::compile_cel(reader, document))),
+    let (root, nothing) = (Node::root(emptied.as_ref().unwrap_or(document)), json!({}));
+    let spec = (reader.spec(&root)).unwrap_or_else(|| root.child("spec", &nothing));
+    if kind.is_exception() {
+        Compiled::Exception(Arc::new(Exception::compile(reader, &root, &spec)))
+    } else if kind.is_cel() {
+        Compiled::Policy(Arc::new(Policy::compile_cel(reader, &root, &spec)))
+    } else {
+        Compiled::Policy(Arc::new(Policy::compile(reader, &root, &spec)))
     }
 }

@@ -16,8 +16,7 @@ pub(crate) enum Mutation {
 }
 
 impl Mutation {
-    /// Whether this holds a `patchesJson6902`, at any depth.
-    /// Whether all that it writes is spelt out in the policy.
+    /// Whether all that it writes is a literal in the policy.
     pub(crate) fn is_fixed(&self) -> bool {
         match self {
             Self::Merge(draft) => draft.as_fixed().is_some(),
@@ -30,6 +29,26 @@ impl Mutation {
         }
     }
 
+    pub(super) fn loops(&self, depth: usize) -> Vec<(&Loop, usize)> {
+        let mut all = Vec::new();
+        if let Self::ForEach(loops) = self {
+            for entry in loops {
+                all.push((&entry.each, depth));
+                all.extend(entry.mutation.loops(depth + 1));
+            }
+        }
+        all
+    }
+
+    /// Whether its variables see the object as its own earlier patches left it.
+    pub(crate) fn sees_own_patches(&self) -> bool {
+        match self {
+            Self::ForEach(_) | Self::Cel(_) => true,
+            Self::Merge(_) | Self::Json(_) => false,
+        }
+    }
+
+    /// Whether this holds a `patchesJson6902`, at any depth.
     pub(crate) fn has_json_patch(&self) -> bool {
         match self {
             Self::Json(_) => true,
@@ -121,42 +140,28 @@ impl Reader {
     }
 
     fn mutation(&mut self, node: &Node) -> Option<Mutation> {
-        let patches = (
-            node.get("patchStrategicMerge"),
-            node.filled("patchesJson6902"),
-        );
+        let merge = node.get("patchStrategicMerge");
+        let json = node.filled("patchesJson6902");
         if node.filled("foreach").is_some() {
-            if patches.0.is_some() || patches.1.is_some() {
-                self.broken(
-                    &node.path,
-                    "a patch cannot stand beside `foreach`; give it a rule of its own",
-                );
+            if merge.is_some() || json.is_some() {
+                let message = "a patch cannot stand beside `foreach`; give it a rule of its own";
+                self.broken(&node.path, message);
             }
-            return Some(Mutation::ForEach(self.each(
-                node,
-                "foreach",
-                Self::as_mutation_loop,
-            )));
+            let loops = self.each(node, "foreach", Self::as_mutation_loop);
+            return Some(Mutation::ForEach(loops));
         }
-        match patches {
-            (Some(merge), json) => {
-                if let Some(json) = json {
-                    self.broken(
-                        &json.path,
-                        "this cannot stand beside `patchStrategicMerge`; give it a rule of its own",
-                    );
-                }
-                Some(Mutation::Merge(self.as_merge(&merge)))
-            }
+        if let (Some(_), Some(json)) = (&merge, &json) {
+            let message =
+                "this cannot stand beside `patchStrategicMerge`; give it a rule of its own";
+            self.broken(&json.path, message);
+        }
+        match (merge, json) {
+            (Some(merge), _) => Some(Mutation::Merge(self.as_merge(&merge))),
             (None, Some(json)) => self.as_json_patch(&json).map(Mutation::Json),
-            (None, None) => {
-                // A misspelt patch has been reported already.
-                if self.rule.faults.is_empty() {
-                    let fix = "add patchStrategicMerge, patchesJson6902 or foreach";
-                    self.broken(&node.path, format!("nothing is changed; {fix}"));
-                }
-                None
-            }
+            (None, None) => self.missing(
+                node,
+                "nothing is changed; add patchStrategicMerge, patchesJson6902 or foreach",
+            ),
         }
     }
 
@@ -176,20 +181,13 @@ impl Reader {
         match node.value {
             Value::Array(_) => {
                 let items = self.as_list(node);
-                Draft::list(
-                    items
-                        .iter()
-                        .map(|item| self.as_draft(item, unmask))
-                        .collect(),
-                )
+                Draft::list(items.iter().map(|it| self.as_draft(it, unmask)).collect())
             }
             Value::Object(fields) => {
                 let field = |(key, value): (&String, _)| {
                     let child = node.child(key, value);
-                    (
-                        self.draft_key(&child, key, unmask),
-                        self.as_draft(&child, unmask),
-                    )
+                    let key = self.draft_key(&child, key, unmask);
+                    (key, self.as_draft(&child, unmask))
                 };
                 Draft::map(fields.iter().map(field).collect())
             }
@@ -209,10 +207,8 @@ impl Reader {
 
     fn draft_key(&mut self, node: &Node, key: &str, unmask: Unmask) -> DraftKey {
         let parsed = unmask(&key.into()).and_then(|(source, _)| {
-            Some(DraftKey::Variable(
-                self.template(&node.path, &source)?,
-                source,
-            ))
+            let text = self.template(&node.path, &source)?;
+            Some(DraftKey::Variable(text, source))
         });
         parsed.unwrap_or_else(|| DraftKey::Fixed(key.to_owned()))
     }

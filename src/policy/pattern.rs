@@ -10,34 +10,37 @@ use crate::expr::glob::Glob;
 /// The markup around a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Anchor {
-    /// `(key)`
     Conditional,
-    /// `<(key)`
     Global,
-    /// `=(key)`
     Equality,
-    /// `X(key)`
     Negation,
-    /// `^(key)`
     Existence,
-    /// `+(key)`, which only a merge patch honours.
+    /// Only a merge patch honours it.
     AddIfAbsent,
 }
+
+/// What stands before `(key)`.
+const MARKS: [(&str, Anchor); 6] = [
+    ("", Anchor::Conditional),
+    ("<", Anchor::Global),
+    ("=", Anchor::Equality),
+    ("X", Anchor::Negation),
+    ("^", Anchor::Existence),
+    ("+", Anchor::AddIfAbsent),
+];
 
 impl Anchor {
     /// The anchor on `key` and the name inside it.
     pub(crate) fn parse(key: &str) -> Option<(Self, &str)> {
         let (mark, name) = key.trim().strip_suffix(')')?.split_once('(')?;
-        let anchor = match mark {
-            "" => Self::Conditional,
-            "<" => Self::Global,
-            "=" => Self::Equality,
-            "X" => Self::Negation,
-            "^" => Self::Existence,
-            "+" => Self::AddIfAbsent,
-            _ => return None,
-        };
+        let (_, anchor) = MARKS.into_iter().find(|(known, _)| *known == mark)?;
         (!name.is_empty()).then_some((anchor, name))
+    }
+
+    /// The key `name` with this anchor on it.
+    pub(crate) fn around(self, name: &str) -> String {
+        let found = MARKS.into_iter().find(|(_, known)| *known == self);
+        format!("{}({name})", found.map_or("", |(mark, _)| mark))
     }
 
     pub(super) fn bare_name(key: &str) -> &str {
@@ -97,12 +100,12 @@ impl Field {
 impl Shape {
     /// Compiles a value in which braces are plain text.
     pub(crate) fn of(value: &Value, keys: Keys) -> Self {
-        let mut builder = Builder {
+        let mut builder = ShapeBuilder {
             keys,
             reader: None,
             variables: Vec::new(),
         };
-        builder.shape(&Node::root(value), Place::Other)
+        builder.shape(&Node::root(value), KeyContext::Other)
     }
 
     fn has_anchor(&self) -> bool {
@@ -123,7 +126,7 @@ pub(crate) enum Keys {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum KeyContext {
     Metadata,
     /// `labels` or `annotations` under `metadata`.
     Tags,
@@ -133,18 +136,18 @@ enum Place {
 impl Reader {
     pub(super) fn as_pattern(&mut self, node: &Node) -> Pattern {
         let resolved = self.resolve_references(node);
-        let mut builder = Builder {
+        let mut builder = ShapeBuilder {
             keys: Keys::Markup,
             reader: Some(self),
             variables: Vec::new(),
         };
-        let root = builder.shape(&node.with(&resolved), Place::Other);
+        let root = builder.shape(&node.with(&resolved), KeyContext::Other);
         let variables = builder.variables;
         Pattern { root, variables }
     }
 }
 
-struct Builder<'r> {
+struct ShapeBuilder<'r> {
     keys: Keys,
     /// Present while a policy is compiled; without it there are no variables.
     reader: Option<&'r mut Reader>,
@@ -157,8 +160,8 @@ enum Word {
     Variable(usize),
 }
 
-impl Builder<'_> {
-    fn shape(&mut self, node: &Node, place: Place) -> Shape {
+impl ShapeBuilder<'_> {
+    fn shape(&mut self, node: &Node, place: KeyContext) -> Shape {
         match node.value {
             Value::Null => Shape::Scalar(Scalar::Null),
             Value::Bool(flag) => Shape::Scalar(Scalar::Bool(*flag)),
@@ -178,7 +181,9 @@ impl Builder<'_> {
                             "only the first entry of a list in a pattern is checked",
                         );
                     }
-                    Shape::Each(Box::new(self.shape(&node.item(0, first), Place::Other)))
+                    Shape::Each(Box::new(
+                        self.shape(&node.item(0, first), KeyContext::Other),
+                    ))
                 }
             },
         }
@@ -186,17 +191,17 @@ impl Builder<'_> {
 
     fn items(&mut self, node: &Node, items: &[Value]) -> Vec<Shape> {
         (items.iter().enumerate())
-            .map(|(index, item)| self.shape(&node.item(index, item), Place::Other))
+            .map(|(index, item)| self.shape(&node.item(index, item), KeyContext::Other))
             .collect()
     }
 
-    fn map(&mut self, node: &Node, source: &Map<String, Value>, place: Place) -> Shape {
+    fn map(&mut self, node: &Node, source: &Map<String, Value>, place: KeyContext) -> Shape {
         let mut source: Vec<_> = source.iter().collect();
         source.sort_by_key(|(key, _)| *key);
         let (mut leading, mut anchored, mut plain) = (Vec::new(), Vec::new(), Vec::new());
         for (key, value) in source {
             let child = node.child(key, value);
-            if place == Place::Tags && !value.is_string() {
+            if place == KeyContext::Tags && !value.is_string() {
                 let fix = "Kyverno ignores a label or annotation pattern that is not a string";
                 self.warn(
                     &child,
@@ -216,16 +221,16 @@ impl Builder<'_> {
         Shape::Map(leading)
     }
 
-    fn field(&mut self, key: &str, node: &Node, place: Place) -> Field {
+    fn field(&mut self, key: &str, node: &Node, place: KeyContext) -> Field {
         let has_markup = self.keys == Keys::Markup;
         let (anchor, name) = match Anchor::parse(key).filter(|_| has_markup) {
             None | Some((Anchor::AddIfAbsent, _)) => (None, key),
             Some((anchor, name)) => (Some(anchor), name),
         };
         let inner = match (place, name) {
-            (Place::Metadata, "labels" | "annotations") => Place::Tags,
-            (_, "metadata") => Place::Metadata,
-            _ => Place::Other,
+            (KeyContext::Metadata, "labels" | "annotations") => KeyContext::Tags,
+            (_, "metadata") => KeyContext::Metadata,
+            _ => KeyContext::Other,
         };
         let shape = match (anchor, node.value) {
             (Some(Anchor::Existence), Value::Array(items)) => {
@@ -239,7 +244,7 @@ impl Builder<'_> {
             }
             _ => self.shape(node, inner),
         };
-        let may_be_glob = has_markup && place == Place::Tags;
+        let may_be_glob = has_markup && place == KeyContext::Tags;
         let name = match self.word(node, name) {
             Word::Variable(index) => FieldName::Variable { index, may_be_glob },
             Word::Fixed(name) if may_be_glob && name.contains(['*', '?']) => {

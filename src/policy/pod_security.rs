@@ -4,10 +4,18 @@ use std::fmt;
 
 use serde_json::Value;
 
+use self::Control::*;
+use self::ControlScope::*;
+use super::reader::{Node, Reader};
 use crate::expr::glob::Glob;
+use crate::k8s::json::{is_scalar, unquoted};
+use crate::k8s::pointer::text;
 
-/// Field paths, relative to what was parsed, each with its problem.
-type Problems = Vec<(String, String)>;
+/// In the order in which Kubernetes reports on them.
+pub(crate) const CONTAINER_LISTS: [&str; 3] =
+    ["initContainers", "containers", "ephemeralContainers"];
+/// Where the kind PodTemplate keeps its Pod. It controls no Pods, so autogen does not know it.
+pub(crate) const POD_TEMPLATE_PATH: &[&str] = &["template"];
 
 #[derive(Clone, Debug)]
 pub(crate) struct PodSecurity {
@@ -63,45 +71,29 @@ pub(crate) enum Control {
 
 /// Where a control's fields are.
 #[derive(Clone, Copy)]
-enum Reach {
+enum ControlScope {
     Pod,
     Containers,
     Both,
 }
 
-const CONTROLS: &[(&str, Control, Reach)] = &[
-    ("AppArmor", Control::AppArmor, Reach::Both),
-    ("Capabilities", Control::Capabilities, Reach::Containers),
-    ("Host Namespaces", Control::HostNamespaces, Reach::Pod),
-    ("HostPath Volumes", Control::HostPathVolumes, Reach::Pod),
-    ("Host Ports", Control::HostPorts, Reach::Containers),
-    (
-        "Host Probes / Lifecycle Hooks",
-        Control::HostProbes,
-        Reach::Containers,
-    ),
-    ("HostProcess", Control::HostProcess, Reach::Both),
-    (
-        "Privilege Escalation",
-        Control::PrivilegeEscalation,
-        Reach::Containers,
-    ),
-    (
-        "Privileged Containers",
-        Control::PrivilegedContainers,
-        Reach::Containers,
-    ),
-    ("/proc Mount Type", Control::ProcMount, Reach::Containers),
-    ("Running as Non-root", Control::RunAsNonRoot, Reach::Both),
-    (
-        "Running as Non-root user",
-        Control::RunAsNonRootUser,
-        Reach::Both,
-    ),
-    ("SELinux", Control::SeLinux, Reach::Both),
-    ("Seccomp", Control::Seccomp, Reach::Both),
-    ("Sysctls", Control::Sysctls, Reach::Pod),
-    ("Volume Types", Control::VolumeTypes, Reach::Pod),
+const CONTROLS: &[(&str, Control, ControlScope)] = &[
+    ("AppArmor", AppArmor, Both),
+    ("Capabilities", Capabilities, Containers),
+    ("Host Namespaces", HostNamespaces, Pod),
+    ("HostPath Volumes", HostPathVolumes, Pod),
+    ("Host Ports", HostPorts, Containers),
+    ("Host Probes / Lifecycle Hooks", HostProbes, Containers),
+    ("HostProcess", HostProcess, Both),
+    ("Privilege Escalation", PrivilegeEscalation, Containers),
+    ("Privileged Containers", PrivilegedContainers, Containers),
+    ("/proc Mount Type", ProcMount, Containers),
+    ("Running as Non-root", RunAsNonRoot, Both),
+    ("Running as Non-root user", RunAsNonRootUser, Both),
+    ("SELinux", SeLinux, Both),
+    ("Seccomp", Seccomp, Both),
+    ("Sysctls", Sysctls, Pod),
+    ("Volume Types", VolumeTypes, Pod),
 ];
 
 impl Control {
@@ -112,44 +104,104 @@ impl Control {
     }
 }
 
-impl PodSecurity {
-    /// Problems name fields such as `level` and `exclude[0].images`.
-    pub(crate) fn parse(value: &Value) -> Result<Self, Problems> {
-        let mut problems = unknown_fields(value, &["level", "version", "exclude"]);
-        let mut report =
-            |field: &str, problem: &str| problems.push((field.to_owned(), problem.to_owned()));
-        let level = match value.get("level").and_then(Value::as_str) {
-            Some("privileged") => Some(Level::Privileged),
-            Some("baseline") => Some(Level::Baseline),
-            Some("restricted") => Some(Level::Restricted),
-            _ => None,
-        };
+impl Reader {
+    pub(super) fn as_pod_security(&mut self, node: &Node) -> Option<PodSecurity> {
+        self.pod_security_fields(node, &["level", "version", "exclude"]);
+        let mut levels = [Level::Privileged, Level::Baseline, Level::Restricted].into_iter();
+        let level = levels.find(|level| level.to_string() == text(node.value, "/level"));
         if level.is_none() {
-            report("level", "must be privileged, baseline or restricted");
+            let message = "must be privileged, baseline or restricted";
+            self.broken(&node.path_to("level"), message);
         }
-        let version = match given(value, "version") {
-            None => Some(Version::Latest),
-            Some(version) => version.as_str().and_then(Version::parse),
+        let version = node.get("version").map_or(Some(Version::Latest), |found| {
+            let version = found.value.as_str().and_then(Version::parse);
+            version.or_else(|| self.invalid(&found, "must be latest or a release such as v1.34"))
+        });
+        let exclude = self.pod_security_exclusions(node, "exclude");
+        Some(PodSecurity {
+            level: level?,
+            version: version?,
+            exclude,
+        })
+    }
+
+    pub(super) fn pod_security_exclusions(&mut self, parent: &Node, key: &str) -> Vec<Exclusion> {
+        if let Some(found) = parent.get(key).filter(|found| !found.value.is_array()) {
+            self.broken(&found.path, "must be a list");
+            return Vec::new();
+        }
+        self.each(parent, key, Self::as_exclusion)
+    }
+
+    fn as_exclusion(&mut self, node: &Node) -> Option<Exclusion> {
+        let known = ["controlName", "images", "restrictedField", "values"];
+        self.pod_security_fields(node, &known);
+        let [images, values] = ["images", "values"].map(|key| self.scalar_globs(node, key));
+        let mut report = |key, message: &str| self.broken(&node.path_to(key), message);
+        if node
+            .get("restrictedField")
+            .is_some_and(|found| !found.value.is_string())
+        {
+            report("restrictedField", "must be a string");
+        }
+        let field = text(node.value, "/restrictedField");
+        match (field.is_empty(), values.is_empty()) {
+            (false, true) => report("values", "values is required when restrictedField is given"),
+            (true, false) => report(
+                "restrictedField",
+                "restrictedField is required when values are given",
+            ),
+            _ => {}
+        }
+        let name = text(node.value, "/controlName");
+        let Some(&(_, control, scope)) = CONTROLS.iter().find(|(known, ..)| *known == name) else {
+            let names: Vec<_> = CONTROLS.iter().map(|(name, ..)| *name).collect();
+            let fix = advice(name, &names);
+            report("controlName", &format!("{name:?} is not a control; {fix}"));
+            return None;
         };
-        if version.is_none() {
-            report("version", "must be latest or a release such as v1.34");
+        match (scope, images.is_empty()) {
+            (Containers, true) => report(
+                "images",
+                &format!(
+                    "exclude.images must be specified for the container level control {name}; use [\"*\"] for every image"
+                ),
+            ),
+            (Pod, false) => report(
+                "images",
+                &format!("exclude.images must not be specified for the pod level control {name}"),
+            ),
+            _ => {}
         }
-        let exclude = Exclusion::parse_list(value.get("exclude").unwrap_or(&Value::Null))
-            .unwrap_or_else(|found| {
-                problems.extend(
-                    found
-                        .into_iter()
-                        .map(|(field, problem)| (format!("exclude{field}"), problem)),
-                );
-                Vec::new()
-            });
-        match level.zip(version) {
-            Some((level, version)) if problems.is_empty() => Ok(Self {
-                level,
-                version,
-                exclude,
-            }),
-            _ => Err(problems),
+        Some(Exclusion {
+            control,
+            images,
+            // The standards quote annotation keys; the paths of field errors do not.
+            restricted_field: (!field.is_empty()).then(|| field.replace('"', "")),
+            values,
+        })
+    }
+
+    /// Numbers and booleans count as their text.
+    fn scalar_globs(&mut self, parent: &Node, key: &str) -> Vec<Glob> {
+        let Some(list) = parent.get(key) else {
+            return Vec::new();
+        };
+        let glob = |it: &Value| (is_scalar(it) && !it.is_null()).then(|| Glob::new(&unquoted(it)));
+        let globs = list
+            .value
+            .as_array()
+            .and_then(|items| items.iter().map(glob).collect());
+        let globs = globs.or_else(|| self.invalid(&list, "must be a list of strings"));
+        globs.unwrap_or_default()
+    }
+
+    fn pod_security_fields(&mut self, node: &Node, known: &[&str]) {
+        for (key, _) in node.value.as_object().into_iter().flatten() {
+            if !known.contains(&key.as_str()) {
+                let message = format!("unknown field; {}", advice(key, known));
+                self.broken(&node.path_to(key), message);
+            }
         }
     }
 }
@@ -163,138 +215,10 @@ impl Version {
     }
 }
 
-impl Exclusion {
-    /// Problems name fields such as `[0].values`, to be appended to the list's own path.
-    pub(crate) fn parse_list(value: &Value) -> Result<Vec<Self>, Problems> {
-        let entries = match value {
-            Value::Null => return Ok(Vec::new()),
-            Value::Array(entries) => entries,
-            _ => return Err(vec![(String::new(), "must be a list".to_owned())]),
-        };
-        let (mut exclusions, mut problems) = (Vec::new(), Vec::new());
-        for (index, entry) in entries.iter().enumerate() {
-            match Self::parse(entry) {
-                Ok(exclusion) => exclusions.push(exclusion),
-                Err(found) => problems.extend(
-                    found
-                        .into_iter()
-                        .map(|(field, problem)| (format!("[{index}].{field}"), problem)),
-                ),
-            }
-        }
-        if problems.is_empty() {
-            Ok(exclusions)
-        } else {
-            Err(problems)
-        }
-    }
-
-    fn parse(entry: &Value) -> Result<Self, Problems> {
-        let mut problems = unknown_fields(
-            entry,
-            &["controlName", "images", "restrictedField", "values"],
-        );
-        let images = globs(entry, "images", &mut problems);
-        let values = globs(entry, "values", &mut problems);
-        let mut report =
-            |field: &str, problem: &str| problems.push((field.to_owned(), problem.to_owned()));
-        let field = given(entry, "restrictedField");
-        if field.is_some_and(|field| !field.is_string()) {
-            report("restrictedField", "must be a string");
-        }
-        let field = field
-            .and_then(Value::as_str)
-            .filter(|field| !field.is_empty());
-        match (field, values.is_empty()) {
-            (Some(_), true) => report("values", "values is required when restrictedField is given"),
-            (None, false) => report(
-                "restrictedField",
-                "restrictedField is required when values are given",
-            ),
-            _ => {}
-        }
-        let name = entry
-            .get("controlName")
-            .and_then(Value::as_str)
-            .unwrap_or_default();
-        let Some(&(_, control, reach)) = CONTROLS.iter().find(|(known, ..)| *known == name) else {
-            let names: Vec<_> = CONTROLS.iter().map(|(name, ..)| *name).collect();
-            report(
-                "controlName",
-                &format!("{name:?} is not a control; {}", advice(name, &names)),
-            );
-            return Err(problems);
-        };
-        match (reach, images.is_empty()) {
-            (Reach::Containers, true) => report(
-                "images",
-                &format!(
-                    "exclude.images must be specified for the container level control {name}; use [\"*\"] for every image"
-                ),
-            ),
-            (Reach::Pod, false) => report(
-                "images",
-                &format!("exclude.images must not be specified for the pod level control {name}"),
-            ),
-            _ => {}
-        }
-        if !problems.is_empty() {
-            return Err(problems);
-        }
-        Ok(Self {
-            control,
-            images,
-            // The standards quote annotation keys; field paths in findings do not.
-            restricted_field: field.map(|field| field.replace('"', "")),
-            values,
-        })
-    }
-}
-
-fn given<'a>(map: &'a Value, field: &str) -> Option<&'a Value> {
-    map.get(field).filter(|value| !value.is_null())
-}
-
-fn globs(entry: &Value, field: &str, problems: &mut Problems) -> Vec<Glob> {
-    let Some(list) = given(entry, field) else {
-        return Vec::new();
-    };
-    let parsed = list.as_array().and_then(|items| {
-        let glob = |item: &Value| match item {
-            Value::String(text) => Some(Glob::new(text)),
-            Value::Bool(_) | Value::Number(_) => Some(Glob::new(&item.to_string())),
-            _ => None,
-        };
-        items.iter().map(glob).collect()
-    });
-    parsed.unwrap_or_else(|| {
-        problems.push((field.to_owned(), "must be a list of strings".to_owned()));
-        Vec::new()
-    })
-}
-
-fn unknown_fields(map: &Value, known: &[&str]) -> Problems {
-    let fields = map.as_object().into_iter().flat_map(|map| map.keys());
-    fields
-        .filter(|field| !known.contains(&field.as_str()))
-        .map(|field| {
-            (
-                field.clone(),
-                format!("unknown field; {}", advice(field, known)),
-            )
-        })
-        .collect()
-}
-
 fn advice(written: &str, known: &[&str]) -> String {
     let written = written.to_lowercase();
-    let distances = known.iter().map(|name| {
-        (
-            strsim::damerau_levenshtein(&written, &name.to_lowercase()),
-            name,
-        )
-    });
-    match distances.min() {
+    let distance = |name: &str| strsim::damerau_levenshtein(&written, &name.to_lowercase());
+    match known.iter().map(|name| (distance(name), name)).min() {
         Some((0..=3, name)) => format!("did you mean {name:?}?"),
         _ => format!("use one of: {}", known.join(", ")),
     }
@@ -320,16 +244,26 @@ impl fmt::Display for Version {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::policy::reader::LoadedFrom;
+    use crate::policy::{Key, Options, PolicyKind};
+
+    /// A `podSecurity` block, or each problem in it with its field.
+    pub(crate) fn parse(block: &Value) -> Result<PodSecurity, Vec<(String, String)>> {
+        let key = Key::of(PolicyKind::ClusterPolicy, &Value::Null);
+        let mut reader = Reader::new(key, LoadedFrom::File, Options::default());
+        let parsed = reader.as_pod_security(&Node::root(block));
+        let problems = Vec::from_iter(reader.problems.into_iter().map(|it| (it.field, it.message)));
+        parsed.filter(|_| problems.is_empty()).ok_or(problems)
+    }
 
     #[test]
     fn the_version_defaults_to_latest() {
         for (written, shown) in [(json!(null), "latest"), (json!("v1.29"), "v1.29")] {
-            let rule =
-                PodSecurity::parse(&json!({"level": "baseline", "version": written})).unwrap();
+            let rule = parse(&json!({"level": "baseline", "version": written})).unwrap();
             assert_eq!(
                 format!("{}:{}", rule.level, rule.version),
                 format!("baseline:{shown}")
@@ -339,7 +273,7 @@ mod tests {
 
     #[test]
     fn every_problem_is_reported_with_its_field() {
-        let problems = PodSecurity::parse(
+        let problems = parse(
             &json!({"level": "strict", "version": 1.29, "exlude": [], "exclude": [
                 {"controlName": "Capabilities"},
                 {"controlName": "Sysctls", "images": ["*"]},

@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 
+use super::Options;
 use super::diagnostic::{Diagnostic, suggestion};
 use super::key::Key;
 use crate::expr::glob::Glob;
 use crate::expr::re2;
-use crate::k8s::allowed_calls::ApiResource;
 
-/// More diagnostics than this would only bury the first.
+/// For the problems of one document, and for its warnings. More would only bury the first.
 const MAX_DIAGNOSTICS: usize = 100;
 const MAX_PATH_BYTES: usize = 512;
 
@@ -84,7 +84,7 @@ fn is_blank(value: &Value) -> bool {
 
 /// Where a document came from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum LoadedFrom {
     Cluster,
     File,
 }
@@ -108,12 +108,11 @@ pub(super) struct RuleNotes {
 /// The state of compiling one document.
 pub(super) struct Reader {
     pub(super) key: Key,
-    pub(super) source: Source,
+    pub(super) source: LoadedFrom,
     /// Whether the document asks for scans and nothing so far rules them out.
     pub(super) background: bool,
     asks_for_background: bool,
-    pub(super) has_global_context: bool,
-    pub(super) allowed_calls: Vec<ApiResource>,
+    pub(super) options: Options,
     pub(super) cel_regexes: re2::Allowance,
     pub(super) rule: RuleNotes,
     /// How much text references have added to the document.
@@ -123,14 +122,13 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(key: Key, source: Source) -> Self {
+    pub(super) fn new(key: Key, source: LoadedFrom, options: Options) -> Self {
         Self {
             key,
             source,
             background: false,
             asks_for_background: false,
-            has_global_context: false,
-            allowed_calls: Vec::new(),
+            options,
             cel_regexes: re2::Allowance::default(),
             rule: RuleNotes::default(),
             referenced_bytes: 0,
@@ -176,17 +174,59 @@ impl Reader {
     /// A problem in a cluster, but not in a file, where Kyverno's command line allows it.
     pub(super) fn refuse_in_cluster(&mut self, field: &str, message: impl Into<String>) {
         match self.source {
-            Source::Cluster => self.refuse(field, message),
-            Source::File => self.warn(field, message),
+            LoadedFrom::Cluster => self.refuse(field, message),
+            LoadedFrom::File => self.warn(field, message),
         }
     }
 
-    /// Notes something that only a live request has.
+    /// Turns scans off, for a rule that needs something that only a live request has.
     pub(super) fn rules_out_scans(&mut self, field: &str, cause: &str) {
         if self.asks_for_background {
             self.background = false;
             self.refuse_in_cluster(field, format!("{cause}; set spec.background to false"));
         }
+    }
+
+    /// Runs `read`, and says whether it found no fault that keeps the rule from running.
+    pub(super) fn checked<T>(&mut self, read: impl FnOnce(&mut Self) -> T) -> (T, bool) {
+        let faults = self.rule.faults.len();
+        let value = read(self);
+        (value, self.rule.faults.len() == faults)
+    }
+
+    /// Reads a rule generated for controllers, without repeating the diagnostics of its original.
+    pub(super) fn generated<T>(&mut self, read: impl FnOnce(&mut Self) -> T) -> T {
+        let (problems, warnings) = (self.problems.len(), self.warnings.len());
+        let value = read(self);
+        self.warnings.truncate(warnings);
+        if problems > 0 {
+            self.problems.truncate(problems);
+        }
+        value
+    }
+
+    /// Reports a missing part, unless an earlier fault, such as a misspelt key, may explain it.
+    pub(super) fn missing<T>(&mut self, node: &Node, message: impl Into<String>) -> Option<T> {
+        if self.rule.faults.is_empty() {
+            self.broken(&node.path, message);
+        }
+        None
+    }
+
+    /// Reports a fault at `node`, for a reader that then gives up on it.
+    pub(super) fn invalid<T>(&mut self, node: &Node, message: impl Into<String>) -> Option<T> {
+        self.broken(&node.path, message);
+        None
+    }
+
+    /// The map at `key`, checked to have only `known` fields.
+    pub(super) fn section<'v>(
+        &mut self,
+        node: &Node<'v>,
+        key: &str,
+        known: &[&str],
+    ) -> Option<Node<'v>> {
+        node.get(key).inspect(|found| self.fields(found, known))
     }
 
     /// Checks that `node` is a map of `known` fields.
@@ -215,10 +255,8 @@ impl Reader {
             ("true or false", Value::String(_)) => "; remove the quotes",
             _ => "",
         };
-        self.broken(
-            &node.path,
-            format!("expected {expected}, found {found}{fix}"),
-        );
+        let message = format!("expected {expected}, found {found}{fix}");
+        self.broken(&node.path, message);
     }
 
     pub(super) fn required<'v>(&mut self, node: &Node<'v>, key: &str) -> Option<Node<'v>> {

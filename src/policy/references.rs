@@ -18,7 +18,7 @@ const MAX_REFERENCED_BYTES: usize = 1 << 20;
 
 /// One step from a fragment's root. Keys are held without their anchors.
 #[derive(Clone)]
-enum Step {
+enum Segment {
     Key(String),
     Index(usize),
 }
@@ -29,7 +29,7 @@ impl Reader {
         self.resolve(node.value, node, &mut Vec::new())
     }
 
-    fn resolve(&mut self, root: &Value, node: &Node, steps: &mut Vec<Step>) -> Value {
+    fn resolve(&mut self, root: &Value, node: &Node, steps: &mut Vec<Segment>) -> Value {
         let mut descend = |reader: &mut Self, step, child: Node| {
             steps.push(step);
             let resolved = reader.resolve(root, &child, steps);
@@ -38,11 +38,11 @@ impl Reader {
         };
         match node.value {
             Value::Array(items) => (items.iter().enumerate())
-                .map(|(index, item)| descend(self, Step::Index(index), node.item(index, item)))
+                .map(|(index, item)| descend(self, Segment::Index(index), node.item(index, item)))
                 .collect(),
             Value::Object(fields) => (fields.iter())
                 .map(|(key, field)| {
-                    let step = Step::Key(Anchor::bare_name(key).to_owned());
+                    let step = Segment::Key(Anchor::bare_name(key).to_owned());
                     (key.clone(), descend(self, step, node.child(key, field)))
                 })
                 .collect(),
@@ -54,7 +54,13 @@ impl Reader {
         }
     }
 
-    fn replace_references(&mut self, root: &Value, field: &str, text: &str, at: &[Step]) -> String {
+    fn replace_references(
+        &mut self,
+        root: &Value,
+        field: &str,
+        text: &str,
+        at: &[Segment],
+    ) -> String {
         let Some(reference) = REFERENCE.as_ref().filter(|_| text.contains("$(")) else {
             return text.to_owned();
         };
@@ -83,16 +89,14 @@ impl Reader {
     }
 
     /// `{{ @ }}` is the resource's value at the same position.
-    fn replace_current(&mut self, field: &str, text: &str, at: &[Step]) -> String {
-        let Some(current) = CURRENT
-            .as_ref()
-            .filter(|_| text.contains('@') && text.contains("{{"))
-        else {
+    fn replace_current(&mut self, field: &str, text: &str, at: &[Segment]) -> String {
+        let may_occur = text.contains('@') && text.contains("{{");
+        let Some(current) = CURRENT.as_ref().filter(|_| may_occur) else {
             return text.to_owned();
         };
-        let step = |step: &Step| match step {
-            Step::Key(key) => format!(".{}", Value::from(key.as_str())),
-            Step::Index(index) => format!("[{index}]"),
+        let step = |step: &Segment| match step {
+            Segment::Key(key) => format!(".{}", Value::from(key.as_str())),
+            Segment::Index(index) => format!("[{index}]"),
         };
         let position: String = at.iter().map(step).collect();
         let replace = |found: &Captures| match found.get(0).map_or("", |all| all.as_str()) {
@@ -116,10 +120,15 @@ impl Reader {
     }
 }
 
-fn follow<'v>(root: &'v Value, path: &str, at: &[Step], template: &[String]) -> Option<&'v Value> {
-    let name = |step: &Step| match step {
-        Step::Key(key) => key.clone(),
-        Step::Index(index) => index.to_string(),
+fn follow<'v>(
+    root: &'v Value,
+    path: &str,
+    at: &[Segment],
+    template: &[String],
+) -> Option<&'v Value> {
+    let name = |step: &Segment| match step {
+        Segment::Key(key) => key.clone(),
+        Segment::Index(index) => index.to_string(),
     };
     let (mut names, path) = if path.starts_with('/') {
         let inside = path.strip_prefix("/mutate/patchStrategicMerge");

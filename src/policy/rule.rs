@@ -7,11 +7,12 @@ use serde_json::Value;
 use super::action::{Action, Actions};
 use super::condition::Conditions;
 use super::context::{Entry, ImageExtractor, declared_names};
-use super::filter::{Filters, Role};
+use super::filter::{FilterRole, Filters};
+use super::kind::{Phase, RuleBody};
 use super::mutation::Mutation;
 use super::reader::{Node, Reader, RuleNotes};
 use super::target::KindSelector;
-use super::validation::{Check, Validation};
+use super::validation::Check;
 use super::variables::{Message, Tree, for_each_string};
 
 const FIELDS: [&str; 13] = [
@@ -31,17 +32,11 @@ const FIELDS: [&str; 13] = [
 ];
 
 /// How many of a rule's faults go into each of its errors. Its policy's status has them all.
-pub(super) const FAULTS_TOLD: usize = 3;
-
-/// The stage of admission in which a rule runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
-    Mutate,
-    Validate,
-}
+const MAX_FAULTS_SHOWN: usize = 3;
 
 pub(crate) struct Rule {
     pub(crate) name: Arc<str>,
+    /// That of `body`.
     pub(crate) phase: Phase,
     pub(crate) matches: Filters,
     pub(crate) excludes: Filters,
@@ -49,49 +44,32 @@ pub(crate) struct Rule {
     pub(crate) context: Vec<Entry>,
     pub(crate) image_extractors: Vec<ImageExtractor>,
     pub(crate) preconditions: Conditions,
-    pub(crate) body: Body,
+    pub(crate) body: RuleBody,
     pub(crate) report_properties: Vec<(String, Message)>,
     /// The path of the Pod template in a rule generated for controllers; otherwise empty.
     pub(crate) pod_template: Vec<String>,
     /// Whether a variable may read `request.roles` or `request.clusterRoles`.
     pub(crate) reads_roles: bool,
-    /// Why a request to the API server that has no `default` is sure to fail.
+    /// Why one of its API calls, which has no `default`, is sure to be refused.
     pub(crate) barred_call: Option<String>,
     /// Made once, so that a pass allocates nothing.
     pub(crate) pass_message: Arc<str>,
 }
 
-pub(crate) enum Body {
-    Validate(Validation),
-    Mutate {
-        mutation: Mutation,
-        /// Kyverno expands a rule without `foreach` as a whole, so a variable in its context or
-        /// preconditions must resolve even where nothing uses it.
-        expanded_first: Option<Tree>,
-    },
-    /// A rule that is broken or unsupported. It yields an error on all that it matches.
-    Unrunnable {
-        reason: String,
-        /// False for a rule that would never have refused a request, such as `generate`, and
-        /// for one that names no readable kind and so is reported on every write.
-        guards: bool,
-        /// Whether it is of a sort that has nothing to say about a deletion.
-        ignores_deletion: bool,
-    },
-}
-
 impl Rule {
-    /// The rule of a CEL policy, which keeps its variables and conditions in its body.
-    pub(super) fn plain(
-        name: &str,
-        phase: Phase,
-        matches: Filters,
-        excludes: Filters,
-        body: Body,
-    ) -> Self {
+    /// Its context entries, at any depth of `foreach`.
+    pub(crate) fn context_entries(&self) -> impl Iterator<Item = &Entry> {
+        let loops = self.body.loops().into_iter();
+        self.context
+            .iter()
+            .chain(loops.flat_map(|(each, _)| &each.context))
+    }
+
+    /// A rule with no context or preconditions. A CEL policy keeps those in its body.
+    pub(super) fn new(name: &str, matches: Filters, excludes: Filters, body: RuleBody) -> Self {
         Self {
             name: name.into(),
-            phase,
+            phase: body.phase(),
             matches,
             excludes,
             actions: Actions::default(),
@@ -109,6 +87,13 @@ impl Rule {
 }
 
 impl Reader {
+    /// Why the rule just read cannot run, if it cannot. `inherited` are the faults of its policy.
+    pub(super) fn take_faults(&mut self, inherited: &[String]) -> Option<String> {
+        let own = std::mem::take(&mut self.rule.faults);
+        let shown = own.iter().chain(inherited).take(MAX_FAULTS_SHOWN);
+        Some(Vec::from_iter(shown.cloned()).join("; ")).filter(|reason| !reason.is_empty())
+    }
+
     /// Compiles a rule. `inherited` are faults of the policy that no rule can run with.
     pub(super) fn as_rule(
         &mut self,
@@ -126,7 +111,7 @@ impl Reader {
         self.fields(node, &FIELDS);
         self.required_text(node, "name");
         self.flag(node, "skipBackgroundRequests");
-        let (matches, is_aimed) = self.matches(node);
+        let (matches, names_kinds) = self.matches(node);
         let excludes = self.excludes(node);
         let context = self.context(node);
         let image_extractors = self.image_extractors(node);
@@ -136,86 +121,58 @@ impl Reader {
         let body = self.body(node);
         self.check_rule(node, &matches);
 
-        let mut notes = std::mem::take(&mut self.rule);
-        notes
-            .faults
-            .extend(inherited.iter().take(FAULTS_TOLD).cloned());
-        notes.faults.truncate(FAULTS_TOLD);
-        let is_background_work = node.filled("generate").is_some()
-            || node
-                .get("mutate")
-                .is_some_and(|m| m.filled("targets").is_some());
-        let body = body
-            .filter(|_| notes.faults.is_empty())
-            .unwrap_or_else(|| Body::Unrunnable {
-                reason: notes.faults.join("; "),
-                guards: is_aimed && !is_background_work,
-                ignores_deletion: ignores_deletion(node),
-            });
-        let name = name.unwrap_or(&node.path);
-        let mutates = node.filled("mutate").is_some() && !is_background_work;
+        let body = match (body, self.take_faults(inherited)) {
+            (Some(body), None) => body,
+            (_, reason) => unrunnable(node, reason.unwrap_or_default(), names_kinds),
+        };
+        let (name, notes) = (name.unwrap_or(&node.path), std::mem::take(&mut self.rule));
         Rule {
-            name: name.into(),
-            phase: if mutates || matches!(body, Body::Mutate { .. }) {
-                Phase::Mutate
-            } else {
-                Phase::Validate
-            },
-            matches,
-            excludes,
             actions,
             context,
             image_extractors,
             preconditions,
-            pass_message: pass_message(name, &body).into(),
-            body,
             report_properties,
             pod_template: notes.pod_template,
             reads_roles: notes.reads_roles,
             barred_call: notes.barred_call,
+            pass_message: pass_message(name, &body).into(),
+            ..Rule::new(name, matches, excludes, body)
         }
     }
 
-    /// The rule's `match`, and whether it tells what the rule is aimed at. One that cannot be read
-    /// widens to all of the kinds that it mentions, or else to everything.
+    /// The rule's `match`, and whether it names any kind. One that cannot be read widens to all of
+    /// the kinds that it mentions, or else to everything.
     fn matches(&mut self, rule: &Node) -> (Filters, bool) {
-        let faults = self.rule.faults.len();
-        let filters = self
-            .required(rule, "match")
-            .map(|found| self.as_filters(&found, Role::Match));
-        if let Some(filters) = filters.filter(|_| self.rule.faults.len() == faults) {
+        let read = |reader: &mut Self| {
+            let found = reader.required(rule, "match")?;
+            Some(reader.as_filters(&found, FilterRole::Match))
+        };
+        if let (Some(filters), true) = self.checked(read) {
             return (filters, true);
         }
         let mut kinds = Vec::new();
         mentioned_kinds(rule.value.get("match").unwrap_or(&Value::Null), &mut kinds);
-        let is_aimed = !kinds.is_empty();
-        kinds.extend(KindSelector::parse("*").filter(|_| !is_aimed));
-        (Filters::of_kinds(kinds), is_aimed)
+        let names_kinds = !kinds.is_empty();
+        kinds.extend(KindSelector::parse("*").filter(|_| !names_kinds));
+        (Filters::of_kinds(kinds), names_kinds)
     }
 
     /// An `exclude` that cannot be read excludes nothing.
     fn excludes(&mut self, rule: &Node) -> Filters {
-        let faults = self.rule.faults.len();
-        let filters = rule
-            .get("exclude")
-            .map(|found| self.as_filters(&found, Role::Exclude));
-        filters
-            .filter(|_| self.rule.faults.len() == faults)
-            .unwrap_or_default()
+        let read =
+            |reader: &mut Self| Some(reader.as_filters(&rule.get("exclude")?, FilterRole::Exclude));
+        let (filters, is_sound) = self.checked(read);
+        filters.filter(|_| is_sound).unwrap_or_default()
     }
 
     fn rule_actions(&mut self, rule: &Node) -> Actions {
-        let validate = rule.get("validate");
-        let mut actions = validate
-            .map(|found| self.actions(&found, "failureAction"))
-            .unwrap_or_default();
+        let read = |validate| self.actions(&validate, "failureAction");
+        let mut actions = rule.get("validate").map(read).unwrap_or_default();
         let verified = self.each(rule, "verifyImages", |reader, item| {
             reader.action(item, "failureAction")
         });
-        let strictest = verified
-            .iter()
-            .max_by_key(|action| **action == Action::Enforce);
-        actions.action = actions.action.or(strictest.copied());
+        let strictest = verified.into_iter().max_by_key(|it| *it == Action::Enforce);
+        actions.action = actions.action.or(strictest);
         actions
     }
 
@@ -226,7 +183,7 @@ impl Reader {
             .collect()
     }
 
-    fn body(&mut self, rule: &Node) -> Option<Body> {
+    fn body(&mut self, rule: &Node) -> Option<RuleBody> {
         for key in ["generate", "verifyImages"] {
             if let Some(found) = rule.filled(key) {
                 self.unsupported(&found, &format!("rules with `{key}`"));
@@ -238,20 +195,14 @@ impl Reader {
             let message = "celPrecondition can only be used with validate.cel; use `preconditions`";
             self.broken(&found.path, message);
         }
-        // The API server defaults a field into a `validate: {}` that says nothing.
-        let says_something = |node: &Node| {
-            let mut keys = node
-                .value
-                .as_object()
-                .into_iter()
-                .flat_map(|fields| fields.keys());
-            !node.value.is_object() || keys.any(|key| key != "allowExistingViolations")
+        // The API server defaults `allowExistingViolations` into an empty `validate: {}`.
+        let is_written = |node: &Node| {
+            let fields = node.value.as_object();
+            fields.is_none_or(|all| all.keys().any(|key| key != "allowExistingViolations"))
         };
-        match (
-            rule.get("validate").filter(says_something),
-            rule.filled("mutate"),
-        ) {
-            (Some(validate), None) => self.as_validation(rule, &validate).map(Body::Validate),
+        let validate = rule.get("validate").filter(is_written);
+        match (validate, rule.filled("mutate")) {
+            (Some(validate), None) => self.as_validation(rule, &validate).map(RuleBody::Validate),
             (None, Some(mutate)) => {
                 let mutation = self.as_mutation(&mutate)?;
                 let whole = ["context", "preconditions"].map(|key| rule.value.get(key).cloned());
@@ -259,41 +210,45 @@ impl Reader {
                     tree.template.as_literal().is_none()
                         && !matches!(mutation, Mutation::ForEach(_))
                 });
-                Some(Body::Mutate {
+                Some(RuleBody::Mutate {
                     mutation,
                     expanded_first,
                 })
             }
-            (Some(_), Some(_)) => {
-                self.broken(
-                    &rule.path,
-                    "a rule does one thing; split `mutate` and `validate` into two rules",
-                );
-                None
-            }
-            (None, None) => {
-                if self.rule.faults.is_empty() {
-                    self.broken(
-                        &rule.path,
-                        "no operation defined in the rule; add `validate` or `mutate`",
-                    );
-                }
-                None
-            }
+            (Some(_), Some(_)) => self.invalid(
+                rule,
+                "a rule does one thing; split `mutate` and `validate` into two rules",
+            ),
+            (None, None) => self.missing(
+                rule,
+                "no operation defined in the rule; add `validate` or `mutate`",
+            ),
         }
     }
 }
 
-fn ignores_deletion(rule: &Node) -> bool {
-    let checks = ["pattern", "anyPattern", "podSecurity", "manifests"];
-    let has_check = |validate: Node| checks.iter().any(|key| validate.get(key).is_some());
-    let asserted = rule
-        .value
-        .pointer("/validate/assert")
-        .and_then(Value::as_object);
-    asserted.is_some_and(|tree| tree.keys().eq(["object"]))
-        || rule.filled("verifyImages").is_some()
-        || rule.get("validate").is_some_and(has_check)
+/// Stands in for a rule that cannot be compiled, going by the keys that it has.
+fn unrunnable(rule: &Node, reason: String, names_kinds: bool) -> RuleBody {
+    let (validate, mutate) = (rule.get("validate"), rule.filled("mutate"));
+    let has_targets = mutate.iter().any(|it| it.filled("targets").is_some());
+    let is_background = has_targets || rule.filled("generate").is_some();
+    let mutates = mutate.is_some() && !is_background;
+    let check = |key| validate.as_ref()?.get(key);
+    let asserted = check("assert").and_then(|tree| tree.value.as_object());
+    let of_new_object = ["pattern", "anyPattern", "podSecurity", "manifests"];
+    RuleBody::Unrunnable {
+        reason,
+        phase: if mutates {
+            Phase::Mutate
+        } else {
+            Phase::Validate
+        },
+        may_block: names_kinds && !is_background,
+        ignores_deletion: mutates
+            || rule.filled("verifyImages").is_some()
+            || of_new_object.into_iter().any(|key| check(key).is_some())
+            || asserted.is_some_and(|tree| tree.keys().eq(["object"])),
+    }
 }
 
 fn mentioned_kinds(value: &Value, kinds: &mut Vec<KindSelector>) {
@@ -311,16 +266,13 @@ fn mentioned_kinds(value: &Value, kinds: &mut Vec<KindSelector>) {
     }
 }
 
-fn pass_message(name: &str, body: &Body) -> String {
-    match body {
-        Body::Validate(Validation {
-            check: Check::ForEach(_),
-            ..
-        }) => "rule passed".to_owned(),
-        Body::Validate(Validation {
-            check: Check::PodSecurity(_) | Check::Cel(_) | Check::Assert(_),
-            ..
-        }) => format!("Validation rule '{name}' passed."),
+/// Kyverno words it differently for each check.
+fn pass_message(name: &str, body: &RuleBody) -> String {
+    match body.validation().map(|validation| &validation.check) {
+        Some(Check::ForEach(_)) => "rule passed".to_owned(),
+        Some(Check::PodSecurity(_) | Check::Cel(_) | Check::Assert(_)) => {
+            format!("Validation rule '{name}' passed.")
+        }
         _ => format!("validation rule '{name}' passed."),
     }
 }

@@ -3,9 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::reads::{Family, Footprint, Footprints};
-use super::rule::{Body, Phase, Rule};
-use super::{Compiled, Exception, Filter, KindSelector, Policy};
+use super::reads::{Footprint, Footprints, KindFamily};
+use super::{Compiled, Exception, Filter, KindSelector, Phase, Policy, Rule};
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::{Operation, Target};
 
@@ -13,14 +12,14 @@ use crate::k8s::attributes::{Operation, Target};
 pub(crate) struct PolicySet {
     policies: Vec<Arc<Policy>>,
     /// Every rule, in the order in which they run.
-    slots: Vec<Slot>,
+    indexed: Vec<IndexedRule>,
     /// Keyed by kind, or by resource for the rules that name one.
     by_kind: HashMap<String, Vec<usize>>,
-    /// The slots of rules that are not tied to kinds spelt out in full.
+    /// The rules that name no kind, or one with wildcards.
     any_kind: Vec<usize>,
 }
 
-struct Slot {
+struct IndexedRule {
     policy: Arc<Policy>,
     rule: usize,
     exceptions: Vec<Arc<Exception>>,
@@ -32,7 +31,7 @@ struct Slot {
 pub(crate) struct Selection<'s> {
     rules: Vec<Selected<'s>>,
     is_scan: bool,
-    family: Family,
+    family: KindFamily,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +41,17 @@ pub(crate) struct Selected<'s> {
     /// The exceptions that name this rule.
     pub(crate) exceptions: &'s [Arc<Exception>],
     footprints: &'s Footprints,
+}
+
+impl IndexedRule {
+    fn selected(&self) -> Option<Selected<'_>> {
+        Some(Selected {
+            policy: &self.policy,
+            rule: self.policy.rules().get(self.rule)?,
+            exceptions: &self.exceptions,
+            footprints: &self.footprints,
+        })
+    }
 }
 
 impl PolicySet {
@@ -63,22 +73,22 @@ impl PolicySet {
 
     fn index(&mut self, policy: &Arc<Policy>, exceptions: &[Arc<Exception>]) {
         for (position, rule) in policy.rules().iter().enumerate() {
-            let slot = self.slots.len();
+            let index = self.indexed.len();
             let names: Option<Vec<&str>> = rule.matches.kinds().map(KindSelector::name).collect();
             let names = names.unwrap_or_default();
             if names.is_empty() {
-                self.any_kind.push(slot);
+                self.any_kind.push(index);
             }
             for name in names {
-                let slots = self.by_kind.entry(name.to_owned()).or_default();
-                if slots.last() != Some(&slot) {
-                    slots.push(slot);
+                let indexed = self.by_kind.entry(name.to_owned()).or_default();
+                if indexed.last() != Some(&index) {
+                    indexed.push(index);
                 }
             }
             let covering = exceptions
                 .iter()
                 .filter(|exception| exception.covers(policy.key(), &rule.name));
-            self.slots.push(Slot {
+            self.indexed.push(IndexedRule {
                 policy: Arc::clone(policy),
                 rule: position,
                 exceptions: covering.cloned().collect(),
@@ -93,14 +103,7 @@ impl PolicySet {
 
     /// Every rule of every policy, in the order in which they run.
     pub(crate) fn rules(&self) -> impl Iterator<Item = Selected<'_>> {
-        self.slots.iter().filter_map(|slot| {
-            Some(Selected {
-                policy: &slot.policy,
-                rule: slot.policy.rules().get(slot.rule)?,
-                exceptions: &slot.exceptions,
-                footprints: &slot.footprints,
-            })
-        })
+        self.indexed.iter().filter_map(IndexedRule::selected)
     }
 
     /// The rules that admission must consult for `target`.
@@ -123,8 +126,8 @@ impl PolicySet {
         }
     }
 
-    /// The rules that Kyverno's command line runs, which knows nothing of `admission` or of the
-    /// operations that a rule is called for by default.
+    /// The rules that Kyverno's command line runs. It ignores `admission: false`, and runs a rule
+    /// on every operation that its `match` allows.
     pub(crate) fn select_offline(&self, target: &Target) -> Selection<'_> {
         // A payload has no kind, and is for the policies that ask for payloads, not for wildcards.
         self.select_where(target, |_, rule| {
@@ -142,31 +145,21 @@ impl PolicySet {
         positions.sort_unstable();
         positions.dedup();
         let select = |position: usize| {
-            let Slot {
-                policy,
-                rule,
-                exceptions,
-                footprints,
-            } = self.slots.get(position)?;
-            let rule = policy.rules().get(*rule)?;
+            let selected = self.indexed.get(position)?.selected()?;
+            let Selected { policy, rule, .. } = selected;
             let own_namespace = policy.key().namespace.as_deref();
             let could_match = own_namespace.is_none_or(|own| {
                 [own, Target::ANY_NAMESPACE].contains(&target.object_namespace())
             }) && rule.matches.holds(|filter| filter.admits(target))
                 && !rule.excludes.always_holds(target);
-            (could_match && is_wanted(policy, rule)).then_some(Selected {
-                policy,
-                rule,
-                exceptions,
-                footprints,
-            })
+            (could_match && is_wanted(policy, rule)).then_some(selected)
         };
         let mut rules = Vec::with_capacity(positions.len());
         rules.extend(positions.into_iter().filter_map(select));
         Selection {
             rules,
             is_scan: false,
-            family: Family::of(target),
+            family: KindFamily::of(target),
         }
     }
 }
@@ -174,46 +167,37 @@ impl PolicySet {
 /// Whether `rule` has anything to do on the target's operation.
 fn is_called_for(rule: &Rule, target: &Target) -> bool {
     let lists_operation = |filter: &Filter| filter.operations.contains(&target.operation);
-    match (rule.phase, target.operation, &rule.body) {
-        (Phase::Mutate, Operation::Delete, _) => false,
-        (Phase::Mutate, Operation::Connect, _) => rule.matches.filters.iter().any(lists_operation),
-        // Preconditions can still raise an error, which must be heard.
-        (_, Operation::Delete, Body::Validate(validation)) => {
-            !validation.check.ignores_deletion() || !rule.preconditions.is_empty()
+    match target.operation {
+        Operation::Connect if rule.phase == Phase::Mutate => {
+            rule.matches.filters.iter().any(lists_operation)
         }
-        (
-            _,
-            Operation::Delete,
-            Body::Unrunnable {
-                ignores_deletion, ..
-            },
-        ) => !ignores_deletion,
+        // A validation's preconditions can still raise an error, which must be reported.
+        Operation::Delete => {
+            !rule.body.ignores_deletion()
+                || rule.body.validation().is_some() && !rule.preconditions.is_empty()
+        }
         _ => true,
     }
 }
 
 impl Selected<'_> {
-    /// The only namespaces in which the rule can match, where it spells them out.
+    /// The only namespaces in which the rule can match, if it names them without wildcards.
     pub(crate) fn namespaces(&self) -> Option<BTreeSet<String>> {
         if let Some(own) = &self.policy.key().namespace {
             return Some(BTreeSet::from([own.clone()]));
         }
-        let spelt = |filter: &Filter| {
-            let is_spelt =
-                !filter.namespaces.is_empty() && filter.namespaces.iter().all(Glob::is_literal);
-            is_spelt.then(|| {
-                filter
-                    .namespaces
-                    .iter()
-                    .map(|glob| glob.as_str().to_owned())
-                    .collect::<BTreeSet<_>>()
-            })
+        let literal = |filter: &Filter| -> Option<BTreeSet<String>> {
+            let name = |glob: &Glob| glob.is_literal().then(|| glob.as_str().to_owned());
+            let globs = Some(&filter.namespaces).filter(|globs| !globs.is_empty())?;
+            globs.iter().map(name).collect()
         };
         let mut filters = self.rule.matches.filters.iter();
         if self.rule.matches.needs_all {
-            return filters.find_map(spelt);
+            return filters.find_map(literal);
         }
-        filters.try_fold(BTreeSet::new(), |all, filter| Some(&all | &spelt(filter)?))
+        filters.try_fold(BTreeSet::new(), |all, filter| {
+            Some(&all | &literal(filter)?)
+        })
     }
 }
 
@@ -240,15 +224,11 @@ impl<'s> Selection<'s> {
     }
 
     pub(crate) fn mutates(&self) -> bool {
-        self.rules
-            .iter()
-            .any(|selected| selected.rule.phase == Phase::Mutate)
+        self.rules.iter().any(|it| it.rule.phase == Phase::Mutate)
     }
 
     pub(crate) fn validates(&self) -> bool {
-        self.rules
-            .iter()
-            .any(|selected| selected.rule.phase == Phase::Validate)
+        self.rules.iter().any(|it| it.rule.phase == Phase::Validate)
     }
 
     pub(crate) fn of_phase(self, phase: Phase) -> Self {
@@ -262,13 +242,7 @@ impl<'s> Selection<'s> {
 
     /// The rules of this selection that `other` lacks.
     pub(crate) fn without(&self, other: &Selection<'_>) -> Self {
-        let mut rest = self.clone();
-        rest.rules.retain(|own| {
-            !other
-                .rules
-                .iter()
-                .any(|theirs| std::ptr::eq(own.rule, theirs.rule))
-        });
-        rest
+        let is_shared = |rule| other.rules.iter().any(|it| std::ptr::eq(it.rule, rule));
+        self.clone().only(|own| !is_shared(own.rule))
     }
 }

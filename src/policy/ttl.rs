@@ -11,7 +11,7 @@ use crate::k8s::duration;
 const LABEL: &str = "cleanup.kyverno.io/ttl";
 
 impl Reader {
-    /// When an exception ends. Nothing deletes it, but it must not outlast what its author gave it.
+    /// When an exception ends. kubegate does not delete it, but stops honouring it then.
     pub(super) fn end_of_ttl(&mut self, root: &Node) -> Option<Timestamp> {
         let label = label(root)?;
         let text = self.as_text(&label)?;
@@ -27,8 +27,7 @@ impl Reader {
             ),
             (None, None) => {
                 let forms = "write a duration such as 12h or 7d, or a time such as 2030-01-31 or 2030-01-31T003000Z";
-                self.broken(&label.path, format!("`{text}` is not a TTL; {forms}"));
-                return None;
+                return self.invalid(&label, format!("`{text}` is not a TTL; {forms}"));
             }
         };
         let message = format!("kubegate does not delete this exception, but it ends {when}");
@@ -48,7 +47,7 @@ fn label<'v>(root: &Node<'v>) -> Option<Node<'v>> {
     root.get("metadata")?.get("labels")?.get(LABEL)
 }
 
-/// A label's value may hold no colon.
+/// A date, or a time without colons, which a label's value may not hold.
 fn moment(text: &str) -> Option<Timestamp> {
     let time = DateTime::strptime("%Y-%m-%dT%H%M%SZ", text);
     let time = time.or_else(|_| Date::strptime("%Y-%m-%d", text).map(DateTime::from));

@@ -45,6 +45,17 @@ pub(crate) struct CheckLoop {
 }
 
 impl Check {
+    pub(super) fn loops(&self, depth: usize) -> Vec<(&Loop, usize)> {
+        let mut all = Vec::new();
+        if let Self::ForEach(loops) = self {
+            for entry in loops {
+                all.push((&entry.each, depth));
+                all.extend(entry.check.loops(depth + 1));
+            }
+        }
+        all
+    }
+
     /// Whether this looks at the new object only, and so has nothing to say about a deletion.
     pub(crate) fn ignores_deletion(&self) -> bool {
         match self {
@@ -72,11 +83,7 @@ impl Reader {
         let check = self.check(rule, node);
         // A CEL rule's message is plain text, and it never excuses an existing violation.
         let is_cel = matches!(check, Some(Check::Cel(_)));
-        let message = if is_cel {
-            None
-        } else {
-            self.message(node, "message")
-        };
+        let message = (!is_cel).then(|| self.message(node, "message")).flatten();
         let allows = self.flag(node, "allowExistingViolations");
         Some(Validation {
             message,
@@ -97,7 +104,8 @@ impl Reader {
             .filter_map(|key| Some((key, parent.get(key)?)))
             .filter(|(key, node)| is_set(key, node));
         let Some((key, node)) = present.next() else {
-            return self.no_check(parent);
+            let message = format!("nothing is checked; add one of {}", CHECKS.join(", "));
+            return self.missing(parent, message);
         };
         // Some tools write an empty value for an unset one, but `deny: {}` always denies.
         let is_empty = |value: &Value| *value == json!({}) || *value == json!([]);
@@ -108,10 +116,7 @@ impl Reader {
             self.broken(&second.path, message);
         }
         Some(match key {
-            "podSecurity" => {
-                let parsed = PodSecurity::parse(node.value);
-                Check::PodSecurity(self.adopt(&node, parsed)?)
-            }
+            "podSecurity" => Check::PodSecurity(self.as_pod_security(&node)?),
             "cel" => Check::Cel(self.cel_rule(owner, parent, &node)),
             "deny" => {
                 self.fields(&node, &["conditions"]);
@@ -126,17 +131,6 @@ impl Reader {
         })
     }
 
-    fn no_check(&mut self, parent: &Node) -> Option<Check> {
-        // A misspelt or misplaced check has been reported already.
-        if self.rule.faults.is_empty() {
-            self.broken(
-                &parent.path,
-                format!("nothing is checked; add one of {}", CHECKS.join(", ")),
-            );
-        }
-        None
-    }
-
     fn as_check_loop(&mut self, node: &Node) -> Option<CheckLoop> {
         let own = ["elementScope", "deny", "pattern", "anyPattern"];
         let (each, check) = self.as_loop(node, &own, |reader| reader.check(node, node))?;
@@ -146,19 +140,5 @@ impl Reader {
             element_scope,
             check,
         })
-    }
-
-    /// Takes over the problems that the Pod Security parser found beneath `node`.
-    pub(super) fn adopt<T>(
-        &mut self,
-        node: &Node,
-        parsed: Result<T, Vec<(String, String)>>,
-    ) -> Option<T> {
-        let report = |problems: Vec<(String, String)>| {
-            for (inner, problem) in problems {
-                self.broken(&node.path_within(&inner), problem);
-            }
-        };
-        parsed.map_err(report).ok()
     }
 }

@@ -15,7 +15,7 @@ pub(crate) const BUILT_IN: [&str; 4] = [
     "serviceAccountNamespace",
 ];
 
-/// What an expression draws on, so that the engine can tell a request's text from the policy's.
+/// The inputs of an expression, from which the engine tells a request's text from the policy's.
 pub(crate) struct Sources {
     /// The leading field paths read from the variables.
     pub(crate) paths: Vec<Vec<String>>,
@@ -27,7 +27,7 @@ impl Sources {
     fn new(paths: Vec<Vec<String>>, source: &Value) -> Self {
         let mut wildcards = Vec::new();
         for_each_string(source, &mut |text| {
-            // Projections and filters are spelt with the same characters.
+            // In JMESPath, `*` and `?` also write projections and filters, which are not wildcards.
             let is_syntax = !paths.is_empty();
             let plain = ["[*]", "[?", ".*"]
                 .iter()
@@ -126,6 +126,13 @@ pub(super) fn has_variable(text: &str) -> bool {
     split(text).iter().any(Piece::is_variable)
 }
 
+/// Whether any string or map key has a variable.
+pub(super) fn holds_variable(value: &Value) -> bool {
+    let mut found = false;
+    for_each_string(value, &mut |text| found |= has_variable(text));
+    found
+}
+
 /// Visits every string and map key.
 pub(super) fn for_each_string(value: &Value, visit: &mut dyn FnMut(&str)) {
     match value {
@@ -173,17 +180,12 @@ impl Reader {
     }
 
     pub(super) fn template(&mut self, field: &str, source: &str) -> Option<Text> {
-        match Template::parse(source) {
-            Ok(template) => {
-                self.check_variables(field, source, true);
-                let reads = Sources::new(template.root_paths(), &source.into());
-                Some(Text { template, reads })
-            }
-            Err(error) => {
-                self.broken(field, error.to_string());
-                None
-            }
-        }
+        let template = Template::parse(source)
+            .map_err(|error| self.broken(field, error.to_string()))
+            .ok()?;
+        self.check_variables(field, source, true);
+        let reads = Sources::new(template.root_paths(), &source.into());
+        Some(Text { template, reads })
     }
 
     pub(super) fn as_tree(&mut self, node: &Node) -> Option<Tree> {
@@ -221,28 +223,22 @@ impl Reader {
     pub(super) fn as_query(&mut self, node: &Node, input: Input) -> Option<Query> {
         let source = self.as_text(node)?;
         if is_one_variable(source) {
-            return self
-                .template(&node.path, source.trim())
-                .map(Query::Computed);
+            return Some(Query::Computed(self.template(&node.path, source.trim())?));
         }
-        match Expression::parse(source) {
-            Ok(expression) => {
-                self.check_variables(&node.path, source, true);
-                let paths = match input {
-                    Input::Variables => expression.root_paths(),
-                    Input::Value => expression.nested_root_paths(),
-                };
-                self.check_roots(&node.path, &paths, false);
-                let reads = Sources::new(paths, &format!("{{{{{source}}}}}").into());
-                Some(Query::Fixed(expression, reads))
-            }
-            Err(error) => {
-                self.broken(&node.path, error.to_string());
-                None
-            }
-        }
+        let expression = Expression::parse(source)
+            .map_err(|error| self.broken(&node.path, error.to_string()))
+            .ok()?;
+        self.check_variables(&node.path, source, true);
+        let paths = match input {
+            Input::Variables => expression.root_paths(),
+            Input::Value => expression.nested_root_paths(),
+        };
+        self.check_roots(&node.path, &paths, false);
+        let reads = Sources::new(paths, &format!("{{{{{source}}}}}").into());
+        Some(Query::Fixed(expression, reads))
     }
 
+    /// An unknown variable refuses the policy if the text `decides` a verdict, and else only warns.
     fn check_variables(&mut self, field: &str, text: &str, decides: bool) {
         for piece in split(text) {
             let Piece::Variable(variable) = piece else {

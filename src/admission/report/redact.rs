@@ -5,13 +5,15 @@ use std::sync::Arc;
 use crate::engine::{Phase, RuleResult, Status};
 use crate::k8s::attributes::Target;
 use crate::k8s::credential::{self, WITHHELD};
-use crate::policy::{Body, Check, Message, Rule};
+use crate::policy::{Check, Message, Rule};
 
 const MAX_TEXT: usize = 4096;
 const FIXED: [&str; 2] = ["skip", "preconditions not met"];
 
 pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
     let mut result = result.clone();
+    // An effect holds whole objects, which may be Secrets.
+    result.effects.clear();
     if result.saw_credential || credential::in_resource(&target.resource, &target.subresource) {
         let policy = Arc::clone(&result.policy);
         let rule = policy.rules().iter().find(|rule| rule.name == result.rule);
@@ -42,28 +44,23 @@ pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
 }
 
 fn written_message(rule: &Rule) -> Option<&Message> {
-    match &rule.body {
-        Body::Validate(validation) => validation.message.as_ref(),
-        _ => None,
-    }
+    rule.body.validation()?.message.as_ref()
 }
 
 /// Whether the message holds only the policy's words and the object's name.
 fn quotes_nothing(rule: &Rule, result: &RuleResult) -> bool {
     let has_fixed_message = written_message(rule).is_none_or(|text| !text.source.contains("{{"));
-    match (result.status, &rule.body) {
+    match (result.status, rule.body.validation()) {
         (Status::Pass, _) => result.phase == Phase::Mutate || result.message == rule.pass_message,
-        (Status::Fail, Body::Validate(validation)) if has_fixed_message => {
-            match &validation.check {
-                Check::Pattern(pattern) => pattern.variables.is_empty(),
-                Check::AnyPattern(patterns) => patterns.iter().all(|p| p.variables.is_empty()),
-                Check::Assert(assert) => !assert.tree.iterates(),
-                Check::Cel(check) => {
-                    (check.assertions.iter()).any(|own| *own.message == *result.message)
-                }
-                _ => written_message(rule).is_some_and(|text| *text.source == *result.message),
+        (Status::Fail, Some(validation)) if has_fixed_message => match &validation.check {
+            Check::Pattern(pattern) => pattern.variables.is_empty(),
+            Check::AnyPattern(patterns) => patterns.iter().all(|p| p.variables.is_empty()),
+            Check::Assert(assert) => !assert.tree.iterates(),
+            Check::Cel(check) => {
+                (check.assertions.iter()).any(|own| *own.message == *result.message)
             }
-        }
+            _ => written_message(rule).is_some_and(|text| *text.source == *result.message),
+        },
         _ => false,
     }
 }

@@ -166,7 +166,7 @@ impl Suite {
                 .find(|loaded| loaded.policy.key() == result.policy.key())?;
             let rule = json!({
                 "name": result.rule,
-                "ruleType": if result.phase == Phase::Mutate { "Mutation" } else { "Validation" },
+                "ruleType": match result.phase { Phase::Mutate => "Mutation", Phase::Validate => "Validation" },
                 "status": result.status.as_str(),
                 "message": result.message,
             });

@@ -7,8 +7,7 @@ use crate::cluster::service_calls::AllowedUrl;
 use crate::expr::glob::Glob;
 use crate::k8s::support::one_line;
 use crate::policy::{
-    ApiCall, Body, Check, Endpoint, Entry, EntrySource, FailurePolicy, Filter, KindSelector,
-    Mutation, Phase, Policy, Rule,
+    ApiCall, Endpoint, EntrySource, FailurePolicy, Filter, KindSelector, Policy, Rule,
 };
 
 const MAX_PART_CHARS: usize = 400;
@@ -21,9 +20,9 @@ pub(crate) struct Obstacle {
 }
 
 pub(crate) fn obstacle(policy: &Policy, rule: &Rule, allowed: &[AllowedUrl]) -> Option<Obstacle> {
-    let reason = match &rule.body {
-        Body::Unrunnable { reason, .. } => reason.clone(),
-        _ => api_calls(rule)
+    let reason = match rule.body.unrunnable_reason() {
+        Some(reason) => reason.to_owned(),
+        None => api_calls(rule)
             .filter(|call| call.default.is_none())
             .find_map(|call| barred_service(call, allowed))
             .or_else(|| rule.barred_call.clone())?,
@@ -73,49 +72,16 @@ pub(crate) fn barred_service(call: &ApiCall, allowed: &[AllowedUrl]) -> Option<S
 }
 
 pub(crate) fn api_calls(rule: &Rule) -> impl Iterator<Item = &ApiCall> {
-    entries(rule).filter_map(|entry| match &entry.source {
-        EntrySource::ApiCall(call) => Some(call),
-        _ => None,
-    })
-}
-
-/// The rule's context entries, at any depth of `foreach`.
-fn entries(rule: &Rule) -> impl Iterator<Item = &Entry> {
-    fn in_check<'r>(check: &'r Check, found: &mut Vec<&'r Entry>) {
-        if let Check::ForEach(loops) = check {
-            for inner in loops {
-                found.extend(&inner.each.context);
-                in_check(&inner.check, found);
-            }
-        }
-    }
-    fn in_mutation<'r>(mutation: &'r Mutation, found: &mut Vec<&'r Entry>) {
-        if let Mutation::ForEach(loops) = mutation {
-            for inner in loops {
-                found.extend(&inner.each.context);
-                in_mutation(&inner.mutation, found);
-            }
-        }
-    }
-    let mut found = Vec::from_iter(&rule.context);
-    match &rule.body {
-        Body::Validate(validation) => in_check(&validation.check, &mut found),
-        Body::Mutate { mutation, .. } => in_mutation(mutation, &mut found),
-        Body::Unrunnable { .. } => {}
-    }
-    found.into_iter()
+    rule.context_entries()
+        .filter_map(|entry| match &entry.source {
+            EntrySource::ApiCall(call) => Some(call),
+            _ => None,
+        })
 }
 
 /// The writes that a rule matches, in a few words.
 fn matched(policy: &Policy, rule: &Rule) -> String {
-    let spares_deletes = rule.phase == Phase::Mutate
-        || matches!(
-            rule.body,
-            Body::Unrunnable {
-                ignores_deletion: true,
-                ..
-            }
-        );
+    let spares_deletes = rule.body.ignores_deletion() && rule.body.validation().is_none();
     let describe = |filter: &Filter| {
         let operations = filter.operations.iter().map(|each| each.as_str());
         let mut text = match listed(operations) {

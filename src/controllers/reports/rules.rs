@@ -12,7 +12,7 @@ use crate::controllers::catalog::Served;
 use crate::engine::Exclusions;
 use crate::engine::{self, Lookups, Phase, Request, RequestParts, RuleResult, Status};
 use crate::k8s::attributes::{Gvk, Operation, Target};
-use crate::policy::{Body, PolicySet, Selected, Selection};
+use crate::policy::{PolicySet, Selected, Selection};
 
 /// What decides the content of every report.
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub(super) struct Rules<'a> {
 /// A rule that cannot be run is reported in its policy's status, not on every object.
 fn is_scannable(selected: &Selected<'_>) -> bool {
     (selected.rule.phase == Phase::Validate || selected.policy.key().kind.is_cel())
-        && !matches!(selected.rule.body, Body::Unrunnable { .. })
+        && selected.rule.body.unrunnable_reason().is_none()
 }
 
 impl<'a> Standard<'a> {

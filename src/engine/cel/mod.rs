@@ -6,7 +6,6 @@ mod params;
 mod validate;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -15,33 +14,29 @@ pub(super) use self::host::version_path;
 pub(super) use self::mutate::mutate;
 pub(super) use self::validate::validate;
 use super::result::Status;
-use super::rule::Finding;
+use super::rule::Response;
 use super::run::Run;
 use crate::expr::EvalError;
 use crate::expr::cel::{Evaluator, Expression};
 use crate::policy::{Exception, Exemption, FailurePolicy, Program};
 
-/// The property of a result that names the match condition whose error it is.
+/// The property that names the match condition, in a result that is the error of one.
 pub(super) const FAILED_CONDITION: &str = "matchCondition";
 
-/// An expression that had no value.
-struct Failure {
+/// An expression that could not be evaluated.
+struct ExpressionError {
     /// In the API server's words.
     message: String,
     is_limit: bool,
 }
 
-impl Failure {
+impl ExpressionError {
     fn new(run: &Run, expression: &Expression, error: EvalError) -> Self {
-        let source: Vec<&str> = expression.as_str().split_whitespace().collect();
-        Self {
-            is_limit: matches!(error, EvalError::Limit(_)),
-            message: format!(
-                "expression '{}' resulted in error: {}",
-                source.join(" "),
-                run.censor(error)
-            ),
-        }
+        let source = Vec::from_iter(expression.as_str().split_whitespace()).join(" ");
+        let is_limit = matches!(error, EvalError::Limit(_));
+        let error = run.censor(error);
+        let message = format!("expression '{source}' resulted in error: {error}");
+        Self { message, is_limit }
     }
 }
 
@@ -51,47 +46,48 @@ fn conditions_hold<'a>(
     run: &Run,
     program: &'a Program,
     evaluator: &Evaluator<'a>,
-) -> Result<bool, (&'a str, Failure)> {
+) -> Result<bool, (&'a str, ExpressionError)> {
     let mut first_error = None;
     for (name, condition) in &program.conditions {
         let holds = evaluator.holds(condition);
         let place = ("matchCondition", name.as_str());
-        run.explain(|scribe| scribe.expression(place, evaluator, condition, &holds));
+        run.explain(|steps| steps.expression(place, evaluator, condition, &holds));
         match holds {
             Ok(true) => {}
             Ok(false) => return Ok(false),
             Err(error) => {
-                first_error
-                    .get_or_insert_with(|| (name.as_str(), Failure::new(run, condition, error)));
+                first_error.get_or_insert_with(|| {
+                    (name.as_str(), ExpressionError::new(run, condition, error))
+                });
             }
         }
     }
     first_error.map_or(Ok(true), Err)
 }
 
-fn condition_error((name, failure): (&str, Failure)) -> Finding {
-    Finding {
+fn condition_error((name, failure): (&str, ExpressionError)) -> Response {
+    Response {
         properties: [(FAILED_CONDITION.to_owned(), name.to_owned())].into(),
-        ..Finding::new(Status::Error, failure.message)
+        ..Response::new(Status::Error, failure.message)
     }
 }
 
 /// The skip or error with which the match conditions of a CEL policy end it.
-fn unmatched<'a>(run: &Run, program: &'a Program, evaluator: &Evaluator<'a>) -> Option<Finding> {
+fn unmatched<'a>(run: &Run, program: &'a Program, evaluator: &Evaluator<'a>) -> Option<Response> {
     match conditions_hold(run, program, evaluator) {
         Ok(true) => None,
-        Ok(false) => Some(Finding::new(Status::Skip, "skip")),
+        Ok(false) => Some(Response::new(Status::Skip, "skip")),
         Err((_, failure))
             if run.policy.failure_policy() == FailurePolicy::Ignore && !failure.is_limit =>
         {
-            Some(Finding::new(Status::Skip, failure.message))
+            Some(Response::new(Status::Skip, failure.message))
         }
         Err(error) => Some(condition_error(error)),
     }
 }
 
 /// Whether the `matchConditions` of a ClusterPolicy or Policy let the request in.
-pub(super) fn passes_gate(run: &Run) -> Result<bool, Finding> {
+pub(super) fn match_conditions_hold(run: &Run) -> Result<bool, Response> {
     let Some(gate) = run.policy.gate() else {
         return Ok(true);
     };
@@ -109,37 +105,19 @@ pub(super) fn exempts(run: &Run, exception: &Exception, exemption: &Exemption) -
         && conditions_hold(run, &exemption.program, &evaluator).unwrap_or(false)
 }
 
-/// The finding of a CEL policy from which `exceptions` exempt the request in full.
-pub(super) fn excepted(exceptions: &[&Exception]) -> Finding {
-    let exemptions = || {
-        exceptions
-            .iter()
-            .filter_map(|exception| exception.exemption.as_ref())
+/// The response of a CEL policy from which `exceptions` exempt the request in full.
+pub(super) fn excepted(exceptions: &[&Exception]) -> Response {
+    let exemptions = || exceptions.iter().filter_map(|it| it.exemption.as_ref());
+    let (status, start) = match exemptions().all(|exemption| exemption.counts_as_pass) {
+        true => (Status::Pass, "rule is passed due to policy exception"),
+        false => (Status::Skip, "rule is skipped due to policy exception"),
     };
-    let (status, verb) = if exemptions().all(|exemption| exemption.counts_as_pass) {
-        (Status::Pass, "passed")
-    } else {
-        (Status::Skip, "skipped")
-    };
-    let mut finding = Finding::excepted(exceptions);
-    let keys: Vec<String> = finding.exceptions.iter().map(ToString::to_string).collect();
-    finding.status = status;
-    finding.message = format!(
-        "rule is {verb} due to policy exception: {}",
-        keys.join(", ")
-    )
-    .into();
+    let mut response = Response::excepted(status, start, exceptions);
     for (name, value) in exemptions().flat_map(|exemption| &exemption.properties) {
-        finding
-            .properties
-            .entry(name.clone())
-            .or_insert_with(|| value.clone());
+        let property = response.properties.entry(name.clone());
+        property.or_insert_with(|| value.clone());
     }
-    finding
-}
-
-fn pass(run: &Run) -> Finding {
-    Finding::new(Status::Pass, Arc::clone(&run.rule.pass_message))
+    response
 }
 
 /// The text of an expression that gives a string, or null for none.
@@ -156,11 +134,11 @@ fn properties<'a>(
     run: &Run,
     annotations: &'a [(String, Expression)],
     evaluator: &Evaluator<'a>,
-) -> Result<BTreeMap<String, String>, Failure> {
+) -> Result<BTreeMap<String, String>, ExpressionError> {
     let mut properties = BTreeMap::new();
     for (key, expression) in annotations {
-        let value =
-            text(evaluator, expression).map_err(|error| Failure::new(run, expression, error))?;
+        let value = text(evaluator, expression)
+            .map_err(|error| ExpressionError::new(run, expression, error))?;
         if !value.is_empty() {
             properties.insert(key.clone(), value);
         }

@@ -2,34 +2,35 @@
 
 use std::cell::OnceCell;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::host::World;
-use super::{Failure, pass, properties, unmatched};
+use super::{ExpressionError, properties, unmatched};
+use crate::engine::effect::Effect;
 use crate::engine::lookups::LookupError;
 use crate::engine::patch::{PatchError, apply, json};
 use crate::engine::result::Status;
-use crate::engine::rule::Finding;
+use crate::engine::rule::Response;
 use crate::engine::run::Run;
-use crate::policy::{CelMutation, Exception, PatchType};
+use crate::k8s::json::nested;
+use crate::k8s::pointer::{items, text};
+use crate::policy::{CelMutation, Exception, PatchType, is_in_pod_template};
 
-/// Leaves the new object in `patched`, if there is one.
 pub(in crate::engine) fn mutate(
     mutation: &CelMutation,
     run: &Run,
     exceptions: &[&Exception],
-    patched: &mut Option<Value>,
-) -> Finding {
-    let mutator = Mutator {
+) -> Response {
+    let mutator = CelMutator {
         mutation,
         world: World::new(run, exceptions),
         definition: OnceCell::new(),
     };
-    let (finding, changed) = match mutator.run(run.request.object()) {
+    let (mut response, changed) = match mutator.run(run.request.object()) {
         Ok(done) => done,
-        Err(Stop::Patch(cause)) if mutator.is_json_copy() => return left_to_pods(&cause),
-        Err(Stop::Patch(cause) | Stop::Expression(cause)) => {
-            return Finding::new(Status::Error, cause);
+        Err(MutationError::Patch(cause)) if mutator.is_json_copy() => return left_to_pods(&cause),
+        Err(MutationError::Patch(cause) | MutationError::Expression(cause)) => {
+            return Response::new(Status::Error, cause);
         }
     };
     // The Pods made from a template are mutated too, so a patch must be one that can run twice.
@@ -38,36 +39,35 @@ pub(in crate::engine) fn mutate(
     {
         return left_to_pods("its JSON patch would act a second time on each Pod");
     }
-    *patched = changed;
-    finding
+    response.effects.extend(changed.map(Effect::PatchAdmitted));
+    response
 }
 
-fn left_to_pods(cause: &str) -> Finding {
-    Finding::new(
-        Status::Skip,
-        format!("the policy is applied to Pods only, not to this template: {cause}"),
-    )
+fn left_to_pods(cause: &str) -> Response {
+    let message = format!("the policy is applied to Pods only, not to this template: {cause}");
+    Response::new(Status::Skip, message)
 }
 
-enum Stop {
+enum MutationError {
     Expression(String),
     Patch(String),
 }
 
-impl From<Failure> for Stop {
-    fn from(failure: Failure) -> Self {
+impl From<ExpressionError> for MutationError {
+    fn from(failure: ExpressionError) -> Self {
         Self::Expression(failure.message)
     }
 }
 
-struct Mutator<'a> {
+struct CelMutator<'a> {
     mutation: &'a CelMutation,
     world: World<'a>,
-    /// That of a custom resource, read when a list must be merged.
+    /// The CRD of a custom resource, read only when a list must be merged.
     definition: OnceCell<Result<Value, LookupError>>,
 }
 
-impl Mutator<'_> {
+impl CelMutator<'_> {
+    /// Whether this is a copy for controllers that has a JSON patch.
     fn is_json_copy(&self) -> bool {
         !self.world.run.rule.pod_template.is_empty()
             && self
@@ -77,43 +77,40 @@ impl Mutator<'_> {
                 .any(|(kind, _)| *kind == PatchType::Json)
     }
 
-    /// The finding, and the object if it changed.
-    fn run(&self, original: &Value) -> Result<(Finding, Option<Value>), Stop> {
-        let (
-            CelMutation {
-                program, patches, ..
-            },
-            run,
-        ) = (self.mutation, self.world.run);
+    /// The response, and the object if it changed.
+    fn run(&self, original: &Value) -> Result<(Response, Option<Value>), MutationError> {
+        let (program, patches) = (&self.mutation.program, &self.mutation.patches);
+        let run = self.world.run;
         // Variables borrow from the version that they first saw, so every version is kept.
         let versions = vec![OnceCell::new(); patches.len()];
         let evaluator = self.world.evaluator(program);
         evaluator.set_object(original);
-        if let Some(finding) = unmatched(run, program, &evaluator) {
-            return Ok((finding, None));
+        if let Some(response) = unmatched(run, program, &evaluator) {
+            return Ok((response, None));
         }
         let mut object = original;
         for ((kind, expression), version) in patches.iter().zip(&versions) {
-            let failure = |error| Failure::new(run, expression, error);
+            let failure = |error| ExpressionError::new(run, expression, error);
             let patch = evaluator.json(expression).map_err(failure)?;
-            run.explain(|scribe| scribe.cel_patch(&evaluator, expression, &patch));
+            run.explain(|steps| steps.cel_patch(&evaluator, expression, &patch));
             let next = match kind {
                 PatchType::ApplyConfiguration => self.apply_configuration(object, patch),
                 PatchType::Json => self.json_patch(object, patch),
             };
-            let next =
-                next.map_err(|error| Stop::Patch(format!("failed to apply the patch: {error}")))?;
+            let next = next.map_err(|error| {
+                MutationError::Patch(format!("failed to apply the patch: {error}"))
+            })?;
             if let Some(next) = next {
                 run.budget.spend_copy(&next).map_err(failure)?;
                 object = version.get_or_init(|| next);
                 evaluator.set_object(object);
             }
         }
-        let finding = Finding {
+        let response = Response {
             properties: properties(run, &self.mutation.annotations, &evaluator)?,
-            ..pass(run)
+            ..Response::pass(run)
         };
-        Ok((finding, (object != original).then(|| object.clone())))
+        Ok((response, (object != original).then(|| object.clone())))
     }
 
     fn apply_configuration(
@@ -121,17 +118,10 @@ impl Mutator<'_> {
         object: &Value,
         patch: Value,
     ) -> Result<Option<Value>, PatchError> {
-        let template = self.world.run.rule.pod_template.iter();
         let patch = match patch {
             Value::Object(fields) if fields.is_empty() => return Ok(None),
-            Value::Object(_) => template
-                .rev()
-                .fold(patch, |inner, key| json!({ key: inner })),
-            _ => {
-                return Err(PatchError::Malformed(
-                    "the expression must give an Object".to_owned(),
-                ));
-            }
+            Value::Object(_) => nested(patch, &self.world.run.rule.pod_template),
+            _ => return malformed("the expression must give an Object"),
         };
         let options = apply::Options {
             replaces_lists: self.mutation.replaces_lists,
@@ -148,47 +138,32 @@ impl Mutator<'_> {
         let definition = match self.definition.get_or_init(read) {
             Ok(definition) => definition,
             Err(LookupError::NotFound(_)) => &Value::Null,
-            Err(error) => {
-                return Err(PatchError::Malformed(format!(
-                    "cannot read the schema: {error}"
-                )));
-            }
+            Err(error) => return malformed(&format!("cannot read the schema: {error}")),
         };
-        let versions = definition
-            .pointer("/spec/versions")
-            .and_then(Value::as_array);
-        let is_served = |version: &&Value| {
-            version
-                .get("name")
-                .is_some_and(|name| *name == target.version)
-        };
-        let version = versions.into_iter().flatten().find(is_served);
-        Ok(version
-            .and_then(|version| version.pointer("/schema/openAPIV3Schema"))
-            .unwrap_or(&Value::Null))
+        let mut versions = items(definition, "/spec/versions").iter();
+        let version = versions.find(|version| text(version, "/name") == target.version);
+        let schema = version.and_then(|version| version.pointer("/schema/openAPIV3Schema"));
+        Ok(schema.unwrap_or(&Value::Null))
     }
 
     fn json_patch(&self, object: &Value, patch: Value) -> Result<Option<Value>, PatchError> {
         let Value::Array(mut operations) = patch else {
-            return Err(PatchError::Malformed(
-                "the expression must give a list of JSONPatch".to_owned(),
-            ));
+            return malformed("the expression must give a list of JSONPatch");
         };
         let template = &self.world.run.rule.pod_template;
-        let fields = operations
-            .iter_mut()
-            .filter_map(Value::as_object_mut)
-            .flatten();
-        for (key, field) in fields.filter(|_| !template.is_empty()) {
+        let maps = operations.iter_mut().filter_map(Value::as_object_mut);
+        for (key, field) in maps.flatten().filter(|_| !template.is_empty()) {
             if let ("path" | "from", Value::String(pointer)) = (key.as_str(), field) {
-                if !matches!(pointer.split('/').nth(1), Some("spec" | "metadata")) {
-                    return Err(PatchError::Malformed(
-                        "a path is not under /spec or /metadata".to_owned(),
-                    ));
+                if !is_in_pod_template(pointer) {
+                    return malformed("a path is not under /spec or /metadata");
                 }
                 pointer.insert_str(0, &format!("/{}", template.join("/")));
             }
         }
         json::apply_strictly(object, &operations)
     }
+}
+
+fn malformed<T>(cause: &str) -> Result<T, PatchError> {
+    Err(PatchError::Malformed(cause.to_owned()))
 }

@@ -1,11 +1,10 @@
 //! Runs a `validate.cel` rule or a ValidatingPolicy. Only the first failure is reported.
 
 use super::host::World;
-use super::{Failure, conditions_hold, params, pass, properties, text, unmatched};
+use super::{ExpressionError, conditions_hold, params, properties, text, unmatched};
 use crate::engine::result::Status;
-use crate::engine::rule::Finding;
+use crate::engine::rule::Response;
 use crate::engine::run::Run;
-use crate::expr::EvalError;
 use crate::expr::cel::Evaluator;
 use crate::policy::{Assertion, CelCheck, Exception};
 
@@ -15,7 +14,7 @@ pub(in crate::engine) fn validate(
     check: &CelCheck,
     run: &Run,
     exceptions: &[&Exception],
-) -> Finding {
+) -> Response {
     let world = World::new(run, exceptions);
     if run.policy.key().kind.is_cel() {
         return validating_policy(check, &world);
@@ -25,87 +24,77 @@ pub(in crate::engine) fn validate(
     };
     let found = match params::find(&world, params) {
         Ok(found) => found,
-        Err(error) => return Finding::error("error in parameterized resource", error),
+        Err(error) => return Response::error("error in parameterized resource", error),
     };
     let mut outcome = if found.is_empty() {
-        pass(run)
+        Response::pass(run)
     } else {
-        Finding::new(Status::Skip, UNMET)
+        Response::new(Status::Skip, UNMET)
     };
     for params in &found {
         let mut world = World::new(run, exceptions);
         world.params = params;
-        let finding = rule(check, &world);
-        match finding.status {
-            Status::Fail | Status::Error => return finding,
-            Status::Pass => outcome = finding,
+        let response = rule(check, &world);
+        match response.status {
+            Status::Fail | Status::Error => return response,
+            Status::Pass => outcome = response,
             Status::Skip => {}
         }
     }
     outcome
 }
 
-fn validating_policy(check: &CelCheck, world: &World) -> Finding {
+fn validating_policy(check: &CelCheck, world: &World) -> Response {
     let evaluator = world.evaluator(&check.program);
     unmatched(world.run, &check.program, &evaluator).unwrap_or_else(|| {
         // As in Kyverno, an expression's error denies whatever the failure policy. A limit does not.
-        judge(check, world.run, &evaluator).unwrap_or_else(|failure| Finding {
+        run_validations(check, world.run, &evaluator).unwrap_or_else(|failure| Response {
             ignores_failure_policy: !failure.is_limit,
-            ..Finding::new(Status::Error, failure.message)
+            ..Response::new(Status::Error, failure.message)
         })
     })
 }
 
 /// Here Kyverno reports an expression's error as a violation.
-fn rule(check: &CelCheck, world: &World) -> Finding {
+fn rule(check: &CelCheck, world: &World) -> Response {
     let evaluator = world.evaluator(&check.program);
-    let finding = match conditions_hold(world.run, &check.program, &evaluator) {
-        Ok(true) => judge(check, world.run, &evaluator),
-        Ok(false) => Ok(Finding::new(Status::Skip, UNMET)),
+    let response = match conditions_hold(world.run, &check.program, &evaluator) {
+        Ok(true) => run_validations(check, world.run, &evaluator),
+        Ok(false) => Ok(Response::new(Status::Skip, UNMET)),
         Err((_, failure)) => Err(failure),
     };
-    finding.unwrap_or_else(|failure| {
-        let status = if failure.is_limit {
-            Status::Error
-        } else {
-            Status::Fail
-        };
-        Finding::new(status, failure.message)
+    response.unwrap_or_else(|failure| match failure.is_limit {
+        true => Response::new(Status::Error, failure.message),
+        false => Response::new(Status::Fail, failure.message),
     })
 }
 
-fn judge<'a>(
+fn run_validations<'a>(
     check: &'a CelCheck,
     run: &Run,
     evaluator: &Evaluator<'a>,
-) -> Result<Finding, Failure> {
+) -> Result<Response, ExpressionError> {
     let properties = || properties(run, &check.annotations, evaluator);
     for assertion in &check.assertions {
         let expression = &assertion.expression;
         let holds = evaluator.holds(expression);
-        run.explain(|scribe| scribe.expression(("validation", ""), evaluator, expression, &holds));
-        if !holds.map_err(|error| Failure::new(run, expression, error))? {
+        run.explain(|steps| steps.expression(("validation", ""), evaluator, expression, &holds));
+        if !holds.map_err(|error| ExpressionError::new(run, expression, error))? {
             // Nothing that goes wrong from here on may turn the violation into an error.
-            let finding = Finding::new(Status::Fail, message(assertion, run, evaluator));
-            let properties = properties().unwrap_or_default();
-            return Ok(Finding {
-                properties,
-                ..finding
-            });
+            let mut response = Response::new(Status::Fail, message(assertion, run, evaluator));
+            response.properties = properties().unwrap_or_default();
+            return Ok(response);
         }
     }
-    Ok(Finding {
+    Ok(Response {
         properties: properties()?,
-        ..pass(run)
+        ..Response::pass(run)
     })
 }
 
 fn message<'a>(assertion: &'a Assertion, run: &Run, evaluator: &Evaluator<'a>) -> String {
     let computed = (assertion.message_expression.as_ref()).map(|source| text(evaluator, source));
-    match computed
-        .transpose()
-        .map_err(|error: EvalError| run.censor(error))
-    {
+    match computed.transpose().map_err(|error| run.censor(error)) {
         Ok(Some(text)) if !text.is_empty() => text,
         Err(error) if run.policy.key().kind.is_cel() => {
             format!("failed to evaluate message expression: {error}")

@@ -1,25 +1,27 @@
 //! The place at which an assertion tree failed, with what it wanted and what it found there.
 
-use super::{Scribe, Step};
+use super::{StepWriter, TraceStep};
 use crate::expr::assertion::{Expected, Mismatch, Tree};
 
-impl Scribe<'_> {
+impl StepWriter<'_> {
     pub(in crate::engine) fn assertion(self, tree: &Tree, mismatch: Option<&Mismatch>) {
         let Some(mismatch) = mismatch else {
-            return self.write(Step::new("assert", "", "").holding(Some(true)));
+            return self.write(TraceStep::new("assert", "", "").holding(Some(true)));
         };
-        let is_clear = self.is_clear();
-        let at = match is_clear || !tree.iterates() {
+        let sees_no_secret = self.sees_no_secret();
+        let at = match sees_no_secret || !tree.iterates() {
             true => mismatch.path.trim_start_matches('.'),
             false => "",
         };
         let step = match &mismatch.expected {
             Expected::Computed(_, value) => {
-                Step::new("assert", at, "").with("expected", value, is_clear)
+                TraceStep::new("assert", at, "").with("expected", value, sees_no_secret)
             }
-            Expected::Scalar(value) => Step::new("assert", at, "").with("expected", value, true),
-            other => Step::new("assert", at, &format!("expected {other}")),
+            Expected::Scalar(value) => {
+                TraceStep::new("assert", at, "").with("expected", value, true)
+            }
+            other => TraceStep::new("assert", at, &format!("expected {other}")),
         };
-        self.write((step.holding(Some(false))).with("actual", &mismatch.actual, is_clear));
+        self.write((step.holding(Some(false))).with("actual", &mismatch.actual, sees_no_secret));
     }
 }

@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use super::{Scribe, Step};
+use super::{StepWriter, TraceStep};
 use crate::expr::EvalError;
 use crate::expr::cel::{Evaluator, Expression, Reading};
 
-impl Scribe<'_> {
+impl StepWriter<'_> {
     /// `kind` is `matchCondition` or `validation`.
     pub(in crate::engine) fn expression<'e>(
         self,
@@ -16,23 +16,23 @@ impl Scribe<'_> {
         holds: &Result<bool, EvalError>,
     ) {
         self.variables(evaluator);
-        let step = Step::new(kind, name, expression.as_str());
+        let step = TraceStep::new(kind, name, expression.as_str());
         self.write(step.holding(holds.as_ref().ok().copied()));
         if *holds != Ok(false) {
             return;
         }
         for reason in evaluator.reasons(expression) {
             self.write(
-                Step::new("part", "", &reason.text)
+                TraceStep::new("part", "", &reason.text)
                     .holding(reason.holds)
                     .nested(),
             );
             for Reading { path, keys, value } in reason.readings {
                 let step = match value {
                     Some(value) => {
-                        Step::new("path", path, "").with("actual", &value, self.shows(&keys))
+                        TraceStep::new("path", path, "").with("actual", &value, self.shows(&keys))
                     }
-                    None => Step::new("path", path, "absent"),
+                    None => TraceStep::new("path", path, "absent"),
                 };
                 self.write(step.nested().nested());
             }
@@ -46,16 +46,17 @@ impl Scribe<'_> {
         patch: &Value,
     ) {
         self.variables(evaluator);
-        let step = Step::new("mutation", "", expression.as_str());
-        self.write(step.with("value", patch, self.is_clear()));
+        let step = TraceStep::new("mutation", "", expression.as_str());
+        self.write(step.with("value", patch, self.sees_no_secret()));
     }
 
     /// Those that have been evaluated by now.
     fn variables(self, evaluator: &Evaluator) {
+        let is_public = self.sees_no_secret();
         for (name, value) in evaluator.known_variables() {
             self.write_once(match value {
-                Ok(value) => Step::new("variable", name, "").with("value", &value, self.is_clear()),
-                Err(error) => Step::new("variable", name, &self.cause(&error)),
+                Ok(value) => TraceStep::new("variable", name, "").with("value", &value, is_public),
+                Err(error) => TraceStep::new("variable", name, &self.cause(&error)),
             });
         }
     }
@@ -63,11 +64,11 @@ impl Scribe<'_> {
     /// `keys` start with the name of a variable.
     fn shows(self, keys: &[String]) -> bool {
         let keys: Vec<&str> = keys.iter().map(String::as_str).collect();
-        let sight = self.sight();
+        let visibility = self.visibility();
         match keys.as_slice() {
-            _ if self.is_clear() => true,
-            ["object" | "oldObject", rest @ ..] => sight.shows(rest),
-            ["request", rest @ ..] => sight.shows_of_request(rest),
+            _ if self.sees_no_secret() => true,
+            ["object" | "oldObject", rest @ ..] => visibility.shows(rest),
+            ["request", rest @ ..] => visibility.shows_of_request(rest),
             ["namespaceObject", ..] => true,
             _ => false,
         }

@@ -5,46 +5,39 @@ use std::ptr;
 use json_patch::PatchOperation;
 use serde_json::{Value, json};
 
-use super::secrecy::{Sight, WITHHELD_MESSAGE};
-use super::{Explainer, Scribe, Step};
+use super::redaction::{Visibility, WITHHELD_MESSAGE};
+use super::{Explainer, StepWriter, TraceStep};
 use crate::engine::context::Loaded;
-use crate::engine::pod_security::Violation;
+use crate::engine::pod_security::FailedCheck;
+use crate::engine::request::Request;
 use crate::engine::result::RuleResult;
-use crate::engine::rule::Trial;
+use crate::engine::rule::Invocation;
 use crate::engine::scope::{Frame, View, elements};
 use crate::expr::EvalError;
 use crate::expr::jmespath::Data;
 use crate::expr::template::{Form, Part, Template, ValueNode};
 use crate::k8s::support::locked;
-use crate::policy::{
-    Body, Check, Condition, Conditions, Entry, Loop, Mutation, Query, Rule, Text, Tree,
-};
+use crate::policy::{Check, Condition, Conditions, Entry, Loop, Query, Rule, Text, Tree};
 
 /// The variables that a values file gives in place of the rule's own.
-pub(super) fn presets(trial: &Trial, sight: Sight) -> Vec<Step> {
-    let (policy, rule) = (trial.selected.policy, trial.selected.rule);
-    let given = trial.facts.lookups.preset(policy.key(), &rule.name);
+pub(super) fn presets(invocation: &Invocation, visibility: Visibility) -> Vec<TraceStep> {
+    let (policy, rule) = (invocation.selected.policy, invocation.selected.rule);
+    let given = invocation.facts.lookups.preset(policy.key(), &rule.name);
     let given = given.and_then(Value::as_object).into_iter().flatten();
+    let is_public = visibility == Visibility::Whole;
     let step = |(name, value): (&String, &Value)| {
-        Step::new("variable", name, "given").with("value", value, sight == Sight::Whole)
+        TraceStep::new("variable", name, "given").with("value", value, is_public)
     };
     let given = given.filter(|(_, value)| **value != json!({}));
     given.map(step).collect()
 }
 
-pub(super) fn unused_variables(rule: &Rule, steps: &[Step]) -> Vec<Step> {
-    let is_told =
+pub(super) fn unused_variables(rule: &Rule, steps: &[TraceStep]) -> Vec<TraceStep> {
+    let has_step =
         |entry: &Entry| (steps.iter()).any(|step| step.kind == "variable" && step.at == entry.name);
-    let unused = rule.context.iter().filter(|entry| !is_told(entry));
-    unused
-        .map(|entry| {
-            Step::new(
-                "variable",
-                &entry.name,
-                "not loaded, as nothing asked for it",
-            )
-        })
-        .collect()
+    let unused = rule.context.iter().filter(|entry| !has_step(entry));
+    let step = |name| TraceStep::new("variable", name, "not loaded, as nothing asked for it");
+    unused.map(|entry| step(&entry.name)).collect()
 }
 
 /// The text as it was written, give or take spaces.
@@ -81,69 +74,42 @@ fn list_source(list: &Query) -> String {
     }
 }
 
-/// A rule's loops, each with how many others enclose it, and its blocks of conditions.
-#[derive(Default)]
-struct Outline<'r> {
-    loops: Vec<(&'r Loop, usize)>,
-    blocks: Vec<(&'static str, &'r Conditions)>,
-}
-
-impl<'r> Outline<'r> {
-    fn of(rule: &'r Rule) -> Self {
-        let mut outline = Self::default();
-        outline.blocks.push(("precondition", &rule.preconditions));
-        match &rule.body {
-            Body::Validate(validation) => outline.check(&validation.check, 0),
-            Body::Mutate { mutation, .. } => outline.mutation(mutation, 0),
-            Body::Unrunnable { .. } => {}
-        }
-        outline
-    }
-
-    fn add(&mut self, each: &'r Loop, depth: usize) {
-        self.loops.push((each, depth));
-        (self.blocks).push(("precondition", &each.preconditions));
-    }
-
-    fn check(&mut self, check: &'r Check, depth: usize) {
-        match check {
-            Check::Deny(conditions) => self.blocks.push(("deny", conditions)),
-            Check::ForEach(loops) => loops.iter().for_each(|entry| {
-                self.add(&entry.each, depth);
-                self.check(&entry.check, depth + 1);
-            }),
-            _ => {}
-        }
-    }
-
-    fn mutation(&mut self, mutation: &'r Mutation, depth: usize) {
-        if let Mutation::ForEach(loops) = mutation {
-            for entry in loops {
-                self.add(&entry.each, depth);
-                self.mutation(&entry.mutation, depth + 1);
-            }
-        }
-    }
-
-    /// `None` for the condition of an exception.
-    fn place(&self, condition: &Condition) -> Option<(&'static str, String)> {
-        self.blocks.iter().find_map(|(kind, block)| {
-            let within = |name, list: &[Condition]| {
-                let index = list.iter().position(|each| ptr::eq(each, condition))?;
-                Some((*kind, format!("{name}[{index}]")))
-            };
-            within("any", &block.any).or_else(|| within("all", &block.all))
+/// The kind of step for one of `rule`'s conditions, and its place. `None` for an exception's.
+fn place_of(rule: &Rule, condition: &Condition) -> Option<(&'static str, String)> {
+    let within = |block: &Conditions| {
+        let lists = [("any", &block.any), ("all", &block.all)];
+        lists.into_iter().find_map(|(name, list)| {
+            let index = list.iter().position(|each| ptr::eq(each, condition))?;
+            Some(format!("{name}[{index}]"))
         })
-    }
+    };
+    let loops = rule.body.loops().into_iter();
+    let mut preconditions =
+        (loops.map(|(each, _)| &each.preconditions)).chain([&rule.preconditions]);
+    let found = preconditions
+        .find_map(within)
+        .map(|at| ("precondition", at));
+    found.or_else(|| {
+        let denials = deny_blocks(&rule.body.validation()?.check);
+        Some(("deny", denials.into_iter().find_map(within)?))
+    })
+}
 
-    fn depth_of(&self, list: &Query) -> Option<usize> {
-        let mut loops = self.loops.iter();
-        let found = loops.find(|(each, _)| ptr::eq(&each.list, list));
-        found.map(|(_, depth)| *depth)
+fn deny_blocks(check: &Check) -> Vec<&Conditions> {
+    match check {
+        Check::Deny(conditions) => vec![conditions],
+        Check::ForEach(loops) => loops.iter().flat_map(|it| deny_blocks(&it.check)).collect(),
+        _ => Vec::new(),
     }
 }
 
-impl Scribe<'_> {
+/// How many loops enclose the one over `list`. `None` if no loop of `rule` is over it.
+fn depth_of(rule: &Rule, list: &Query) -> Option<usize> {
+    let mut loops = rule.body.loops().into_iter();
+    loops.find_map(|(each, depth)| ptr::eq(&each.list, list).then_some(depth))
+}
+
+impl StepWriter<'_> {
     pub(in crate::engine) fn condition(
         self,
         view: &View,
@@ -151,16 +117,13 @@ impl Scribe<'_> {
         [key, value]: [&Value; 2],
         holds: bool,
     ) {
-        let place = Outline::of(self.run.rule).place(condition);
+        let place = place_of(self.run.rule, condition);
         let (kind, at) = place.unwrap_or(("condition", String::new()));
         let [left, right] = [&condition.key, &condition.value].map(operand);
         let text = format!("{left} {} {right}", condition.operator.name());
         let is_public = |tree: &Tree| self.is_public(view, &tree.reads.paths);
-        let step = Step::new(kind, at, &text).holding(Some(holds)).with(
-            "key",
-            key,
-            is_public(&condition.key),
-        );
+        let step = TraceStep::new(kind, at, &text).holding(Some(holds));
+        let step = step.with("key", key, is_public(&condition.key));
         self.write(step.with("value", value, is_public(&condition.value)));
     }
 
@@ -170,7 +133,7 @@ impl Scribe<'_> {
         entry: &Entry,
         loaded: &Result<Loaded, EvalError>,
     ) {
-        let step = |text: &str| Step::new("variable", &entry.name, text);
+        let step = |text: &str| TraceStep::new("variable", &entry.name, text);
         self.write(match loaded {
             // The rest of a ConfigMap would crowd out what a rule reads.
             Ok(value) if value.get("kind").is_some_and(|kind| kind == "ConfigMap") => {
@@ -185,63 +148,63 @@ impl Scribe<'_> {
     /// A string of a pattern, a patch or a lookup, with its variables filled in.
     pub(in crate::engine) fn expansion(self, view: &View, text: &Text, value: &Value) {
         if text.template.as_literal().is_none() {
-            let step = Step::new("variable", source(&text.template), "");
+            let step = TraceStep::new("variable", source(&text.template), "");
             self.write_once(step.with("value", value, self.is_public(view, &text.reads.paths)));
         }
     }
 
-    /// Some errors end nothing, such as that in the precondition of an element.
+    /// Also shows errors that do not end the rule, such as one in an element's precondition.
     pub(in crate::engine) fn error(self, error: &EvalError) {
-        self.write_once(Step::new("error", "", &self.cause(error)));
+        self.write_once(TraceStep::new("error", "", &self.cause(error)));
     }
 
     pub(super) fn cause(self, error: &EvalError) -> String {
         match error {
             EvalError::Limit(text) => text.clone(),
-            _ if self.is_clear() => error.to_string(),
+            _ if self.sees_no_secret() => error.to_string(),
             _ => format!("the cause is {WITHHELD_MESSAGE}"),
         }
     }
 
     pub(in crate::engine) fn query(self, query: &Query, found: &Result<Data, EvalError>) {
-        if let Some(depth) = Outline::of(self.run.rule).depth_of(query) {
+        if let Some(depth) = depth_of(self.run.rule, query) {
             let count = found.as_ref().map_or(0, |list| elements(list).count());
             let text = format!("{count} element{}", if count == 1 { "" } else { "s" });
-            self.stand_at(depth);
-            self.write(Step::new("foreach", list_source(query), &text));
+            self.set_depth(depth);
+            self.write(TraceStep::new("foreach", list_source(query), &text));
         }
     }
 
     /// `frame` is that of the loop, not of the element.
     pub(in crate::engine) fn element(self, frame: &Frame, each: &Loop, index: usize, of: &Value) {
-        let depth = Outline::of(self.run.rule).depth_of(&each.list).unwrap_or(0);
+        let depth = depth_of(self.run.rule, &each.list).unwrap_or(0);
         let is_public = self.is_public(&frame.all(), &each.list.reads().paths);
-        self.stand_at(depth);
-        self.write(Step::new("element", index.to_string(), "").with("value", of, is_public));
-        self.stand_at(depth + 1);
+        self.set_depth(depth);
+        self.write(TraceStep::new("element", index.to_string(), "").with("value", of, is_public));
+        self.set_depth(depth + 1);
     }
 
-    pub(in crate::engine) fn violations(self, violations: &[Violation]) {
-        for (control, error) in violations.iter().flat_map(Violation::errors) {
-            let text = if self.is_clear() {
+    pub(in crate::engine) fn violations(self, violations: &[FailedCheck]) {
+        for (control, error) in violations.iter().flat_map(FailedCheck::errors) {
+            let text = if self.sees_no_secret() {
                 error
             } else {
                 WITHHELD_MESSAGE
             };
-            self.write(Step::new("podSecurity", control, text).holding(Some(false)));
+            self.write(TraceStep::new("podSecurity", control, text).holding(Some(false)));
         }
     }
 }
 
 impl Explainer {
     #[cold]
-    pub(in crate::engine) fn patched(&self, trial: &Trial, result: &RuleResult, to: &Value) {
+    pub(in crate::engine) fn patched(&self, request: &Request, result: &RuleResult, to: &Value) {
         locked(&self.0).is_tainted |= result.may_have_copied_credential();
-        let (sight, from) = (self.sight_of(trial.request), trial.request.object());
+        let (visibility, from) = (self.visibility_of(request), request.object());
         let step = |operation: &PatchOperation| {
             let path = operation.path().to_string();
-            let is_public = sight.shows(&Vec::from_iter(path.split('/').skip(1)));
-            let mut step = Step::new("change", &path, "");
+            let is_public = visibility.shows(&Vec::from_iter(path.split('/').skip(1)));
+            let mut step = TraceStep::new("change", &path, "");
             let is_insertion = matches!(operation, PatchOperation::Add(_));
             if let Some(old) = from.pointer(&path).filter(|_| !is_insertion) {
                 step = step.with("from", old, is_public);
@@ -253,8 +216,8 @@ impl Explainer {
             }
         };
         // Even a path may hold a Secret's data, as a key.
-        let steps = match sight {
-            Sight::Nothing => vec![Step::new("change", "", WITHHELD_MESSAGE)],
+        let steps = match visibility {
+            Visibility::Nothing => vec![TraceStep::new("change", "", WITHHELD_MESSAGE)],
             _ => json_patch::diff(from, to).0.iter().map(step).collect(),
         };
         self.with_record(|record| {

@@ -1,19 +1,21 @@
 //! Names the clause of `match` or `exclude` that decided.
 //!
-//! A filter is the conjunction of its clauses, so each is put to the engine's own matcher alone.
+//! A filter holds if all of its clauses do, so the engine's own matcher is run on each in turn.
 
 use serde_json::{Value, json};
 
-use super::secrecy::Sight;
-use super::{Scribe, Step};
-use crate::engine::filter::{Block, Matcher, Sender};
+use super::redaction::Visibility;
+use super::{StepWriter, TraceStep};
+use crate::engine::filter::{FilterMatcher, Requester};
 use crate::engine::lookups::Facts;
 use crate::engine::request::Request;
-use crate::engine::rule::Trial;
+use crate::engine::rule::Invocation;
 use crate::engine::run::Run;
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::{Operation, Target};
-use crate::policy::{Exception, Filter, Filters, KindSelector, Phase, Selected, Selector, Subject};
+use crate::policy::{
+    Exception, Filter, FilterRole, Filters, KindSelector, Phase, Selected, Selector, Subject,
+};
 
 /// In the order in which the matcher tests them, so that no further lookup is made.
 const CLAUSES: [Clause; 11] = [
@@ -147,15 +149,15 @@ fn selector_text(selector: &Selector) -> Value {
 }
 
 /// What the clauses are tested against: a whole request, or a target alone.
-struct Examiner<'a> {
+struct ClauseTester<'a> {
     target: &'a Target,
-    matcher: Option<(Matcher<'a>, Sight)>,
+    matcher: Option<(FilterMatcher<'a>, Visibility)>,
 }
 
-impl Examiner<'_> {
+impl ClauseTester<'_> {
     /// Adds the clauses that were tested, and returns whether the block holds. `None` if that is
     /// not known, for a failed lookup or for want of the request.
-    fn block(&self, block: &Filters, role: Block, steps: &mut Vec<Step>) -> Option<bool> {
+    fn block(&self, block: &Filters, role: FilterRole, steps: &mut Vec<TraceStep>) -> Option<bool> {
         let mut is_known = true;
         for (index, filter) in block.filters.iter().enumerate() {
             let place = match (block.filters.len(), block.needs_all) {
@@ -173,14 +175,19 @@ impl Examiner<'_> {
         is_known.then_some(block.needs_all && !block.filters.is_empty())
     }
 
-    fn filter(&self, all: &Filter, role: Block, at: &str, steps: &mut Vec<Step>) -> Option<bool> {
-        let kind = if role == Block::Exclude {
-            "exclude"
-        } else {
-            "match"
+    fn filter(
+        &self,
+        all: &Filter,
+        role: FilterRole,
+        at: &str,
+        steps: &mut Vec<TraceStep>,
+    ) -> Option<bool> {
+        let kind = match role {
+            FilterRole::Exclude => "exclude",
+            FilterRole::Match | FilterRole::Exception => "match",
         };
         if all.is_empty() {
-            steps.push(Step::new(kind, at, "an empty filter").holding(Some(false)));
+            steps.push(TraceStep::new(kind, at, "an empty filter").holding(Some(false)));
             return Some(false);
         }
         for clause in CLAUSES {
@@ -200,7 +207,7 @@ impl Examiner<'_> {
                 Ok(_) if is_nobody => "no user is given",
                 Ok(_) => "",
             };
-            let mut step = Step::new(kind, format!("{at}{name}"), text)
+            let mut step = TraceStep::new(kind, format!("{at}{name}"), text)
                 .holding(holds.as_ref().ok().copied())
                 .with("expected", &expected, true);
             if text.is_empty() {
@@ -231,18 +238,16 @@ impl Examiner<'_> {
             Clause::Operation => target.operation.as_str().to_owned(),
             _ => target.namespace.clone(),
         };
-        let Some((Matcher { request, facts, .. }, sight)) = &self.matcher else {
+        let Some((FilterMatcher { request, facts, .. }, visibility)) = &self.matcher else {
             return (of_target.into(), true);
         };
         let map = |object: &Value, key: &str| {
             let found = object.get("metadata").and_then(|all| all.get(key));
             found.cloned().unwrap_or_else(|| json!({}))
         };
-        let own = |key| (map(request.subject(), key), sight.shows(&["metadata", key]));
-        let name = (
-            request.subject_name().into(),
-            sight.shows(&["metadata", "name"]),
-        );
+        let shows = |key| visibility.shows(&["metadata", key]);
+        let own = |key| (map(request.subject(), key), shows(key));
+        let name = (request.subject_name().into(), shows("name"));
         let roles = || facts.roles(request).cloned().unwrap_or_default();
         match clause {
             Clause::Name => name,
@@ -265,16 +270,16 @@ impl Examiner<'_> {
     }
 
     /// Whether the rule matches, with the steps that show it.
-    fn rule(&self, selected: &Selected) -> (Option<bool>, Vec<Step>) {
+    fn rule(&self, selected: &Selected) -> (Option<bool>, Vec<TraceStep>) {
         let (rule, mut steps) = (selected.rule, Vec::new());
-        let matches = self.block(&rule.matches, Block::Match, &mut steps);
+        let matches = self.block(&rule.matches, FilterRole::Match, &mut steps);
         if rule.matches.filters.is_empty() {
-            steps.push(Step::new("match", "", "it names nothing").holding(Some(false)));
+            steps.push(TraceStep::new("match", "", "it names nothing").holding(Some(false)));
         }
         if matches == Some(false) || matches.is_none() && self.matcher.is_some() {
             return (matches, steps);
         }
-        let excludes = self.block(&rule.excludes, Block::Exclude, &mut steps);
+        let excludes = self.block(&rule.excludes, FilterRole::Exclude, &mut steps);
         let verdict = match excludes {
             Some(true) => Some(false),
             _ => excludes.and(matches),
@@ -283,51 +288,60 @@ impl Examiner<'_> {
     }
 }
 
-fn examiner<'a>(request: &'a Request, facts: &'a Facts<'a>, sight: Sight) -> Examiner<'a> {
-    let matcher = Matcher {
+fn tester<'a>(
+    request: &'a Request,
+    facts: &'a Facts<'a>,
+    visibility: Visibility,
+) -> ClauseTester<'a> {
+    let matcher = FilterMatcher {
         request,
         facts,
-        sender: Sender::Actual,
+        requester: Requester::Actual,
     };
-    Examiner {
+    ClauseTester {
         target: request.target(),
-        matcher: Some((matcher, sight)),
+        matcher: Some((matcher, visibility)),
     }
 }
 
-pub(super) fn of_rule(trial: &Trial, sight: Sight) -> Vec<Step> {
-    let examiner = examiner(trial.request, trial.facts, sight);
-    examiner.rule(&trial.selected).1
+pub(super) fn of_rule(invocation: &Invocation, visibility: Visibility) -> Vec<TraceStep> {
+    let tester = tester(invocation.request, invocation.facts, visibility);
+    tester.rule(&invocation.selected).1
 }
 
-/// Why the engine was never asked. `otherwise` is the caller's own reason.
+/// Why the rule was not run. `otherwise` is the reason to give if its `match` does not explain it.
 pub(super) fn of_unselected(
     selected: &Selected,
     target: &Target,
     otherwise: Option<&str>,
-) -> Vec<Step> {
+) -> Vec<TraceStep> {
     let Selected { policy, rule, .. } = selected;
     let (own, actual) = (&policy.key().namespace, target.object_namespace());
     if let Some(own) = own.as_deref().filter(|own| *own != actual) {
-        let step = Step::new("match", "namespace", "the policy's own")
+        let step = TraceStep::new("match", "namespace", "the policy's own")
             .holding(Some(false))
             .with("expected", &own.into(), true);
         return vec![step.with("actual", &actual.into(), true)];
     }
-    let examiner = Examiner {
+    let tester = ClauseTester {
         target,
         matcher: None,
     };
-    let (matches, mut steps) = examiner.rule(selected);
+    let (matches, mut steps) = tester.rule(selected);
     if matches != Some(false) {
         let is_deletion = target.operation == Operation::Delete;
-        let reason = otherwise.unwrap_or(match rule.phase {
-            Phase::Mutate if is_deletion => "nothing is mutated on DELETE",
-            _ if rule.matches.kinds().next().is_none() => "its match names no kind",
-            _ if policy.stops_at_first_rule() => "an earlier rule applied, and applyRules is One",
-            _ => "it is not called for on this kind and operation",
-        });
-        steps.push(Step::note(format!("not run: {reason}")));
+        let reason = if let Some(reason) = otherwise {
+            reason
+        } else if is_deletion && rule.phase == Phase::Mutate {
+            "nothing is mutated on DELETE"
+        } else if rule.matches.kinds().next().is_none() {
+            "its match names no kind"
+        } else if policy.stops_at_first_rule() {
+            "an earlier rule applied, and applyRules is One"
+        } else {
+            "it is not called for on this kind and operation"
+        };
+        steps.push(TraceStep::note(format!("not run: {reason}")));
     }
     steps
 }
@@ -340,21 +354,21 @@ impl Run<'_> {
         exception: &Exception,
         test: impl FnOnce() -> bool,
     ) -> bool {
-        self.explain(|scribe| scribe.begin_exception());
+        self.explain(|writer| writer.begin_exception());
         let applies = test();
-        self.explain(|scribe| scribe.exception(exception, applies));
+        self.explain(|writer| writer.exception(exception, applies));
         applies
     }
 }
 
-impl Scribe<'_> {
+impl StepWriter<'_> {
     /// Comes after the exception's conditions, and gathers them beneath it.
     fn exception(self, exception: &Exception, applies: bool) {
         let (mut within, mut text) = (Vec::new(), String::new());
         match &exception.exemption {
             None => {
-                let examiner = examiner(self.run.request, self.run.facts, self.sight());
-                examiner.block(&exception.matches, Block::Exception, &mut within);
+                let tester = tester(self.run.request, self.run.facts, self.visibility());
+                tester.block(&exception.matches, FilterRole::Exception, &mut within);
                 if !exception.pod_security.is_empty() {
                     text += "it lifts only some Pod Security controls";
                 }
@@ -367,7 +381,8 @@ impl Scribe<'_> {
         if let Some(end) = (exception.expires).filter(|_| !applies && exception.has_expired()) {
             text = format!("it expired at {end}");
         }
-        let head = Step::new("exception", exception.key.to_string(), &text).holding(Some(applies));
+        let head =
+            TraceStep::new("exception", exception.key.to_string(), &text).holding(Some(applies));
         self.explainer.with_record(|record| {
             let start = record.exception_start.take().unwrap_or(usize::MAX);
             within.extend(record.steps.drain(start.min(record.steps.len())..));

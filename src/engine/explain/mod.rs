@@ -8,7 +8,7 @@ mod cel;
 mod classic;
 mod matching;
 mod pattern;
-mod secrecy;
+mod redaction;
 mod step;
 
 use std::collections::VecDeque;
@@ -18,20 +18,20 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde_json::Value;
 
-pub(super) use self::pattern::{Culprit, Expected};
-pub(crate) use self::step::Step;
+pub(super) use self::pattern::{ExpectedField, FailedField};
+pub(crate) use self::step::TraceStep;
 use super::request::Request;
 use super::result::{RuleResult, Status};
-use super::rule::Trial;
+use super::rule::Invocation;
 use super::run::Run;
 use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::support::{locked, one_line};
 use crate::policy::{Phase, Selected};
 
-/// Of one rule. A longer account keeps its beginning and its end, where the verdict falls.
+/// The limit for one rule. Beyond it the middle is dropped, since the verdict comes at the end.
 const MAX_STEPS: usize = 400;
 
-/// What one rule made of one request.
+/// How one rule came to its result for one request.
 #[derive(Serialize)]
 pub(crate) struct Explanation {
     pub(crate) policy: String,
@@ -41,7 +41,7 @@ pub(crate) struct Explanation {
     /// `None` if the rule gave none.
     pub(crate) result: Option<&'static str>,
     pub(crate) blocks: bool,
-    pub(crate) steps: Vec<Step>,
+    pub(crate) steps: Vec<TraceStep>,
 }
 
 /// A heading, and a line for each step.
@@ -54,27 +54,23 @@ impl fmt::Display for Explanation {
             (None, false) => "does not apply",
         };
         let blocks = if self.blocks { ", and blocks" } else { "" };
-        writeln!(
-            out,
-            "{} ({}): {verdict}{blocks}",
-            one_line(&name, usize::MAX),
-            self.phase
-        )?;
+        let name = one_line(&name, usize::MAX);
+        writeln!(out, "{name} ({}): {verdict}{blocks}", self.phase)?;
         (self.steps.iter()).try_for_each(|step| writeln!(out, "  {step}"))
     }
 }
 
-/// Listens to the judging of one request at a time.
+/// Collects the steps of every rule, for one request at a time.
 #[derive(Default)]
-pub(crate) struct Explainer(Mutex<State>);
+pub(crate) struct Explainer(Mutex<ExplainerState>);
 
 #[derive(Default)]
-struct State {
-    /// Counts the calls of `mutate` and `validate`. The proxy may mutate on trial first.
+struct ExplainerState {
+    /// Counts the calls of `mutate` and `validate`. The proxy may mutate several times, and the last counts.
     round: u32,
     /// The last is that of the rule being run.
-    records: Vec<Record>,
-    /// The address of its request. A replay of the old object has another, and is not told.
+    records: Vec<RuleTrace>,
+    /// The address of that rule's request, so that a replay of the old object records no steps.
     request: usize,
     /// Whether a rule that saw a Secret has changed the object.
     is_tainted: bool,
@@ -83,7 +79,7 @@ struct State {
     unmutated: Option<Value>,
 }
 
-struct Record {
+struct RuleTrace {
     /// The addresses of the policy and the rule.
     id: [usize; 2],
     phase: Phase,
@@ -92,7 +88,7 @@ struct Record {
     matched: bool,
     /// How many `foreach` elements enclose the step to come.
     depth: usize,
-    steps: VecDeque<Step>,
+    steps: VecDeque<TraceStep>,
     omitted: usize,
     /// The first step that belongs to the exception being tested.
     exception_start: Option<usize>,
@@ -106,8 +102,8 @@ fn id(selected: &Selected) -> [usize; 2] {
     [address(&**selected.policy), address(selected.rule)]
 }
 
-impl Record {
-    fn push(&mut self, mut step: Step) {
+impl RuleTrace {
+    fn push(&mut self, mut step: TraceStep) {
         step.depth += self.depth;
         if self.steps.len() >= MAX_STEPS {
             self.steps.remove(MAX_STEPS / 2);
@@ -116,10 +112,10 @@ impl Record {
         self.steps.push_back(step);
     }
 
-    fn steps(&self) -> Vec<Step> {
+    fn steps(&self) -> Vec<TraceStep> {
         let mut steps = Vec::from(self.steps.clone());
         if self.omitted > 0 {
-            let gap = Step::note(format!("{} steps are left out", self.omitted));
+            let gap = TraceStep::note(format!("{} steps are left out", self.omitted));
             steps.insert(steps.len().min(MAX_STEPS / 2), gap);
         }
         steps
@@ -135,17 +131,18 @@ impl Explainer {
 
     /// `matched` is what the rule's `match` and `exclude` came to.
     #[cold]
-    pub(super) fn begin_rule(&self, trial: &Trial, matched: bool) {
-        let mut steps = matching::of_rule(trial, self.sight_of(trial.request));
+    pub(super) fn begin_rule(&self, invocation: &Invocation, matched: bool) {
+        let visibility = self.visibility_of(invocation.request);
+        let mut steps = matching::of_rule(invocation, visibility);
         if matched {
-            steps.extend(classic::presets(trial, self.sight_of(trial.request)));
+            steps.extend(classic::presets(invocation, visibility));
         }
         let mut state = locked(&self.0);
-        let (id, phase) = (id(&trial.selected), trial.selected.rule.phase);
-        let (target, round) = (trial.request.target(), state.round);
-        state.request = address(trial.request);
+        let (id, phase) = (id(&invocation.selected), invocation.selected.rule.phase);
+        let (target, round) = (invocation.request.target(), state.round);
+        state.request = address(invocation.request);
         if phase == Phase::Mutate && state.unmutated.is_none() {
-            state.unmutated = Some(trial.request.object().clone());
+            state.unmutated = Some(invocation.request.object().clone());
         }
         state.records.retain(|old| {
             old.round == round || (old.id[0], old.phase, &old.target) != (id[0], phase, target)
@@ -153,10 +150,10 @@ impl Explainer {
         let earlier = (state.records.iter()).position(|old| (old.id, old.round) == (id, round));
         let mut record = match earlier {
             Some(position) => {
-                steps = vec![Step::note("run again, on the object as it now is")];
+                steps = vec![TraceStep::note("run again, on the object as it now is")];
                 state.records.remove(position)
             }
-            None => Record {
+            None => RuleTrace {
                 id,
                 phase,
                 target: target.clone(),
@@ -196,11 +193,11 @@ impl Explainer {
 
     /// Forgets the request that was judged last.
     pub(crate) fn reset(&self) {
-        *locked(&self.0) = State::default();
+        *locked(&self.0) = ExplainerState::default();
     }
 
-    /// One explanation for each of `rules`. `not_run` speaks for a rule that the target does not
-    /// rule out and that still did not run. The messages of `results` are shown as they are.
+    /// One explanation for each of `rules`. `not_run` gives the reason for a rule that fits the
+    /// target but did not run. The messages of `results` are shown as they are.
     pub(crate) fn explain<'s>(
         &self,
         rules: impl Iterator<Item = Selected<'s>>,
@@ -231,8 +228,10 @@ impl Explainer {
             }
             steps.extend(match result {
                 Some(result) if result.status == Status::Pass => None,
-                Some(result) => Some(Step::new("message", "", &result.message)),
-                None => matched.then(|| Step::note("nothing was examined, so there is no result")),
+                Some(result) => Some(TraceStep::new("message", "", &result.message)),
+                None => {
+                    matched.then(|| TraceStep::note("nothing was examined, so there is no result"))
+                }
             });
             Explanation {
                 policy: policy.key().to_string(),
@@ -250,14 +249,14 @@ impl Explainer {
         rules.map(explain).collect()
     }
 
-    fn with_record(&self, change: impl FnOnce(&mut Record)) {
+    fn with_record(&self, change: impl FnOnce(&mut RuleTrace)) {
         locked(&self.0).records.last_mut().map(change);
     }
 }
 
 /// Writes down the steps of the rule being run.
 #[derive(Clone, Copy)]
-pub(super) struct Scribe<'a> {
+pub(super) struct StepWriter<'a> {
     explainer: &'a Explainer,
     run: &'a Run<'a>,
 }
@@ -265,29 +264,29 @@ pub(super) struct Scribe<'a> {
 impl Run<'_> {
     /// The hook: does nothing unless somebody asked for an explanation.
     #[inline(always)]
-    pub(super) fn explain(&self, tell: impl FnOnce(Scribe)) {
+    pub(super) fn explain(&self, tell: impl FnOnce(StepWriter)) {
         if let Some(explainer) = self.facts.explainer {
-            tell_scribe(explainer, self, tell);
+            record_with(explainer, self, tell);
         }
     }
 }
 
 #[cold]
 #[inline(never)]
-fn tell_scribe(explainer: &Explainer, run: &Run, tell: impl FnOnce(Scribe)) {
+fn record_with(explainer: &Explainer, run: &Run, tell: impl FnOnce(StepWriter)) {
     let is_current = locked(&explainer.0).request == address(run.request);
     if is_current {
-        tell(Scribe { explainer, run });
+        tell(StepWriter { explainer, run });
     }
 }
 
-impl Scribe<'_> {
-    fn write(self, step: Step) {
+impl StepWriter<'_> {
+    fn write(self, step: TraceStep) {
         self.explainer.with_record(|record| record.push(step));
     }
 
     /// For what the engine may work out more than once within one element.
-    fn write_once(self, step: Step) {
+    fn write_once(self, step: TraceStep) {
         self.explainer.with_record(|record| {
             let steps = record.steps.iter().rev();
             let mut siblings = steps.take_while(|earlier| earlier.kind != "element");
@@ -297,7 +296,7 @@ impl Scribe<'_> {
         });
     }
 
-    fn stand_at(self, depth: usize) {
+    fn set_depth(self, depth: usize) {
         self.explainer.with_record(|record| record.depth = depth);
     }
 }

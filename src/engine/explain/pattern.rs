@@ -2,14 +2,14 @@
 
 use serde_json::Value;
 
-use super::secrecy::WITHHELD_MESSAGE;
-use super::{Scribe, Step};
-use crate::engine::pattern::{Bound, Verdict};
+use super::redaction::WITHHELD_MESSAGE;
+use super::{StepWriter, TraceStep};
+use crate::engine::pattern::{BoundPattern, PatternResult};
 use crate::engine::scope::Frame;
-use crate::policy::{Anchor, Field, FieldName, MAX_FOREACH_DEPTH, Pattern, Scalar, Shape};
+use crate::policy::{Field, FieldName, MAX_FOREACH_DEPTH, Pattern, Scalar, Shape};
 
 /// What the failing part of a pattern asks for.
-pub(in crate::engine) enum Expected<'a> {
+pub(in crate::engine) enum ExpectedField<'a> {
     Shape(&'a Shape),
     /// `X(key)`.
     Absence,
@@ -18,19 +18,19 @@ pub(in crate::engine) enum Expected<'a> {
 }
 
 #[derive(Default)]
-pub(in crate::engine) struct Culprit {
+pub(in crate::engine) struct FailedField {
     key: Option<String>,
     expected: Value,
     actual: Value,
 }
 
-impl Culprit {
+impl FailedField {
     #[cold]
-    pub(in crate::engine) fn new(expected: &Expected, actual: Option<&Value>) -> Self {
+    pub(in crate::engine) fn new(expected: &ExpectedField, actual: Option<&Value>) -> Self {
         let (key, expected) = match expected {
-            Expected::Shape(shape) => (None, written(shape)),
-            Expected::Absence => (None, "no such key".into()),
-            Expected::Presence(key) => (Some((*key).to_owned()), "*".into()),
+            ExpectedField::Shape(shape) => (None, written(shape)),
+            ExpectedField::Absence => (None, "no such key".into()),
+            ExpectedField::Presence(key) => (Some((*key).to_owned()), "*".into()),
         };
         Self {
             key,
@@ -60,55 +60,49 @@ fn written_field(field: &Field) -> (String, Value) {
         FieldName::Glob(glob) => glob.as_str(),
         FieldName::Variable { .. } => "{{ }}",
     };
-    let mark = field.anchor.map(|anchor| match anchor {
-        Anchor::Conditional => "",
-        Anchor::Global => "<",
-        Anchor::Equality => "=",
-        Anchor::Negation => "X",
-        Anchor::Existence => "^",
-        Anchor::AddIfAbsent => "+",
-    });
-    let key = mark.map_or_else(|| name.to_owned(), |mark| format!("{mark}({name})"));
+    let key = field
+        .anchor
+        .map_or_else(|| name.to_owned(), |anchor| anchor.around(name));
     (key, written(&field.shape))
 }
 
-impl Scribe<'_> {
+impl StepWriter<'_> {
     pub(in crate::engine) fn pattern(
         self,
         frame: &Frame,
-        (pattern, bound): (&Pattern, &Bound),
+        (pattern, bound): (&Pattern, &BoundPattern),
         subject: &Value,
     ) {
         let view = frame.all();
         // A variable may be a key, and so be part of the path.
         let is_plain =
             (pattern.variables.iter()).all(|text| self.is_public(&view, &text.reads.paths));
-        let (verdict, mut path, culprit, unmet) = bound.dissect(subject);
-        path.extend(culprit.key);
+        let (verdict, trace) = bound.trace_in_full(subject);
+        let (unmet, failed) = (trace.unmet_anchors(), trace.failed.unwrap_or_default());
+        let path = Vec::from_iter(trace.steps.into_iter().rev().chain(failed.key));
         let is_shown = if std::ptr::eq(subject, self.run.request.object()) {
             let path: Vec<&str> = path.iter().map(String::as_str).collect();
-            self.sight().shows(&path)
+            self.visibility().shows(&path)
         } else {
             // The subject is this element or one that encloses it.
             let depths = (0..MAX_FOREACH_DEPTH).map(|depth| vec![format!("element{depth}")]);
             self.is_public(&view, &Vec::from_iter(depths))
         };
         self.write(match verdict {
-            Verdict::Pass => Step::new("pattern", "", "").holding(Some(true)),
-            Verdict::Skip if self.is_clear() => {
-                Step::new("pattern", "", &format!("skipped: {unmet}"))
+            PatternResult::Pass => TraceStep::new("pattern", "", "").holding(Some(true)),
+            PatternResult::Skip if self.sees_no_secret() => {
+                TraceStep::new("pattern", "", &format!("skipped: {unmet}"))
             }
-            Verdict::Skip => Step::new(
-                "pattern",
-                "",
-                &format!("skipped for an anchor that is {WITHHELD_MESSAGE}"),
-            ),
-            Verdict::Fail => {
+            PatternResult::Skip => {
+                let text = format!("skipped for an anchor that is {WITHHELD_MESSAGE}");
+                TraceStep::new("pattern", "", &text)
+            }
+            PatternResult::Fail => {
                 let at = is_plain.then(|| path.iter().map(|key| format!("/{key}")).collect());
-                Step::new("pattern", at.unwrap_or_else(String::new), "")
+                TraceStep::new("pattern", at.unwrap_or_else(String::new), "")
                     .holding(Some(false))
-                    .with("expected", &culprit.expected, is_plain)
-                    .with("actual", &culprit.actual, is_plain && is_shown)
+                    .with("expected", &failed.expected, is_plain)
+                    .with("actual", &failed.actual, is_plain && is_shown)
             }
         });
     }

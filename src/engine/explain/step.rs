@@ -14,7 +14,7 @@ const MAX_TEXT: usize = 1000;
 const WITHHELD: &str = "(withheld)";
 
 #[derive(Clone, Serialize)]
-pub(crate) struct Step {
+pub(crate) struct TraceStep {
     #[serde(rename = "step")]
     pub(crate) kind: &'static str,
     /// A place in the policy or the object, or a name.
@@ -43,7 +43,7 @@ fn cut(value: &Value) -> Value {
     }
 }
 
-impl Step {
+impl TraceStep {
     pub(super) fn new(kind: &'static str, at: impl Into<String>, text: &str) -> Self {
         let words: Vec<&str> = text.split_whitespace().collect();
         Self {
@@ -69,7 +69,7 @@ impl Step {
         self
     }
 
-    /// The only way in for a value, so that none is shown without a thought for Secrets.
+    /// The only way to add a value, so that each caller must say whether it may be shown.
     pub(super) fn with(mut self, name: &'static str, value: &Value, is_public: bool) -> Self {
         let shown = if is_public {
             cut(value)
@@ -87,7 +87,7 @@ impl Step {
 }
 
 /// One line, as in `no  match any[0] kind: expected ["Pod"], actual "v1/Service"`.
-impl fmt::Display for Step {
+impl fmt::Display for TraceStep {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mark = match self.holds {
             Some(true) => "yes",

@@ -16,7 +16,7 @@ use super::text::Str;
 use super::writes::{Clash, Mutator};
 use crate::k8s::attributes::Operation;
 use crate::policy::{
-    Action, Body, CelCheck, Check, Exception, Exemption, FailurePolicy, Rule, Selected, Validation,
+    Action, CelCheck, Check, Exception, Exemption, FailurePolicy, Rule, Selected, Validation,
 };
 
 pub(super) struct Native {
@@ -70,7 +70,10 @@ pub(super) fn operations(rule: &Rule) -> BTreeSet<Operation> {
         let mut lists = block.filters.iter().map(|filter| &filter.operations);
         let has = |list: &Vec<Operation>| list.is_empty() || list.contains(operation);
         let is_ignored = *operation == Operation::Delete
-            && matches!(&rule.body, Body::Validate(validation) if validation.check.ignores_deletion());
+            && rule
+                .body
+                .validation()
+                .is_some_and(|it| it.check.ignores_deletion());
         !is_ignored
             && if block.needs_all {
                 lists.all(has)
@@ -93,7 +96,7 @@ pub(super) fn translate(
         exceptions,
         ..
     } = selected;
-    let Body::Validate(validation) = &rule.body else {
+    let Some(validation) = rule.body.validation() else {
         return Err("kubegate cannot run it".into());
     };
     let (site, operations, reads) = (Site::of([rule]), operations(rule), Reads::default());

@@ -14,8 +14,8 @@ use crate::expr::template::Form;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pod_controllers::pod_path;
 use crate::policy::{
-    Anchor, Body, Draft, DraftKey, JsonPatch, Loop, Mutation, PatchOperation, PatchType,
-    PointerPart, Selected, Text,
+    Anchor, Draft, DraftKey, JsonPatch, Loop, Mutation, PatchOperation, PatchType, PointerPart,
+    Selected, Text,
 };
 
 pub(super) const CONTAINERS: [&str; 3] = ["containers", "initContainers", "ephemeralContainers"];
@@ -105,9 +105,7 @@ pub(super) enum Clash {
 impl<'s> Mutator<'s> {
     pub(super) fn of(selected: Selected<'s>) -> Option<Self> {
         let Selected { policy, rule, .. } = selected;
-        let Body::Mutate { mutation, .. } = &rule.body else {
-            return None;
-        };
+        let mutation = rule.body.mutation()?;
         let mut finder = Finder {
             has_pods: !rule.pod_template.is_empty()
                 || rule

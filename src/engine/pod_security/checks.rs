@@ -4,13 +4,14 @@
 
 use serde_json::Value;
 
-use super::pod::{Finding, Offence, Part, Pod, get, text};
-use crate::policy::pod_security::{Control, Level};
+use super::pod::{FieldCause, FieldError, FieldErrors, Pod, PodPart, get};
+use crate::k8s::json::unquoted;
+use crate::policy::pod_security::Control::{self, *};
+use crate::policy::pod_security::Level;
 
-type Findings<'a> = Vec<Finding<'a>>;
-type Find = for<'a> fn(&Pod<'a>, &mut Findings<'a>);
+type Find = for<'a> fn(&Pod<'a>) -> FieldErrors<'a>;
 
-pub(super) struct Check {
+pub(super) struct PodCheck {
     pub(super) control: Control,
     pub(super) reason: &'static str,
     pub(super) find: Find,
@@ -19,7 +20,7 @@ pub(super) struct Check {
     linux_only: bool,
 }
 
-impl Check {
+impl PodCheck {
     const fn baseline(control: Control, reason: &'static str, find: Find) -> Self {
         Self {
             control,
@@ -51,55 +52,63 @@ impl Check {
 }
 
 /// In the order that messages list them.
-const CHECKS: &[Check] = &[
-    Check::restricted(
-        Control::PrivilegeEscalation,
+const CHECKS: &[PodCheck] = &[
+    PodCheck::restricted(
+        PrivilegeEscalation,
         "allowPrivilegeEscalation != false",
         escalation,
     )
     .since(8)
     .linux_only(),
-    Check::baseline(Control::AppArmor, "forbidden AppArmor profile", app_armor),
-    Check::baseline(
-        Control::Capabilities,
-        "non-default capabilities",
-        default_capabilities,
-    ),
-    Check::restricted(
-        Control::Capabilities,
-        "unrestricted capabilities",
-        dropped_capabilities,
-    )
-    .since(22)
-    .linux_only(),
-    Check::baseline(Control::HostNamespaces, "host namespaces", host_namespaces),
-    Check::baseline(Control::HostPathVolumes, "hostPath volumes", host_paths),
-    Check::baseline(Control::HostPorts, "hostPort", host_ports),
-    Check::baseline(Control::HostProbes, "probe or lifecycle host", host_probes).since(34),
-    Check::baseline(Control::PrivilegedContainers, "privileged", privileged),
-    Check::baseline(Control::ProcMount, "procMount", proc_mount),
-    Check::restricted(
-        Control::VolumeTypes,
-        "restricted volume types",
-        volume_types,
-    ),
-    Check::restricted(Control::RunAsNonRoot, "runAsNonRoot != true", non_root),
-    Check::restricted(Control::RunAsNonRootUser, "runAsUser=0", non_root_user).since(23),
-    Check::baseline(Control::SeLinux, "seLinuxOptions", se_linux),
-    Check::baseline(Control::Seccomp, "seccompProfile", seccomp_not_disabled),
-    Check::restricted(Control::Seccomp, "seccompProfile", seccomp_enabled)
-        .since(19)
+    PodCheck::baseline(AppArmor, "forbidden AppArmor profile", app_armor),
+    PodCheck::baseline(Capabilities, "non-default capabilities", |pod| {
+        let containers = pod.containers.iter();
+        Vec::from_iter(containers.filter_map(|it| added_capabilities(*it, DEFAULT_CAPABILITIES)))
+    }),
+    PodCheck::restricted(Capabilities, "unrestricted capabilities", capabilities)
+        .since(22)
         .linux_only(),
-    Check::baseline(Control::Sysctls, "forbidden sysctls", sysctls),
-    Check::baseline(Control::HostProcess, "hostProcess", host_process),
+    PodCheck::baseline(HostNamespaces, "host namespaces", |pod| {
+        let fields = ["hostNetwork", "hostPID", "hostIPC"].into_iter();
+        Vec::from_iter(fields.filter_map(|field| pod.spec.unless(field, is_false)))
+    }),
+    PodCheck::baseline(HostPathVolumes, "hostPath volumes", host_paths),
+    PodCheck::baseline(HostPorts, "hostPort", host_ports),
+    PodCheck::baseline(HostProbes, "probe or lifecycle host", |pod| {
+        let check = |path: &&str| pod.in_containers(path, |host| host == "");
+        PROBE_HOSTS.iter().flat_map(check).collect()
+    })
+    .since(34),
+    PodCheck::baseline(PrivilegedContainers, "privileged", |pod| {
+        pod.in_containers("securityContext.privileged", is_false)
+    }),
+    PodCheck::baseline(ProcMount, "procMount", |pod| {
+        pod.in_containers("securityContext.procMount", |mount| mount == "Default")
+    }),
+    PodCheck::restricted(VolumeTypes, "restricted volume types", volume_types),
+    PodCheck::restricted(RunAsNonRoot, "runAsNonRoot != true", |pod| {
+        pod.required("securityContext.runAsNonRoot", |value| value == true)
+    }),
+    PodCheck::restricted(RunAsNonRootUser, "runAsUser=0", |pod| {
+        let is_not_root = |user: &Value| user.as_i64().is_some_and(|id| id != 0);
+        pod.anywhere("securityContext.runAsUser", is_not_root)
+    })
+    .since(23),
+    PodCheck::baseline(SeLinux, "seLinuxOptions", se_linux),
+    PodCheck::baseline(Seccomp, "seccompProfile", seccomp_not_disabled),
+    PodCheck::restricted(Seccomp, "seccompProfile", |pod| {
+        pod.required(SECCOMP_TYPE, confined)
+    })
+    .since(19)
+    .linux_only(),
+    PodCheck::baseline(Sysctls, "forbidden sysctls", sysctls),
+    PodCheck::baseline(HostProcess, "hostProcess", |pod| {
+        pod.anywhere("securityContext.windowsOptions.hostProcess", is_false)
+    }),
 ];
 
-pub(super) fn applicable(level: Level, pod: &Pod) -> impl Iterator<Item = &'static Check> {
-    let windows = pod.since(25)
-        && pod
-            .spec
-            .get("os.name")
-            .is_some_and(|name| name == "windows");
+pub(super) fn applicable(level: Level, pod: &Pod) -> impl Iterator<Item = &'static PodCheck> {
+    let windows = pod.since(25) && pod.spec.get("os.name").is_some_and(|os| os == "windows");
     CHECKS.iter().filter(move |check| {
         check.level <= level && pod.since(check.since) && !(check.linux_only && windows)
     })
@@ -196,233 +205,128 @@ fn local_profile(annotation: &Value) -> bool {
         .is_some_and(|profile| profile.starts_with("localhost/"))
 }
 
-fn in_containers<'a>(
-    pod: &Pod<'a>,
-    path: &str,
-    allowed: fn(&Value) -> bool,
-    out: &mut Findings<'a>,
-) {
-    out.extend(
-        pod.containers
-            .iter()
-            .filter_map(|container| container.unless(path, allowed)),
-    );
-}
-
-fn anywhere<'a>(pod: &Pod<'a>, path: &str, allowed: fn(&Value) -> bool, out: &mut Findings<'a>) {
-    out.extend(pod.parts().filter_map(|part| part.unless(path, allowed)));
-}
-
-/// A field that each container must set, or inherit from the Pod.
-fn required<'a>(pod: &Pod<'a>, path: &str, allowed: fn(&Value) -> bool, out: &mut Findings<'a>) {
-    anywhere(pod, path, allowed, out);
-    if pod.spec.get(path).is_none() {
-        let unset = pod
-            .containers
-            .iter()
-            .filter(|container| container.get(path).is_none());
-        out.extend(unset.map(|container| container.finding(path, Offence::Missing)));
-    }
-}
-
-fn escalation<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
+fn escalation<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
     const PATH: &str = "securityContext.allowPrivilegeEscalation";
-    out.extend(pod.containers.iter().filter_map(|container| {
-        match (container.get("securityContext"), container.get(PATH)) {
-            (None, _) => Some(container.finding(PATH, Offence::Missing)),
-            (_, None) => Some(container.finding(PATH, Offence::Value("nil".to_owned()))),
-            _ => container.unless(PATH, is_false),
-        }
-    }));
+    let check = |it: &PodPart<'a>| match (it.get("securityContext"), it.get(PATH)) {
+        (None, _) => Some(it.error(PATH, FieldCause::Missing)),
+        (_, None) => Some(it.error(PATH, FieldCause::Value("nil".to_owned()))),
+        _ => it.unless(PATH, is_false),
+    };
+    pod.containers.iter().filter_map(check).collect()
 }
 
-fn app_armor<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    anywhere(pod, "securityContext.appArmorProfile.type", confined, out);
+fn app_armor<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
+    let mut out = pod.anywhere("securityContext.appArmorProfile.type", confined);
     for (key, profile) in pod.annotations() {
         if key.starts_with("container.apparmor.security.beta.kubernetes.io/")
             && !(one_of(profile, &["", "runtime/default"]) || local_profile(profile))
         {
-            out.push(Finding::annotation(key, profile));
+            out.push(FieldError::annotation(key, profile));
         }
     }
+    out
 }
 
-fn added_capabilities<'a>(container: Part<'a>, allowed: &[&str]) -> Option<Finding<'a>> {
+fn added_capabilities<'a>(container: PodPart<'a>, allowed: &[&str]) -> Option<FieldError<'a>> {
     const PATH: &str = "securityContext.capabilities.add";
-    let added = container
-        .items(PATH)
-        .filter(|(_, name)| !one_of(name, allowed));
-    let mut names: Vec<_> = added.map(|(_, name)| text(name)).collect();
+    let added = container.items(PATH).filter(|(_, it)| !one_of(it, allowed));
+    let mut names: Vec<_> = added.map(|(_, name)| unquoted(name)).collect();
     if names.is_empty() {
         return container.unless(PATH, Value::is_array);
     }
     names.sort_unstable();
     names.dedup();
-    Some(container.finding(PATH, Offence::Values(names)))
+    Some(container.error(PATH, FieldCause::Values(names)))
 }
 
-fn default_capabilities<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    out.extend(
-        pod.containers
-            .iter()
-            .filter_map(|container| added_capabilities(*container, DEFAULT_CAPABILITIES)),
-    );
-}
-
-fn dropped_capabilities<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
+fn capabilities<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
     const PATH: &str = "securityContext.capabilities.drop";
+    let mut out = Vec::new();
     for container in &pod.containers {
         if !container.items(PATH).any(|(_, name)| name == "ALL") {
-            let mut names: Vec<_> = container.items(PATH).map(|(_, name)| text(name)).collect();
+            let mut names = Vec::from_iter(container.items(PATH).map(|(_, name)| unquoted(name)));
             names.sort_unstable();
-            let offence = if names.is_empty() {
-                Offence::Missing
-            } else {
-                Offence::Values(names)
+            let cause = match names.is_empty() {
+                true => FieldCause::Missing,
+                false => FieldCause::Values(names),
             };
-            out.push(container.finding(PATH, offence));
+            out.push(container.error(PATH, cause));
         }
         out.extend(added_capabilities(*container, &["NET_BIND_SERVICE"]));
     }
+    out
 }
 
-fn host_namespaces<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    let fields = ["hostNetwork", "hostPID", "hostIPC"];
-    out.extend(
-        fields
-            .into_iter()
-            .filter_map(|field| pod.spec.unless(field, is_false)),
-    );
+fn host_paths<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
+    let check = |(index, volume)| {
+        let path = get(get(volume, "hostPath")?, "path").map(unquoted);
+        let field = format!("volumes[{index}].hostPath");
+        Some((pod.spec).error(field, FieldCause::Value(path.unwrap_or_default())))
+    };
+    pod.spec.items("volumes").filter_map(check).collect()
 }
 
-fn host_paths<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    for (index, volume) in pod.spec.items("volumes") {
-        if let Some(source) = get(volume, "hostPath") {
-            let path = get(source, "path").map(text).unwrap_or_default();
-            out.push(pod.spec.finding(
-                format_args!("volumes[{index}].hostPath"),
-                Offence::Value(path),
-            ));
-        }
-    }
-}
-
-fn host_ports<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
+fn host_ports<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
+    let mut out = Vec::new();
     for container in &pod.containers {
         for (index, port) in container.items("ports") {
             if let Some(number) = get(port, "hostPort").filter(|number| **number != 0) {
-                out.push(container.finding(
-                    format_args!("ports[{index}].hostPort"),
-                    Offence::Value(text(number)),
-                ));
+                let field = format!("ports[{index}].hostPort");
+                out.push(container.error(field, FieldCause::Value(unquoted(number))));
             }
         }
     }
+    out
 }
 
-fn host_probes<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    for path in PROBE_HOSTS {
-        in_containers(pod, path, |host| host == "", out);
-    }
-}
-
-fn privileged<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    in_containers(pod, "securityContext.privileged", is_false, out);
-}
-
-fn proc_mount<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    in_containers(
-        pod,
-        "securityContext.procMount",
-        |mount| mount == "Default",
-        out,
-    );
-}
-
-fn volume_types<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
+fn volume_types<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
+    let mut out = Vec::new();
     for (index, volume) in pod.spec.items("volumes") {
         for (source, value) in volume.as_object().into_iter().flatten() {
             if source != "name" && !value.is_null() && !SAFE_VOLUMES.contains(&source.as_str()) {
-                out.push(
-                    pod.spec
-                        .finding(format_args!("volumes[{index}].{source}"), Offence::Present),
-                );
+                let field = format!("volumes[{index}].{source}");
+                out.push(pod.spec.error(field, FieldCause::Present));
             }
         }
     }
+    out
 }
 
-fn non_root<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    required(
-        pod,
-        "securityContext.runAsNonRoot",
-        |value| value == true,
-        out,
-    );
-}
-
-fn non_root_user<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    anywhere(
-        pod,
-        "securityContext.runAsUser",
-        |user| user.as_i64().is_some_and(|id| id != 0),
-        out,
-    );
-}
-
-fn se_linux<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
+fn se_linux<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
+    let is_known_type = |name: &Value| allowed_by_now(pod, name, SE_LINUX_TYPES);
+    let mut out = Vec::new();
     for part in pod.parts() {
-        out.extend(part.unless("securityContext.seLinuxOptions.type", |name| {
-            allowed_by_now(pod, name, SE_LINUX_TYPES)
-        }));
+        out.extend(part.unless("securityContext.seLinuxOptions.type", is_known_type));
         out.extend(part.unless("securityContext.seLinuxOptions.user", |user| user == ""));
         out.extend(part.unless("securityContext.seLinuxOptions.role", |role| role == ""));
     }
+    out
 }
 
-fn seccomp_not_disabled<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
+fn seccomp_not_disabled<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
     if pod.since(19) {
-        return anywhere(pod, SECCOMP_TYPE, confined, out);
+        return pod.anywhere(SECCOMP_TYPE, confined);
     }
-    let is_container = |name: &str| {
-        pod.containers
-            .iter()
-            .any(|container| container.get("name").is_some_and(|own| own == name))
-    };
-    for (key, profile) in pod.annotations() {
+    let names = || pod.containers.iter().filter_map(|it| it.get("name"));
+    let check = |(key, profile): (&String, &Value)| {
+        let container = key.strip_prefix("container.seccomp.security.alpha.kubernetes.io/");
         let applies = key == "seccomp.security.alpha.kubernetes.io/pod"
-            || key
-                .strip_prefix("container.seccomp.security.alpha.kubernetes.io/")
-                .is_some_and(is_container);
-        if applies
-            && !(one_of(profile, &["runtime/default", "docker/default"]) || local_profile(profile))
-        {
-            out.push(Finding::annotation(key, profile));
-        }
-    }
+            || container.is_some_and(|container| names().any(|name| name == container));
+        let is_safe =
+            one_of(profile, &["runtime/default", "docker/default"]) || local_profile(profile);
+        (applies && !is_safe).then(|| FieldError::annotation(key, profile))
+    };
+    pod.annotations().filter_map(check).collect()
 }
 
-fn seccomp_enabled<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    required(pod, SECCOMP_TYPE, confined, out);
-}
-
-fn sysctls<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
+fn sysctls<'a>(pod: &Pod<'a>) -> FieldErrors<'a> {
+    let mut out = Vec::new();
     for (index, sysctl) in pod.spec.items("securityContext.sysctls") {
         let name = sysctl.get("name").unwrap_or(&Value::Null);
         if !allowed_by_now(pod, name, SAFE_SYSCTLS) {
-            out.push(pod.spec.finding(
-                format_args!("securityContext.sysctls[{index}].name"),
-                Offence::Value(text(name)),
-            ));
+            let field = format!("securityContext.sysctls[{index}].name");
+            out.push(pod.spec.error(field, FieldCause::Value(unquoted(name))));
         }
     }
-}
-
-fn host_process<'a>(pod: &Pod<'a>, out: &mut Findings<'a>) {
-    anywhere(
-        pod,
-        "securityContext.windowsOptions.hostProcess",
-        is_false,
-        out,
-    );
+    out
 }

@@ -10,14 +10,16 @@ use std::fmt;
 
 use serde_json::Value;
 
-use self::pod::{Finding, Offence, Pod};
+use self::pod::{FieldCause, FieldError, Pod};
 pub(crate) use self::report::properties;
 use crate::expr::glob::{self, Glob};
-use crate::policy::pod_security::{Control, Exclusion, Level, PodSecurity};
+use crate::k8s::json::at_path;
+use crate::k8s::pod_controllers::{TEMPLATE, pod_path};
+use crate::policy::pod_security::{Control, Exclusion, Level, POD_TEMPLATE_PATH, PodSecurity};
 
 /// One failed check.
 #[derive(Debug)]
-pub(crate) struct Violation {
+pub(crate) struct FailedCheck {
     control: Control,
     level: Level,
     reason: &'static str,
@@ -30,21 +32,21 @@ pub(crate) fn check(
     extra: &[&Exclusion],
     kind: &str,
     object: &Value,
-) -> Result<Vec<Violation>, String> {
-    let (prefix, template) = template(kind, object)?;
+) -> Result<Vec<FailedCheck>, String> {
+    let path = template_path(kind);
+    let prefix = || String::from_iter(path.iter().flat_map(|key| [key, "."]));
+    let has_spec = |template: &&Value| template.get("spec").is_some_and(Value::is_object);
+    let template = at_path(object, path).filter(has_spec).ok_or_else(|| {
+        let prefix = prefix();
+        format!("podSecurity needs a Pod or a Pod template, and this {kind} has no {prefix}spec")
+    })?;
     let pod = Pod::new(template, rule.version);
     let exclusions = || rule.exclude.iter().chain(extra.iter().copied());
     let violations = checks::applicable(rule.level, &pod).filter_map(|check| {
-        let mut findings = Vec::new();
-        (check.find)(&pod, &mut findings);
-        let errors: Vec<_> = findings
-            .iter()
-            .filter(|finding| {
-                !exclusions().any(|exclusion| waives(exclusion, check.control, finding))
-            })
-            .map(|finding| format!("{prefix}{finding}"))
-            .collect();
-        (!errors.is_empty()).then_some(Violation {
+        let mut failed = (check.find)(&pod);
+        failed.retain(|found| !exclusions().any(|it| waives(it, check.control, found)));
+        let errors = Vec::from_iter(failed.iter().map(|found| format!("{}{found}", prefix())));
+        (!errors.is_empty()).then_some(FailedCheck {
             control: check.control,
             level: check.level,
             reason: check.reason,
@@ -54,22 +56,22 @@ pub(crate) fn check(
     Ok(violations.collect())
 }
 
-pub(crate) fn message(name: &str, rule: &PodSecurity, violations: &[Violation]) -> String {
+pub(crate) fn message(name: &str, rule: &PodSecurity, violations: &[FailedCheck]) -> String {
     let PodSecurity { level, version, .. } = rule;
-    let checks: String = violations.iter().map(Violation::to_string).collect();
+    let checks: String = violations.iter().map(FailedCheck::to_string).collect();
     format!(
         "Validation rule '{name}' failed. It violates PodSecurity \"{level}:{version}\": {checks}"
     )
 }
 
-impl Violation {
+impl FailedCheck {
     /// Each with the name of the control.
     pub(super) fn errors(&self) -> impl Iterator<Item = (&str, &str)> {
         (self.errors.iter()).map(|error| (self.control.name(), error.as_str()))
     }
 }
 
-impl fmt::Display for Violation {
+impl fmt::Display for FailedCheck {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (reason, errors) = (self.reason, self.errors.join(", "));
         write!(
@@ -79,36 +81,24 @@ impl fmt::Display for Violation {
     }
 }
 
-/// The Pod-shaped part of `object`, after the path that leads to it.
-fn template<'a>(kind: &str, object: &'a Value) -> Result<(&'static str, &'a Value), String> {
-    let prefix = match kind {
-        "Pod" => "",
-        "PodTemplate" => "template.",
-        "CronJob" => "spec.jobTemplate.spec.template.",
-        _ => "spec.template.",
-    };
-    prefix
-        .split_terminator('.')
-        .try_fold(object, |value, field| value.get(field))
-        .filter(|template| template.get("spec").is_some_and(Value::is_object))
-        .map(|template| (prefix, template))
-        .ok_or_else(|| {
-            format!(
-                "podSecurity needs a Pod or a Pod template, and this {kind} has no {prefix}spec"
-            )
-        })
+/// An unknown kind is taken for a controller.
+fn template_path(kind: &str) -> &'static [&'static str] {
+    match kind {
+        "PodTemplate" => POD_TEMPLATE_PATH,
+        _ => pod_path(kind).unwrap_or(TEMPLATE),
+    }
 }
 
-fn waives(exclusion: &Exclusion, control: Control, finding: &Finding) -> bool {
+fn waives(exclusion: &Exclusion, control: Control, error: &FieldError) -> bool {
     let listed = |globs: &[Glob], text: &str| globs.iter().any(|glob| glob.matches(text));
-    let reaches = || match finding.image {
+    let reaches = || match error.image {
         Some(image) => listed(&exclusion.images, image),
         None => exclusion.images.is_empty(),
     };
-    // As in Kyverno, `values` does not narrow a finding that has no value, such as a volume's type.
+    // As in Kyverno, `values` does not narrow an error that has no value, such as a volume's type.
     let covers = |field: &String| {
-        glob::matches(field, &finding.field)
-            && finding
+        glob::matches(field, &error.field)
+            && error
                 .values()
                 .iter()
                 .all(|value| listed(&exclusion.values, value))
@@ -118,16 +108,16 @@ fn waives(exclusion: &Exclusion, control: Control, finding: &Finding) -> bool {
         && exclusion.restricted_field.as_ref().is_none_or(covers)
 }
 
-impl fmt::Display for Finding<'_> {
+impl fmt::Display for FieldError<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let field = &self.field;
-        match &self.offence {
-            Offence::Missing => write!(out, "{field}: Required value"),
-            Offence::Present => write!(out, "{field}: Forbidden"),
-            Offence::Value(value) => {
+        match &self.cause {
+            FieldCause::Missing => write!(out, "{field}: Required value"),
+            FieldCause::Present => write!(out, "{field}: Forbidden"),
+            FieldCause::Value(value) => {
                 write!(out, "{field} is forbidden, forbidden values found: {value}")
             }
-            Offence::Values(values) => write!(
+            FieldCause::Values(values) => write!(
                 out,
                 "{field} is forbidden, forbidden values found: [{}]",
                 values.join(" ")

@@ -4,31 +4,36 @@ use std::fmt;
 
 use serde_json::Value;
 
-use crate::policy::pod_security::Version;
+use crate::k8s::json::{at_path, unquoted};
+use crate::k8s::pointer::text;
+use crate::policy::pod_security::{CONTAINER_LISTS, Version};
+
+pub(super) type FieldErrors<'a> = Vec<FieldError<'a>>;
+type Allowed = fn(&Value) -> bool;
 
 pub(super) struct Pod<'a> {
     template: &'a Value,
     version: Version,
-    pub(super) spec: Part<'a>,
-    pub(super) containers: Vec<Part<'a>>,
+    pub(super) spec: PodPart<'a>,
+    pub(super) containers: Vec<PodPart<'a>>,
 }
 
 /// The Pod's spec or one of its containers. Both have a `securityContext`.
 #[derive(Clone, Copy)]
-pub(super) struct Part<'a> {
+pub(super) struct PodPart<'a> {
     value: &'a Value,
     /// A container's list and position.
     place: Option<(&'static str, usize)>,
 }
 
-pub(super) struct Finding<'a> {
+pub(super) struct FieldError<'a> {
     pub(super) field: String,
     /// Present for a container's field.
     pub(super) image: Option<&'a str>,
-    pub(super) offence: Offence,
+    pub(super) cause: FieldCause,
 }
 
-pub(super) enum Offence {
+pub(super) enum FieldCause {
     Missing,
     Present,
     Value(String),
@@ -37,14 +42,14 @@ pub(super) enum Offence {
 
 impl<'a> Pod<'a> {
     pub(super) fn new(template: &'a Value, version: Version) -> Self {
-        let spec = Part {
+        let spec = PodPart {
             value: template.get("spec").unwrap_or(&Value::Null),
             place: None,
         };
-        let containers = ["initContainers", "containers", "ephemeralContainers"]
+        let containers = CONTAINER_LISTS
             .into_iter()
             .flat_map(|list| {
-                spec.items(list).map(move |(index, value)| Part {
+                spec.items(list).map(move |(index, value)| PodPart {
                     value,
                     place: Some((list, index)),
                 })
@@ -63,8 +68,29 @@ impl<'a> Pod<'a> {
         self.version >= Version::Minor(minor)
     }
 
-    pub(super) fn parts(&self) -> impl Iterator<Item = Part<'a>> {
+    pub(super) fn parts(&self) -> impl Iterator<Item = PodPart<'a>> {
         std::iter::once(self.spec).chain(self.containers.iter().copied())
+    }
+
+    /// An error for each container that sets `path` to a value that is not `allowed`.
+    pub(super) fn in_containers(&self, path: &str, allowed: Allowed) -> FieldErrors<'a> {
+        let containers = self.containers.iter();
+        Vec::from_iter(containers.filter_map(|it| it.unless(path, allowed)))
+    }
+
+    /// The same for the Pod's spec and its containers.
+    pub(super) fn anywhere(&self, path: &str, allowed: Allowed) -> FieldErrors<'a> {
+        Vec::from_iter(self.parts().filter_map(|it| it.unless(path, allowed)))
+    }
+
+    /// The same for a field that each container must set, or inherit from the Pod.
+    pub(super) fn required(&self, path: &str, allowed: Allowed) -> FieldErrors<'a> {
+        let mut out = self.anywhere(path, allowed);
+        if self.spec.get(path).is_none() {
+            let unset = self.containers.iter().filter(|it| it.get(path).is_none());
+            out.extend(unset.map(|container| container.error(path, FieldCause::Missing)));
+        }
+        out
     }
 
     pub(super) fn annotations(&self) -> impl Iterator<Item = (&'a String, &'a Value)> {
@@ -73,76 +99,61 @@ impl<'a> Pod<'a> {
     }
 }
 
-impl<'a> Part<'a> {
+impl<'a> PodPart<'a> {
     pub(super) fn get(self, path: &str) -> Option<&'a Value> {
         get(self.value, path)
     }
 
     pub(super) fn items(self, path: &str) -> impl Iterator<Item = (usize, &'a Value)> + use<'a> {
-        self.get(path)
-            .and_then(Value::as_array)
-            .into_iter()
-            .flatten()
-            .enumerate()
+        let list = self.get(path).and_then(Value::as_array);
+        list.into_iter().flatten().enumerate()
     }
 
-    pub(super) fn finding(self, path: impl fmt::Display, offence: Offence) -> Finding<'a> {
+    pub(super) fn error(self, path: impl fmt::Display, cause: FieldCause) -> FieldError<'a> {
         let (field, image) = match self.place {
             None => (format!("spec.{path}"), None),
             Some((list, index)) => {
-                let image = self
-                    .get("image")
-                    .and_then(Value::as_str)
-                    .unwrap_or_default();
+                let image = text(self.value, "/image");
                 (format!("spec.{list}[{index}].{path}"), Some(image))
             }
         };
-        Finding {
+        FieldError {
             field,
             image,
-            offence,
+            cause,
         }
     }
 
-    /// A finding if `path` is set to a value that is not `allowed`.
+    /// An error if `path` is set to a value that is not `allowed`.
     pub(super) fn unless(
         self,
         path: &str,
         allowed: impl Fn(&Value) -> bool,
-    ) -> Option<Finding<'a>> {
+    ) -> Option<FieldError<'a>> {
         let value = self.get(path).filter(|value| !allowed(value))?;
-        Some(self.finding(path, Offence::Value(text(value))))
+        Some(self.error(path, FieldCause::Value(unquoted(value))))
     }
 }
 
-impl Finding<'_> {
+impl FieldError<'_> {
     pub(super) fn annotation(key: &str, value: &Value) -> Self {
         Self {
             field: format!("metadata.annotations[{key}]"),
             image: None,
-            offence: Offence::Value(text(value)),
+            cause: FieldCause::Value(unquoted(value)),
         }
     }
 
     pub(super) fn values(&self) -> &[String] {
-        match &self.offence {
-            Offence::Missing | Offence::Present => &[],
-            Offence::Value(value) => std::slice::from_ref(value),
-            Offence::Values(values) => values,
+        match &self.cause {
+            FieldCause::Missing | FieldCause::Present => &[],
+            FieldCause::Value(value) => std::slice::from_ref(value),
+            FieldCause::Values(values) => values,
         }
     }
 }
 
 /// The value at a dotted path. Null counts as unset.
 pub(super) fn get<'a>(value: &'a Value, path: &str) -> Option<&'a Value> {
-    let found = path
-        .split('.')
-        .try_fold(value, |value, field| value.get(field));
-    found.filter(|value| !value.is_null())
-}
-
-pub(super) fn text(value: &Value) -> String {
-    value
-        .as_str()
-        .map_or_else(|| value.to_string(), str::to_owned)
+    at_path(value, path.split('.')).filter(|value| !value.is_null())
 }

@@ -4,34 +4,33 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
-use super::{Violation, template};
+use super::{FailedCheck, template_path};
 use crate::k8s::image::Image;
-use crate::policy::pod_security::{Control, Level, PodSecurity};
+use crate::k8s::json::at_path;
+use crate::policy::pod_security::{CONTAINER_LISTS, Control, Level, PodSecurity};
 
 pub(crate) fn properties(
     rule: &PodSecurity,
-    violations: &[Violation],
+    violations: &[FailedCheck],
     kind: &str,
     object: &Value,
 ) -> BTreeMap<String, String> {
-    let spec = template(kind, object)
-        .ok()
-        .and_then(|(_, pod)| pod.get("spec"));
-    let groups = ["containers", "initContainers", "ephemeralContainers"].into_iter();
-    let containers = groups
-        .filter_map(|group| spec?.get(group)?.as_array())
-        .flatten();
+    let spec = at_path(object, template_path(kind).iter().chain(&["spec"]));
+    let containers = CONTAINER_LISTS
+        .iter()
+        .filter_map(|list| spec?.get(list)?.as_array());
     let images: BTreeSet<String> = containers
+        .flatten()
         .filter_map(|container| container.get("image")?.as_str())
         .map(|text| Image::parse(text).map_or_else(|_| text.to_owned(), |image| image.reference()))
         .collect();
     let images = json!(images);
     // Written by hand, since readers compare the text and the keys are not in sorted order.
-    let describe = |violation: &Violation| {
+    let describe = |violation: &FailedCheck| {
         let (id, name) = (json!(violation.id()), json!(violation.control.name()));
         format!(r#"{{"ID":{id},"Name":{name},"Images":{images}}}"#)
     };
-    let ids: Vec<&str> = violations.iter().map(Violation::id).collect();
+    let ids: Vec<&str> = violations.iter().map(FailedCheck::id).collect();
     let described: Vec<String> = violations.iter().map(describe).collect();
     let properties = [
         ("standard", rule.level.to_string()),
@@ -44,7 +43,7 @@ pub(crate) fn properties(
         .into()
 }
 
-impl Violation {
+impl FailedCheck {
     /// The name that Kubernetes gives the check.
     fn id(&self) -> &'static str {
         match (self.control, self.level) {

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::{check, message};
-use crate::policy::pod_security::{Exclusion, PodSecurity};
+use crate::policy::pod_security::tests::parse;
 
 /// A Pod that meets the restricted level, with merge patches on its spec and its container.
 fn pod(spec: &Value, container: &Value) -> Value {
@@ -29,7 +29,7 @@ fn annotated(key: &str, value: &str) -> Value {
 }
 
 fn reasons(rule: Value, pod: &Value) -> Vec<&'static str> {
-    let violations = check(&PodSecurity::parse(&rule).unwrap(), &[], "Pod", pod).unwrap();
+    let violations = check(&parse(&rule).unwrap(), &[], "Pod", pod).unwrap();
     violations
         .iter()
         .map(|violation| violation.reason)
@@ -299,11 +299,11 @@ fn waiving_one_container_does_not_hide_another_that_sets_nothing() {
 
 #[test]
 fn an_exception_adds_to_the_rules_own_exclusions() {
-    let rule = PodSecurity::parse(
-        &json!({"level": "baseline", "exclude": [{"controlName": "Host Namespaces"}]}),
-    )
-    .unwrap();
-    let extra = Exclusion::parse_list(&json!([{"controlName": "HostPath Volumes"}])).unwrap();
+    let rule =
+        parse(&json!({"level": "baseline", "exclude": [{"controlName": "Host Namespaces"}]}))
+            .unwrap();
+    let extra = json!({"level": "baseline", "exclude": [{"controlName": "HostPath Volumes"}]});
+    let extra = parse(&extra).unwrap().exclude;
     let pod = in_spec(json!({"hostPID": true, "volumes": [{"hostPath": {"path": "/"}}]}));
     assert_eq!(check(&rule, &[], "Pod", &pod).unwrap().len(), 1);
     assert!(check(&rule, &[&extra[0]], "Pod", &pod).unwrap().is_empty());
@@ -311,7 +311,7 @@ fn an_exception_adds_to_the_rules_own_exclusions() {
 
 #[test]
 fn the_message_gives_paths_in_the_controller() {
-    let rule = PodSecurity::parse(&json!({"level": "restricted", "version": "v1.30"})).unwrap();
+    let rule = parse(&json!({"level": "restricted", "version": "v1.30"})).unwrap();
     let template = in_context(json!({"capabilities": {"drop": null, "add": ["KILL", "CHOWN"]}}));
     let job = json!({"spec": {"template": template}});
     let cron_job = json!({"spec": {"jobTemplate": job}});
@@ -333,7 +333,7 @@ fn the_message_gives_paths_in_the_controller() {
 
 #[test]
 fn an_object_with_no_pod_in_it_is_an_error() {
-    let rule = PodSecurity::parse(&json!({"level": "baseline"})).unwrap();
+    let rule = parse(&json!({"level": "baseline"})).unwrap();
     let error = check(&rule, &[], "Service", &json!({"spec": {}})).unwrap_err();
     assert!(
         error.contains("this Service has no spec.template.spec"),

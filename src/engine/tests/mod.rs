@@ -6,6 +6,7 @@ mod cel_policies;
 mod cel_rules;
 mod conditions;
 mod context;
+mod effects;
 mod explain;
 mod filters;
 mod mutation;

@@ -7,11 +7,13 @@ use std::str::FromStr;
 
 use serde_json::Value;
 
+pub(crate) use self::rewrite::is_in_pod_template;
 use super::checks::MAX_NAME;
 use super::filter::written_filters;
 use super::reader::Node;
 use crate::k8s::collection::api_version;
 use crate::k8s::pod_controllers::{POD_CONTROLLERS, PodController, TEMPLATE, pod_path};
+use crate::k8s::pointer::{items, text};
 
 const ANNOTATION: &str = "pod-policies.kyverno.io/autogen-controllers";
 const PREFIX: &str = "autogen-";
@@ -57,27 +59,21 @@ impl FromStr for Controller {
 }
 
 /// A generated rule.
-pub(super) struct Copy {
+pub(super) struct GeneratedRule<'v> {
     pub(super) rule: Value,
-    /// The place of the rule that it came from.
-    pub(super) field: String,
+    pub(super) original: Node<'v>,
     pub(super) template: Vec<String>,
 }
 
-/// A rule that could not be copied.
-pub(super) struct Omission {
-    pub(super) field: String,
-    pub(super) reason: String,
-}
-
 #[derive(Default)]
-pub(super) struct Plan {
-    pub(super) copies: Vec<Copy>,
-    pub(super) omissions: Vec<Omission>,
+pub(super) struct Autogen<'v> {
+    pub(super) copies: Vec<GeneratedRule<'v>>,
+    /// For each rule that could not be copied, its place and the reason.
+    pub(super) omissions: Vec<(String, String)>,
 }
 
 /// Controllers that share one generated rule, since they keep the template in the same place.
-struct Family {
+struct ControllerGroup {
     /// Follows `autogen-` in the rule's name.
     label: String,
     selectors: Vec<String>,
@@ -85,59 +81,49 @@ struct Family {
 }
 
 pub(super) fn is_generated(rule: &Value) -> bool {
-    name_of(rule).starts_with(PREFIX)
+    text(rule, "/name").starts_with(PREFIX)
 }
 
-fn name_of(rule: &Value) -> &str {
-    rule.get("name").and_then(Value::as_str).unwrap_or_default()
-}
-
-pub(super) fn plan(
-    rules: &[Node],
+pub(super) fn plan<'v>(
+    rules: &[Node<'v>],
     annotations: &BTreeMap<String, String>,
     further: &[Controller],
-) -> Plan {
-    let mut plan = Plan::default();
+) -> Autogen<'v> {
+    let mut plan = Autogen::default();
     let names_workload = |rule: &Node| {
-        let mut kinds = ["match", "exclude"]
-            .into_iter()
-            .flat_map(|block| kinds_in(rule, block));
+        let mut kinds = kinds_in(rule, "match").chain(kinds_in(rule, "exclude"));
         kinds.any(|kind| pod_path(kind).is_some())
     };
     if rules.iter().any(prevents_autogen) || !rules.iter().any(names_workload) {
         let is_asked =
             (annotations.get(ANNOTATION)).is_some_and(|it| !matches!(&**it, "" | "none"));
         if is_asked && rules.iter().any(is_for_pods) {
-            plan.omissions.push(Omission {
-                field: format!("metadata.annotations.{ANNOTATION}"),
-                reason: "no rule is copied to controllers, since one generates, picks by name, selector or annotation, or does not name `Pod` alone".to_owned(),
-            });
+            let reason = "no rule is copied to controllers, since one generates, picks by name, selector or annotation, or does not name `Pod` alone";
+            let field = format!("metadata.annotations.{ANNOTATION}");
+            plan.omissions.push((field, reason.to_owned()));
         }
         return plan;
     }
-    let families = families(controllers(annotations.get(ANNOTATION), further));
+    let groups = groups(controllers(annotations.get(ANNOTATION), further));
     for rule in rules.iter().filter(|rule| is_for_pods(rule)) {
-        let (name, field) = (name_of(rule.value), rule.path.clone());
-        let copy = |family: &Family| {
-            let mut name = format!("{PREFIX}{}{name}", family.label);
+        let name = text(rule.value, "/name");
+        let copy = |group: &ControllerGroup| {
+            let mut name = format!("{PREFIX}{}{name}", group.label);
             name.truncate(name.floor_char_boundary(MAX_NAME));
-            Ok(Copy {
-                rule: rewrite::for_family(rule.value, name, family)?,
-                field: field.clone(),
-                template: family.template.clone(),
+            Ok(GeneratedRule {
+                rule: rewrite::for_group(rule.value, name, group)?,
+                original: rule.clone(),
+                template: group.template.clone(),
             })
         };
-        match families
-            .iter()
-            .map(copy)
-            .collect::<Result<Vec<Copy>, String>>()
-        {
+        let copies: Result<Vec<GeneratedRule>, String> = groups.iter().map(copy).collect();
+        match copies {
             Ok(copies) => plan.copies.extend(copies),
             Err(cause) => {
                 let reason = format!(
                     "rule {name} is applied to Pods only, not to their controllers: {cause}"
                 );
-                plan.omissions.push(Omission { field, reason });
+                plan.omissions.push((rule.path.clone(), reason));
             }
         }
     }
@@ -149,11 +135,8 @@ fn controllers(annotation: Option<&String>, further: &[Controller]) -> Vec<Contr
         let selector = format!("{}/{}", api_version(it.group, "v1"), it.kind);
         Controller::new(it.kind, selector, it.template)
     };
-    let mut known: Vec<Controller> = POD_CONTROLLERS
-        .iter()
-        .map(built_in)
-        .chain(further.iter().cloned())
-        .collect();
+    let mut known = Vec::from_iter(POD_CONTROLLERS.iter().map(built_in));
+    known.extend_from_slice(further);
     let named: Vec<&str> = match annotation.map(String::as_str) {
         None | Some("" | "all") => return known,
         Some("none") => return Vec::new(),
@@ -168,50 +151,33 @@ fn controllers(annotation: Option<&String>, further: &[Controller]) -> Vec<Contr
     known
 }
 
-fn families(mut controllers: Vec<Controller>) -> Vec<Family> {
+fn groups(mut controllers: Vec<Controller>) -> Vec<ControllerGroup> {
     controllers.sort_by_key(|controller| controller.template != TEMPLATE);
-    let mut families: Vec<Family> = Vec::new();
-    for Controller {
-        kind,
-        selector,
-        template,
-    } in controllers
-    {
-        if let Some(family) = families
-            .iter_mut()
-            .find(|family| family.template == template)
-        {
-            family.selectors.push(selector);
-            continue;
+    let mut groups: Vec<ControllerGroup> = Vec::new();
+    for controller in controllers {
+        let template = controller.template;
+        match groups.iter_mut().find(|it| it.template == template) {
+            Some(group) => group.selectors.push(controller.selector),
+            None => groups.push(ControllerGroup {
+                label: match template == TEMPLATE {
+                    true => String::new(),
+                    false => format!("{}-", controller.kind.to_lowercase()),
+                },
+                selectors: vec![controller.selector],
+                template,
+            }),
         }
-        let label = if template == TEMPLATE {
-            String::new()
-        } else {
-            format!("{}-", kind.to_lowercase())
-        };
-        families.push(Family {
-            label,
-            selectors: vec![selector],
-            template,
-        });
     }
-    families
+    groups
 }
 
 fn resources_in<'v>(rule: &Node<'v>, block: &str) -> impl Iterator<Item = &'v Value> + use<'v> {
-    let filters = rule
-        .value
-        .get(block)
-        .map(written_filters)
-        .unwrap_or_default();
-    filters
-        .into_iter()
-        .filter_map(|filter| filter.get("resources"))
+    let filters = rule.value.get(block).into_iter().flat_map(written_filters);
+    filters.filter_map(|filter| filter.get("resources"))
 }
 
 fn kinds_of(resources: &Value) -> impl Iterator<Item = &str> {
-    let kinds = resources.get("kinds").and_then(Value::as_array);
-    kinds.into_iter().flatten().filter_map(Value::as_str)
+    items(resources, "/kinds").iter().filter_map(Value::as_str)
 }
 
 fn kinds_in<'v>(rule: &Node<'v>, block: &str) -> impl Iterator<Item = &'v str> + use<'v> {

@@ -1,17 +1,19 @@
 //! Moves one rule from a Pod into a controller's Pod template.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::{Family, TEMPLATE, is_pod, kinds_of};
+use super::{ControllerGroup, TEMPLATE, is_pod, kinds_of};
 use crate::expr::assertion::{Key, Term};
 use crate::expr::{cel, jmespath, template};
+use crate::k8s::json::nested;
+use crate::k8s::pointer::text;
 use crate::policy::cel::move_expressions;
 use crate::policy::json_patch::Masked;
 use crate::policy::variables::{has_variable, is_one_variable, map_strings};
 
 type Rewrite = fn(&str, &[&str], &[&str]) -> String;
 
-/// Maps whose keys a patch may take from a variable without any doubt that they are not lists.
+/// Fields that are always maps, so that a variable in a path beneath one cannot be a list index.
 const MAPS: [&str; 5] = [
     "labels",
     "annotations",
@@ -20,9 +22,13 @@ const MAPS: [&str; 5] = [
     "requests",
 ];
 
-/// The copy of `rule` for `family`, or why there can be none.
-pub(super) fn for_family(rule: &Value, name: String, family: &Family) -> Result<Value, String> {
-    let template: Vec<&str> = family.template.iter().map(String::as_str).collect();
+/// The copy of `rule` for `group`, or why there can be none.
+pub(super) fn for_group(
+    rule: &Value,
+    name: String,
+    group: &ControllerGroup,
+) -> Result<Value, String> {
+    let template: Vec<&str> = group.template.iter().map(String::as_str).collect();
     let mut copy = map_strings(rule, &|text| {
         redirect(text, &template, template::rewrite_root)
     });
@@ -36,7 +42,7 @@ pub(super) fn for_family(rule: &Value, name: String, family: &Family) -> Result<
     }
     for block in ["match", "exclude"] {
         if let Some(block) = copy.get_mut(block) {
-            retarget(block, family);
+            retarget(block, group);
         }
     }
     if let Some(validate) = copy.get_mut("validate") {
@@ -58,11 +64,8 @@ pub(super) fn for_family(rule: &Value, name: String, family: &Family) -> Result<
 }
 
 fn items<'v>(parent: &'v mut Value, key: &str) -> impl Iterator<Item = &'v mut Value> + use<'v> {
-    parent
-        .get_mut(key)
-        .and_then(Value::as_array_mut)
-        .into_iter()
-        .flatten()
+    let list = parent.get_mut(key).and_then(Value::as_array_mut);
+    list.into_iter().flatten()
 }
 
 fn redirect(source: &str, template: &[&str], rewrite: Rewrite) -> String {
@@ -102,25 +105,24 @@ fn redirect_outside_braces(query: &str, template: &[&str]) -> String {
     masked.unmask(&redirect(&masked.text, template, jmespath::rewrite_root))
 }
 
-fn retarget(block: &mut Value, family: &Family) {
+fn retarget(block: &mut Value, group: &ControllerGroup) {
     let set_kinds = |filter: &mut Value, always: bool| {
         let resources = filter.get_mut("resources");
         let resources = resources.filter(|resources| always || kinds_of(resources).any(is_pod));
         if let Some(Value::Object(resources)) = resources {
-            resources.insert("kinds".to_owned(), json!(family.selectors));
+            resources.insert("kinds".to_owned(), json!(group.selectors));
         }
     };
     set_kinds(block, false);
     for list in ["any", "all"] {
         // Kyverno aims every filter of a CronJob copy at CronJob, even one that named no Pod.
-        items(block, list).for_each(|filter| set_kinds(filter, family.template != TEMPLATE));
+        items(block, list).for_each(|filter| set_kinds(filter, group.template != TEMPLATE));
     }
 }
 
 fn nest(fragment: Option<&mut Value>, template: &[&str]) {
     if let Some(fragment) = fragment.filter(|fragment| !fragment.is_null()) {
-        let wrap = |inner, key: &&str| Map::from_iter([((*key).to_owned(), inner)]).into();
-        *fragment = template.iter().rev().fold(fragment.take(), wrap);
+        *fragment = nested(fragment.take(), template);
     }
 }
 
@@ -163,11 +165,7 @@ fn move_json_patch(source: &str, template: &[&str]) -> Result<String, String> {
         return Err("its JSON patch cannot be read".to_owned());
     };
     for operation in &mut operations {
-        let op = operation
-            .get("op")
-            .and_then(Value::as_str)
-            .unwrap_or_default()
-            .to_owned();
+        let op = text(operation, "/op").to_owned();
         for key in ["path", "from"] {
             let Some(pointer) = operation.get_mut(key) else {
                 continue;
@@ -181,22 +179,21 @@ fn move_json_patch(source: &str, template: &[&str]) -> Result<String, String> {
     Ok(masked.to_source(&operations))
 }
 
+/// Whether a JSON pointer into a Pod leads to a part that a Pod template has too.
+pub(crate) fn is_in_pod_template(pointer: &str) -> bool {
+    matches!(pointer.split('/').nth(1), Some("spec" | "metadata"))
+}
+
 /// A patch that changes a list's length would do so twice: in the template, then in the Pod.
 fn check_movable(pointer: &str, keeps_length: bool, masked: &Masked) -> Result<(), String> {
     let written = masked.unmask(pointer);
-    if !matches!(
-        pointer.split('/').take(2).collect::<Vec<_>>().as_slice(),
-        ["", "spec" | "metadata"]
-    ) {
+    if !pointer.starts_with('/') || !is_in_pod_template(pointer) {
         return Err(format!(
             "the path `{written}` is not under /spec or /metadata"
         ));
     }
     let mut segments = pointer.rsplit('/');
-    let (last, parent) = (
-        segments.next().unwrap_or_default(),
-        segments.next().unwrap_or_default(),
-    );
+    let [last, parent] = [segments.next(), segments.next()].map(Option::unwrap_or_default);
     let may_be_index =
         last == "-" || last.parse::<i64>().is_ok() || has_variable(&masked.unmask(last));
     let appends_a_parent = pointer.contains("/-/");

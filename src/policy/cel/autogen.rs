@@ -5,10 +5,11 @@ use serde_json::{Value, json};
 use super::EXPRESSION_KEYS;
 use crate::expr::cel::move_into_template;
 use crate::k8s::pod_controllers::{JOB_TEMPLATE, POD_CONTROLLERS, PodController, TEMPLATE};
+use crate::k8s::pointer::items;
 use crate::policy::diagnostic::suggestion;
 use crate::policy::reader::{Node, Reader};
 
-/// Controllers that keep the template in the same place: their name in the status, their rule's.
+/// For each place of the template: the copy's key in the policy's status, and its rule's name.
 const FAMILIES: [(&str, &str, &[&str]); 2] = [
     ("defaults", "autogen", TEMPLATE),
     ("cronjobs", "autogen-cronjob", JOB_TEMPLATE),
@@ -21,7 +22,7 @@ fn controllers() -> Vec<&'static PodController> {
     all
 }
 
-pub(super) struct Copy {
+pub(super) struct GeneratedSpec {
     pub(super) family: &'static str,
     pub(super) rule: &'static str,
     pub(super) template: &'static [&'static str],
@@ -31,7 +32,7 @@ pub(super) struct Copy {
 }
 
 impl Reader {
-    pub(super) fn cel_copies(&mut self, spec: &Node) -> Vec<Copy> {
+    pub(super) fn cel_copies(&mut self, spec: &Node) -> Vec<GeneratedSpec> {
         let wanted = self.wanted_controllers(spec);
         let Some(rule) = pod_rule(spec) else {
             if wanted.is_some_and(|all| !all.is_empty()) {
@@ -41,10 +42,10 @@ impl Reader {
             return Vec::new();
         };
         let copy = |(family, name, template): (_, _, &'static [&'static str])| {
-            let is_wanted = |resource: &str| {
+            let is_wanted = |name: &str| {
                 wanted
                     .as_ref()
-                    .is_none_or(|all| all.iter().any(|one| one == resource))
+                    .is_none_or(|all| all.iter().any(|it| it == name))
             };
             let mut chosen = controllers();
             chosen.retain(|it| it.template == template && is_wanted(it.resource));
@@ -63,7 +64,7 @@ impl Reader {
                 move_into_template(source, template, Some(&["metadata", "namespace"]))
             });
             *spec.pointer_mut("/matchConstraints/resourceRules")? = rules.collect();
-            Some(Copy {
+            Some(GeneratedSpec {
                 family,
                 rule: name,
                 template,
@@ -76,28 +77,16 @@ impl Reader {
 
     /// `None` for all of them.
     fn wanted_controllers(&mut self, spec: &Node) -> Option<Vec<String>> {
-        let autogen = spec.get("autogen")?;
-        self.fields(
-            &autogen,
-            &[
-                "podControllers",
-                "validatingAdmissionPolicy",
-                "mutatingAdmissionPolicy",
-            ],
-        );
-        let node = autogen.get("podControllers")?;
-        self.fields(&node, &["controllers"]);
+        let native = ["validatingAdmissionPolicy", "mutatingAdmissionPolicy"];
+        let known = [&["podControllers"], native.as_slice()].concat();
+        let autogen = self.section(spec, "autogen", &known)?;
+        let node = self.section(&autogen, "podControllers", &["controllers"])?;
         let path = node.get("controllers")?.path;
         let wanted = self.texts(&node, "controllers");
         let known: Vec<&str> = controllers().iter().map(|it| it.resource).collect();
         for name in wanted.iter().filter(|name| !known.contains(&name.as_str())) {
-            self.warn(
-                &path,
-                format!(
-                    "`{name}` is not a Pod controller; {}",
-                    suggestion(name, &known)
-                ),
-            );
+            let fix = suggestion(name, &known);
+            self.warn(&path, format!("`{name}` is not a Pod controller; {fix}"));
         }
         Some(wanted)
     }
@@ -106,12 +95,7 @@ impl Reader {
 /// The one resource rule, if the policy is for Pods alone and does not pick among them.
 fn pod_rule<'v>(spec: &Node<'v>) -> Option<&'v Value> {
     let constraints = spec.get("matchConstraints")?;
-    let [rule] = constraints
-        .get("resourceRules")?
-        .value
-        .as_array()?
-        .as_slice()
-    else {
+    let [rule] = items(constraints.value, "/resourceRules") else {
         return None;
     };
     let is_only = |key, wanted: &str| rule.get(key) == Some(&json!([wanted]));
@@ -126,9 +110,7 @@ fn pod_rule<'v>(spec: &Node<'v>) -> Option<&'v Value> {
 /// Rewrites every CEL expression beneath `value`.
 pub(in crate::policy) fn move_expressions(value: &mut Value, rewrite: &impl Fn(&str) -> String) {
     match value {
-        Value::Array(items) => items
-            .iter_mut()
-            .for_each(|item| move_expressions(item, rewrite)),
+        Value::Array(all) => all.iter_mut().for_each(|it| move_expressions(it, rewrite)),
         Value::Object(fields) => {
             for (key, field) in fields {
                 match field {

@@ -89,15 +89,9 @@ impl Reader {
         key: &str,
         default_message: impl Fn(usize, &str) -> String,
     ) -> Vec<Assertion> {
-        if parent
-            .filled(key)
-            .or_else(|| parent.filled("auditAnnotations"))
-            .is_none()
-        {
-            self.warn(
-                &parent.path_to(key),
-                format!("nothing is checked; add `{key}`"),
-            );
+        if parent.filled(key).is_none() && parent.filled("auditAnnotations").is_none() {
+            let message = format!("nothing is checked; add `{key}`");
+            self.warn(&parent.path_to(key), message);
         }
         let mut indexes = 0..;
         self.each(parent, key, |reader, item| {
@@ -111,11 +105,9 @@ impl Reader {
             let message_expression = reader.cel(program, item, "messageExpression", Type::String);
             let (message, expression) = (reader.text(item, "message"), expression?);
             let default = || default_message(index, expression.as_str());
+            let message = message.map_or_else(default, str::to_owned);
             Some(Assertion {
-                message: message
-                    .map_or_else(default, str::to_owned)
-                    .trim()
-                    .to_owned(),
+                message: message.trim().to_owned(),
                 expression,
                 message_expression,
             })
@@ -138,10 +130,7 @@ impl Reader {
 
     fn params(&mut self, cel: &Node) -> Option<Params> {
         cel.filled("paramKind").or_else(|| cel.filled("paramRef"))?;
-        let (kind, reference) = (
-            self.required(cel, "paramKind"),
-            self.required(cel, "paramRef"),
-        );
+        let [kind, reference] = ["paramKind", "paramRef"].map(|key| self.required(cel, key));
         let (kind, reference) = (kind?, reference?);
         self.fields(&kind, &["apiVersion", "kind"]);
         self.fields(
@@ -162,10 +151,9 @@ impl Reader {
             self.broken(&reference.path_to("namespace"), message);
         }
         let actions = [("Allow", false), ("Deny", true)];
+        let are_required = self.choice(&reference, "parameterNotFoundAction", &actions);
         Some(Params {
-            are_required: self
-                .choice(&reference, "parameterNotFoundAction", &actions)
-                .unwrap_or(true),
+            are_required: are_required.unwrap_or(true),
             api_version: self.required_text(&kind, "apiVersion")?.to_owned(),
             kind: self.required_text(&kind, "kind")?.to_owned(),
             namespace,

@@ -19,11 +19,10 @@ impl Reader {
             "matchPolicy",
         ];
         let constraints = spec.get("matchConstraints");
-        if constraints
+        let rules = constraints
             .as_ref()
-            .and_then(|node| node.filled("resourceRules"))
-            .is_none()
-        {
+            .and_then(|node| node.filled("resourceRules"));
+        if rules.is_none() {
             let message =
                 "no resource is named, so no request reaches this policy; add `resourceRules`";
             self.refuse_in_cluster(&spec.path_to("matchConstraints"), message);
@@ -70,7 +69,7 @@ impl Reader {
             node,
             &[LISTS.as_slice(), &["resourceNames", "scope"]].concat(),
         );
-        let [groups, versions, resources] =
+        let [mut groups, mut versions, resources] =
             ["apiGroups", "apiVersions", "resources"].map(|key| self.texts(node, key));
         let named = Operation::ALL.map(|operation| (operation.as_str(), Some(operation)));
         let choices = [named.as_slice(), &[("*", None)]].concat();
@@ -80,46 +79,30 @@ impl Reader {
         let is_namespaced = self.choice(node, "scope", &SCOPES).flatten();
         let names = self.globs(node, "resourceNames");
         let is_readable = self.rule.faults.len() == faults;
-        if let Some(key) = LISTS
-            .iter()
-            .find(|key| is_readable && node.filled(key).is_none())
-        {
-            self.warn(
-                &node.path_to(key),
-                format!("this rule matches nothing; add `{key}`"),
-            );
+        let is_missing = |key: &&str| is_readable && node.filled(key).is_none();
+        if let Some(key) = LISTS.into_iter().find(is_missing) {
+            let message = format!("this rule matches nothing; add `{key}`");
+            self.warn(&node.path_to(key), message);
             return None;
         }
-        let or_any = |listed: Vec<String>| {
-            if listed.is_empty() {
-                vec!["*".to_owned()]
-            } else {
-                listed
+        for list in [&mut groups, &mut versions] {
+            if list.is_empty() {
+                list.push("*".to_owned());
             }
-        };
-        let (groups, versions) = (or_any(groups), or_any(versions));
-        if groups
-            .len()
-            .saturating_mul(versions.len())
-            .saturating_mul(resources.len())
-            > MAX_COMBINATIONS
-        {
+        }
+        let count = groups.len().saturating_mul(versions.len());
+        if count.saturating_mul(resources.len()) > MAX_COMBINATIONS {
             let message = format!(
                 "groups, versions and resources combine in over {MAX_COMBINATIONS} ways; use `*`"
             );
-            self.broken(&node.path, message);
-            return None;
+            return self.invalid(node, message);
         }
         let mut kinds = Vec::new();
-        for (group, version) in groups
-            .iter()
-            .flat_map(|g| versions.iter().map(move |v| (g, v)))
-        {
-            kinds.extend(
-                resources
-                    .iter()
-                    .map(|resource| KindSelector::of_resource(group, version, resource)),
-            );
+        for group in &groups {
+            for version in &versions {
+                let selector = |name: &String| KindSelector::of_resource(group, version, name);
+                kinds.extend(resources.iter().map(selector));
+            }
         }
         let operations = operations.into_iter().collect::<Option<_>>();
         (!kinds.is_empty()).then(|| Filter {

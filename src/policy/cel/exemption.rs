@@ -1,19 +1,16 @@
 //! A PolicyException of policies.kyverno.io.
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
 
 use super::Program;
 use crate::expr::cel::Dialect;
-use crate::policy::exception::Exception;
 use crate::policy::key::{Key, PolicyKind};
 use crate::policy::reader::{Node, Reader};
 
 pub(crate) struct Exemption {
-    /// Empty in an exception that cannot be read, which so exempts nothing.
     pub(in crate::policy) policies: Vec<(PolicyKind, String)>,
     pub(crate) program: Program,
-    /// With any of these two the policy still runs, and sees them in `exceptions`.
+    /// With `images` or `values` the policy still runs, and sees them in its variable `exceptions`.
     pub(crate) images: Vec<String>,
     pub(crate) values: Vec<String>,
     /// `evaluationMode`, if it is set: whether this is for JSON documents, or else for a cluster.
@@ -24,6 +21,7 @@ pub(crate) struct Exemption {
 }
 
 impl Exemption {
+    /// Whether the policy is skipped altogether.
     pub(crate) fn is_total(&self) -> bool {
         self.images.is_empty() && self.values.is_empty()
     }
@@ -33,30 +31,16 @@ impl Exemption {
     }
 }
 
-impl Exception {
-    pub(in crate::policy) fn compile_cel(mut reader: Reader, document: &Value) -> Self {
-        let (root, nothing) = (Node::root(document), json!({}));
-        let spec = (reader.spec(&root)).unwrap_or_else(|| root.child("spec", &nothing));
-        let mut exemption = reader.exemption(&spec);
-        let ends = [reader.expiry(&spec), reader.end_of_ttl(&root)];
-        if !reader.rule.faults.is_empty() {
-            exemption.policies.clear();
-        }
-        Self::of_exemption(reader, exemption, ends.into_iter().flatten().min())
-    }
-}
-
 impl Reader {
-    fn expiry(&mut self, spec: &Node) -> Option<Timestamp> {
-        self.text(spec, "expiresAt").and_then(|text| {
-            let message = "expected a time such as 2030-01-31T00:00:00Z";
-            text.parse()
-                .map_err(|_| self.broken(&spec.path_to("expiresAt"), message))
-                .ok()
-        })
+    pub(in crate::policy) fn expiry(&mut self, spec: &Node) -> Option<Timestamp> {
+        let parsed = self.text(spec, "expiresAt")?.parse();
+        let message = "expected a time such as 2030-01-31T00:00:00Z";
+        parsed
+            .ok()
+            .or_else(|| self.invalid(&spec.get("expiresAt")?, message))
     }
 
-    fn exemption(&mut self, spec: &Node) -> Exemption {
+    pub(in crate::policy) fn exemption(&mut self, spec: &Node) -> Exemption {
         const FIELDS: [&str; 8] = [
             "policyRefs",
             "matchConditions",

@@ -8,9 +8,9 @@ mod definition;
 mod exemption;
 mod mutation;
 
-pub(super) use self::autogen::move_expressions;
 use serde_json::Value;
 
+pub(super) use self::autogen::move_expressions;
 pub(crate) use self::check::{Assertion, CelCheck, Params};
 pub(crate) use self::exemption::Exemption;
 pub(crate) use self::mutation::{CelMutation, PatchType};
@@ -19,7 +19,7 @@ use crate::expr::cel::{Dialect, Environment, Expression, Type};
 
 /// The fields that hold CEL.
 const EXPRESSION_KEYS: [&str; 3] = ["expression", "messageExpression", "valueExpression"];
-/// Of all the expressions in one document, since parsing them is slow.
+/// The limit on all the expressions of one document together, since parsing them is slow.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// What even the shortest expression counts as.
 const MIN_SOURCE_BYTES: usize = 128;
@@ -46,16 +46,14 @@ fn source_bytes(value: &Value) -> usize {
 }
 
 impl Reader {
-    /// Breaks a document that holds too much CEL, and gives a copy with none to read in its place.
+    /// Refuses a document that holds too much CEL. Returns a copy without CEL, to read in its place.
     pub(super) fn without_excess_cel(&mut self, document: &Value) -> Option<Value> {
         if source_bytes(document.get("spec")?) <= MAX_SOURCE_BYTES {
             return None;
         }
         let limit = MAX_SOURCE_BYTES >> 10;
-        self.broken(
-            "spec",
-            format!("the policy has more CEL than the limit of {limit} KiB; split it"),
-        );
+        let message = format!("the policy has more CEL than the limit of {limit} KiB; split it");
+        self.broken("spec", message);
         let mut emptied = document.clone();
         move_expressions(&mut emptied, &|_| String::new());
         Some(emptied)
@@ -64,7 +62,7 @@ impl Reader {
     fn program(&self, dialect: Dialect) -> Program {
         Program {
             environment: Environment::new(dialect)
-                .with_global_context(self.has_global_context)
+                .with_global_context(self.options.has_global_context)
                 .with_regexes(self.cel_regexes.clone()),
             conditions: Vec::new(),
         }
@@ -79,7 +77,7 @@ impl Reader {
     }
 
     /// The `matchConditions` that gate a whole ClusterPolicy or Policy.
-    pub(super) fn policy_gate(&mut self, webhook: &Node) -> Option<Program> {
+    pub(super) fn match_conditions(&mut self, webhook: &Node) -> Option<Program> {
         let mut program = self.program(Dialect::Kubernetes);
         self.cel_conditions(&mut program, webhook, "matchConditions");
         Some(program).filter(|program| !program.conditions.is_empty())

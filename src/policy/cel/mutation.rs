@@ -48,22 +48,18 @@ impl Reader {
     }
 
     fn as_patch(&mut self, program: &Program, node: &Node) -> Option<(PatchType, Expression)> {
-        const TYPES: [(&str, (PatchType, &str, Type)); 2] = [
-            (
-                "ApplyConfiguration",
-                (
-                    PatchType::ApplyConfiguration,
-                    "applyConfiguration",
-                    Type::Map,
-                ),
-            ),
-            ("JSONPatch", (PatchType::Json, "jsonPatch", Type::List)),
+        const TYPES: [(&str, PatchType); 2] = [
+            ("ApplyConfiguration", PatchType::ApplyConfiguration),
+            ("JSONPatch", PatchType::Json),
         ];
         self.fields(node, &["patchType", "applyConfiguration", "jsonPatch"]);
         let written = self.required(node, "patchType")?;
-        let (patch_type, key, result) = self.as_choice(&written, &TYPES)?;
-        let others = TYPES.iter().filter(|(_, (other, ..))| *other != patch_type);
-        for other in others.filter_map(|(_, (_, key, _))| node.filled(key)) {
+        let patch_type = self.as_choice(&written, &TYPES)?;
+        let (key, other_key, result) = match patch_type {
+            PatchType::ApplyConfiguration => ("applyConfiguration", "jsonPatch", Type::Map),
+            PatchType::Json => ("jsonPatch", "applyConfiguration", Type::List),
+        };
+        if let Some(other) = node.filled(other_key) {
             self.broken(
                 &other.path,
                 "this is not of the `patchType`; give it an entry of its own",

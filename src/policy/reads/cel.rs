@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::tracer::{Flow, Tracer};
 use crate::expr::cel::{Access, Call, Expression, Fold, Global, Loop, Node};
+use crate::k8s::json;
 use crate::policy::{Assertion, CelCheck, Program};
 
 pub(super) fn check(tracer: &mut Tracer, check: &CelCheck) {
@@ -37,7 +38,7 @@ pub(super) fn program<'e>(
         environment,
         conditions,
     } = program;
-    let mut walk = Walk {
+    let mut walk = CelTracer {
         tracer,
         variables: Vec::new(),
         locals: Vec::new(),
@@ -51,14 +52,14 @@ pub(super) fn program<'e>(
     }
 }
 
-struct Walk<'w> {
+struct CelTracer<'w> {
     tracer: &'w mut Tracer,
     variables: Vec<Flow>,
     /// The innermost comes last.
     locals: Vec<Flow>,
 }
 
-impl Walk<'_> {
+impl CelTracer<'_> {
     fn whole(&mut self, node: &Node) {
         let value = self.node(node);
         self.tracer.whole(&value);
@@ -202,7 +203,7 @@ impl Walk<'_> {
     }
 }
 
-/// A name that is not bound cannot be compiled, but would stand for anything.
+/// An unbound name does not compile. If one got here, it would count as reading everything.
 fn bound(tracer: &mut Tracer, value: Option<&Flow>) -> Flow {
     if value.is_none() {
         tracer.whole(&Flow::request());
@@ -217,9 +218,9 @@ pub(super) fn as_text(node: &Node) -> Option<&str> {
     }
 }
 
-/// A list or map differs from a scalar whatever it holds.
+/// Comparing a value with a scalar reads nothing inside it: a list or map always differs.
 fn is_scalar(node: &Node) -> bool {
-    matches!(node, Node::Constant(value) if !value.is_array() && !value.is_object())
+    matches!(node, Node::Constant(value) if json::is_scalar(value))
 }
 
 fn looks_up(function: &str) -> bool {

@@ -17,7 +17,7 @@ const TYPED_GROUPS: [&str; 6] = [
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::policy) enum Family {
+pub(in crate::policy) enum KindFamily {
     Pod,
     /// A built-in kind with a Pod at `spec.template`.
     Controller,
@@ -30,7 +30,7 @@ pub(in crate::policy) enum Family {
     Other,
 }
 
-impl Family {
+impl KindFamily {
     pub(in crate::policy) fn of(target: &Target) -> Self {
         let controller = PodController::of(&target.kind).filter(|it| it.group == target.group);
         let template = controller.map(|it| it.template);

@@ -6,6 +6,7 @@ use super::tracer::Flow;
 use super::variables::Analysis;
 use crate::expr::jmespath::{Call, Expression, Key, Node, Projection, Slot};
 use crate::expr::template::{Form, Part, Template, ValueEntry, ValueNode};
+use crate::k8s::json;
 
 /// The value of `@`. `None` stands for the variables.
 type Current<'c> = Option<&'c Flow>;
@@ -62,7 +63,7 @@ impl Analysis<'_> {
         for slot in expression.slots() {
             self.parts(slot.parts());
         }
-        let mut walk = Walk {
+        let mut walk = JmesPathTracer {
             analysis: self,
             slots: expression.slots(),
         };
@@ -70,12 +71,12 @@ impl Analysis<'_> {
     }
 }
 
-struct Walk<'w, 'a> {
+struct JmesPathTracer<'w, 'a> {
     analysis: &'w mut Analysis<'a>,
     slots: &'w [Slot],
 }
 
-impl Walk<'_, '_> {
+impl JmesPathTracer<'_, '_> {
     fn node(&mut self, node: &Node, current: Current) -> Flow {
         if !self.analysis.tracer.enter() {
             return Flow::default();
@@ -154,7 +155,7 @@ impl Walk<'_, '_> {
         reached.unwrap_or_default()
     }
 
-    /// A value that is tested for truth, which an empty map lacks.
+    /// A value that is tested for truth. That reads its keys, since an empty map is false.
     fn test(&mut self, node: &Node, current: Current) -> Flow {
         let value = self.node(node, current);
         self.analysis.tracer.members(&value);
@@ -240,7 +241,7 @@ impl Walk<'_, '_> {
     }
 }
 
-/// A list or map differs from a scalar whatever it holds.
+/// Comparing a value with a scalar reads nothing inside it: a list or map always differs.
 fn is_scalar(node: &Node) -> bool {
-    matches!(node, Node::Literal(value) if !value.is_array() && !value.is_object())
+    matches!(node, Node::Literal(value) if json::is_scalar(value))
 }

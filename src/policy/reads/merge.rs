@@ -4,60 +4,67 @@
 
 use serde_json::{Map, Value};
 
-use super::Family;
+use super::KindFamily;
 use super::tracer::{Flow, Tracer};
 use crate::k8s::merge_schema::Schema;
 use crate::policy::{Anchor, Keys, Shape};
 
-/// Stands for a part of a patch that is not known at load. As a deletion, it takes in all there.
+/// Stands for a value that is not known at load. Null deletes, so its whole place counts as read.
 pub(super) const UNKNOWN_VALUE: Value = Value::Null;
-/// The same for a key. As a directive, it takes in all of its map.
+/// The same for a key. This directive may replace its map, so the whole map counts as read.
 pub(super) const UNKNOWN_KEY: &str = "$patch";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Dialect {
+pub(super) enum MergeType {
     Strategic { is_in_loop: bool },
     ApplyConfiguration,
 }
 
 impl Tracer {
-    pub(super) fn merge(&mut self, patch: &Value, at: &Flow, schema: Schema, dialect: Dialect) {
+    pub(super) fn merge(
+        &mut self,
+        patch: &Value,
+        at: &Flow,
+        schema: Schema,
+        merge_type: MergeType,
+    ) {
         match patch {
-            Value::Object(fields) => self.merge_map(fields, at, schema, dialect),
+            Value::Object(fields) => self.merge_map(fields, at, schema, merge_type),
             Value::Array(entries) => {
-                let Some(item) = self.keyed_item(at, schema, dialect) else {
+                let Some(item) = self.keyed_item(at, schema, merge_type) else {
                     return;
                 };
                 let is_repeated =
-                    entries.len() > 1 || dialect == Dialect::Strategic { is_in_loop: true };
+                    entries.len() > 1 || merge_type == MergeType::Strategic { is_in_loop: true };
                 for entry in entries {
-                    // Patched items move to the front. Steps that tell namesakes apart could
-                    // swap them, which is a change only if they differ somewhere.
+                    // Patched items move to the front, which can swap two items of one name.
+                    // Whether that changes the object depends on all of their fields.
                     if entry.is_array() || is_repeated && has_condition(entry, "name") {
                         self.whole(&item);
                     }
-                    self.merge(entry, &item, schema, dialect);
+                    self.merge(entry, &item, schema, merge_type);
                 }
             }
-            Value::Null => self.merge_unknown(at, dialect),
+            Value::Null => self.merge_unknown(at, merge_type),
             Value::Bool(_) | Value::Number(_) | Value::String(_) => self.whole(at),
         }
     }
 
-    pub(super) fn merge_unknown(&mut self, at: &Flow, dialect: Dialect) {
-        self.choose_schema(dialect);
+    pub(super) fn merge_unknown(&mut self, at: &Flow, merge_type: MergeType) {
+        self.choose_schema(merge_type);
         self.whole(at);
     }
 
     /// How a list merges depends on the object's kind, and on a custom resource's definition.
-    fn choose_schema(&mut self, dialect: Dialect) {
+    fn choose_schema(&mut self, merge_type: MergeType) {
         self.field(&Flow::object(), "apiVersion");
         self.field(&Flow::object(), "kind");
-        self.looks_up |= dialect == Dialect::ApplyConfiguration && self.family == Family::Other;
+        self.looks_up |=
+            merge_type == MergeType::ApplyConfiguration && self.family == KindFamily::Other;
     }
 
     /// Any item of a list that merges by key. Another list is read whole, and gives `None`.
-    pub(super) fn keyed_item(&mut self, at: &Flow, schema: Schema, by: Dialect) -> Option<Flow> {
+    pub(super) fn keyed_item(&mut self, at: &Flow, schema: Schema, by: MergeType) -> Option<Flow> {
         let Schema::Keyed(keys, _) = schema else {
             self.merge_unknown(at, by);
             return None;
@@ -72,13 +79,13 @@ impl Tracer {
         Some(item)
     }
 
-    fn merge_map(&mut self, fields: &Map<String, Value>, at: &Flow, schema: Schema, by: Dialect) {
+    fn merge_map(&mut self, fields: &Map<String, Value>, at: &Flow, schema: Schema, by: MergeType) {
         for (key, patch) in fields {
             if key == UNKNOWN_KEY {
                 self.merge_unknown(at, by);
             }
             let (is_condition, name) = match Anchor::parse(key) {
-                _ if by == Dialect::ApplyConfiguration => (false, key.as_str()),
+                _ if by == MergeType::ApplyConfiguration => (false, key.as_str()),
                 Some((Anchor::Conditional | Anchor::Global, name)) => (true, name),
                 Some((Anchor::AddIfAbsent, name)) => (false, name),
                 Some((Anchor::Equality | Anchor::Existence | Anchor::Negation, _)) | None => {
@@ -97,7 +104,7 @@ impl Tracer {
     }
 }
 
-/// Whether the value of a condition is spelt out in full, and adds nothing.
+/// Whether the value of a condition has no variable and no `+(key)`.
 fn is_known_test(condition: &Value) -> bool {
     match condition {
         Value::Null => false,

@@ -12,9 +12,9 @@
 
 mod cel;
 mod family;
-mod hidden;
 mod jmespath;
 mod merge;
+mod old_object;
 mod patch;
 mod pod;
 mod rule;
@@ -25,8 +25,8 @@ mod variables;
 
 use std::sync::{Arc, OnceLock};
 
-pub(super) use self::family::Family;
-pub(crate) use self::hidden::Part;
+pub(super) use self::family::KindFamily;
+pub(crate) use self::old_object::RulePart;
 use super::Selected;
 use crate::k8s::reads::Reads;
 
@@ -53,15 +53,15 @@ impl Footprint {
 pub(super) struct Footprints([OnceLock<Arc<Footprint>>; 6]);
 
 impl Footprints {
-    pub(super) fn of(&self, selected: Selected, family: Family) -> &Arc<Footprint> {
+    pub(super) fn of(&self, selected: Selected, family: KindFamily) -> &Arc<Footprint> {
         let [pod, controller, cron_job, namespace, built_in, other] = &self.0;
         let kept = match family {
-            Family::Pod => pod,
-            Family::Controller => controller,
-            Family::CronJob => cron_job,
-            Family::Namespace => namespace,
-            Family::BuiltIn => built_in,
-            Family::Other => other,
+            KindFamily::Pod => pod,
+            KindFamily::Controller => controller,
+            KindFamily::CronJob => cron_job,
+            KindFamily::Namespace => namespace,
+            KindFamily::BuiltIn => built_in,
+            KindFamily::Other => other,
         };
         kept.get_or_init(|| Arc::new(rule::footprint(selected, family)))
     }

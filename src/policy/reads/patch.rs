@@ -4,19 +4,19 @@ use cel::common::ast::operators;
 use serde_json::Value;
 
 use super::cel::{as_text, program};
-use super::merge::{Dialect, UNKNOWN_KEY, UNKNOWN_VALUE};
+use super::merge::{MergeType, UNKNOWN_KEY, UNKNOWN_VALUE};
 use super::tracer::{Flow, Tracer};
-use super::variables::{Analysis, Honouring};
+use super::variables::Analysis;
 use crate::expr::cel::{Environment, Fold, Node};
 use crate::expr::{jmespath, template::Form};
 use crate::k8s::merge_schema::Schema;
 use crate::policy::{
-    CelMutation, Draft, DraftKey, JsonPatch, Mutation, MutationLoop, PatchOperation, PatchType,
-    PointerPart,
+    CelMutation, ConditionUse, Draft, DraftKey, JsonPatch, Mutation, MutationLoop, PatchOperation,
+    PatchType, PointerPart,
 };
 
 /// A run of a JSON pointer.
-enum Piece<'p> {
+enum PointerRun<'p> {
     Text(&'p str),
     /// Unknown, but with no slash in it.
     Segment,
@@ -29,8 +29,9 @@ impl<'a> Analysis<'a> {
             Mutation::Merge(draft) => {
                 let (patch, schema) = (self.draft(draft), self.tracer.family.schema());
                 let is_in_loop = self.loop_depth > 0;
-                let dialect = Dialect::Strategic { is_in_loop };
-                self.tracer.merge(&patch, &Flow::object(), schema, dialect);
+                let merge_type = MergeType::Strategic { is_in_loop };
+                self.tracer
+                    .merge(&patch, &Flow::object(), schema, merge_type);
             }
             Mutation::Json(JsonPatch::Operations(operations)) => {
                 operations.iter().for_each(|it| self.operation(it));
@@ -46,7 +47,7 @@ impl<'a> Analysis<'a> {
                     mutation,
                 } in loops
                 {
-                    self.for_each(each, Honouring::Neither, |it, _| it.mutation(mutation));
+                    self.for_each(each, ConditionUse::Mutate, |it, _| it.mutation(mutation));
                 }
             }
             Mutation::Cel(mutation) => self.cel_mutation(mutation),
@@ -91,9 +92,9 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    fn piece<'p>(&mut self, part: &'p PointerPart) -> Piece<'p> {
+    fn piece<'p>(&mut self, part: &'p PointerPart) -> PointerRun<'p> {
         let text = match part {
-            PointerPart::Fixed(text) => return Piece::Text(text),
+            PointerPart::Fixed(text) => return PointerRun::Text(text),
             PointerPart::Variable(text) => text,
         };
         self.text(text);
@@ -101,9 +102,9 @@ impl<'a> Analysis<'a> {
             && let jmespath::Node::Field(name) = expression.tree()
             && self.is_element_index(name)
         {
-            return Piece::Segment;
+            return PointerRun::Segment;
         }
-        Piece::Unknown
+        PointerRun::Unknown
     }
 
     fn cel_mutation(&mut self, mutation: &CelMutation) {
@@ -120,7 +121,7 @@ impl<'a> Analysis<'a> {
         let template = &self.rule.pod_template;
         let root = self.tracer.path(&Flow::object(), template);
         let schema = (template.iter()).fold(self.tracer.family.schema(), |it, key| it.field(key));
-        let mut walk = Walk {
+        let mut walk = CelPatchTracer {
             tracer: &mut self.tracer,
             environment: &shared.environment,
         };
@@ -135,15 +136,15 @@ impl<'a> Analysis<'a> {
 
 impl Tracer {
     /// Whatever the operation, its place is read whole, and of its parents their type and length.
-    fn pointer(&mut self, root: &Flow, pieces: &[Piece]) {
+    fn pointer(&mut self, root: &Flow, pieces: &[PointerRun]) {
         // The first is what stands before the first slash. `None` is one that is not spelt out.
         let mut segments = vec![Some(String::new())];
         for piece in pieces {
             let last = segments.pop().flatten();
             match piece {
-                Piece::Unknown => break,
-                Piece::Segment => segments.push(None),
-                Piece::Text(text) => {
+                PointerRun::Unknown => break,
+                PointerRun::Segment => segments.push(None),
+                PointerRun::Text(text) => {
                     let mut runs = text.split('/');
                     segments.push(last.zip(runs.next()).map(|(start, end)| start + end));
                     segments.extend(runs.map(|run| Some(run.to_owned())));
@@ -163,12 +164,12 @@ impl Tracer {
 }
 
 /// Finds where a patch written in CEL may land. What it does not know may land anywhere.
-struct Walk<'w> {
+struct CelPatchTracer<'w> {
     tracer: &'w mut Tracer,
     environment: &'w Environment,
 }
 
-impl<'w> Walk<'w> {
+impl<'w> CelPatchTracer<'w> {
     /// Visits the expressions whose value `node` passes on as it is, or joins with `+`.
     fn alternatives(&mut self, node: &'w Node, visit: &mut dyn FnMut(&mut Self, &'w Node)) {
         if !self.tracer.enter() {
@@ -191,24 +192,24 @@ impl<'w> Walk<'w> {
     }
 
     fn configuration(&mut self, node: &'w Node, at: &Flow, schema: Schema) {
-        const DIALECT: Dialect = Dialect::ApplyConfiguration;
+        const MERGE_TYPE: MergeType = MergeType::ApplyConfiguration;
         self.alternatives(node, &mut |walk, node| match (node, items_of(node)) {
-            (Node::Constant(patch), _) => walk.tracer.merge(patch, at, schema, DIALECT),
+            (Node::Constant(patch), _) => walk.tracer.merge(patch, at, schema, MERGE_TYPE),
             (Node::Map(entries), _) => {
                 for (key, value, _) in entries {
                     let Some(name) = as_text(key) else {
-                        return walk.tracer.merge_unknown(at, DIALECT);
+                        return walk.tracer.merge_unknown(at, MERGE_TYPE);
                     };
                     let field = walk.tracer.field(at, name);
                     walk.configuration(value, &field, schema.field(name));
                 }
             }
             (_, Some(entries)) => {
-                if let Some(item) = walk.tracer.keyed_item(at, schema, DIALECT) {
+                if let Some(item) = walk.tracer.keyed_item(at, schema, MERGE_TYPE) {
                     (entries.into_iter()).for_each(|it| walk.configuration(it, &item, schema));
                 }
             }
-            (_, None) => walk.tracer.merge_unknown(at, DIALECT),
+            (_, None) => walk.tracer.merge_unknown(at, MERGE_TYPE),
         });
     }
 
@@ -239,7 +240,7 @@ impl<'w> Walk<'w> {
         }
         let written = |key| operations.get(key)?.as_str();
         for text in ["path", "from"].into_iter().filter_map(written) {
-            self.tracer.pointer(root, &[Piece::Text(text)]);
+            self.tracer.pointer(root, &[PointerRun::Text(text)]);
         }
     }
 }
@@ -253,12 +254,12 @@ fn items_of(node: &Node) -> Option<Vec<&Node>> {
     }
 }
 
-fn pieces(pointer: &Node) -> Vec<Piece<'_>> {
+fn pieces(pointer: &Node) -> Vec<PointerRun<'_>> {
     match pointer {
         Node::Call(call) if call.name == operators::ADD => {
             call.arguments.iter().flat_map(pieces).collect()
         }
-        Node::Call(call) if call.name == "jsonpatch.escapeKey" => vec![Piece::Segment],
-        other => vec![as_text(other).map_or(Piece::Unknown, Piece::Text)],
+        Node::Call(call) if call.name == "jsonpatch.escapeKey" => vec![PointerRun::Segment],
+        other => vec![as_text(other).map_or(PointerRun::Unknown, PointerRun::Text)],
     }
 }

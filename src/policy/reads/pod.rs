@@ -1,12 +1,11 @@
 //! What the variable `images` and the Pod Security Standards read.
 
-use super::Family;
+use super::KindFamily;
 use super::tracer::Flow;
 use super::variables::Analysis;
 use crate::policy::ImageExtractor;
-use crate::policy::pod_security::{Level, PodSecurity};
+use crate::policy::pod_security::{CONTAINER_LISTS, Level, POD_TEMPLATE_PATH, PodSecurity};
 
-const CONTAINER_LISTS: [&str; 3] = ["containers", "initContainers", "ephemeralContainers"];
 const HANDLERS: [&[&str]; 5] = [
     &["livenessProbe"],
     &["readinessProbe"],
@@ -23,8 +22,9 @@ impl Analysis<'_> {
             return tracer.path(&object, path);
         }
         let of_rule = tracer.path(&object, &self.rule.pod_template);
-        let paths = [Family::Pod, Family::Controller, Family::CronJob].map(Family::pod_path);
-        let paths = paths.into_iter().flatten().chain([&["template"][..]]);
+        let paths = [KindFamily::Pod, KindFamily::Controller, KindFamily::CronJob]
+            .map(KindFamily::pod_path);
+        let paths = paths.into_iter().flatten().chain([POD_TEMPLATE_PATH]);
         of_rule.or(paths.map(|path| tracer.path(&object, path)).collect())
     }
 

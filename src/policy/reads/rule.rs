@@ -1,17 +1,17 @@
 //! What a rule reads to match, and to validate.
 
 use super::tracer::{Flow, Tracer};
-use super::variables::{Analysis, Honouring};
-use super::{Family, Footprint, cel};
+use super::variables::Analysis;
+use super::{Footprint, KindFamily, cel};
 use crate::expr::assertion::{Branch, Projection, Tree};
 use crate::expr::glob::Glob;
 use crate::policy::selector::Requirement;
 use crate::policy::{
-    Anchor, Body, Check, CheckLoop, Exception, Exemption, Field, FieldName, Filter, Filters,
-    Mutation, Pattern, Rule, Scalar, Selected, Selector, Shape, Validation,
+    Anchor, Check, CheckLoop, ConditionUse, Exception, Exemption, Field, FieldName, Filter,
+    Filters, Mutation, Pattern, Rule, RuleBody, Scalar, Selected, Selector, Shape, Validation,
 };
 
-pub(super) fn footprint(selected: Selected, family: Family) -> Footprint {
+pub(super) fn footprint(selected: Selected, family: KindFamily) -> Footprint {
     let mut analysis = Analysis::new(selected.rule, Tracer::new(family));
     if let Some(gate) = selected.policy.gate() {
         cel::program(&mut analysis.tracer, gate, []);
@@ -55,20 +55,19 @@ impl<'a> Analysis<'a> {
         for (_, message) in report_properties {
             self.message(message);
         }
+        if let Some(usage) = body.precondition_use() {
+            self.conditions(preconditions, usage);
+        }
         match body {
-            Body::Validate(Validation {
+            RuleBody::Validate(Validation {
                 message: _,
                 allows_existing_violations: _,
                 check,
-            }) => {
-                self.conditions(preconditions, Honouring::Positive);
-                self.check(check, &Flow::object());
-            }
-            Body::Mutate {
+            }) => self.check(check, &Flow::object()),
+            RuleBody::Mutate {
                 mutation,
                 expanded_first,
             } => {
-                self.conditions(preconditions, Honouring::Neither);
                 if let Some(tree) = expanded_first {
                     self.tree(tree);
                 }
@@ -78,13 +77,9 @@ impl<'a> Analysis<'a> {
                 }
                 self.mutation(mutation);
             }
-            // It lets its own policy be repaired.
-            Body::Unrunnable {
-                reason: _,
-                guards: _,
-                ignores_deletion: _,
-            } => {
-                if self.tracer.family == Family::Other {
+            // It reads the name to let a write to its own policy through.
+            RuleBody::Unrunnable { .. } => {
+                if self.tracer.family == KindFamily::Other {
                     self.tracer.subject_name();
                 }
             }
@@ -108,7 +103,7 @@ impl<'a> Analysis<'a> {
         } = exception;
         self.tracer.looks_up |= reads_roles;
         self.tracer.filters(matches);
-        self.conditions(conditions, Honouring::Negative);
+        self.conditions(conditions, ConditionUse::Exempt);
         if let Some(Exemption {
             policies: _,
             program,
@@ -131,16 +126,17 @@ impl<'a> Analysis<'a> {
             Check::ForEach(loops) => {
                 return loops.iter().for_each(|it| self.check_loop(it, subject));
             }
-            Check::Deny(conditions) => self.conditions(conditions, Honouring::Positive),
+            Check::Deny(conditions) => self.conditions(conditions, ConditionUse::Restrict),
             Check::Assert(assert) => self.assertion(&assert.tree, &Flow::request()),
             Check::Pattern(pattern) => self.pattern(pattern, subject),
             Check::AnyPattern(patterns) => patterns.iter().for_each(|it| self.pattern(it, subject)),
         }
         // The message sees the variables of whichever check fails.
-        if let Body::Validate(Validation {
-            message: Some(message),
-            ..
-        }) = &self.rule.body
+        if let Some(message) = self
+            .rule
+            .body
+            .validation()
+            .and_then(|it| it.message.as_ref())
         {
             self.message(message);
         }
@@ -152,7 +148,7 @@ impl<'a> Analysis<'a> {
             element_scope,
             check,
         } = entry;
-        self.for_each(each, Honouring::Positive, |analysis, element| {
+        self.for_each(each, ConditionUse::Restrict, |analysis, element| {
             let subject = match element_scope {
                 Some(true) => element,
                 Some(false) => analysis.tracer.copy(enclosing),
@@ -280,7 +276,7 @@ impl Tracer {
             is_resource_rule,
             is_exact: _,
         } = filter;
-        let is_namespace = self.family == Family::Namespace;
+        let is_namespace = self.family == KindFamily::Namespace;
         if !names.is_empty() || is_namespace && !namespaces.is_empty() {
             self.subject_name();
         }

@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{Family, Footprint};
+use super::{Footprint, KindFamily};
 use crate::k8s::reads::Reads;
 
-/// The work that one rule's analysis may take before it settles for everything.
+/// The work that one rule's analysis may take before it assumes that everything is read.
 const MAX_STEPS: usize = 100_000;
-/// How deep the analysis recurses before it settles for everything.
+/// How deep the analysis recurses before it assumes that everything is read.
 const MAX_NESTING: usize = 200;
 /// A place this deep is read whole.
 const MAX_DEPTH: usize = 32;
@@ -18,13 +18,13 @@ const MAX_DEPTH: usize = 32;
 const OBJECT: usize = 0;
 const OLD_OBJECT: usize = 1;
 
-/// The parts of the object that a value may be, or hold. None for a value that follows from what
-/// has been noted already.
+/// The parts of the object that a value may be, or hold. Empty for a value that depends only on
+/// reads that are already noted.
 #[derive(Clone, Default)]
-pub(super) struct Flow(Vec<Source>);
+pub(super) struct Flow(Vec<FlowSource>);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Source {
+enum FlowSource {
     Request,
     Place(usize),
     /// A place that was reached as an item of a list.
@@ -36,15 +36,15 @@ enum Source {
 
 impl Flow {
     pub(super) fn object() -> Self {
-        Self(vec![Source::Place(OBJECT)])
+        Self(vec![FlowSource::Place(OBJECT)])
     }
 
     pub(super) fn old_object() -> Self {
-        Self(vec![Source::Place(OLD_OBJECT)])
+        Self(vec![FlowSource::Place(OLD_OBJECT)])
     }
 
     pub(super) fn request() -> Self {
-        Self(vec![Source::Request])
+        Self(vec![FlowSource::Request])
     }
 
     pub(super) fn or(mut self, other: Self) -> Self {
@@ -54,11 +54,11 @@ impl Flow {
         self
     }
 
-    /// Less what is sure to be a list.
+    /// Without the parts that are sure to be lists.
     pub(super) fn unless_list(&self) -> Self {
         let sources = self.0.iter().copied();
         Self(Vec::from_iter(
-            sources.filter(|source| !matches!(source, Source::List(_))),
+            sources.filter(|source| !matches!(source, FlowSource::List(_))),
         ))
     }
 }
@@ -69,11 +69,11 @@ impl FromIterator<Self> for Flow {
     }
 }
 
-/// A member of a built map, with its key if that is spelt out.
+/// A member of a built map, with its key if that is a literal.
 pub(super) type Member = (Option<String>, Flow);
 
 #[derive(Default)]
-struct Place {
+struct FieldNode {
     depth: usize,
     is_whole: bool,
     /// `None` leads to each item or member.
@@ -81,23 +81,23 @@ struct Place {
 }
 
 pub(super) struct Tracer {
-    pub(super) family: Family,
+    pub(super) family: KindFamily,
     pub(super) looks_up: bool,
     /// Whether `generateName` may be read in place of a name.
     pub(super) may_lack_name: bool,
-    places: Vec<Place>,
+    places: Vec<FieldNode>,
     built: Vec<Vec<Member>>,
     steps: usize,
     nesting: usize,
 }
 
 impl Tracer {
-    pub(super) fn new(family: Family) -> Self {
+    pub(super) fn new(family: KindFamily) -> Self {
         Self {
             family,
             looks_up: false,
             may_lack_name: true,
-            places: vec![Place::default(), Place::default()],
+            places: vec![FieldNode::default(), FieldNode::default()],
             built: Vec::new(),
             steps: 0,
             nesting: 0,
@@ -107,17 +107,20 @@ impl Tracer {
     pub(super) fn finish(self) -> Footprint {
         Footprint {
             object: self.reads(OBJECT),
-            looks_up: self.looks_up || self.is_lost(),
+            looks_up: self.looks_up || self.gave_up(),
             old_object: self.reads(OLD_OBJECT),
         }
     }
 
-    fn is_lost(&self) -> bool {
+    fn gave_up(&self) -> bool {
         self.steps > MAX_STEPS
     }
 
     fn reads(&self, place: usize) -> Reads {
-        let Some(place) = (self.places.get(place)).filter(|it| !it.is_whole && !self.is_lost())
+        let Some(place) = self
+            .places
+            .get(place)
+            .filter(|it| !it.is_whole && !self.gave_up())
         else {
             return Reads {
                 is_whole: true,
@@ -138,7 +141,7 @@ impl Tracer {
         self.steps <= MAX_STEPS
     }
 
-    /// A copy of `flow`, which is paid for.
+    /// A copy of `flow`, counted against the limit on steps.
     pub(super) fn copy(&mut self, flow: &Flow) -> Flow {
         self.gather(flow, |_, source| Flow(vec![source]))
     }
@@ -157,23 +160,23 @@ impl Tracer {
 
     pub(super) fn list(&mut self, items: Flow) -> Flow {
         self.built.push(vec![(None, items)]);
-        Flow(vec![Source::List(self.built.len() - 1)])
+        Flow(vec![FlowSource::List(self.built.len() - 1)])
     }
 
     pub(super) fn map(&mut self, members: Vec<Member>) -> Flow {
         self.built.push(members);
-        Flow(vec![Source::Map(self.built.len() - 1)])
+        Flow(vec![FlowSource::Map(self.built.len() - 1)])
     }
 
     /// The member `name` of a map.
     pub(super) fn field(&mut self, flow: &Flow, name: &str) -> Flow {
         self.gather(flow, |tracer, source| match source {
-            Source::Request => tracer.of_request(name),
-            Source::Place(place) | Source::Item(place) => {
-                tracer.child(place, Some(name), Source::Place)
+            FlowSource::Request => tracer.of_request(name),
+            FlowSource::Place(place) | FlowSource::Item(place) => {
+                tracer.child(place, Some(name), FlowSource::Place)
             }
-            Source::List(_) => Flow::default(),
-            Source::Map(map) => tracer.contents(map, Some(name)),
+            FlowSource::List(_) => Flow::default(),
+            FlowSource::Map(map) => tracer.contents(map, Some(name)),
         })
     }
 
@@ -185,21 +188,25 @@ impl Tracer {
     /// Any item of a list.
     pub(super) fn items(&mut self, flow: &Flow) -> Flow {
         self.gather(flow, |tracer, source| match source {
-            Source::Request | Source::Map(_) => Flow::default(),
-            Source::Item(_) if !tracer.family.may_nest_lists() => Flow::default(),
-            Source::Place(place) | Source::Item(place) => tracer.child(place, None, Source::Item),
-            Source::List(list) => tracer.contents(list, None),
+            FlowSource::Request | FlowSource::Map(_) => Flow::default(),
+            FlowSource::Item(_) if !tracer.family.may_nest_lists() => Flow::default(),
+            FlowSource::Place(place) | FlowSource::Item(place) => {
+                tracer.child(place, None, FlowSource::Item)
+            }
+            FlowSource::List(list) => tracer.contents(list, None),
         })
     }
 
     /// Any member of a map or item of a list. This accounts for a map's keys.
     pub(super) fn members(&mut self, flow: &Flow) -> Flow {
         self.gather(flow, |tracer, source| match source {
-            Source::Request => Flow::from_iter(
+            FlowSource::Request => Flow::from_iter(
                 ["name", "oldObject", "object"].map(|field| tracer.of_request(field)),
             ),
-            Source::Place(place) | Source::Item(place) => tracer.child(place, None, Source::Place),
-            Source::List(built) | Source::Map(built) => tracer.contents(built, None),
+            FlowSource::Place(place) | FlowSource::Item(place) => {
+                tracer.child(place, None, FlowSource::Place)
+            }
+            FlowSource::List(built) | FlowSource::Map(built) => tracer.contents(built, None),
         })
     }
 
@@ -208,14 +215,14 @@ impl Tracer {
         let mut waiting = self.copy(flow).0;
         while let Some(source) = waiting.pop() {
             match source {
-                Source::Request => waiting.extend([OBJECT, OLD_OBJECT].map(Source::Place)),
-                Source::Place(place) | Source::Item(place) => {
+                FlowSource::Request => waiting.extend([OBJECT, OLD_OBJECT].map(FlowSource::Place)),
+                FlowSource::Place(place) | FlowSource::Item(place) => {
                     if let Some(place) = self.places.get_mut(place) {
                         place.is_whole = true;
                     }
                 }
                 // Nothing is left to account for in it, so it is emptied.
-                Source::List(built) | Source::Map(built) => {
+                FlowSource::List(built) | FlowSource::Map(built) => {
                     let members = self.built.get_mut(built).map(std::mem::take);
                     waiting.extend(members.into_iter().flatten().flat_map(|(_, flow)| flow.0));
                 }
@@ -238,24 +245,29 @@ impl Tracer {
         Flow::default()
     }
 
-    fn gather(&mut self, flow: &Flow, mut step: impl FnMut(&mut Self, Source) -> Flow) -> Flow {
+    fn gather(&mut self, flow: &Flow, mut step: impl FnMut(&mut Self, FlowSource) -> Flow) -> Flow {
         if !self.spend(1 + flow.0.len()) {
             return Flow::default();
         }
         flow.0.iter().map(|source| step(self, *source)).collect()
     }
 
-    fn child(&mut self, parent: usize, name: Option<&str>, source: fn(usize) -> Source) -> Flow {
+    fn child(
+        &mut self,
+        parent: usize,
+        name: Option<&str>,
+        source: fn(usize) -> FlowSource,
+    ) -> Flow {
         let next = self.places.len();
         let is_affordable = self.spend(name.map_or(0, str::len) / 16);
-        let is_open = |place: &&mut Place| is_affordable && !place.is_whole;
+        let is_open = |place: &&mut FieldNode| is_affordable && !place.is_whole;
         let Some(parent) = self.places.get_mut(parent).filter(is_open) else {
             return Flow::default();
         };
         let child = *parent.children.entry(name.map(Box::from)).or_insert(next);
         if child == next {
             let depth = parent.depth + 1;
-            self.places.push(Place {
+            self.places.push(FieldNode {
                 depth,
                 is_whole: depth >= MAX_DEPTH,
                 children: BTreeMap::new(),

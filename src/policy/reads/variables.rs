@@ -1,9 +1,10 @@
 //! What a rule's variables stand for, and what its conditions read through them.
 
 use super::tracer::{Flow, Tracer};
+use crate::k8s::json;
 use crate::policy::{
-    ApiCall, Condition, Conditions, Endpoint, Entry, EntrySource, Loop, Message, Operator, Query,
-    Rule, Sources, Text, Tree, Variable, element_depth,
+    ApiCall, Condition, ConditionUse, Conditions, Endpoint, Entry, EntrySource, Loop, Message,
+    Operator, Query, Rule, Sources, Text, Tree, Variable, element_depth,
 };
 
 /// The analysis of one rule.
@@ -12,14 +13,14 @@ pub(super) struct Analysis<'a> {
     pub(super) tracer: Tracer,
     pub(super) loop_depth: usize,
     /// The innermost comes last.
-    bindings: Vec<Binding<'a>>,
+    bindings: Vec<TracedVariable<'a>>,
     has_read_images: bool,
 }
 
-struct Binding<'a> {
+struct TracedVariable<'a> {
     name: Name<'a>,
     value: Flow,
-    origin: Origin,
+    origin: WildcardSearch,
 }
 
 #[derive(Clone, Copy)]
@@ -30,20 +31,12 @@ enum Name<'a> {
     Index(usize),
 }
 
-/// To tell whose a wildcard is, the engine searches all that an expression drew on.
+/// What the engine reads to learn whether a wildcard came from the request: see `engine/provenance.rs`.
 #[derive(Default)]
-struct Origin {
-    /// Whether the author may have supplied a wildcard. If not, the search decides nothing.
+struct WildcardSearch {
+    /// Whether the policy may have supplied a wildcard. If not, `searched` cannot change the result.
     may_be_authored: bool,
     searched: Flow,
-}
-
-/// Which operators honour a wildcard from the request, so that nobody asks whose it is.
-#[derive(Clone, Copy)]
-pub(super) enum Honouring {
-    Positive,
-    Negative,
-    Neither,
 }
 
 impl<'a> Analysis<'a> {
@@ -59,7 +52,7 @@ impl<'a> Analysis<'a> {
 
     fn position(&mut self, name: &str) -> Option<usize> {
         let is_at = |stem, own| element_depth(name, stem).is_some_and(|d| d.unwrap_or(own) == own);
-        let is_named = |binding: &Binding| match binding.name {
+        let is_named = |binding: &TracedVariable| match binding.name {
             Name::Entry(own) => own == name,
             Name::Element(depth) => is_at("element", depth),
             Name::Index(depth) => is_at("elementIndex", depth),
@@ -96,16 +89,16 @@ impl<'a> Analysis<'a> {
         work: impl FnOnce(&mut Self),
     ) {
         let outer = self.bindings.len();
-        self.bindings.extend(name.map(|name| Binding {
+        self.bindings.extend(name.map(|name| TracedVariable {
             name: Name::Entry(name),
             value,
-            origin: Origin::default(),
+            origin: WildcardSearch::default(),
         }));
         work(self);
         self.bindings.truncate(outer);
     }
 
-    /// Every variable follows from the request and from lookups that are noted already.
+    /// Any variable at all. Each derives from the request, or from a lookup that is already noted.
     pub(super) fn any_variable(&mut self) -> Flow {
         self.tracer.whole(&Flow::request());
         Flow::default()
@@ -147,7 +140,7 @@ impl<'a> Analysis<'a> {
 
     pub(super) fn context(&mut self, entries: &'a [Entry]) {
         for Entry { name, source } in entries {
-            let mut origin = Origin {
+            let mut origin = WildcardSearch {
                 may_be_authored: true,
                 searched: Flow::default(),
             };
@@ -163,10 +156,10 @@ impl<'a> Analysis<'a> {
                 EntrySource::ApiCall(call) => self.api_call(call),
                 EntrySource::Global { name, query } => {
                     self.text(name);
-                    self.answer(query.as_ref())
+                    self.lookup_result(query.as_ref())
                 }
             };
-            self.bindings.push(Binding {
+            self.bindings.push(TracedVariable {
                 name: Name::Entry(name),
                 value,
                 origin,
@@ -209,10 +202,11 @@ impl<'a> Analysis<'a> {
         let body = body.iter().map(|tree| self.tree(tree)).collect();
         self.tracer.whole(&body);
         let default = default.iter().map(|tree| self.tree(tree)).collect();
-        self.answer(query.as_ref()).or(default)
+        self.lookup_result(query.as_ref()).or(default)
     }
 
-    fn answer(&mut self, query: Option<&Query>) -> Flow {
+    /// The result of a lookup, which holds no part of the object.
+    fn lookup_result(&mut self, query: Option<&Query>) -> Flow {
         self.tracer.looks_up = true;
         query.map_or_else(Flow::default, |it| self.query(it, Some(&Flow::default())))
     }
@@ -221,7 +215,7 @@ impl<'a> Analysis<'a> {
     pub(super) fn for_each(
         &mut self,
         each: &'a Loop,
-        honouring: Honouring,
+        usage: ConditionUse,
         body: impl FnOnce(&mut Self, Flow),
     ) {
         let Loop {
@@ -235,46 +229,40 @@ impl<'a> Analysis<'a> {
         let origin = self.origin([list.reads()]);
         let (outer, depth) = (self.bindings.len(), self.loop_depth);
         self.loop_depth += 1;
-        self.bindings.push(Binding {
+        self.bindings.push(TracedVariable {
             name: Name::Element(depth),
             value: element.clone(),
             origin,
         });
-        self.bindings.push(Binding {
+        self.bindings.push(TracedVariable {
             name: Name::Index(depth),
             value: Flow::default(),
-            origin: Origin::default(),
+            origin: WildcardSearch::default(),
         });
         self.context(context);
-        self.conditions(preconditions, honouring);
+        self.conditions(preconditions, usage);
         body(self, element);
         self.bindings.truncate(outer);
         self.loop_depth = depth;
     }
 
-    pub(super) fn conditions(&mut self, Conditions { any, all }: &Conditions, by: Honouring) {
+    pub(super) fn conditions(&mut self, Conditions { any, all }: &Conditions, by: ConditionUse) {
         for condition in any.iter().chain(all) {
             self.condition(condition, by);
         }
     }
 
-    pub(super) fn condition(&mut self, condition: &Condition, honouring: Honouring) {
+    pub(super) fn condition(&mut self, condition: &Condition, usage: ConditionUse) {
         let Condition {
             key,
             operator,
             value,
             message,
         } = condition;
-        let is_scalar = |side: &Tree| {
-            (side.template.as_literal()).is_some_and(|it| !it.is_array() && !it.is_object())
-        };
+        let is_scalar = |side: &Tree| side.template.as_literal().is_some_and(json::is_scalar);
         let is_shallow = matches!(operator, Operator::Equals | Operator::NotEquals)
             && (is_scalar(key) || is_scalar(value));
-        let is_honoured = match honouring {
-            Honouring::Positive => !operator.is_negative(),
-            Honouring::Negative => operator.is_negative(),
-            Honouring::Neither => false,
-        };
+        let is_honoured = usage.honours_request_wildcards(*operator);
         for side in [key, value] {
             let compared = self.tree(side);
             if !is_shallow {
@@ -288,16 +276,16 @@ impl<'a> Analysis<'a> {
         message.iter().for_each(|message| self.message(message));
     }
 
-    fn origin<'s>(&mut self, all: impl IntoIterator<Item = &'s Sources>) -> Origin {
+    fn origin<'s>(&mut self, all: impl IntoIterator<Item = &'s Sources>) -> WildcardSearch {
         let (mut may_be_authored, mut searched) = (false, Vec::new());
         for Sources { paths, wildcards } in all {
             may_be_authored |= !wildcards.is_empty();
             for (root, fields) in paths.iter().filter_map(|path| path.split_first()) {
                 let binding = self.position(root).and_then(|at| self.bindings.get(at));
-                if let Some(Binding { name, origin, .. }) = binding {
+                if let Some(TracedVariable { name, origin, .. }) = binding {
                     may_be_authored |= origin.may_be_authored;
                     searched.push(self.tracer.copy(&origin.searched));
-                    // An entry is judged by its sources alone.
+                    // The engine searches an entry's inputs, and not its value.
                     if matches!(name, Name::Entry(_)) {
                         continue;
                     }
@@ -306,7 +294,7 @@ impl<'a> Analysis<'a> {
                 searched.push(self.tracer.path(&value, fields));
             }
         }
-        Origin {
+        WildcardSearch {
             may_be_authored,
             searched: searched.into_iter().collect(),
         }

@@ -128,6 +128,8 @@ fn a_policy_has_a_limit_on_all_its_cel() {
             .message
             .contains("more CEL than the limit")
     );
-    let guards = |rule: &Rule| matches!(rule.body, Body::Unrunnable { guards: true, .. });
+    let guards = |rule: &Rule| {
+        rule.body.unrunnable_reason().is_some() && rule.body.enforcement() != Enforcement::Never
+    };
     assert_eq!(policy.rules().iter().filter(|rule| guards(rule)).count(), 3);
 }

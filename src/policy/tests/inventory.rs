@@ -161,7 +161,10 @@ fn a_part_that_another_would_silence_breaks_its_rule() {
         };
         let place = format!("spec.rules[0].{field}: ");
         assert!(
-            matches!(&policy.rules()[0].body, Body::Unrunnable { reason, .. } if reason.starts_with(&place)),
+            policy.rules()[0]
+                .body
+                .unrunnable_reason()
+                .is_some_and(|reason| reason.starts_with(&place)),
             "{rule}"
         );
     }

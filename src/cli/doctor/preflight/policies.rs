@@ -11,7 +11,7 @@ use crate::controllers::migration::compatibility;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
 use crate::policy::{
-    self, Body, CLEANUP_KINDS, Compiled, Diagnostic, Endpoint, KindSelector, Options, Phase,
+    self, CLEANUP_KINDS, Compiled, Diagnostic, Endpoint, KindSelector, Mutation, Options, Phase,
     Policy, PolicyKind, Rule,
 };
 
@@ -165,7 +165,7 @@ fn differences(document: &Value, policy: &Policy, rule: &Rule, intent: &Intent) 
             None => asks_service = true,
         }
     }
-    let has_json_patch = |rule: &Rule| matches!(&rule.body, Body::Mutate { mutation, .. } if mutation.has_json_patch());
+    let has_json_patch = |rule: &Rule| rule.body.mutation().is_some_and(Mutation::has_json_patch);
     let is_copied = |rule: &Rule| {
         let mut copies = (policy.rules().iter()).filter(|copy| !copy.pod_template.is_empty());
         copies.any(|copy| copy.name.ends_with(&*rule.name))

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use super::super::Family;
+use super::super::KindFamily;
 use super::objects::{Maker, seeds, split};
 use super::{Reads, leaves, parse, set, target};
 use crate::engine::{self, LookupError, Lookups, Request, RequestParts, Roles, ServiceCall};
@@ -125,7 +125,7 @@ impl<'s> Claim<'s> {
     fn try_on(&self, seed: &Value, rounds: usize, rng: &mut Rng) -> Result<(), String> {
         let mut maker = Maker {
             rng: rng.fork(),
-            may_nest_lists: Family::of(self.target).may_nest_lists(),
+            may_nest_lists: KindFamily::of(self.target).may_nest_lists(),
         };
         for round in 0..rounds {
             let object = if round == 0 {

@@ -1,11 +1,12 @@
-//! Decides which values may be shown. Near a Secret, only what cannot be drawn from its data is.
+//! Decides which values may be shown. If a rule can read a Secret, only those that cannot
+//! derive from its data are.
 
-use super::{Explainer, Scribe};
+use super::{Explainer, StepWriter};
 use crate::engine::request::Request;
-use crate::engine::scope::{Binding, View};
+use crate::engine::scope::{VariableRef, View};
 use crate::k8s::credential;
 use crate::k8s::support::locked;
-use crate::policy::{Body, Entry, EntrySource, Mutation};
+use crate::policy::{Entry, EntrySource, Mutation};
 
 pub(super) const WITHHELD_MESSAGE: &str = "withheld, as it may quote a Secret";
 /// How many variables are followed in search of a value's sources.
@@ -13,19 +14,19 @@ const MAX_VISITS: u32 = 200;
 
 /// How much of the request's objects may be shown.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Sight {
+pub(super) enum Visibility {
     Whole,
-    /// The object holds a credential.
-    Outline,
+    /// The object holds a credential, so only its public fields are shown.
+    PublicFields,
     /// A rule may have copied a Secret's data to any place.
     Nothing,
 }
 
-impl Sight {
+impl Visibility {
     pub(super) fn shows(self, path: &[&str]) -> bool {
         match self {
             Self::Whole => true,
-            Self::Outline => credential::is_public(path),
+            Self::PublicFields => credential::is_public(path),
             Self::Nothing => false,
         }
     }
@@ -41,48 +42,47 @@ impl Sight {
 }
 
 impl Explainer {
-    pub(super) fn sight_of(&self, request: &Request) -> Sight {
+    pub(super) fn visibility_of(&self, request: &Request) -> Visibility {
         if locked(&self.0).is_tainted {
-            Sight::Nothing
+            Visibility::Nothing
         } else if request.holds_credential() {
-            Sight::Outline
+            Visibility::PublicFields
         } else {
-            Sight::Whole
+            Visibility::Whole
         }
     }
 }
 
-impl Scribe<'_> {
-    pub(super) fn sight(self) -> Sight {
-        // These see their own patches as they go.
-        let may_have_copied = matches!(
-            self.run.rule.body,
-            Body::Mutate {
-                mutation: Mutation::ForEach(_) | Mutation::Cel(_),
-                ..
-            }
-        );
+impl StepWriter<'_> {
+    pub(super) fn visibility(self) -> Visibility {
+        let may_have_copied = self
+            .run
+            .rule
+            .body
+            .mutation()
+            .is_some_and(Mutation::sees_own_patches);
         match may_have_copied && self.run.holds_credential.get() {
-            true => Sight::Nothing,
-            false => self.explainer.sight_of(self.run.request),
+            true => Visibility::Nothing,
+            false => self.explainer.visibility_of(self.run.request),
         }
     }
 
     /// Whether no Secret is within the rule's reach.
-    pub(super) fn is_clear(self) -> bool {
-        self.sight() == Sight::Whole && !self.run.holds_credential.get()
+    pub(super) fn sees_no_secret(self) -> bool {
+        self.visibility() == Visibility::Whole && !self.run.holds_credential.get()
     }
 
     /// Whether the value of an expression that reads `paths` may be shown.
     pub(super) fn is_public(self, view: &View, paths: &[Vec<String>]) -> bool {
-        self.is_clear() || self.are_public(view, paths, &mut MAX_VISITS.clone())
+        self.sees_no_secret() || self.are_public(view, paths, &mut MAX_VISITS.clone())
     }
 
     pub(super) fn is_public_entry(self, view: &View, entry: &Entry) -> bool {
-        self.is_clear() || self.entry_is_public(view, entry, &mut MAX_VISITS.clone())
+        self.sees_no_secret() || self.entry_is_public(view, entry, &mut MAX_VISITS.clone())
     }
 
     fn are_public(self, view: &View, paths: &[Vec<String>], visits: &mut u32) -> bool {
+        let visibility = self.visibility();
         paths.iter().all(|path| {
             let path: Vec<&str> = path.iter().map(String::as_str).collect();
             *visits = visits.saturating_sub(1);
@@ -91,13 +91,17 @@ impl Scribe<'_> {
             };
             match view.binding(root) {
                 None => true,
-                Some(Binding::BuiltIn) if *root == "request" => self.sight().shows_of_request(rest),
-                Some(Binding::BuiltIn) => *root != "images" || self.sight() == Sight::Whole,
-                Some(Binding::Given(value)) => value.is_number() && root.starts_with("element"),
-                Some(Binding::Element(_, list, view)) => {
+                Some(VariableRef::BuiltIn) if *root == "request" => {
+                    visibility.shows_of_request(rest)
+                }
+                Some(VariableRef::BuiltIn) => *root != "images" || visibility == Visibility::Whole,
+                Some(VariableRef::Given(value)) => value.is_number() && root.starts_with("element"),
+                Some(VariableRef::Element(_, list, view)) => {
                     self.are_public(&view, &list.paths, visits)
                 }
-                Some(Binding::Entry(entry, _, view)) => self.entry_is_public(&view, entry, visits),
+                Some(VariableRef::Entry(entry, _, view)) => {
+                    self.entry_is_public(&view, entry, visits)
+                }
             }
         })
     }

@@ -1,15 +1,15 @@
 //! Which parts of a rule can run when only the stored object's name is known.
 //!
-//! It is worked out for each request, as few callers may write what they cannot read.
+//! The answer is not cached, since few callers may write an object that they cannot read.
 
 use super::tracer::Tracer;
-use super::variables::{Analysis, Honouring};
-use super::{Family, cel};
+use super::variables::Analysis;
+use super::{KindFamily, cel};
 use crate::k8s::attributes::{Operation, Target};
-use crate::policy::{Condition, Exception, Selected};
+use crate::policy::{Condition, ConditionUse, Exception, Selected};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Part<'a> {
+pub(crate) enum RulePart<'a> {
     /// `match` and `exclude`.
     Filters,
     MatchConditions,
@@ -20,25 +20,26 @@ pub(crate) enum Part<'a> {
 }
 
 impl Selected<'_> {
-    pub(crate) fn needs_stored_object(self, part: Part<'_>, target: &Target) -> bool {
-        let mut tracer = Tracer::new(Family::of(target));
+    pub(crate) fn needs_stored_object(self, part: RulePart<'_>, target: &Target) -> bool {
+        let mut tracer = Tracer::new(KindFamily::of(target));
         tracer.may_lack_name = false;
         let mut analysis = Analysis::new(self.rule, tracer);
         match (part, self.policy.gate()) {
-            (Part::Filters, _) => analysis.filters(),
-            (Part::MatchConditions, Some(gate)) => cel::program(&mut analysis.tracer, gate, []),
-            (Part::MatchConditions, None) => {}
-            (Part::Precondition(condition), _) => {
+            (RulePart::Filters, _) => analysis.filters(),
+            (RulePart::MatchConditions, Some(gate)) => cel::program(&mut analysis.tracer, gate, []),
+            (RulePart::MatchConditions, None) => {}
+            (RulePart::Precondition(condition), _) => {
                 analysis.context(&self.rule.context);
-                analysis.condition(condition, Honouring::Neither);
+                // This use reads the most, so it stands for any.
+                analysis.condition(condition, ConditionUse::Mutate);
             }
-            (Part::Exception(exception), _) => {
+            (RulePart::Exception(exception), _) => {
                 if !exception.conditions.is_empty() {
                     analysis.context(&self.rule.context);
                 }
                 analysis.exception(exception);
             }
-            (Part::Rest, _) => analysis.rule(),
+            (RulePart::Rest, _) => analysis.rule(),
         }
         let footprint = analysis.tracer.finish();
         // In a deletion, the old object stands in for the new one too.

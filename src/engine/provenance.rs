@@ -5,19 +5,20 @@
 
 use serde_json::Value;
 
-use super::scope::{Binding, View};
+use super::scope::{VariableRef, View};
 use crate::expr::{Budget, Scope};
+use crate::k8s::json::at_path;
 use crate::policy::{EntrySource, Sources};
 
-/// What an expression drew on, through any chain of variables and elements.
+/// Where the inputs of an expression came from, through any chain of variables and elements.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Origins {
+pub(super) struct Provenance {
     pub(super) request: bool,
     request_wildcard: bool,
     author_wildcard: bool,
 }
 
-impl Origins {
+impl Provenance {
     /// What is assumed when a limit cuts the search short.
     const UNKNOWN: Self = Self {
         request: true,
@@ -26,7 +27,7 @@ impl Origins {
     };
 
     /// Whether a wildcard in the result can only be the author's.
-    pub(super) fn vouches_for_wildcards(self) -> bool {
+    pub(super) fn has_only_authored_wildcards(self) -> bool {
         !self.request || self.author_wildcard && !self.request_wildcard
     }
 
@@ -40,55 +41,49 @@ impl Origins {
 }
 
 impl View<'_> {
-    pub(super) fn origins(&self, reads: &Sources) -> Origins {
+    pub(super) fn provenance(&self, reads: &Sources) -> Provenance {
         let run = self.run();
         let (Ok(_depth), Ok(())) = (run.meter.descend(), run.budget.spend(1)) else {
-            return Origins::UNKNOWN;
+            return Provenance::UNKNOWN;
         };
-        let written = Origins {
+        let written = Provenance {
             author_wildcard: !reads.wildcards.is_empty(),
-            ..Origins::default()
+            ..Provenance::default()
         };
-        reads
-            .paths
-            .iter()
-            .map(|path| self.origins_of_path(path))
-            .fold(written, Origins::and)
+        let of_paths = reads.paths.iter().map(|path| self.provenance_of_path(path));
+        of_paths.fold(written, Provenance::and)
     }
 
-    fn origins_of_path(&self, path: &[String]) -> Origins {
+    fn provenance_of_path(&self, path: &[String]) -> Provenance {
         let Some((root, fields)) = path.split_first() else {
-            return Origins::UNKNOWN;
+            return Provenance::UNKNOWN;
         };
         let holds_wildcard = || {
             let value = self.variable(root).ok().flatten();
-            let value =
-                value.and_then(|value| fields.iter().try_fold(value, |value, key| value.get(key)));
+            let value = value.and_then(|value| at_path(value, fields));
             value.is_some_and(|value| has_wildcard(value, &self.run().budget))
         };
-        let authored = Origins {
+        let authored = Provenance {
             author_wildcard: true,
-            ..Origins::default()
+            ..Provenance::default()
         };
         let source = match self.binding(root) {
-            None => return Origins::default(),
-            Some(Binding::Given(value)) if value.is_number() => return Origins::default(),
-            Some(Binding::Given(_)) => return authored,
-            Some(Binding::BuiltIn) => Origins::UNKNOWN,
-            Some(Binding::Element(_, list, view)) => view.origins(list),
-            Some(Binding::Entry(entry, _, view)) => match &entry.source {
+            None => return Provenance::default(),
+            Some(VariableRef::Given(value)) if value.is_number() => return Provenance::default(),
+            Some(VariableRef::Given(_)) => return authored,
+            Some(VariableRef::BuiltIn) => Provenance::UNKNOWN,
+            Some(VariableRef::Element(_, list, view)) => view.provenance(list),
+            Some(VariableRef::Entry(entry, _, view)) => match &entry.source {
                 EntrySource::Variable(variable) => {
-                    return variable
-                        .reads()
-                        .map(|reads| view.origins(reads))
-                        .fold(Origins::default(), Origins::and);
+                    let all = variable.reads().map(|reads| view.provenance(reads));
+                    return all.fold(Provenance::default(), Provenance::and);
                 }
                 EntrySource::ConfigMap { .. }
                 | EntrySource::ApiCall(_)
                 | EntrySource::Global { .. } => return authored,
             },
         };
-        Origins {
+        Provenance {
             request_wildcard: source.request_wildcard && holds_wildcard(),
             ..source
         }

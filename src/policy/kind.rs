@@ -1,0 +1,129 @@
+//! The kinds of rule, and the questions that other code asks about a kind.
+//!
+//! Every match here names every kind, so a new one does not compile until each question has an
+//! answer. Two more do the same: `reads/rule.rs` says what a kind reads, and `engine/rule.rs` runs
+//! it. Other code may build a variant, but asks about one only through these methods.
+#![deny(
+    clippy::wildcard_enum_match_arm,
+    clippy::match_wildcard_for_single_variants
+)]
+
+use super::condition::ConditionUse;
+use super::foreach::Loop;
+use super::mutation::Mutation;
+use super::validation::Validation;
+use super::variables::Tree;
+
+/// What a rule does once it applies. A CEL policy compiles to the same kinds as a ClusterPolicy.
+pub(crate) enum RuleBody {
+    Validate(Validation),
+    Mutate {
+        mutation: Mutation,
+        /// Kyverno expands a rule without `foreach` as a whole, so a variable in its context or
+        /// preconditions must resolve even where nothing uses it.
+        expanded_first: Option<Tree>,
+    },
+    /// A rule that is broken or unsupported. It gives an error for every request that it matches.
+    /// The other fields describe the rule as it was meant.
+    Unrunnable {
+        reason: String,
+        phase: Phase,
+        /// False for a rule that would never have refused a request, such as `generate`, and
+        /// for one that names no readable kind and so is reported on every write.
+        may_block: bool,
+        ignores_deletion: bool,
+    },
+}
+
+/// The stage of admission in which a rule runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Mutate,
+    Validate,
+}
+
+/// When a rule may change or refuse a request, rather than only report on it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Enforcement {
+    Always,
+    /// In the namespaces where its failure action is Enforce.
+    ByAction,
+    Never,
+}
+
+impl RuleBody {
+    pub(super) fn phase(&self) -> Phase {
+        match self {
+            Self::Validate(_) => Phase::Validate,
+            Self::Mutate { .. } => Phase::Mutate,
+            Self::Unrunnable { phase, .. } => *phase,
+        }
+    }
+
+    pub(crate) fn enforcement(&self) -> Enforcement {
+        match self {
+            Self::Validate(_) => Enforcement::ByAction,
+            Self::Mutate { .. } => Enforcement::Always,
+            Self::Unrunnable {
+                may_block, phase, ..
+            } => match (may_block, phase) {
+                (false, _) => Enforcement::Never,
+                (true, Phase::Validate) => Enforcement::ByAction,
+                (true, Phase::Mutate) => Enforcement::Always,
+            },
+        }
+    }
+
+    /// Whether it looks only at the new object, which a DELETE lacks.
+    pub(crate) fn ignores_deletion(&self) -> bool {
+        match self {
+            Self::Validate(validation) => validation.check.ignores_deletion(),
+            Self::Mutate { .. } => true,
+            Self::Unrunnable {
+                ignores_deletion, ..
+            } => *ignores_deletion,
+        }
+    }
+
+    /// What the rule's preconditions decide. `None` if they must not be evaluated.
+    pub(crate) fn precondition_use(&self) -> Option<ConditionUse> {
+        match self {
+            Self::Validate(_) => Some(ConditionUse::Restrict),
+            Self::Mutate { .. } => Some(ConditionUse::Mutate),
+            // A condition may be the very part that could not be read.
+            Self::Unrunnable { .. } => None,
+        }
+    }
+
+    pub(crate) fn unrunnable_reason(&self) -> Option<&str> {
+        match self {
+            Self::Validate(_) | Self::Mutate { .. } => None,
+            Self::Unrunnable { reason, .. } => Some(reason),
+        }
+    }
+
+    /// What it checks in the admitted object. Only such a rule is translated to a native policy.
+    pub(crate) fn validation(&self) -> Option<&Validation> {
+        match self {
+            Self::Validate(validation) => Some(validation),
+            Self::Mutate { .. } | Self::Unrunnable { .. } => None,
+        }
+    }
+
+    /// How it changes the admitted object, which a native policy must allow for.
+    pub(crate) fn mutation(&self) -> Option<&Mutation> {
+        match self {
+            Self::Mutate { mutation, .. } => Some(mutation),
+            Self::Validate(_) | Self::Unrunnable { .. } => None,
+        }
+    }
+
+    /// Every `foreach` entry, each with the number of entries that enclose it.
+    pub(crate) fn loops(&self) -> Vec<(&Loop, usize)> {
+        match self {
+            Self::Validate(validation) => validation.check.loops(0),
+            Self::Mutate { mutation, .. } => mutation.loops(0),
+            Self::Unrunnable { .. } => Vec::new(),
+        }
+    }
+}
