@@ -41,7 +41,7 @@ impl CertificateArgs {
         self.tls_cert.is_none()
     }
 
-    /// Loads those that are files, and keeps following them.
+    /// Loads the certificates that come from files, and reloads them on change.
     pub(super) fn load_files(
         &self,
         webhook_client_ca: Option<&Path>,
@@ -53,26 +53,20 @@ impl CertificateArgs {
         let certificates = Certificates::default();
         if let (Some(certificate), Some(key)) = (&self.tls_cert, &self.tls_key) {
             let authority = self.tls_ca.as_ref().map(|file| pem("--tls-ca", file));
-            files::serve(
-                &certificates.serving,
-                pem("--tls-cert", certificate),
-                pem("--tls-key", key),
-                authority,
-            )?;
+            let (certificate, key) = (pem("--tls-cert", certificate), pem("--tls-key", key));
+            files::follow_serving(&certificates.serving, certificate, key, authority)?;
         }
         if let Some(file) = &self.client_ca {
-            files::trust(&certificates.clients, pem("--client-ca", file))?;
+            files::follow_client_ca(&certificates.clients, pem("--client-ca", file))?;
         }
         if let Some(file) = webhook_client_ca {
-            files::trust(
-                &certificates.webhook_clients,
-                pem("--webhook-client-ca", file),
-            )?;
+            let file = pem("--webhook-client-ca", file);
+            files::follow_client_ca(&certificates.webhook_clients, file)?;
         }
         Ok(certificates)
     }
 
-    /// Loads the rest, and keeps following them. `hosts` are what other flags say we are called.
+    /// Loads and follows those that come from the cluster. `hosts` are our names from other flags.
     pub(super) async fn load_from_cluster(
         &self,
         certificates: &Certificates,

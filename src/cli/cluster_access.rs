@@ -28,7 +28,7 @@ pub(super) fn namespace(text: &str) -> Result<String, String> {
 
 impl ClusterAccess {
     pub(super) fn with_api<T>(&self, work: impl AsyncFnOnce(&Api) -> T) -> Result<T, InputError> {
-        let context = Files::current_or_pods(self.kubeconfig.as_deref())?;
+        let context = Files::current_or_in_cluster(self.kubeconfig.as_deref())?;
         personal::block_on(async { Ok(work(&Api::new(context.connect().await?)).await) })
     }
 }

@@ -11,7 +11,7 @@ use super::console::{self, Conclusion};
 use super::personal::{self, ContextArgs};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::kubeconfig::Context;
-use crate::cluster::kubeconfig::proxy_context::{Address, Entries};
+use crate::cluster::kubeconfig::proxy_context::{ProxyAddress, ProxyContext};
 use crate::k8s::collection::Collection;
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
@@ -91,16 +91,19 @@ impl Kubeconfig {
             console::print(std::io::stdout(), &authority.unwrap_or_default())?;
             return Ok(true);
         };
-        let address = Address {
+        let address = ProxyAddress {
             server,
             authority: authority.map(|pem| BASE64_STANDARD.encode(pem)),
             server_name: self.tls_server_name.as_deref(),
         };
         let name = self.name.clone().or(proxied.map(|context| context.name));
         let name = name.unwrap_or_else(|| format!("{}-kubegate", direct.name));
-        let entries = files.entries(name, &direct, &address)?;
+        let entries = files.proxy_context(name, &direct, &address)?;
         if self.print {
-            console::print(std::io::stdout(), &yaml::to_string(&entries.alone()))?;
+            console::print(
+                std::io::stdout(),
+                &yaml::to_string(&entries.as_kubeconfig()),
+            )?;
             return Ok(true);
         }
         let name = &entries.name;
@@ -149,11 +152,13 @@ impl Kubeconfig {
 
 /// Nothing else is taken over, as a file may also hold a key.
 fn certificates_in(bytes: &[u8]) -> Result<String, String> {
-    Ok(pem::encode(&pem::certificates(bytes)?))
+    Ok(pem::encode(
+        &pem::certificates(bytes).map_err(|error| error.to_string())?,
+    ))
 }
 
 /// Sends no credential: the address may be mistyped.
-async fn reach(entries: &Entries) -> Result<(), String> {
+async fn reach(entries: &ProxyContext) -> Result<(), String> {
     let sessions = entries
         .anonymous()
         .connect()

@@ -11,39 +11,36 @@ use tracing::{info, warn};
 
 use super::session::{Session, Sessions};
 use crate::cluster::kubeconfig::{Context, Files};
+use crate::k8s::documents::InputError;
 use crate::k8s::support::LastFailure;
 
-/// The clock is polled too, since timers stand still while a laptop sleeps.
+/// Expiry is polled too, since timers stop while a machine is suspended.
 const POLL: Duration = Duration::from_secs(1);
 const RENEW_AHEAD: SignedDuration = SignedDuration::from_secs(5);
 /// After a credential plugin has failed.
 const RETRY: SignedDuration = SignedDuration::from_secs(10);
 
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct ConnectError(pub(crate) String);
-
-pub(crate) enum Source {
-    /// The file's current context, whichever that comes to be.
+pub(crate) enum ConfigSource {
+    /// The file's current context, read again when the file changes.
     Kubeconfig(PathBuf),
-    /// It stays the same, whatever its owner makes current in another terminal.
+    /// One fixed context, even if the user switches to another meanwhile.
     Context(Context),
     ServiceAccount,
 }
 
-pub(crate) async fn connect(source: Source) -> Result<Sessions, ConnectError> {
+pub(crate) async fn connect(source: ConfigSource) -> Result<Sessions, InputError> {
     let started = spawn_blocking(move || {
-        let mut loader = Loader::new(source)?;
+        let mut loader = CredentialLoader::new(source)?;
         loader.load().map(|session| (loader, session))
     });
     let started = started.await.unwrap_or_else(|error| Err(error.to_string()));
-    let (loader, session) = started.map_err(ConnectError)?;
+    let (loader, session) = started.map_err(InputError)?;
     let sessions = Sessions::new(session);
     tokio::spawn(keep_fresh(loader, sessions.clone()));
     Ok(sessions)
 }
 
-async fn keep_fresh(mut loader: Loader, sessions: Sessions) {
+async fn keep_fresh(mut loader: CredentialLoader, sessions: Sessions) {
     let mut failure = LastFailure::default();
     while sessions.is_in_use() {
         let is_rejected = tokio::select! {
@@ -55,7 +52,7 @@ async fn keep_fresh(mut loader: Loader, sessions: Sessions) {
         }
         // A plugin may take seconds, or wait for a person.
         let Ok((outcome, returned)) = spawn_blocking(move || (loader.load(), loader)).await else {
-            return sessions.conclude_renewal(None);
+            return sessions.finish_renewal(None);
         };
         loader = returned;
         if let Some(error) = failure.new_in(&outcome) {
@@ -63,7 +60,7 @@ async fn keep_fresh(mut loader: Loader, sessions: Sessions) {
         } else if outcome.is_ok() {
             info!("reloaded our own credentials");
         }
-        sessions.conclude_renewal(outcome.ok());
+        sessions.finish_renewal(outcome.ok());
         if is_rejected {
             // A server that refuses every credential must not keep the plugin running.
             sleep(POLL).await;
@@ -71,7 +68,7 @@ async fn keep_fresh(mut loader: Loader, sessions: Sessions) {
     }
 }
 
-struct Loader {
+struct CredentialLoader {
     /// For messages.
     origin: String,
     /// The kubeconfig that is followed, and its digest when `context` was read from it.
@@ -82,18 +79,19 @@ struct Loader {
     renew_at: Option<Timestamp>,
 }
 
-impl Loader {
-    fn new(source: Source) -> Result<Self, String> {
+impl CredentialLoader {
+    fn new(source: ConfigSource) -> Result<Self, String> {
         let (origin, kubeconfig, context) = match source {
-            Source::Kubeconfig(file) => {
-                let (origin, found) =
-                    (format!("--kubeconfig {}", file.display()), digest([&*file]));
-                let context = current_context(&file)?;
+            ConfigSource::Kubeconfig(file) => {
+                let origin = format!("--kubeconfig {}", file.display());
+                let (found, context) = (digest([&*file]), current_context(&file)?);
                 (origin, Some((file, found)), context)
             }
-            Source::Context(context) => (format!("the context {:?}", context.name), None, context),
-            Source::ServiceAccount => {
-                let context = Context::of_this_pod()
+            ConfigSource::Context(context) => {
+                (format!("the context {:?}", context.name), None, context)
+            }
+            ConfigSource::ServiceAccount => {
+                let context = Context::in_cluster()
                     .ok_or("no --kubeconfig was given, and this is not a Pod")?;
                 ("the Pod's service account".to_owned(), None, context)
             }
@@ -129,10 +127,7 @@ impl Loader {
             }
             Err(cause) => {
                 let soonest = Timestamp::now().checked_add(RETRY).ok();
-                self.renew_at = self
-                    .renew_at
-                    .zip(soonest)
-                    .map(|(due, soonest)| due.max(soonest));
+                self.renew_at = self.renew_at.and_then(|due| Some(due.max(soonest?)));
                 Err(format!("{}: {cause}", self.origin))
             }
         }

@@ -1,4 +1,4 @@
-//! What a command puts in place of the cluster's answers to lookups.
+//! Values from the command line that replace the cluster's answers to lookups.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -13,7 +13,7 @@ use crate::k8s::support::is_dns_label;
 pub(crate) struct Overrides {
     pub(crate) roles: Option<Roles>,
     pub(crate) labels: Vec<NamespaceLabel>,
-    /// By name, the Namespaces among the manifests. One counts until the cluster has it.
+    /// The Namespaces among the manifests, by name. Each is used if the cluster lacks it.
     pub(crate) planned_namespaces: BTreeMap<String, Value>,
     pub(crate) explainer: Explainer,
 }
@@ -43,7 +43,8 @@ pub(crate) struct NamespaceLabel {
 }
 
 impl NamespaceLabel {
-    /// Whether any of `labels` was for this namespace. One that names it outranks the others.
+    /// Sets the `labels` that apply to this namespace, and returns whether any did. A label that
+    /// names the namespace overrides one for every namespace.
     pub(crate) fn put(labels: &[Self], name: &str, namespace: &mut Value) -> bool {
         let general = labels.iter().filter(|label| label.namespace.is_none());
         let own = (labels.iter()).filter(|label| label.namespace.as_deref() == Some(name));

@@ -13,13 +13,13 @@ use tokio::sync::{Notify, watch};
 
 use super::api;
 use crate::k8s::attributes::UserInfo;
-use crate::net::pool::{self, Lent, Pool, SendError};
+use crate::net::pool::{self, Pool, PooledBody, SendError};
 use crate::net::root_cause;
 use crate::net::server::{Body, full};
 
 const MAX_RETRIES: u32 = 4;
 /// No retry starts later than this. Somebody is waiting, and a webhook call has ten seconds.
-const RETRY_PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_WINDOW: Duration = Duration::from_secs(5);
 
 /// Whose credential a request carries.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,13 +32,13 @@ pub(crate) enum Credential {
     Own,
 }
 
-/// One loading of the credentials.
+/// The connections and headers for one version of our credentials.
 pub(crate) struct Session {
     /// The path of the server's URL, if it has one.
     pub(crate) prefix: String,
     /// Connections with no client certificate.
-    pub(crate) bare: Pool,
-    pub(crate) ours: Pool,
+    pub(crate) anonymous: Pool,
+    pub(crate) authenticated: Pool,
     pub(crate) authorization: Option<HeaderValue>,
     /// Whom the kubeconfig says to impersonate, and the headers that do so.
     pub(crate) acts_as: Option<(UserInfo, HeaderMap)>,
@@ -54,7 +54,7 @@ impl Session {
     ) -> Result<&Pool, SendError> {
         *request.uri_mut() = target(&self.prefix, request.uri())?;
         if credential == Credential::Callers {
-            return Ok(&self.bare);
+            return Ok(&self.anonymous);
         }
         let headers = request.headers_mut();
         if let Some(value) = &self.authorization {
@@ -66,11 +66,11 @@ impl Session {
                 headers.extend(impersonation.clone());
             }
         }
-        Ok(&self.ours)
+        Ok(&self.authenticated)
     }
 }
 
-/// Leaves out the scheme and host that a caller may have named.
+/// The request's path under the server's prefix, without any scheme or host that the caller gave.
 fn target(prefix: &str, uri: &Uri) -> Result<Uri, SendError> {
     match uri.path_and_query() {
         Some(target) if prefix.is_empty() && uri.path() != "/" => Ok(target.clone().into()),
@@ -83,19 +83,19 @@ fn target(prefix: &str, uri: &Uri) -> Result<Uri, SendError> {
 
 /// The session in force, which is replaced when the credentials change.
 #[derive(Clone)]
-pub(crate) struct Sessions(Arc<Shared>);
+pub(crate) struct Sessions(Arc<SessionState>);
 
-struct Shared {
+struct SessionState {
     current: ArcSwap<Session>,
-    /// Asks for a new credential.
+    /// Notified after a 401, to ask for a new credential.
     rejected: Notify,
-    /// Tells that an attempt to get one has ended, well or not.
+    /// Changes whenever an attempt at renewal ends, successful or not.
     attempts: watch::Sender<()>,
 }
 
 impl Sessions {
     pub(super) fn new(first: Session) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(SessionState {
             current: ArcSwap::from_pointee(first),
             rejected: Notify::new(),
             attempts: watch::Sender::default(),
@@ -108,8 +108,8 @@ impl Sessions {
 
     pub(super) fn close_idle(&self) {
         let session = self.0.current.load();
-        session.bare.close_idle();
-        session.ours.close_idle();
+        session.anonymous.close_idle();
+        session.authenticated.close_idle();
     }
 
     pub(super) fn is_in_use(&self) -> bool {
@@ -118,7 +118,7 @@ impl Sessions {
 
     /// Returns when a request waits for a new credential, because the server refused this one.
     pub(super) async fn rejection(&self) {
-        // A notice may be left from a request that the last renewal has answered.
+        // Ignores a notification that is left over from a request that no longer waits.
         while {
             self.0.rejected.notified().await;
             self.0.attempts.receiver_count() == 0
@@ -126,15 +126,15 @@ impl Sessions {
     }
 
     /// Ends an attempt to load the credentials again. `None` keeps those in force.
-    pub(super) fn conclude_renewal(&self, renewed: Option<Session>) {
+    pub(super) fn finish_renewal(&self, renewed: Option<Session>) {
         if let Some(session) = renewed {
             self.0.current.store(Arc::new(session));
         }
         self.0.attempts.send_replace(());
     }
 
-    /// The session that follows one that the server refused, if another can be had.
-    async fn successor(&self, refused: &Arc<Session>) -> Option<Arc<Session>> {
+    /// Waits for a session to replace one that the server refused. `None` if renewal fails.
+    async fn renewed(&self, refused: &Arc<Session>) -> Option<Arc<Session>> {
         let newer = || Some(self.0.current.load_full()).filter(|it| !Arc::ptr_eq(it, refused));
         let mut attempts = self.0.attempts.subscribe();
         if newer().is_none() {
@@ -149,7 +149,7 @@ impl Sessions {
         &self,
         request: Request<Body>,
         credential: Credential,
-    ) -> Result<Response<Lent>, SendError> {
+    ) -> Result<Response<PooledBody>, SendError> {
         let body = pool::is_read(&request).then(Bytes::new);
         self.send(request, body, credential).await
     }
@@ -160,7 +160,7 @@ impl Sessions {
         mut request: Request<Body>,
         body: Option<Bytes>,
         credential: Credential,
-    ) -> Result<Response<Lent>, SendError> {
+    ) -> Result<Response<PooledBody>, SendError> {
         let session = self.0.current.load_full();
         if session.is_renewable && credential != Credential::Callers {
             return Box::pin(self.send_renewing(session, request, body, credential)).await;
@@ -175,15 +175,15 @@ impl Sessions {
         mut request: Request<Body>,
         body: Option<Bytes>,
         credential: Credential,
-    ) -> Result<Response<Lent>, SendError> {
+    ) -> Result<Response<PooledBody>, SendError> {
         let spare = body.map(|body| pool::copy(&request, body));
         let pool = session.prepare(&mut request, credential)?;
         let response = pool.send(request).await?;
         if response.status() != StatusCode::UNAUTHORIZED {
             return Ok(response);
         }
-        // The wait is of use without a spare too: the caller's next request gets the new one.
-        let Some((session, mut spare)) = self.successor(&session).await.zip(spare) else {
+        // Wait even if this request cannot be repeated, so that the caller's next one succeeds.
+        let Some((session, mut spare)) = self.renewed(&session).await.zip(spare) else {
             return Ok(response);
         };
         let pool = session.prepare(&mut spare, credential)?;
@@ -224,7 +224,7 @@ impl Sessions {
                 Err(_) => None,
             };
             match pause.map(|seconds| Duration::from_secs(seconds.into())) {
-                Some(pause) if started.elapsed() + pause <= RETRY_PATIENCE => {
+                Some(pause) if started.elapsed() + pause <= RETRY_WINDOW => {
                     tokio::time::sleep(pause).await;
                 }
                 _ => return outcome,

@@ -19,7 +19,7 @@ use crate::k8s::pointer::text;
 use crate::k8s::support::LastFailure;
 use crate::net::tls::clients::{Authority, Roots};
 use crate::net::tls::generated::Generated;
-use crate::net::tls::serving::Credential;
+use crate::net::tls::serving::ServingCertificate;
 use crate::net::tls::{Pem, PemError, Serving};
 
 pub(crate) const SECRET: &str = "kubegate-tls";
@@ -124,7 +124,7 @@ impl Shared {
             origin: format!("{key} in {origin}"),
             bytes: text.into(),
         };
-        let credential = Credential::read(
+        let credential = ServingCertificate::read(
             &pem("tls.crt", &wanted.certificate),
             &pem("tls.key", &wanted.key),
             Some(&pem("ca.crt", &wanted.authority)),

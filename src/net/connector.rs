@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::future::BoxFuture;
-use http::header::PROXY_AUTHORIZATION;
+use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::{HeaderMap, HeaderValue, Request, Uri};
 use hyper_rustls::{
     DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector, MaybeHttpsStream,
@@ -19,7 +19,7 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceExt, service_fn};
-use url::Url;
+use url::{Position, Url};
 
 use super::proxy_url::ProxyUrl;
 use super::root_cause;
@@ -30,18 +30,17 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(5);
 const KEEPALIVE_RETRIES: u32 = 4;
 
-/// Carries bytes to the server. It is TLS itself where the proxy is `https`.
+/// The stream under the server's TLS. It has TLS of its own if the forward proxy is `https`.
 type Transport = MaybeHttpsStream<TokioIo<TcpStream>>;
 
-/// How to shake hands.
 #[derive(Clone)]
-pub(crate) struct Tls {
+pub(crate) struct ClientTls {
     pub(crate) config: Arc<ClientConfig>,
     /// The name to expect in the certificate, if it is not the URL's.
     pub(crate) server_name: Option<ServerName<'static>>,
 }
 
-impl Tls {
+impl ClientTls {
     fn over<T>(&self, inner: T) -> HttpsConnector<T> {
         let names: Arc<dyn ResolveServerName + Send + Sync> = match &self.server_name {
             Some(name) => Arc::new(FixedServerNameResolver::new(name.clone())),
@@ -53,29 +52,38 @@ impl Tls {
 
 #[derive(Clone)]
 pub(crate) struct Connector {
-    pub(super) server: Uri,
-    tls: Tls,
-    proxy: Option<Arc<Proxy>>,
+    server: Uri,
+    /// The `Host` header, without the scheme's default port.
+    host: HeaderValue,
+    tls: ClientTls,
+    proxy: Option<Arc<ForwardProxy>>,
 }
 
 impl Connector {
     /// Only the scheme, host and port of `server` count. As in Go, `tls` serves for the proxy too.
-    pub(crate) fn new(server: &Url, tls: Tls, proxy: Option<ProxyUrl>) -> Result<Self, String> {
+    pub(crate) fn new(
+        server: &Url,
+        tls: ClientTls,
+        proxy: Option<ProxyUrl>,
+    ) -> Result<Self, String> {
+        let invalid = |error: &dyn std::error::Error| format!("the host is invalid: {error}");
         let origin = Uri::try_from(server.origin().ascii_serialization());
-        let proxy = proxy.map(|url| Proxy {
+        let host = HeaderValue::from_str(&server[Position::BeforeHost..Position::AfterPort]);
+        let proxy = proxy.map(|url| ForwardProxy {
             headers: authorization(&url),
             takes_requests: server.scheme() == "http" && !url.is_socks(),
             connector: tls.over(tcp()),
             url,
         });
         Ok(Self {
-            server: origin.map_err(|error| format!("the host is invalid: {error}"))?,
+            server: origin.map_err(|error| invalid(&error))?,
+            host: host.map_err(|error| invalid(&error))?,
             tls,
             proxy: proxy.map(Arc::new),
         })
     }
 
-    /// The same way there, and another handshake with the server at its end.
+    /// A copy that uses `config` for the server. The TLS settings for the forward proxy stay.
     pub(crate) fn with_config(&self, config: Arc<ClientConfig>) -> Self {
         let mut other = self.clone();
         other.tls.config = config;
@@ -98,8 +106,9 @@ impl Connector {
         Box::pin(self.tls.over(transport).oneshot(self.server.clone()))
     }
 
-    /// Makes a request fit to be sent on one of these connections.
+    /// Sets `Host`. A forward proxy that takes plain HTTP also needs an absolute URI, and its login.
     pub(super) fn address<B>(&self, request: &mut Request<B>) {
+        request.headers_mut().insert(HOST, self.host.clone());
         let Some(proxy) = self.proxy.as_ref().filter(|proxy| proxy.takes_requests) else {
             return;
         };
@@ -123,7 +132,7 @@ fn tcp() -> HttpConnector {
     tcp
 }
 
-struct Proxy {
+struct ForwardProxy {
     url: ProxyUrl,
     connector: HttpsConnector<HttpConnector>,
     headers: HeaderMap,
@@ -131,7 +140,7 @@ struct Proxy {
     takes_requests: bool,
 }
 
-impl Proxy {
+impl ForwardProxy {
     async fn reach(&self, server: Uri) -> Result<Transport, BoxError> {
         let (connector, address) = (self.connector.clone(), self.url.address.clone());
         let opened = if self.url.is_socks() {

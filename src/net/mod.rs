@@ -1,4 +1,4 @@
-//! Outbound HTTP: opening a connection, through a forward proxy if need be, and keeping it.
+//! Listeners, TLS, limits on clients, and outbound HTTP connections.
 
 pub(crate) mod connector;
 pub(crate) mod limits;
@@ -11,7 +11,7 @@ pub(crate) mod tls;
 
 use url::{Host, Url};
 
-/// The innermost cause: the outer ones only name libraries.
+/// The message of the innermost error. The outer ones only name libraries.
 pub(crate) fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;

@@ -1,6 +1,6 @@
 //! Kept-alive HTTP/1.1 connections to one server.
 //!
-//! hyper-util's pool serves any number of hosts from any runtime, at a sixth of our cost of a read.
+//! hyper-util's pool serves any host from any runtime, which made up a sixth of the cost of a read.
 //! Here a connection runs on the shard that opened it, and only that shard reuses it.
 
 use std::collections::VecDeque;
@@ -10,15 +10,15 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::header::{HOST, UPGRADE};
-use http::{HeaderValue, Method, Request, Response, Uri, Version};
+use http::header::UPGRADE;
+use http::{Method, Request, Response, Version};
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use tower::BoxError;
 use url::Url;
 
-use super::connector::{Connector, Tls};
+use super::connector::{ClientTls, Connector};
 use super::proxy_url::ProxyUrl;
 use super::{root_cause, shards};
 use crate::k8s::support::locked;
@@ -48,35 +48,29 @@ pub(crate) enum SendError {
 
 pub(crate) struct Pool {
     connector: Connector,
-    host: HeaderValue,
     opening_timeout: Duration,
-    by_shard: [Arc<Idle>; MAX_SHARDS],
-    outside_shards: Arc<Idle>,
+    by_shard: [Arc<IdleConnections>; MAX_SHARDS],
+    outside_shards: Arc<IdleConnections>,
 }
 
 impl Pool {
-    pub(crate) fn new(connector: Connector) -> Result<Self, String> {
-        let host = HeaderValue::try_from(host(&connector.server));
-        Ok(Self {
-            host: host.map_err(|error| format!("the host is invalid: {error}"))?,
+    pub(crate) fn new(connector: Connector) -> Self {
+        Self {
             connector,
             opening_timeout: OPENING_TIMEOUT,
             by_shard: Default::default(),
             outside_shards: Arc::default(),
-        })
+        }
     }
 
     /// For a server that needs no client certificate, through the environment's proxy.
     pub(crate) fn to(server: &Url, trust: &Arc<Trust>) -> Result<Self, String> {
-        let tls = Tls {
+        let tls = ClientTls {
             config: trust.config(None)?,
             server_name: None,
         };
-        Self::new(Connector::new(
-            server,
-            tls,
-            ProxyUrl::from_environment(server)?,
-        )?)
+        let proxy = ProxyUrl::from_environment(server)?;
+        Connector::new(server, tls, proxy).map(Self::new)
     }
 
     /// Opens another connection rather than wait. The request's URI is a path and query.
@@ -86,9 +80,8 @@ impl Pool {
     pub(crate) async fn send(
         &self,
         mut request: Request<Body>,
-    ) -> Result<Response<Lent>, SendError> {
+    ) -> Result<Response<PooledBody>, SendError> {
         *request.version_mut() = Version::HTTP_11;
-        request.headers_mut().insert(HOST, self.host.clone());
         self.connector.address(&mut request);
         let own = shards::current().and_then(|index| self.by_shard.get(index));
         // The server hijacks a connection even to refuse an upgrade, so it must not be reused.
@@ -104,8 +97,8 @@ impl Pool {
             let spare = (is_reused && is_read(&request)).then(|| copy(&request, Bytes::new()));
             let mut failure = match connection.try_send_request(request).await {
                 Ok(response) => {
-                    let owed = idle.map(|idle| (Arc::downgrade(idle), connection));
-                    return Ok(response.map(|body| Lent { body, owed }));
+                    let borrowed = idle.map(|idle| (Arc::downgrade(idle), connection));
+                    return Ok(response.map(|body| PooledBody { body, borrowed }));
                 }
                 Err(failure) => failure,
             };
@@ -114,7 +107,7 @@ impl Pool {
                 (Some(unsent), _) if is_reused => unsent,
                 (Some(_), error) => return Err(SendError::Unsent(root_cause(&error))),
                 (None, error) => {
-                    // A caller's own body breaking off says nothing of the other connections.
+                    // An error in the caller's request body says nothing about the other connections.
                     if is_reused && !error.is_user() {
                         self.close_idle();
                     }
@@ -125,7 +118,8 @@ impl Pool {
         }
     }
 
-    /// What forgot one connection has likely forgotten the others, and a write could not go again.
+    /// Called when one connection is found dead. The others likely are too, and a write that failed
+    /// on one could not be retried.
     pub(crate) fn close_idle(&self) {
         for idle in self.by_shard.iter().chain([&self.outside_shards]) {
             locked(&idle.0).clear();
@@ -163,21 +157,12 @@ pub(crate) fn copy(request: &Request<Body>, body: Bytes) -> Request<Body> {
     copy
 }
 
-/// The `Host` header, which leaves out a scheme's usual port.
-fn host(server: &Uri) -> String {
-    let name = server.host().unwrap_or_default();
-    match (server.scheme_str(), server.port_u16()) {
-        (_, None) | (Some("https"), Some(443)) | (Some("http"), Some(80)) => name.to_owned(),
-        (_, Some(port)) => format!("{name}:{port}"),
-    }
-}
-
-/// Connections in the order in which they fell idle. While nobody asks, the server closes them.
+/// Oldest first. There is no timer: the server closes those that are never taken.
 #[derive(Default)]
-struct Idle(Mutex<VecDeque<(Instant, SendRequest<Body>)>>);
+struct IdleConnections(Mutex<VecDeque<(Instant, SendRequest<Body>)>>);
 
-impl Idle {
-    /// The newest, so that a surplus grows old and is closed.
+impl IdleConnections {
+    /// Takes the newest, so that surplus connections age and are closed.
     fn take(&self, now: Instant) -> Option<SendRequest<Body>> {
         let mut idle = locked(&self.0);
         while idle
@@ -200,15 +185,15 @@ impl Idle {
     }
 }
 
-/// A response's body. Once it has been read to its end, dropping it frees the connection.
-pub(crate) struct Lent {
+/// A response body. Dropped after its end, it returns its connection to the pool.
+pub(crate) struct PooledBody {
     body: Incoming,
-    owed: Option<(Weak<Idle>, SendRequest<Body>)>,
+    borrowed: Option<(Weak<IdleConnections>, SendRequest<Body>)>,
 }
 
-impl Drop for Lent {
+impl Drop for PooledBody {
     fn drop(&mut self) {
-        if let Some((idle, connection)) = self.owed.take()
+        if let Some((idle, connection)) = self.borrowed.take()
             && (connection.is_ready() || http_body::Body::is_end_stream(&self.body))
             && let Some(idle) = idle.upgrade()
         {
@@ -217,7 +202,7 @@ impl Drop for Lent {
     }
 }
 
-impl http_body::Body for Lent {
+impl http_body::Body for PooledBody {
     type Data = Bytes;
     type Error = BoxError;
 

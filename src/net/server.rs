@@ -24,8 +24,8 @@ use tokio_util::task::TaskTracker;
 use tower::{BoxError, Service, ServiceExt};
 use tracing::{debug, warn};
 
-use crate::net::limits::connections::{Busy, Connection, Connections};
-use crate::net::tls::clients::{Authority, Presented};
+use crate::net::limits::connections::{ActiveRequest, Connection, Connections};
+use crate::net::tls::clients::{Authority, ClientCertificate};
 
 /// For the handshake, and again for the first request.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -105,10 +105,8 @@ pub(crate) async fn read_body(mut body: Body, limit: usize) -> Result<Bytes, Bod
         while received < 4 * limit
             && let Some(frame) = body.frame().await
         {
-            let data = frame
-                .map_err(BodyError::Broken)?
-                .into_data()
-                .unwrap_or_default();
+            let frame = frame.map_err(BodyError::Broken)?;
+            let data = frame.into_data().unwrap_or_default();
             received += data.len();
             if received <= limit {
                 bytes.extend_from_slice(&data);
@@ -129,7 +127,7 @@ pub(crate) async fn read_body(mut body: Body, limit: usize) -> Result<Bytes, Bod
 #[derive(Clone)]
 pub(crate) struct Peer {
     pub(crate) address: SocketAddr,
-    pub(crate) certificate: Presented,
+    pub(crate) certificate: ClientCertificate,
 }
 
 pub(crate) struct Received {
@@ -137,7 +135,7 @@ pub(crate) struct Received {
     pub(crate) peer: Peer,
 }
 
-/// Work in flight, and the signal to wind it up.
+/// Tracks the tasks in flight, and signals them to finish at shutdown.
 #[derive(Clone, Default)]
 pub(crate) struct Drain {
     pub(crate) signal: CancellationToken,
@@ -187,7 +185,7 @@ pub(crate) async fn serve(
     serve_on(vec![Handle::current()], listener, tls, handler, drain).await;
 }
 
-/// Deals the connections among `runtimes`.
+/// Like `serve`, with the connections spread over `runtimes` in turn.
 pub(crate) async fn serve_on(
     runtimes: Vec<Handle>,
     listener: TcpListener,
@@ -243,13 +241,8 @@ async fn connection(
 ) -> Result<(), BoxError> {
     let stream = TcpStream::from_std(stream)?;
     stream.set_nodelay(true)?;
-    let address = accepted.address;
     let Some(tls) = tls else {
-        let peer = Peer {
-            address,
-            certificate: Presented::Nothing,
-        };
-        return speak(stream, peer, accepted, handler).await;
+        return serve_http(stream, ClientCertificate::default(), accepted, handler).await;
     };
     // Both are boxed, or each future that they pass through would keep room for them.
     let accept = TlsAcceptor::from(tls.config).accept(stream);
@@ -259,23 +252,16 @@ async fn connection(
         return Ok(());
     };
     let stream = stream??;
-    let certificate = tls.clients.judge(stream.get_ref().1.peer_certificates());
-    speak(
-        stream,
-        Peer {
-            address,
-            certificate,
-        },
-        accepted,
-        handler,
-    )
-    .await
+    let certificate = tls
+        .clients
+        .presented(stream.get_ref().1.peer_certificates());
+    serve_http(stream, certificate, accepted, handler).await
 }
 
-async fn speak(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    peer: Peer,
-    Accepted { slot, closing, .. }: Accepted,
+    certificate: ClientCertificate,
+    accepted: Accepted,
     handler: impl Handler,
 ) -> Result<(), BoxError> {
     let mut builder = auto::Builder::new(TokioExecutor::new());
@@ -290,31 +276,32 @@ async fn speak(
         .keep_alive_interval(PING_INTERVAL)
         .max_concurrent_streams(MAX_STREAMS)
         .max_header_list_size(MAX_HEADER_BYTES);
-    let spoke = CancellationToken::new();
+    let first_request = CancellationToken::new();
     let service = hyper::service::service_fn(|request| {
-        spoke.cancel();
-        let busy = slot.begin_request();
-        let answer = handler.clone().oneshot(Received {
-            request,
-            peer: peer.clone(),
-        });
+        first_request.cancel();
+        let busy = accepted.slot.begin_request();
+        let peer = Peer {
+            address: accepted.address,
+            certificate: certificate.clone(),
+        };
+        let answer = handler.clone().oneshot(Received { request, peer });
         let held: BoxFuture<'static, Result<_, Infallible>> =
-            Box::pin(async move { Ok(answer.await?.map(|body| holding(body, busy))) });
+            Box::pin(async move { Ok(answer.await?.map(|body| keep_active(body, busy))) });
         held
     });
     let mut connection =
         std::pin::pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         outcome = connection.as_mut() => return outcome,
-        Err(_) = tokio::time::timeout(HANDSHAKE_TIMEOUT, spoke.cancelled()) => return Err("no request came".into()),
-        () = closing.cancelled() => {}
+        Err(_) = tokio::time::timeout(HANDSHAKE_TIMEOUT, first_request.cancelled()) => return Err("no request came".into()),
+        () = accepted.closing.cancelled() => {}
     }
     connection.as_mut().graceful_shutdown();
     connection.await
 }
 
-/// `map_err` is the adapter that keeps a body's length.
-fn holding(body: Body, busy: Busy) -> Body {
+/// Keeps `busy` alive until the body is dropped. `map_err` is the adapter that keeps its length.
+fn keep_active(body: Body, busy: ActiveRequest) -> Body {
     body.map_err(move |error| {
         let _held = &busy;
         error

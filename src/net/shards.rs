@@ -1,7 +1,7 @@
-//! Runtimes of one thread each, among which the proxy's connections are dealt.
+//! Single-threaded runtimes, over which the proxy's connections are spread.
 //!
-//! A request passes between the caller's connection and one to the server several times. Threads
-//! that share a runtime wake each other at each pass, which costs more than judging the request.
+//! A request passes between the caller's connection and the server's several times. On a shared
+//! runtime each pass wakes another thread, which costs more than judging the request.
 
 use std::cell::Cell;
 use std::io;
@@ -22,7 +22,7 @@ pub(crate) fn current() -> Option<usize> {
     INDEX.get()
 }
 
-/// A runtime on which the engine can run. A lookup parks its thread, and another takes over.
+/// A runtime for the engine. It is multi-threaded so that a lookup can block in place.
 pub(crate) fn runtime(workers: usize) -> Builder {
     let mut builder = Builder::new_multi_thread();
     builder
@@ -32,7 +32,7 @@ pub(crate) fn runtime(workers: usize) -> Builder {
     builder
 }
 
-/// One for each core, within reason: the API server is the narrower gate by far.
+/// One for each core, up to a limit: the API server is the bottleneck long before that.
 pub(crate) fn count() -> usize {
     std::thread::available_parallelism()
         .map_or(1, NonZeroUsize::get)
@@ -56,7 +56,7 @@ impl Shards {
     }
 }
 
-/// Whatever is left has had its grace.
+/// Does not wait for tasks: the grace period is over by now.
 impl Drop for Shards {
     fn drop(&mut self) {
         self.0.drain(..).for_each(Runtime::shutdown_background);

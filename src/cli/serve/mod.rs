@@ -19,7 +19,7 @@ use super::{admin, logging};
 use crate::admission::webhook::callers::Callers;
 use crate::admission::webhook::{self, Reviewer, Webhook};
 use crate::cluster::api::Api;
-use crate::cluster::connection::{self, Source};
+use crate::cluster::connection::{self, ConfigSource};
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::Election;
 use crate::cluster::version;
@@ -87,7 +87,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     };
     let sessions = connection::connect(
         args.kubeconfig
-            .map_or(Source::ServiceAccount, Source::Kubeconfig),
+            .map_or(ConfigSource::ServiceAccount, ConfigSource::Kubeconfig),
     )
     .await?;
     let (reports, scans) = (args.reporting.reports(), args.reporting.scans());

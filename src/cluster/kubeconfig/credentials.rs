@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::fields::{field, pem};
 use super::{Context, FILE_FIELDS, plugin};
-use crate::cluster::connection::{self, Source};
+use crate::cluster::connection::{self, ConfigSource};
 use crate::cluster::impersonation;
 use crate::cluster::session::{Session, Sessions};
 use crate::k8s::attributes::UserInfo;
@@ -17,9 +17,9 @@ use crate::k8s::pointer::text;
 use crate::net::connector::basic_authorization;
 use crate::net::is_loopback;
 use crate::net::pool::Pool;
-use crate::net::tls::outbound::Identity;
+use crate::net::tls::outbound::ClientIdentity;
 
-/// With any of them, a credential plugin is not run.
+/// If the user has any of these, kubectl does not run its credential plugin.
 const FIXED_CREDENTIALS: [&str; 5] = [
     "token",
     "tokenFile",
@@ -30,8 +30,7 @@ const FIXED_CREDENTIALS: [&str; 5] = [
 
 impl Context {
     pub(crate) async fn connect(&self) -> Result<Sessions, InputError> {
-        let connected = connection::connect(Source::Context(self.clone())).await;
-        connected.map_err(|error| InputError(error.0))
+        connection::connect(ConfigSource::Context(self.clone())).await
     }
 
     /// The files that a session is made from.
@@ -42,7 +41,7 @@ impl Context {
         named.filter(|path| !path.is_empty()).map(Path::new)
     }
 
-    /// With the time at which its credential expires. It blocks while a plugin runs.
+    /// Also returns when the credential expires. It blocks while a plugin runs.
     pub(crate) fn session(&mut self) -> Result<(Session, Option<Timestamp>), String> {
         let server = self.server()?;
         let acts_as = acts_as(&self.user)?;
@@ -64,11 +63,11 @@ impl Context {
             None => (self.user.clone(), None),
         };
         let prefix = server.url.path().trim_end_matches('/').to_owned();
-        let [ours, bare] = server.connectors(identity(&user)?)?;
+        let [authenticated, anonymous] = server.connectors(identity(&user)?)?;
         let session = Session {
             prefix,
-            bare: Pool::new(bare)?,
-            ours: Pool::new(ours)?,
+            anonymous: Pool::new(anonymous),
+            authenticated: Pool::new(authenticated),
             authorization: authorization(&user)?,
             acts_as,
             is_renewable: is_private && exec.is_some(),
@@ -97,12 +96,12 @@ impl Context {
     }
 }
 
-fn identity(user: &Value) -> Result<Option<Identity>, String> {
+fn identity(user: &Value) -> Result<Option<ClientIdentity>, String> {
     let Some(certificate) = pem(user, "client-certificate")? else {
         return Ok(None);
     };
     let key = pem(user, "client-key")?.ok_or("the client certificate has no client-key")?;
-    Identity::read(&certificate, &key).map(Some)
+    ClientIdentity::read(&certificate, &key).map(Some)
 }
 
 fn authorization(user: &Value) -> Result<Option<HeaderValue>, String> {

@@ -1,4 +1,4 @@
-//! One kubeconfig file, replaced whole or not at all.
+//! One kubeconfig file, and atomic edits to it.
 
 use std::fs;
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{CLUSTERS, CONTEXTS, Section, USERS, splice};
+use super::{CLUSTERS, CONTEXTS, NamedList, USERS, splice};
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
 use crate::k8s::{documents, yaml};
@@ -28,10 +28,8 @@ impl File {
         let name = path.display().to_string();
         let as_read = fs::read(path).map_err(|error| InputError(format!("{name}: {error}")))?;
         let documents = documents::parse(&name, &as_read)?;
-        let content = documents
-            .first()
-            .map_or(json!({}), |first| first.value.clone());
-        let is_list = |section: Section| {
+        let content = documents.first().map_or(json!({}), |it| it.value.clone());
+        let is_list = |section: NamedList| {
             let list = content.get(section.list);
             list.is_none_or(|list| list.is_array() || list.is_null())
         };
@@ -64,12 +62,10 @@ impl File {
     }
 
     /// Adds an entry, or replaces the settings of the one with its name.
-    pub(super) fn put(&mut self, section: Section, name: &str, settings: Value) {
+    pub(super) fn put(&mut self, section: NamedList, name: &str, settings: Value) {
         let listed = self.content.get(section.list).and_then(Value::as_array);
         let mut entries = listed.cloned().unwrap_or_default();
-        let index = entries
-            .iter()
-            .position(|entry| text(entry, "/name") == name);
+        let index = entries.iter().position(|it| text(it, "/name") == name);
         let mut entry = match index {
             Some(index) => entries.remove(index),
             None => json!({"name": name}),
@@ -88,10 +84,8 @@ impl File {
 
     pub(super) fn set(&mut self, key: &str, value: &str) {
         if self.content.get(key).is_none_or(|current| current != value) {
-            self.spliced = self
-                .spliced
-                .take()
-                .map(|text| splice::field(&text, key, &value.into()));
+            let text = self.spliced.take();
+            self.spliced = text.map(|text| splice::field(&text, key, &value.into()));
             self.change(&json!({key: value}));
         }
     }
@@ -101,7 +95,7 @@ impl File {
         self.is_changed = true;
     }
 
-    /// Does all that can fail, short of the last step. `None` if there is nothing to write.
+    /// Writes the edits to a temporary file, ready to be renamed. `None` if there are no edits.
     pub(super) fn stage(&self) -> Result<Option<Staged>, InputError> {
         if !self.is_changed {
             return Ok(None);
@@ -121,7 +115,7 @@ impl File {
             return Err(io::Error::other("it is not a writable file"));
         }
         let lock = Lock::take(&self.path)?;
-        // Through any link, so that the link stays one.
+        // Resolves symlinks, so that the rename does not replace one.
         let target = self.path.canonicalize()?;
         if fs::read(&target)? != self.as_read {
             return Err(io::Error::other("another program has just written to it"));
@@ -141,7 +135,7 @@ impl File {
         })
     }
 
-    /// The first form that reads back as the intended content.
+    /// The new text: edited in place if that parses to the intended content, or else rewritten.
     fn text(&self) -> io::Result<String> {
         if self.documents > 1 {
             return Err(io::Error::other("it holds more than one document"));
@@ -185,19 +179,15 @@ struct Lock(PathBuf);
 impl Lock {
     fn take(file: &Path) -> io::Result<Self> {
         let path = file.with_added_extension("lock");
-        match fs::File::create_new(&path) {
-            Ok(_) => Ok(Self(path)),
-            Err(error) => Err(io::Error::other(format!(
-                "cannot take {}: {error}",
-                path.display()
-            ))),
-        }
+        let failed = |error| io::Error::other(format!("cannot take {}: {error}", path.display()));
+        fs::File::create_new(&path).map_err(failed)?;
+        Ok(Self(path))
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        // If it is gone already, so much the better.
+        // Nothing can be done about a failure here.
         let _ = fs::remove_file(&self.0);
     }
 }

@@ -8,7 +8,7 @@ const MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 impl Context {
     /// `None` outside a Pod.
-    pub(crate) fn of_this_pod() -> Option<Self> {
+    pub(crate) fn in_cluster() -> Option<Self> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let host = variable("KUBERNETES_SERVICE_HOST")?;
         let port = variable("KUBERNETES_SERVICE_PORT")?;

@@ -22,24 +22,21 @@ use file::File;
 
 /// One of a kubeconfig's lists of named entries.
 #[derive(Clone, Copy)]
-struct Section {
+struct NamedList {
     list: &'static str,
     /// The field of an entry that holds its settings.
     body: &'static str,
 }
 
-const CLUSTERS: Section = Section {
-    list: "clusters",
-    body: "cluster",
-};
-const CONTEXTS: Section = Section {
-    list: "contexts",
-    body: "context",
-};
-const USERS: Section = Section {
-    list: "users",
-    body: "user",
-};
+impl NamedList {
+    const fn new(list: &'static str, body: &'static str) -> Self {
+        Self { list, body }
+    }
+}
+
+const CLUSTERS: NamedList = NamedList::new("clusters", "cluster");
+const CONTEXTS: NamedList = NamedList::new("contexts", "context");
+const USERS: NamedList = NamedList::new("users", "user");
 
 /// The fields of a cluster or a user that name a file.
 const FILE_FIELDS: [&str; 4] = [
@@ -49,7 +46,7 @@ const FILE_FIELDS: [&str; 4] = [
     "/tokenFile",
 ];
 
-/// The first file to define a name, or the current context, decides it.
+/// Merged kubeconfig files. The first one to define a name, or the current context, wins.
 pub(crate) struct Files(Vec<File>);
 
 /// What one context names, with every path absolute.
@@ -59,7 +56,7 @@ pub(crate) struct Context {
     pub(crate) namespace: String,
     cluster: Value,
     user: Value,
-    /// The file that defines the user, and the name there. A pipe cannot be read again.
+    /// The file that defines the user, and the user's name. `None` for a pipe, which cannot be reread.
     user_entry: Option<(PathBuf, String)>,
 }
 
@@ -70,10 +67,10 @@ impl Files {
             return Ok(Self(vec![File::read(path)?]));
         }
         let paths = usual_paths();
-        let present = paths.iter().filter(|path| is_present(path));
-        let files: Vec<File> = present
-            .map(|path| File::read(path))
-            .collect::<Result<_, _>>()?;
+        let mut files = Vec::new();
+        for path in paths.iter().filter(|path| is_present(path)) {
+            files.push(File::read(path)?);
+        }
         if files.is_empty() {
             return Err(InputError(format!(
                 "there is no kubeconfig at {paths:?}; name one with --kubeconfig or KUBECONFIG"
@@ -87,22 +84,22 @@ impl Files {
     }
 
     /// The current context or, in a Pod with no kubeconfig, its service account.
-    pub(crate) fn current_or_pods(given: Option<&Path>) -> Result<Context, InputError> {
+    pub(crate) fn current_or_in_cluster(given: Option<&Path>) -> Result<Context, InputError> {
         let has_none = || given.is_none() && !usual_paths().iter().any(|path| is_present(path));
-        match Context::of_this_pod().filter(|_| has_none()) {
+        match Context::in_cluster().filter(|_| has_none()) {
             Some(context) => Ok(context),
             None => Self::read(given)?.context(None),
         }
     }
 
-    /// What is wrong with these files.
+    /// An error that names these files.
     fn error(&self, cause: &str) -> InputError {
         let paths = self.0.iter().map(|file| file.path.to_string_lossy());
         InputError(format!("{}: {cause}", Vec::from_iter(paths).join(", ")))
     }
 
     /// The index of the file that defines `name`, and the entry's settings.
-    fn find(&self, section: Section, name: &str) -> Option<(usize, &Value)> {
+    fn find(&self, section: NamedList, name: &str) -> Option<(usize, &Value)> {
         self.0.iter().enumerate().find_map(|(index, file)| {
             let entries = items(&file.content, &format!("/{}", section.list));
             let entry = entries.iter().find(|entry| text(entry, "/name") == name)?;
@@ -110,7 +107,7 @@ impl Files {
         })
     }
 
-    fn require(&self, section: Section, name: &str) -> Result<(usize, &Value), InputError> {
+    fn require(&self, section: NamedList, name: &str) -> Result<(usize, &Value), InputError> {
         let missing = || self.error(&format!("there is no {} named {name:?}", section.body));
         self.find(section, name).ok_or_else(missing)
     }
@@ -131,9 +128,7 @@ impl Files {
         })?;
         let (_, context) = self.require(CONTEXTS, name)?;
         let user_name = text(context, "/user");
-        let home = self
-            .find(USERS, user_name)
-            .and_then(|(index, _)| self.0.get(index));
+        let home = self.find(USERS, user_name).and_then(|it| self.0.get(it.0));
         let home = home.filter(|file| file.path.is_file());
         let user = match user_name {
             "" => serde_json::json!({}),
@@ -150,7 +145,7 @@ impl Files {
     }
 
     /// An entry without its empty fields, and with paths taken from its own file's folder.
-    fn resolved(&self, section: Section, name: &str) -> Result<Value, InputError> {
+    fn resolved(&self, section: NamedList, name: &str) -> Result<Value, InputError> {
         let (index, settings) = self.require(section, name)?;
         let mut fields = settings.as_object().cloned().unwrap_or_default();
         fields.retain(|_, value| !value.is_null() && *value != "");
@@ -159,10 +154,8 @@ impl Files {
             .0
             .get(index)
             .and_then(|file| std::path::absolute(&file.path).ok());
-        let folder = file
-            .as_deref()
-            .and_then(Path::parent)
-            .unwrap_or(Path::new(""));
+        let folder = file.as_deref().and_then(Path::parent);
+        let folder = folder.unwrap_or(Path::new(""));
         // A bare command is looked up on PATH.
         let command =
             Some("/exec/command").filter(|command| text(&settings, command).contains('/'));
@@ -182,7 +175,7 @@ fn usual_paths() -> Vec<PathBuf> {
     }
 }
 
-/// One that cannot be looked at counts, so that the reason is told.
+/// An inaccessible path counts as present, so that reading it reports the reason.
 fn is_present(path: &Path) -> bool {
     !matches!(path.try_exists(), Ok(false))
 }

@@ -80,7 +80,7 @@ fn as_patch(config: &Value) -> Value {
     json!({"auth-provider": {"config": config}})
 }
 
-/// With its expiry. Judging it is left to the API server.
+/// The ID token and its expiry. Only the API server verifies it.
 fn id_token(user: &Value) -> Option<(String, Timestamp)> {
     let token = text(user.pointer(CONFIG)?, "/id-token");
     let claims = BASE64_URL_SAFE_NO_PAD.decode(token.split('.').nth(1)?);
@@ -100,7 +100,7 @@ fn store(file: &Path, name: &str, tokens: &Value) -> Result<(), InputError> {
     Ok(())
 }
 
-/// The fields of `config` that change.
+/// Redeems the refresh token, and returns the fields of `config` to update.
 fn refresh(config: &Value) -> Result<Value, BoxError> {
     let required = |name: &str| match text(config, &format!("/{name}")) {
         "" => Err(format!("its config has no {name}")),
@@ -116,43 +116,27 @@ fn refresh(config: &Value) -> Result<Value, BoxError> {
         Handle::current().block_on(exchange)
     };
 
-    let discovery = format!(
-        "{}/.well-known/openid-configuration",
-        issuer.trim_end_matches('/')
-    );
+    let issuer = issuer.trim_end_matches('/');
+    let discovery = format!("{issuer}/.well-known/openid-configuration");
     let metadata = call(&discovery, Request::builder(), String::new())?;
     let endpoint = text(&metadata, "/token_endpoint");
     let post =
         || Request::post("/").header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
     let form = |more: &[(&str, &str)]| {
-        let grant = [
-            ("grant_type", "refresh_token"),
-            ("refresh_token", refresh_token),
-        ];
-        let pairs = grant
-            .iter()
-            .chain(more)
-            .filter(|(_, value)| !value.is_empty());
         form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(pairs)
+            .append_pair("grant_type", "refresh_token")
+            .append_pair("refresh_token", refresh_token)
+            .extend_pairs(more.iter().filter(|(_, value)| !value.is_empty()))
             .finish()
     };
     let escaped = |part: &str| String::from_iter(form_urlencoded::byte_serialize(part.as_bytes()));
     let login =
         basic_authorization(&escaped(client), &escaped(secret)).ok_or("client-id is invalid")?;
     // Some issuers want the client's name in a header, and some in the form.
-    let reply = call(
-        endpoint,
-        post().header(header::AUTHORIZATION, login),
-        form(&[]),
-    )
-    .or_else(|_| {
-        call(
-            endpoint,
-            post(),
-            form(&[("client_id", client), ("client_secret", secret)]),
-        )
-    })?;
+    let in_header = post().header(header::AUTHORIZATION, login);
+    let in_form = form(&[("client_id", client), ("client_secret", secret)]);
+    let reply =
+        call(endpoint, in_header, form(&[])).or_else(|_| call(endpoint, post(), in_form))?;
     match (text(&reply, "/id_token"), text(&reply, "/refresh_token")) {
         ("", _) => Err("the issuer gave no id_token".into()),
         (id, "") => Ok(json!({"id-token": id})),

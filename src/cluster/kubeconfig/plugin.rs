@@ -21,24 +21,22 @@ pub(super) fn run(exec: &Value, cluster: &Value) -> Result<(Value, Option<Timest
         text(exec, "/interactiveMode") != "Never" && std::io::stdin().is_terminal();
     let wants_cluster = exec.get("provideClusterInfo") == Some(&Value::Bool(true));
     let mut request = json!({"apiVersion": exec.get("apiVersion"), "kind": "ExecCredential"});
-    let spec = json!({"interactive": is_interactive, "cluster": wants_cluster.then(|| described(cluster))});
+    let spec = json!({"interactive": is_interactive, "cluster": wants_cluster.then(|| cluster_info(cluster))});
     json_patch::merge(&mut request, &json!({"spec": spec}));
-    let variables = items(exec, "/env").iter();
+    let value = |entry: &Value| entry.get("value").map(argument).unwrap_or_default();
+    let variables = items(exec, "/env")
+        .iter()
+        .map(|entry| (text(entry, "/name"), value(entry)));
+    // Piped input is meant for the command that we run, not for the plugin.
+    let stdin = match is_interactive {
+        true => Stdio::inherit(),
+        false => Stdio::null(),
+    };
     let output = Command::new(program)
-        .args(items(exec, "/args").iter().map(word))
-        .envs(variables.map(|entry| {
-            (
-                text(entry, "/name"),
-                entry.get("value").map(word).unwrap_or_default(),
-            )
-        }))
+        .args(items(exec, "/args").iter().map(argument))
+        .envs(variables)
         .env("KUBERNETES_EXEC_INFO", request.to_string())
-        // Piped input is meant for the command that we run.
-        .stdin(if is_interactive {
-            Stdio::inherit()
-        } else {
-            Stdio::null()
-        })
+        .stdin(stdin)
         .stderr(Stdio::inherit())
         .output()
         .map_err(|error| {
@@ -53,15 +51,12 @@ pub(super) fn run(exec: &Value, cluster: &Value) -> Result<(Value, Option<Timest
         let value = reply.first()?.value.get("status")?.get(field)?.as_str();
         value.filter(|value| !value.is_empty())
     };
-    if status("token")
-        .or(status("clientCertificateData"))
-        .is_none()
-    {
-        return Err(failure(
-            "printed no ExecCredential with a token or a certificate",
-        ));
+    if status("token").is_none() && status("clientCertificateData").is_none() {
+        let cause = "printed no ExecCredential with a token or a certificate";
+        return Err(failure(cause));
     }
     let expiry = status("expirationTimestamp").map(str::parse).transpose();
+    let expiry = expiry.map_err(|_| failure("printed an unreadable expirationTimestamp"))?;
     let encoded = |field| status(field).map(|pem| BASE64_STANDARD.encode(pem));
     let credential = json!({
         "token": status("token"),
@@ -71,13 +66,10 @@ pub(super) fn run(exec: &Value, cluster: &Value) -> Result<(Value, Option<Timest
     // Merging drops the nulls.
     let mut user = json!({});
     json_patch::merge(&mut user, &credential);
-    Ok((
-        user,
-        expiry.map_err(|_| failure("printed an unreadable expirationTimestamp"))?,
-    ))
+    Ok((user, expiry))
 }
 
-fn word(value: &Value) -> String {
+fn argument(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Null => String::new(),
@@ -85,7 +77,7 @@ fn word(value: &Value) -> String {
     }
 }
 
-fn described(cluster: &Value) -> Value {
+fn cluster_info(cluster: &Value) -> Value {
     let from_file = || {
         let pem = std::fs::read(text(cluster, "/certificate-authority")).ok()?;
         Some(BASE64_STANDARD.encode(pem).into())

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::{CLUSTERS, CONTEXTS, Context, Files, Section, extension, plugin};
+use super::file::{File, Staged};
+use super::{CLUSTERS, CONTEXTS, Context, Files, NamedList, extension, plugin};
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
 use crate::net::is_loopback;
@@ -12,8 +13,8 @@ use crate::net::is_loopback;
 /// Marks the entries that we may replace, and names the context that they were made from.
 const MARK: &str = "kubegate.io/proxy";
 
-/// Where a proxy is, and how to know it.
-pub(crate) struct Address<'a> {
+/// A proxy's address, and how to verify its certificate.
+pub(crate) struct ProxyAddress<'a> {
     pub(crate) server: &'a str,
     /// PEM in base64. Without it the system's authorities count.
     pub(crate) authority: Option<String>,
@@ -21,16 +22,16 @@ pub(crate) struct Address<'a> {
 }
 
 /// A cluster and a context of one name.
-pub(crate) struct Entries {
+pub(crate) struct ProxyContext {
     pub(crate) name: String,
     direct: String,
     cluster: Value,
     context: Value,
 }
 
-impl Entries {
+impl ProxyContext {
     /// A kubeconfig with no user, to list in `KUBECONFIG` beside the one that has it.
-    pub(crate) fn alone(&self) -> Value {
+    pub(crate) fn as_kubeconfig(&self) -> Value {
         json!({
             "apiVersion": "v1",
             "kind": "Config",
@@ -39,7 +40,7 @@ impl Entries {
         })
     }
 
-    /// Reaches the proxy as nobody.
+    /// A context for the proxy with no credentials.
     pub(crate) fn anonymous(&self) -> Context {
         Context {
             name: self.name.clone(),
@@ -49,9 +50,9 @@ impl Entries {
     }
 }
 
-/// Whether the way to the API server is likely the way to `server` too. Loopback is the near end
-/// of a port-forward, unless the API server itself is reached as the bastion's loopback.
-fn is_beside(server: &str, direct: &Context) -> bool {
+/// Whether `server` likely needs the API server's `proxy-url` too. A loopback address is taken to
+/// be a local port-forward, unless the API server is also on loopback, behind a bastion.
+fn shares_forward_proxy(server: &str, direct: &Context) -> bool {
     !server.parse().is_ok_and(|url| is_loopback(&url))
         || direct.server_url().is_ok_and(|url| is_loopback(&url))
 }
@@ -69,13 +70,13 @@ impl Files {
         }
     }
 
-    /// What has been added to our entries since, such as a namespace, stays.
-    pub(crate) fn entries(
+    /// Builds the entries. If they exist, what the user has added to them, such as a namespace, stays.
+    pub(crate) fn proxy_context(
         &self,
         name: String,
         direct: &Context,
-        address: &Address<'_>,
-    ) -> Result<Entries, InputError> {
+        address: &ProxyAddress<'_>,
+    ) -> Result<ProxyContext, InputError> {
         let (_, source) = self.require(CONTEXTS, &direct.name)?;
         let mark = json!({"name": MARK, "extension": {"context": direct.name}});
         let for_plugin = extension(&direct.cluster, plugin::EXTENSION)
@@ -83,10 +84,9 @@ impl Files {
         let mut cluster = self.marked(CLUSTERS, &name, [Some(mark.clone()), for_plugin])?;
         if text(&cluster, "/server") != address.server {
             let inherited = direct.cluster.get("proxy-url");
-            let own = cluster
-                .get("proxy-url")
-                .filter(|own| Some(*own) != inherited);
-            let proxy_url = own.or(inherited.filter(|_| is_beside(address.server, direct)));
+            let own = cluster.get("proxy-url").filter(|it| Some(*it) != inherited);
+            let proxy_url =
+                own.or(inherited.filter(|_| shares_forward_proxy(address.server, direct)));
             let way = json!({"proxy-url": proxy_url});
             json_patch::merge(&mut cluster, &way);
         }
@@ -103,7 +103,7 @@ impl Files {
         let namespace = context.get("namespace").or(source.get("namespace"));
         let names = json!({"cluster": name, "user": source.get("user"), "namespace": namespace});
         json_patch::merge(&mut context, &names);
-        Ok(Entries {
+        Ok(ProxyContext {
             name,
             direct: direct.name.clone(),
             cluster,
@@ -114,7 +114,7 @@ impl Files {
     /// Our entry so far, or a new one, with these extensions in it.
     fn marked(
         &self,
-        section: Section,
+        section: NamedList,
         name: &str,
         wanted: [Option<Value>; 2],
     ) -> Result<Value, InputError> {
@@ -131,10 +131,8 @@ impl Files {
         let present = settings.get("extensions").and_then(Value::as_array);
         let mut extensions = present.cloned().unwrap_or_default();
         for wanted in wanted.into_iter().flatten() {
-            match extensions
-                .iter_mut()
-                .find(|entry| entry.get("name") == wanted.get("name"))
-            {
+            let name = wanted.get("name");
+            match extensions.iter_mut().find(|it| it.get("name") == name) {
                 Some(entry) => *entry = wanted,
                 None => extensions.push(wanted),
             }
@@ -146,31 +144,22 @@ impl Files {
     /// Writes new entries beside the direct context. Gives the files that changed.
     pub(crate) fn add(
         mut self,
-        entries: &Entries,
+        added: &ProxyContext,
         make_current: bool,
     ) -> Result<Vec<PathBuf>, InputError> {
-        let (home, _) = self.require(CONTEXTS, &entries.direct)?;
-        for (section, settings) in [(CLUSTERS, &entries.cluster), (CONTEXTS, &entries.context)] {
-            let index = self
-                .find(section, &entries.name)
-                .map_or(home, |(index, _)| index);
+        let (home, _) = self.require(CONTEXTS, &added.direct)?;
+        for (section, settings) in [(CLUSTERS, &added.cluster), (CONTEXTS, &added.context)] {
+            let index = self.find(section, &added.name).map_or(home, |it| it.0);
             if let Some(file) = self.0.get_mut(index) {
-                file.put(section, &entries.name, settings.clone());
+                file.put(section, &added.name, settings.clone());
             }
         }
         let index = self.current().map_or(home, |(index, _)| index);
         if let Some(file) = self.0.get_mut(index).filter(|_| make_current) {
-            file.set("current-context", &entries.name);
+            file.set("current-context", &added.name);
         }
-        let staged: Vec<_> = self
-            .0
-            .iter()
-            .map(|file| file.stage())
-            .collect::<Result<_, _>>()?;
-        staged
-            .into_iter()
-            .flatten()
-            .map(|file| file.commit())
-            .collect()
+        // Every file is staged before any is replaced, so that a failure changes none.
+        let staged: Vec<_> = self.0.iter().map(File::stage).collect::<Result<_, _>>()?;
+        staged.into_iter().flatten().map(Staged::commit).collect()
     }
 }

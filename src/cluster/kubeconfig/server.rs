@@ -1,19 +1,20 @@
-//! Where a context's server is, how to get there and how to know it.
+//! A context's server: its URL, the forward proxy to it, and the CAs to verify it with.
 
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
+use serde_json::Value;
 use url::Url;
 
 use super::Context;
 use super::fields::{field, pem};
-use crate::net::connector::{Connector, Tls};
+use crate::net::connector::{ClientTls, Connector};
 use crate::net::proxy_url::ProxyUrl;
-use crate::net::tls::outbound::{Identity, Trust};
+use crate::net::tls::outbound::{ClientIdentity, Trust};
 
 const INSECURE: &str = "insecure-skip-tls-verify";
 
-pub(super) struct Server {
+pub(super) struct ServerEndpoint {
     pub(super) url: Url,
     proxy: Option<ProxyUrl>,
     trust: Arc<Trust>,
@@ -21,7 +22,7 @@ pub(super) struct Server {
 }
 
 impl Context {
-    pub(super) fn server(&self) -> Result<Server, String> {
+    pub(super) fn server(&self) -> Result<ServerEndpoint, String> {
         let url = self.server_url()?;
         // A `proxy-url` holds for loopback too, and whatever `NO_PROXY` says.
         let proxy = match field::<String>(&self.cluster, "proxy-url")? {
@@ -41,7 +42,7 @@ impl Context {
         };
         let name = field::<String>(&self.cluster, "tls-server-name")?;
         let name = name.map(ServerName::try_from).transpose();
-        Ok(Server {
+        Ok(ServerEndpoint {
             url,
             proxy,
             trust,
@@ -52,7 +53,7 @@ impl Context {
     /// An address with no scheme is `https` if the context has any TLS setting, as in client-go.
     pub(super) fn server_url(&self) -> Result<Url, String> {
         let text: String = field(&self.cluster, "server")?.ok_or("its cluster has no server")?;
-        let has = |entry: &serde_json::Value, name: &str| {
+        let has = |entry: &Value, name: &str| {
             entry
                 .get(name)
                 .or(entry.get(format!("{name}-data")))
@@ -66,30 +67,32 @@ impl Context {
             (false, true) => Url::parse(&format!("https://{text}")),
             (false, false) => Url::parse(&format!("http://{text}")),
         };
-        let url = parsed
-            .ok()
-            .filter(|url| matches!(url.scheme(), "http" | "https"));
+        let is_http = |url: &Url| matches!(url.scheme(), "http" | "https");
+        let url = parsed.ok().filter(is_http);
         url.ok_or_else(|| "server: expected https://HOST[:PORT][/PATH]".to_owned())
     }
 }
 
-impl Server {
-    /// One that shows the server `identity`, and one that shows it nothing.
-    pub(super) fn connectors(self, identity: Option<Identity>) -> Result<[Connector; 2], String> {
-        let tls = Tls {
+impl ServerEndpoint {
+    /// A connector that presents `identity`, and one that presents no certificate.
+    pub(super) fn connectors(
+        self,
+        identity: Option<ClientIdentity>,
+    ) -> Result<[Connector; 2], String> {
+        let tls = ClientTls {
             config: self.trust.config(identity)?,
             server_name: self.name,
         };
-        let ours = Connector::new(&self.url, tls, self.proxy)?;
+        let authenticated = Connector::new(&self.url, tls, self.proxy)?;
         // A config of its own, or it could resume a TLS session that had our certificate.
-        let bare = ours.with_config(self.trust.config(None)?);
-        Ok([ours, bare])
+        let anonymous = authenticated.with_config(self.trust.config(None)?);
+        Ok([authenticated, anonymous])
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::{Value, json};
+    use serde_json::json;
 
     use super::*;
 

@@ -1,5 +1,5 @@
-//! Counts a listener's connections. To make room it closes the one that has been idle longest,
-//! so a flood of silent connections displaces itself and not the clients that are at work.
+//! Limits a listener's connections. To make room it closes the one that has been idle longest,
+//! so a flood of silent connections evicts its own and not those of active clients.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -16,18 +16,18 @@ const RESERVED_FILES: u64 = 256;
 pub(crate) struct Connections {
     max_open: usize,
     max_idle: usize,
-    state: Mutex<State>,
+    table: Mutex<ConnectionTable>,
 }
 
 #[derive(Default)]
-struct State {
+struct ConnectionTable {
     open: usize,
     /// In the order in which they fell idle.
     idle: BTreeMap<u64, CancellationToken>,
     clock: u64,
 }
 
-impl State {
+impl ConnectionTable {
     fn mark_idle(&mut self, evicted: &CancellationToken) -> u64 {
         self.clock += 1;
         self.idle.insert(self.clock, evicted.clone());
@@ -47,21 +47,21 @@ impl Connections {
         Arc::new(Self {
             max_open,
             max_idle,
-            state: Mutex::default(),
+            table: Mutex::default(),
         })
     }
 
     /// `None` when every connection is busy.
     pub(crate) fn admit(self: &Arc<Self>) -> Option<Arc<Connection>> {
-        let mut state = locked(&self.state);
-        if state.open >= self.max_open || state.idle.len() >= self.max_idle {
-            state.idle.pop_first()?.1.cancel();
+        let mut table = locked(&self.table);
+        if table.open >= self.max_open || table.idle.len() >= self.max_idle {
+            table.idle.pop_first()?.1.cancel();
         }
-        state.open += 1;
+        table.open += 1;
         let evicted = CancellationToken::new();
         let activity = Mutex::new(Activity {
             requests: 0,
-            idle_since: state.mark_idle(&evicted),
+            idle_since: table.mark_idle(&evicted),
         });
         Some(Arc::new(Connection {
             all: Arc::clone(self),
@@ -83,23 +83,23 @@ struct Activity {
 }
 
 /// Keeps a connection from eviction until its response has been sent.
-pub(crate) struct Busy(Arc<Connection>);
+pub(crate) struct ActiveRequest(Arc<Connection>);
 
 impl Connection {
-    pub(crate) fn begin_request(self: &Arc<Self>) -> Busy {
+    pub(crate) fn begin_request(self: &Arc<Self>) -> ActiveRequest {
         let mut activity = locked(&self.activity);
         activity.requests += 1;
-        locked(&self.all.state).idle.remove(&activity.idle_since);
-        Busy(Arc::clone(self))
+        locked(&self.all.table).idle.remove(&activity.idle_since);
+        ActiveRequest(Arc::clone(self))
     }
 }
 
-impl Drop for Busy {
+impl Drop for ActiveRequest {
     fn drop(&mut self) {
         let mut activity = locked(&self.0.activity);
         activity.requests -= 1;
         if activity.requests == 0 {
-            activity.idle_since = locked(&self.0.all.state).mark_idle(&self.0.evicted);
+            activity.idle_since = locked(&self.0.all.table).mark_idle(&self.0.evicted);
         }
     }
 }
@@ -107,9 +107,9 @@ impl Drop for Busy {
 impl Drop for Connection {
     fn drop(&mut self) {
         let idle_since = locked(&self.activity).idle_since;
-        let mut state = locked(&self.all.state);
-        state.idle.remove(&idle_since);
-        state.open -= 1;
+        let mut table = locked(&self.all.table);
+        table.idle.remove(&idle_since);
+        table.open -= 1;
     }
 }
 

@@ -1,4 +1,4 @@
-//! Bounds on what clients can make us hold, so that one of them cannot shut out the rest.
+//! Limits on the memory and work that clients can take, so that one cannot starve the rest.
 
 pub(crate) mod connections;
 pub(crate) mod queues;
@@ -13,7 +13,7 @@ use super::shards;
 use crate::net::server::Body;
 use queues::Queues;
 
-/// Nearly every object is smaller, and never waits behind one that is not.
+/// Nearly every object is smaller. Small bodies have their own quota, and never wait for large ones.
 const SMALL_BODY: usize = 128 << 10;
 const SMALL_BODIES: usize = 16 << 20;
 const LARGE_BODIES: usize = 24 << 20;
@@ -26,19 +26,19 @@ const QUEUE_TIME: Duration = Duration::from_secs(5);
 #[error("kubegate is holding too many {0}; try again in a moment")]
 pub(crate) struct BusyError(pub(crate) &'static str);
 
-/// Returned to its pool on drop.
+/// A part of a quota, released on drop.
 pub(crate) struct Held {
     _permits: [OwnedSemaphorePermit; 2],
 }
 
-/// One client may take half.
-struct Pool {
+/// A limited amount, of which one client may take half.
+struct Quota {
     contents: &'static str,
     total: Arc<Semaphore>,
     shares: Queues,
 }
 
-impl Pool {
+impl Quota {
     fn new(contents: &'static str, size: usize) -> Self {
         Self {
             contents,
@@ -50,48 +50,36 @@ impl Pool {
     async fn take(&self, client: &str, amount: usize) -> Result<Held, BusyError> {
         let both = async {
             let amount = u32::try_from(amount).ok()?;
-            let share = self
-                .shares
-                .of(client)
-                .acquire_many_owned(amount)
-                .await
-                .ok()?;
-            let total = Arc::clone(&self.total)
-                .acquire_many_owned(amount)
-                .await
-                .ok()?;
-            Some(Held {
-                _permits: [share, total],
-            })
+            let share = self.shares.of(client).acquire_many_owned(amount).await;
+            let total = Arc::clone(&self.total).acquire_many_owned(amount).await;
+            let _permits = [share.ok()?, total.ok()?];
+            Some(Held { _permits })
         };
-        tokio::time::timeout(QUEUE_TIME, both)
-            .await
-            .ok()
-            .flatten()
-            .ok_or(BusyError(self.contents))
+        let held = tokio::time::timeout(QUEUE_TIME, both).await;
+        held.ok().flatten().ok_or(BusyError(self.contents))
     }
 }
 
-/// More long evaluations than cores would only slow each other. Every listener has the same cores.
+/// Allows one long evaluation for each core, across all listeners: more would only slow each other.
 pub(crate) async fn turn_for_long_evaluation(user: &str) -> Result<Held, BusyError> {
-    static TURNS: LazyLock<Pool> =
-        LazyLock::new(|| Pool::new("writes that are costly to judge", shards::count().max(2)));
+    static TURNS: LazyLock<Quota> =
+        LazyLock::new(|| Quota::new("writes that are costly to judge", shards::count().max(2)));
     TURNS.take(user, 1).await
 }
 
 /// What one listener may hold of the requests that it judges.
 pub(crate) struct Capacity {
-    small: Pool,
-    large: Pool,
-    judging: Pool,
+    small: Quota,
+    large: Quota,
+    judging: Quota,
 }
 
 impl Default for Capacity {
     fn default() -> Self {
         Self {
-            small: Pool::new("request bodies", SMALL_BODIES),
-            large: Pool::new("large request bodies", LARGE_BODIES),
-            judging: Pool::new("requests that wait for a verdict", JUDGED_AT_ONCE),
+            small: Quota::new("request bodies", SMALL_BODIES),
+            large: Quota::new("large request bodies", LARGE_BODIES),
+            judging: Quota::new("requests that wait for a verdict", JUDGED_AT_ONCE),
         }
     }
 }
@@ -104,20 +92,15 @@ impl Capacity {
         body: &Body,
         limit: usize,
     ) -> impl Future<Output = Result<Held, BusyError>> + use<'a> {
-        let declared = body
-            .size_hint()
-            .exact()
-            .and_then(|length| usize::try_from(length).ok());
-        let charge = declared.unwrap_or(limit).clamp(LEAST_CHARGE, limit);
-        if charge <= SMALL_BODY {
-            &self.small
-        } else {
-            &self.large
+        let declared = body.size_hint().exact();
+        let declared = declared.and_then(|length| usize::try_from(length).ok());
+        match declared.unwrap_or(limit).clamp(LEAST_CHARGE, limit) {
+            charge @ ..=SMALL_BODY => self.small.take(client, charge),
+            charge => self.large.take(client, charge),
         }
-        .take(client, charge)
     }
 
-    /// Taken once the body is in, so that a slow sender holds none.
+    /// Taken after the body has arrived, so that a slow sender does not hold a turn.
     pub(crate) async fn turn_to_judge(&self, client: &str) -> Result<Held, BusyError> {
         self.judging.take(client, 1).await
     }

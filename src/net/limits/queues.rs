@@ -1,4 +1,4 @@
-//! A fair queue for each key, which exists only while somebody is in it.
+//! A fair semaphore for each key, kept only while it is in use.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};

@@ -7,12 +7,12 @@ use tokio::net::{TcpListener, TcpStream};
 use super::*;
 
 /// A server whose replies are chosen by path, and name the connection that they came on.
-struct Peer {
+struct TestServer {
     pool: Pool,
     heard: Arc<AtomicUsize>,
 }
 
-impl Peer {
+impl TestServer {
     async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (pool, heard) = (pool_for("http", &listener), Arc::new(AtomicUsize::new(0)));
@@ -26,7 +26,7 @@ impl Peer {
         Self { pool, heard }
     }
 
-    async fn open(&self, path: &str) -> Result<Response<Lent>, SendError> {
+    async fn open(&self, path: &str) -> Result<Response<PooledBody>, SendError> {
         self.pool
             .send(Request::get(path).body(full("")).unwrap())
             .await
@@ -64,7 +64,7 @@ async fn answer(stream: TcpStream, number: usize, heard: Arc<AtomicUsize>) {
     }
 }
 
-async fn finish(response: Response<Lent>) -> usize {
+async fn finish(response: Response<PooledBody>) -> usize {
     let (head, body) = response.into_parts();
     body.collect().await.unwrap();
     head.headers["number"].to_str().unwrap().parse().unwrap()
@@ -72,7 +72,7 @@ async fn finish(response: Response<Lent>) -> usize {
 
 #[tokio::test]
 async fn a_connection_is_reused_after_each_form_of_body() {
-    let peer = Peer::start().await;
+    let peer = TestServer::start().await;
     for path in ["/sized", "/chunked", "/empty", "/sized"] {
         assert_eq!(peer.connection_of(path).await, 0, "{path}");
     }
@@ -80,7 +80,7 @@ async fn a_connection_is_reused_after_each_form_of_body() {
 
 #[tokio::test]
 async fn a_stream_holds_up_nobody_and_its_connection_ends_with_it() {
-    let peer = Peer::start().await;
+    let peer = TestServer::start().await;
     let stream = peer.open("/endless").await.unwrap();
     assert_eq!(peer.connection_of("/sized").await, 1);
     drop(stream);
@@ -90,7 +90,7 @@ async fn a_stream_holds_up_nobody_and_its_connection_ends_with_it() {
 
 #[tokio::test]
 async fn an_upgrade_has_a_connection_to_itself() {
-    let peer = Peer::start().await;
+    let peer = TestServer::start().await;
     assert_eq!(peer.connection_of("/sized").await, 0);
     let upgrade = Request::get("/chunked")
         .header(UPGRADE, "SPDY/3.1")
@@ -104,7 +104,7 @@ async fn an_upgrade_has_a_connection_to_itself() {
 
 #[tokio::test]
 async fn a_connection_that_the_server_closed_is_replaced() {
-    let peer = Peer::start().await;
+    let peer = TestServer::start().await;
     assert_eq!(peer.connection_of("/last").await, 0);
     while locked(&peer.pool.outside_shards.0)
         .iter()
@@ -118,7 +118,7 @@ async fn a_connection_that_the_server_closed_is_replaced() {
 #[tokio::test]
 async fn a_write_that_the_server_heard_is_never_sent_again() {
     for method in [Method::POST, Method::PUT, Method::PATCH, Method::DELETE] {
-        let peer = Peer::start().await;
+        let peer = TestServer::start().await;
         peer.connection_of("/sized").await;
         let write = Request::builder().method(method).uri("/hang-up");
         let sent = peer.pool.send(write.body(full("")).unwrap()).await;
@@ -129,7 +129,7 @@ async fn a_write_that_the_server_heard_is_never_sent_again() {
 
 #[tokio::test]
 async fn a_read_that_breaks_off_goes_once_more_on_a_new_connection() {
-    let peer = Peer::start().await;
+    let peer = TestServer::start().await;
     tokio::join!(peer.connection_of("/sized"), peer.connection_of("/sized"));
     assert_eq!(peer.connection_of("/fresh-only").await, 2);
     assert_eq!(locked(&peer.pool.outside_shards.0).len(), 1);
@@ -140,7 +140,7 @@ async fn a_read_that_breaks_off_goes_once_more_on_a_new_connection() {
 
 #[tokio::test]
 async fn idle_connections_are_bounded_in_number_and_age() {
-    let peer = Peer::start().await;
+    let peer = TestServer::start().await;
     let burst = (0..MAX_IDLE + 3).map(|_| peer.connection_of("/sized"));
     futures::future::join_all(burst).await;
     let idle = &peer.pool.outside_shards;
@@ -168,6 +168,9 @@ fn the_host_header_leaves_out_only_the_usual_port() {
         ("https://api.example:80", "api.example:80"),
         ("https://me@[fd00::1]:6443", "[fd00::1]:6443"),
     ] {
-        assert_eq!(host(&server.parse().unwrap()), expected);
+        let pool = Pool::to(&server.parse().unwrap(), &Arc::new(Trust::Anybody)).unwrap();
+        let mut request = Request::new(());
+        pool.connector.address(&mut request);
+        assert_eq!(request.headers()["host"], expected);
     }
 }

@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 use x509_parser::prelude::{AttributeTypeAndValue, X509Certificate, X509Version};
 
 use super::signatures::{self, is_issued_by};
-use super::{Pem, PemError, algorithms, parse, provider};
+use super::{Pem, PemError, algorithms, parse, parse_all, provider};
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::support::locked;
 
@@ -26,37 +26,33 @@ pub(crate) const AUTHENTICATED: &str = "system:authenticated";
 pub(crate) const UNAUTHENTICATED: &str = "system:unauthenticated";
 pub(crate) const ANONYMOUS: &str = "system:anonymous";
 
-/// What a connection offered in its handshake.
+/// The certificate that a client sent in its handshake, if any.
 #[derive(Clone, Default)]
-pub(crate) enum Presented {
-    #[default]
-    Nothing,
-    Chain(Arc<Chain>),
-}
+pub(crate) struct ClientCertificate(Option<Arc<Chain>>);
 
-pub(crate) struct Chain {
+struct Chain {
     leaf: CertificateDer<'static>,
     rest: Vec<CertificateDer<'static>>,
     authority: Arc<Authority>,
-    /// The last verdict, and the roots that gave it.
-    judged: Mutex<Option<(Arc<Roots>, Verdict)>>,
+    /// The last result, and the roots that it was verified against.
+    verified: Mutex<Option<(Arc<Roots>, Verification)>>,
 }
 
-type Verdict = Result<Trusted, String>;
+type Verification = Result<VerifiedUser, String>;
 
 #[derive(Clone)]
-struct Trusted {
+struct VerifiedUser {
     user: Arc<UserInfo>,
     expires: i64,
 }
 
-impl Presented {
+impl ClientCertificate {
     /// The user as of now: a connection can outlive its certificate, and its authority.
     pub(crate) fn user(&self) -> Result<Option<Arc<UserInfo>>, String> {
-        let Self::Chain(chain) = self else {
+        let Some(chain) = &self.0 else {
             return Ok(None);
         };
-        let Trusted { user, expires } = chain.verdict()?;
+        let VerifiedUser { user, expires } = chain.verify()?;
         if jiff::Timestamp::now().as_second() > expires {
             return Err("it has expired".to_owned());
         }
@@ -65,21 +61,21 @@ impl Presented {
 }
 
 impl Chain {
-    fn verdict(&self) -> Verdict {
+    fn verify(&self) -> Verification {
         let roots = self.authority.0.load_full();
-        let mut judged = locked(&self.judged);
-        judged.take_if(|(by, _)| !Arc::ptr_eq(by, &roots));
-        let judge = || (Arc::clone(&roots), roots.verify(&self.leaf, &self.rest));
-        judged.get_or_insert_with(judge).1.clone()
+        let mut verified = locked(&self.verified);
+        verified.take_if(|(by, _)| !Arc::ptr_eq(by, &roots));
+        let verify = || (Arc::clone(&roots), roots.verify(&self.leaf, &self.rest));
+        verified.get_or_insert_with(verify).1.clone()
     }
 }
 
-/// Those who may vouch for clients at this moment. The default trusts nobody.
+/// The client CAs in force. The default trusts nobody.
 #[derive(Default)]
 pub(crate) struct Authority(ArcSwap<Roots>);
 
 impl Authority {
-    /// Also decides the next request of each open connection.
+    /// Open connections are verified again on their next request.
     pub(crate) fn replace(&self, roots: Roots) {
         self.0.store(Arc::new(roots));
     }
@@ -88,17 +84,20 @@ impl Authority {
         super::expiries(&self.0.load().certificates).max()
     }
 
-    pub(crate) fn judge(self: &Arc<Self>, chain: Option<&[CertificateDer<'_>]>) -> Presented {
-        let Some((leaf, rest)) = chain.and_then(<[_]>::split_first) else {
-            return Presented::Nothing;
-        };
-        let owned = |der: &CertificateDer<'_>| der.clone().into_owned();
-        Presented::Chain(Arc::new(Chain {
-            leaf: owned(leaf),
-            rest: rest.iter().map(owned).collect(),
-            authority: Arc::clone(self),
-            judged: Mutex::default(),
-        }))
+    /// Keeps a client's chain, to be verified when a request needs its user.
+    pub(crate) fn presented(
+        self: &Arc<Self>,
+        chain: Option<&[CertificateDer<'static>]>,
+    ) -> ClientCertificate {
+        let chain = chain
+            .and_then(<[_]>::split_first)
+            .map(|(leaf, rest)| Chain {
+                leaf: leaf.clone(),
+                rest: rest.to_vec(),
+                authority: Arc::clone(self),
+                verified: Mutex::default(),
+            });
+        ClientCertificate(chain.map(Arc::new))
     }
 }
 
@@ -119,31 +118,20 @@ impl Roots {
         })
     }
 
-    fn verify(&self, der: &CertificateDer<'_>, rest: &[CertificateDer<'_>]) -> Verdict {
-        let verifier = self
-            .verifier
-            .as_ref()
-            .ok_or("kubegate runs without --client-ca or --client-ca-from-cluster")?;
+    fn verify(&self, der: &CertificateDer<'_>, rest: &[CertificateDer<'_>]) -> Verification {
+        let no_roots = "kubegate runs without --client-ca or --client-ca-from-cluster";
+        let verifier = self.verifier.as_ref().ok_or(no_roots)?;
         let leaf = parse(der).ok_or("it is not X.509")?;
-        let authorities: Vec<_> = self
-            .certificates
-            .iter()
-            .filter_map(|der| parse(der))
-            .collect();
+        let authorities = Vec::from_iter(parse_all(&self.certificates));
         if leaf.version() == X509Version::V1 {
             verify_version_1(&leaf, &authorities)?;
         } else {
-            verifier
-                .verify_client_cert(der, rest, UnixTime::now())
-                .map_err(|e| e.to_string())?;
+            let verified = verifier.verify_client_cert(der, rest, UnixTime::now());
+            verified.map_err(|error| error.to_string())?;
         }
-        let issuers: Vec<_> = rest
-            .iter()
-            .filter_map(|der| parse(der))
-            .chain(authorities)
-            .collect();
+        let issuers = Vec::from_iter(parse_all(rest).chain(authorities));
         let user = Arc::new(user(&leaf, der)?);
-        Ok(Trusted {
+        Ok(VerifiedUser {
             user,
             expires: chain_expiry(&leaf, &issuers, rest.len()),
         })
@@ -180,13 +168,10 @@ fn chain_expiry(leaf: &X509Certificate<'_>, issuers: &[X509Certificate<'_>], dep
 
 fn user(leaf: &X509Certificate<'_>, der: &[u8]) -> Result<UserInfo, String> {
     let subject = leaf.subject();
-    let username = texts(subject.iter_common_name())?
-        .pop()
-        .ok_or("it has no common name")?;
-    let uids = subject
-        .iter_attributes()
-        .filter(|part| part.attr_type().to_id_string() == UID_OID);
-    let mut uids = texts(uids)?;
+    let mut names = texts(subject.iter_common_name())?;
+    let username = names.pop().ok_or("it has no common name")?;
+    let attributes = subject.iter_attributes();
+    let mut uids = texts(attributes.filter(|part| part.attr_type().to_id_string() == UID_OID))?;
     if uids.len() > 1 {
         return Err("it has more than one uid".to_owned());
     }
@@ -211,7 +196,8 @@ pub(crate) fn add_implied_group(username: &str, groups: &mut Vec<String>) {
     }
 }
 
-/// A header would trim `admin ` into `admin`, and an empty name would leave our own identity.
+/// Refuses names that impersonation would change: a header trims `admin ` to `admin`, and an
+/// empty name would leave our own identity in place.
 fn texts<'a>(
     parts: impl Iterator<Item = &'a AttributeTypeAndValue<'a>>,
 ) -> Result<Vec<String>, String> {
@@ -223,11 +209,11 @@ fn texts<'a>(
     texts.ok_or_else(|| "its subject has a name that cannot be impersonated exactly".to_owned())
 }
 
-/// Names no authority, since they can change while it lives. Clients then offer what they have.
+/// Checks only that the client holds its key. It hints at no CA, since those can change.
 #[derive(Debug)]
-pub(super) struct HoldsKey;
+pub(super) struct KeyPossessionVerifier;
 
-impl ClientCertVerifier for HoldsKey {
+impl ClientCertVerifier for KeyPossessionVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

@@ -8,8 +8,9 @@ use std::time::Duration;
 use tracing::{error, info};
 
 use super::clients::{Authority, Roots};
-use super::serving::Credential;
+use super::serving::ServingCertificate;
 use super::{Pem, PemError, Serving};
+use crate::k8s::support::LastFailure;
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -33,37 +34,32 @@ impl PemFile {
 }
 
 /// Loads the files now, and keeps following them.
-pub(crate) fn serve(
+pub(crate) fn follow_serving(
     serving: &Arc<Serving>,
     certificate: PemFile,
     key: PemFile,
     authority: Option<PemFile>,
 ) -> Result<(), PemError> {
-    let serving = Arc::clone(serving);
-    follow(
-        certificate.flag,
-        move || {
-            Ok((
-                certificate.read()?,
-                key.read()?,
-                authority.as_ref().map(PemFile::read).transpose()?,
-            ))
-        },
-        move |(certificate, key, authority)| {
-            Credential::read(certificate, key, authority.as_ref())
-                .map(|credential| serving.replace(credential))
-        },
-    )
+    let (flag, serving) = (certificate.flag, Arc::clone(serving));
+    let read = move || {
+        let authority = authority.as_ref().map(PemFile::read);
+        Ok((certificate.read()?, key.read()?, authority.transpose()?))
+    };
+    follow(flag, read, move |(certificate, key, authority)| {
+        serving.replace(ServingCertificate::read(
+            certificate,
+            key,
+            authority.as_ref(),
+        )?);
+        Ok(())
+    })
 }
 
 /// Loads the file now, and keeps following it.
-pub(crate) fn trust(authority: &Arc<Authority>, file: PemFile) -> Result<(), PemError> {
+pub(crate) fn follow_client_ca(authority: &Arc<Authority>, file: PemFile) -> Result<(), PemError> {
     let authority = Arc::clone(authority);
-    follow(
-        file.flag,
-        move || file.read(),
-        move |pem| Roots::read(pem).map(|roots| authority.replace(roots)),
-    )
+    let load = move |pem: &Pem| Roots::read(pem).map(|roots| authority.replace(roots));
+    follow(file.flag, move || file.read(), load)
 }
 
 fn follow<T: Clone + PartialEq + Send + 'static>(
@@ -75,31 +71,24 @@ fn follow<T: Clone + PartialEq + Send + 'static>(
     load(&first)?;
     tokio::spawn(async move {
         let mut loaded = Ok(first);
-        let (mut previous, mut reported) = (loaded.clone(), None);
+        let (mut previous, mut failure) = (loaded.clone(), LastFailure::default());
         loop {
             tokio::time::sleep(POLL).await;
-            let found = tokio::task::block_in_place(&read).map_err(|error| error.to_string());
-            // Half of a bundle may parse, and would drop the other half's authorities.
+            let found = tokio::task::block_in_place(&read);
+            // A change must be seen twice: a half-written bundle may parse, and lack some CAs.
             if found == loaded {
-                reported = None;
+                failure = LastFailure::default();
             } else if found == previous {
                 // A failure is tried again, since a certificate may only be not valid yet.
-                match found
-                    .clone()
-                    .and_then(|pem| load(&pem).map_err(|error| error.to_string()))
-                {
-                    Ok(()) => {
-                        info!("reloaded {flag}");
-                        loaded.clone_from(&found);
-                    }
-                    Err(error) if reported.as_ref() != Some(&error) => {
-                        error!(
-                            error,
-                            "cannot reload {flag}; the last good one stays in use"
-                        );
-                        reported = Some(error);
-                    }
-                    Err(_) => {}
+                let reloaded = found.clone().and_then(|pem| load(&pem));
+                if let Some(error) = failure.new_in(&reloaded) {
+                    error!(
+                        error,
+                        "cannot reload {flag}; the last good one stays in use"
+                    );
+                } else if reloaded.is_ok() {
+                    info!("reloaded {flag}");
+                    loaded.clone_from(&found);
                 }
             }
             previous = found;

@@ -1,6 +1,6 @@
-//! A CA and a serving certificate of our own making.
+//! The CA and the serving certificate that kubegate generates.
 //!
-//! The CA's key and name never change, so whoever trusts it also trusts every renewal.
+//! The CA's key and name never change, so a client that trusts it also trusts every renewal.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -13,25 +13,25 @@ use rcgen::{
 use x509_parser::extensions::GeneralName;
 use x509_parser::prelude::X509Certificate;
 
-use super::pem;
+use super::{parse, pem};
 use crate::k8s::support::is_dns_word;
 
 const DAY: Duration = Duration::from_secs(86_400);
-const AUTHORITY: Term = Term {
+const AUTHORITY: Lifetime = Lifetime {
     days: 20 * 365,
     renew_with_days_left: 5 * 365,
 };
-const SERVING: Term = Term {
+const SERVING: Lifetime = Lifetime {
     days: 90,
     renew_with_days_left: 30,
 };
 
-struct Term {
+struct Lifetime {
     days: u32,
     renew_with_days_left: u32,
 }
 
-/// A host name or an address, spelt as a certificate gives it back.
+/// Normalizes a host name or an address to the form in which it is read back from a certificate.
 pub(crate) fn name(text: &str) -> Result<String, String> {
     if let Ok(address) = text.parse::<IpAddr>() {
         return Ok(address.to_string());
@@ -64,7 +64,7 @@ pub(crate) enum IssueError {
 }
 
 impl Generated {
-    /// The same, with whatever is missing or due made anew.
+    /// A copy in which each part that is missing or about to expire is generated anew.
     pub(crate) fn renewed(
         &self,
         names: &BTreeSet<String>,
@@ -93,23 +93,22 @@ impl Generated {
         });
         let held = held.unwrap_or_default();
         if !held.is_superset(names) {
-            // Replicas whose flags differ would otherwise take each other's names off for ever.
+            // Existing names stay, or replicas with different flags would keep removing each other's.
             let mut params = CertificateParams::new(Vec::from_iter(names | &held))?;
             SERVING.stamp(&mut params, "kubegate", now);
             params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
             params.use_authority_key_identifier_extension = true;
             let key = new_key()?;
-            next.certificate = params
-                .signed_by(&key, &Issuer::new(authority, authority_key))?
-                .pem();
+            let issuer = Issuer::new(authority, authority_key);
+            next.certificate = params.signed_by(&key, &issuer)?.pem();
             next.key = key.serialize_pem();
         }
         Ok(next)
     }
 }
 
-impl Term {
+impl Lifetime {
     fn is_due(&self, certificate: &X509Certificate<'_>, now: SystemTime) -> bool {
         let end = u64::try_from(certificate.validity().not_after.timestamp()).unwrap_or_default();
         end < (since_epoch(now) + DAY * self.renew_with_days_left).as_secs()
@@ -146,11 +145,7 @@ fn authority_params(now: SystemTime) -> CertificateParams {
 
 fn inspect<T>(text: &str, look: impl FnOnce(&X509Certificate<'_>) -> Option<T>) -> Option<T> {
     let certificates = pem::certificates(text.as_bytes()).ok()?;
-    look(
-        &x509_parser::parse_x509_certificate(certificates.first()?)
-            .ok()?
-            .1,
-    )
+    look(&parse(certificates.first()?)?)
 }
 
 fn names_in(certificate: &X509Certificate<'_>) -> BTreeSet<String> {

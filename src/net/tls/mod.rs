@@ -17,16 +17,17 @@ use rustls::pki_types::CertificateDer;
 use x509_parser::prelude::X509Certificate;
 
 use clients::Authority;
+use pem::PemFormatError;
 pub(crate) use serving::Serving;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{origin}: {cause}")]
 pub(crate) struct PemError {
     pub(crate) origin: String,
     pub(crate) cause: String,
 }
 
-/// PEM, and where the operator would look for it.
+/// PEM text, and the flag or object that it came from.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Pem {
     pub(crate) origin: String,
@@ -41,7 +42,7 @@ impl Pem {
         }
     }
 
-    fn parse<T>(&self, parser: impl Fn(&[u8]) -> Result<T, String>) -> Result<T, PemError> {
+    fn parse<T>(&self, parser: fn(&[u8]) -> Result<T, PemFormatError>) -> Result<T, PemError> {
         parser(&self.bytes).map_err(|cause| self.error(cause))
     }
 
@@ -49,24 +50,25 @@ impl Pem {
         let certificates = self.parse(pem::certificates)?;
         let mut roots = RootCertStore::empty();
         for certificate in &certificates {
-            roots
-                .add(certificate.clone())
-                .map_err(|error| self.error(error))?;
+            let added = roots.add(certificate.clone());
+            added.map_err(|error| self.error(error))?;
         }
         Ok((certificates, roots))
     }
 }
 
-/// In Unix seconds. A chain lasts until the first of them, and a bundle until the last.
+/// In Unix seconds. A chain is valid until the earliest, and a CA bundle until the latest.
 fn expiries<'a>(certificates: &'a [CertificateDer<'_>]) -> impl Iterator<Item = i64> + 'a {
-    let parsed = certificates.iter().filter_map(|der| parse(der));
-    parsed.map(|certificate| certificate.validity().not_after.timestamp())
+    parse_all(certificates).map(|certificate| certificate.validity().not_after.timestamp())
 }
 
 fn parse(der: &[u8]) -> Option<X509Certificate<'_>> {
-    x509_parser::parse_x509_certificate(der)
-        .ok()
-        .map(|(_, certificate)| certificate)
+    Some(x509_parser::parse_x509_certificate(der).ok()?.1)
+}
+
+/// Leaves out those that cannot be parsed.
+fn parse_all<'a>(all: &'a [CertificateDer<'_>]) -> impl Iterator<Item = X509Certificate<'a>> {
+    all.iter().filter_map(|der| parse(der))
 }
 
 /// The one crypto provider.

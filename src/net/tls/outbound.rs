@@ -13,9 +13,9 @@ use rustls::{
 };
 use x509_parser::prelude::X509Certificate;
 
-use super::{algorithms, parse, pem, provider, signatures};
+use super::{algorithms, parse, parse_all, pem, provider, signatures};
 
-/// Which servers to believe.
+/// Which server certificates to accept.
 #[derive(Debug)]
 pub(crate) enum Trust {
     Authorities(Vec<CertificateDer<'static>>, RootCertStore),
@@ -25,11 +25,11 @@ pub(crate) enum Trust {
 
 impl Trust {
     /// A certificate that cannot be read is passed over, as long as one can.
-    pub(crate) fn bundle(pem: &[u8]) -> Result<Arc<Self>, String> {
+    pub(crate) fn bundle(pem: &[u8]) -> Result<Arc<Self>, pem::PemFormatError> {
         pem::readable_certificates(pem).map(Self::of)
     }
 
-    /// An image may have none, and can still call plain HTTP services.
+    /// The system's CAs. A container image may have none, which is no error until TLS is used.
     pub(crate) fn system() -> Arc<Self> {
         Self::of(rustls_native_certs::load_native_certs().certs)
     }
@@ -42,7 +42,7 @@ impl Trust {
 
     pub(crate) fn config(
         self: &Arc<Self>,
-        identity: Option<Identity>,
+        identity: Option<ClientIdentity>,
     ) -> Result<Arc<ClientConfig>, String> {
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
@@ -50,7 +50,7 @@ impl Trust {
             .dangerous()
             .with_custom_certificate_verifier(Arc::<Self>::clone(self));
         Ok(Arc::new(match identity {
-            Some(Identity(key)) => {
+            Some(ClientIdentity(key)) => {
                 builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key)))
             }
             None => builder.with_no_client_auth(),
@@ -59,9 +59,9 @@ impl Trust {
 }
 
 /// A client certificate and its key.
-pub(crate) struct Identity(CertifiedKey);
+pub(crate) struct ClientIdentity(CertifiedKey);
 
-impl Identity {
+impl ClientIdentity {
     /// rustls would match the two through webpki, which refuses a certificate of version 1.
     pub(crate) fn read(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
         let chain = pem::certificates(certificate)
@@ -126,10 +126,9 @@ impl ServerCertVerifier for Trust {
     }
 }
 
-/// Whether an authority signed it that has no name constraints, which only webpki checks.
+/// Whether a CA without name constraints signed `leaf`. Only webpki can check such constraints.
 fn has_plain_issuer(leaf: &X509Certificate<'_>, authorities: &[CertificateDer<'_>]) -> bool {
-    let mut parsed = authorities.iter().filter_map(|der| parse(der));
-    parsed.any(|authority| {
+    parse_all(authorities).any(|authority| {
         authority.is_ca()
             && matches!(authority.name_constraints(), Ok(None))
             && signatures::is_issued_by(leaf, &authority)

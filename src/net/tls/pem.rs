@@ -4,23 +4,37 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-pub(crate) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let found: Result<Vec<_>, _> = rustls_pemfile::certs(&mut without_bom(pem)).collect();
-    let certificates =
-        found.map_err(|_| "a PEM section is cut short or is not base64".to_owned())?;
-    if certificates.is_empty() {
-        return Err("no PEM certificate (BEGIN CERTIFICATE) in it".to_owned());
-    }
-    for (index, certificate) in certificates.iter().enumerate() {
-        x509_parser::parse_x509_certificate(certificate)
-            .map_err(|_| format!("certificate {} is not X.509", index + 1))?;
-    }
-    Ok(certificates)
+use super::parse;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PemFormatError {
+    #[error("a PEM section is cut short or is not base64")]
+    Malformed,
+    #[error("no PEM certificate (BEGIN CERTIFICATE) in it")]
+    NoCertificate,
+    #[error("certificate {0} is not X.509")]
+    NotX509(usize),
+    #[error("no unencrypted PEM private key in it")]
+    NoKey,
+    #[error("a PEM section is encrypted, cut short or not base64")]
+    MalformedKey,
 }
 
-/// Those that can be read, as Go takes a bundle of authorities. Fails if there is none.
-pub(crate) fn readable_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let is_x509 = |der: &CertificateDer<'_>| super::parse(der).is_some();
+pub(crate) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, PemFormatError> {
+    let found: Result<Vec<_>, _> = rustls_pemfile::certs(&mut without_bom(pem)).collect();
+    let certificates = found.map_err(|_| PemFormatError::Malformed)?;
+    match certificates.iter().position(|der| parse(der).is_none()) {
+        Some(index) => Err(PemFormatError::NotX509(index + 1)),
+        None if certificates.is_empty() => Err(PemFormatError::NoCertificate),
+        None => Ok(certificates),
+    }
+}
+
+/// Skips broken certificates, as Go does in a CA bundle. Fails if none is left.
+pub(crate) fn readable_certificates(
+    pem: &[u8],
+) -> Result<Vec<CertificateDer<'static>>, PemFormatError> {
+    let is_x509 = |der: &CertificateDer<'_>| parse(der).is_some();
     let readable: Vec<_> = (rustls_pemfile::certs(&mut without_bom(pem)).flatten())
         .filter(is_x509)
         .collect();
@@ -30,12 +44,10 @@ pub(crate) fn readable_certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'st
     }
 }
 
-pub(crate) fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>, String> {
-    match rustls_pemfile::private_key(&mut without_bom(pem)) {
-        Ok(Some(key)) => Ok(key),
-        Ok(None) => Err("no unencrypted PEM private key in it".to_owned()),
-        Err(_) => Err("a PEM section is encrypted, cut short or not base64".to_owned()),
-    }
+pub(crate) fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>, PemFormatError> {
+    rustls_pemfile::private_key(&mut without_bom(pem))
+        .map_err(|_| PemFormatError::MalformedKey)?
+        .ok_or(PemFormatError::NoKey)
 }
 
 pub(crate) fn encode(certificates: &[CertificateDer<'_>]) -> String {

@@ -9,25 +9,32 @@ use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, ServerConfig};
 use tokio::sync::watch;
 
-use super::clients::HoldsKey;
-use super::{Pem, PemError, algorithms, expiries, pem, provider};
+use super::clients::KeyPossessionVerifier;
+use super::{Pem, PemError, algorithms, expiries, parse, pem, provider};
 
 /// A certificate and key that were found to belong together.
 #[derive(Debug)]
-pub(crate) struct Credential {
+pub(crate) struct ServingCertificate {
     key: Arc<CertifiedKey>,
     /// Empty when clients are expected to know the authority already.
     authorities: Vec<CertificateDer<'static>>,
 }
 
-impl Credential {
+impl ServingCertificate {
     pub(crate) fn read(
         certificate: &Pem,
         key: &Pem,
         authority: Option<&Pem>,
     ) -> Result<Self, PemError> {
         let chain = certificate.parse(pem::certificates)?;
-        check_dates(&chain).map_err(|cause| certificate.error(cause))?;
+        if let Some(leaf) = chain.first().and_then(|leaf| parse(leaf))
+            && !leaf.validity().is_valid()
+        {
+            let (from, to) = (leaf.validity().not_before, leaf.validity().not_after);
+            return Err(certificate.error(format!(
+                "the certificate has expired or is not valid yet: it runs from {from} to {to}"
+            )));
+        }
         let authorities = authority.map(|authority| signers(&chain, authority, certificate));
         let authorities = authorities.transpose()?.unwrap_or_default();
         match CertifiedKey::from_der(chain, key.parse(pem::private_key)?, &provider()) {
@@ -44,12 +51,12 @@ impl Credential {
     }
 }
 
-/// Each handshake takes the credential of its moment, and fails while there is none.
+/// The serving certificate in force. Handshakes fail until there is one.
 #[derive(Debug, Default)]
-pub(crate) struct Serving(watch::Sender<Option<Credential>>);
+pub(crate) struct Serving(watch::Sender<Option<ServingCertificate>>);
 
 impl Serving {
-    pub(crate) fn replace(&self, credential: Credential) {
+    pub(crate) fn replace(&self, credential: ServingCertificate) {
         self.0.send_replace(Some(credential));
     }
 
@@ -66,7 +73,7 @@ impl Serving {
     /// Of the certificate, and of its authority.
     pub(super) fn expiries(&self) -> (Option<i64>, Option<i64>) {
         match &*self.0.borrow() {
-            Some(Credential { key, authorities }) => {
+            Some(ServingCertificate { key, authorities }) => {
                 (expiries(&key.cert).min(), expiries(authorities).max())
             }
             None => (None, None),
@@ -77,7 +84,7 @@ impl Serving {
     pub(crate) fn server_config(self: &Arc<Self>) -> Result<Arc<ServerConfig>, rustls::Error> {
         let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(Arc::new(HoldsKey))
+            .with_client_cert_verifier(Arc::new(KeyPossessionVerifier))
             .with_cert_resolver(Arc::<Self>::clone(self));
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Arc::new(config))
@@ -90,19 +97,6 @@ impl ResolvesServerCert for Serving {
     }
 }
 
-fn check_dates(chain: &[CertificateDer<'_>]) -> Result<(), String> {
-    let leaf = chain
-        .first()
-        .and_then(|leaf| x509_parser::parse_x509_certificate(leaf).ok());
-    match leaf.map(|(_, leaf)| leaf.validity().clone()) {
-        Some(dates) if !dates.is_valid() => Err(format!(
-            "the certificate has expired or is not valid yet: it runs from {} to {}",
-            dates.not_before, dates.not_after
-        )),
-        _ => Ok(()),
-    }
-}
-
 /// The certificates in `authority`, provided that one of them signed `chain`.
 fn signers(
     chain: &[CertificateDer<'_>],
@@ -110,21 +104,13 @@ fn signers(
     certificate: &Pem,
 ) -> Result<Vec<CertificateDer<'static>>, PemError> {
     let (trusted, roots) = authority.authorities()?;
-    let Some((leaf, intermediates)) = chain
-        .split_first()
-        .filter(|(leaf, _)| !trusted.contains(leaf))
-    else {
+    let to_verify = chain.split_first().filter(|it| !trusted.contains(it.0));
+    let Some((leaf, intermediates)) = to_verify else {
         return Ok(trusted);
     };
     let leaf = ParsedCertificate::try_from(leaf).map_err(|error| certificate.error(error))?;
-    let now = UnixTime::now();
-    match verify_server_cert_signed_by_trust_anchor(
-        &leaf,
-        &roots,
-        intermediates,
-        now,
-        algorithms().all,
-    ) {
+    let (now, all) = (UnixTime::now(), algorithms().all);
+    match verify_server_cert_signed_by_trust_anchor(&leaf, &roots, intermediates, now, all) {
         Err(rustls::Error::InvalidCertificate(
             CertificateError::UnknownIssuer | CertificateError::BadSignature,
         )) => Err(authority.error(format!("it did not sign {}", certificate.origin))),
