@@ -1,18 +1,16 @@
 //! `kubegate backstop`: prints the native policies that `serve --backstop` would install.
 
-use std::io;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use serde_json::json;
 
-use super::apply::{nothing_in, read};
-use super::console::{self, Conclusion};
+use super::console::{self, CommandResult};
 use super::judging::JudgingArgs;
+use super::{flags, input};
 use crate::admission::backstop::Plan;
 use crate::cluster::owned::MANAGED_BY;
 use crate::k8s::yaml;
-use crate::policy::{self, Compiled, PolicySet};
+use crate::policy::PolicySet;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,7 +25,7 @@ Exit code: 0, or 1 under --strict when a rule is not enforced in full, or 2 on b
 /// Print policies as ValidatingAdmissionPolicies, which the API server enforces by itself
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(super) struct Backstop {
+pub(super) struct BackstopCommand {
     /// Files or folders of policies and their exceptions; - is standard input
     #[arg(value_name = "POLICY", required = true)]
     policies: Vec<PathBuf>,
@@ -35,38 +33,21 @@ pub(super) struct Backstop {
     #[arg(long)]
     strict: bool,
     /// kubegate's own namespace, which policies do not apply to
-    #[arg(long, value_name = "NAME", default_value = "kubegate", value_parser = super::cluster_access::namespace)]
-    pub(crate) namespace: String,
+    #[arg(long, value_name = "NAME", default_value = "kubegate", value_parser = flags::namespace)]
+    namespace: String,
     #[command(flatten)]
     judging: JudgingArgs,
 }
 
-impl Backstop {
-    pub(super) fn run(self) -> ExitCode {
-        console::finish(|notes| self.conclude(notes))
-    }
-
-    fn conclude(&self, notes: &mut Vec<String>) -> Conclusion {
-        let options = self.judging.options();
-        let mut documents = read(&self.policies)?;
-        notes.extend(self.judging.selector().narrow(&mut documents));
-        let compiled = policy::compile_documents(&documents, &options)?;
-        notes.extend(
-            compiled
-                .iter()
-                .flat_map(Compiled::warnings)
-                .map(ToString::to_string),
-        );
-        let set = PolicySet::new(compiled);
+impl BackstopCommand {
+    pub(super) fn run(&self, notes: &mut Vec<String>) -> CommandResult {
+        let documents = input::read(&self.policies)?;
+        let set = PolicySet::new(input::compile(&self.judging, documents, notes)?);
         if set.policies().is_empty() {
-            return Err(nothing_in(&self.policies, "policy"));
+            return Err(input::nothing_in(&self.policies, "policy"));
         }
-        let plan = Plan::new(
-            &set,
-            &self.judging.exclusions(&self.namespace),
-            &self.namespace,
-            None,
-        );
+        let exclusions = self.judging.exclusions(&self.namespace);
+        let plan = Plan::new(&set, &exclusions, &self.namespace, None);
         let mut is_complete = true;
         for (key, rules) in &plan.coverage {
             for rule in rules.iter().filter(|rule| !rule.is_complete()) {
@@ -75,11 +56,10 @@ impl Backstop {
             }
         }
         if plan.coverage.is_empty() {
-            notes.push(
-                "no policy has an enforcing validate rule, so there is nothing to print".to_owned(),
-            );
+            let note = "no policy has an enforcing validate rule, so there is nothing to print";
+            notes.push(note.to_owned());
         }
-        // With no instance label, `serve` does not take these for leftovers of its own.
+        // These get no instance label, or `serve` would delete them as its own leftovers.
         let label = json!({"metadata": {"labels": {MANAGED_BY: "kubegate"}}});
         let objects = plan
             .natives
@@ -89,7 +69,7 @@ impl Backstop {
             json_patch::merge(&mut object, &label);
             yaml::to_string(&object)
         });
-        console::print(io::stdout(), &Vec::from_iter(documents).join("---\n"))?;
+        console::print(&Vec::from_iter(documents).join("---\n"))?;
         Ok(is_complete || !self.strict)
     }
 }

@@ -1,4 +1,4 @@
-//! The way into the engine for `benches/engine`. It is no part of the library's interface.
+//! The entry point for `benches/engine`. It is not part of the library's interface.
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -25,9 +25,9 @@ pub fn read_policies(paths: &[PathBuf]) -> Result<Vec<Value>, Box<dyn Error>> {
 
 pub struct Engine(PolicySet);
 
-/// What the rules made of one request.
+/// The results of one request.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Outcome {
+pub struct Totals {
     pub passed: usize,
     pub failed: usize,
     pub errors: usize,
@@ -42,7 +42,7 @@ impl Engine {
     }
 
     /// Judges the creation of `pod` as the proxy does, and leaves the mutated Pod in its place.
-    pub fn create(&self, pod: &mut Value) -> Outcome {
+    pub fn create(&self, pod: &mut Value) -> Totals {
         let target = Target {
             group: String::new(),
             version: "v1".to_owned(),
@@ -75,7 +75,7 @@ impl Engine {
         let mut results = engine::mutate(&selection, &mut request, &NoCluster);
         results.extend(engine::validate(&selection, &request, &NoCluster));
         let count = |status| results.iter().filter(|one| one.status == status).count();
-        let outcome = Outcome {
+        let totals = Totals {
             passed: count(Status::Pass),
             failed: count(Status::Fail),
             errors: count(Status::Error),
@@ -83,7 +83,7 @@ impl Engine {
             warnings: engine::warnings(&results),
         };
         *pod = request.into_object();
-        outcome
+        totals
     }
 }
 

@@ -1,10 +1,8 @@
 //! `kubegate completions`.
 
-use std::process::ExitCode;
-
 use clap_complete::Shell;
 
-use super::console;
+use super::console::{self, CommandResult};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -21,12 +19,10 @@ pub(super) struct Completions {
 }
 
 impl Completions {
-    pub(super) fn run(self) -> ExitCode {
-        console::finish(|_| {
-            let mut script = Vec::new();
-            clap_complete::generate(self.shell, &mut super::command(), "kubegate", &mut script);
-            console::print(std::io::stdout(), &String::from_utf8_lossy(&script))?;
-            Ok(true)
-        })
+    pub(super) fn run(self) -> CommandResult {
+        let mut script = Vec::new();
+        clap_complete::generate(self.shell, &mut super::command(), "kubegate", &mut script);
+        console::print(&String::from_utf8_lossy(&script))?;
+        Ok(true)
     }
 }

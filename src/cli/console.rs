@@ -1,25 +1,22 @@
-//! How the offline commands print and exit.
+//! How the commands print and exit.
 
-use std::{
-    collections::HashSet,
-    io::{self, ErrorKind, IsTerminal, Write},
-    process::ExitCode,
-};
+use std::collections::HashSet;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::process::ExitCode;
 
+use super::text::printable;
 use crate::k8s::documents::InputError;
 
-/// Whether a command found nothing wrong, or could not use its input.
-pub(super) type Conclusion = Result<bool, InputError>;
+/// `Ok(true)` exits 0, `Ok(false)` exits 1 because something was found, and an error exits 2.
+pub(super) type CommandResult = Result<bool, InputError>;
 
-/// Exits 0 when all is well, 1 when something was found, and 2 on bad input.
-pub(super) fn finish(command: impl FnOnce(&mut Vec<String>) -> Conclusion) -> ExitCode {
-    let mut notes = Vec::new();
-    let conclusion = command(&mut notes);
-    let mut told = HashSet::new();
-    for note in notes.iter().filter(|note| told.insert(*note)) {
+/// Prints each distinct note as a warning, and then the error if there is one.
+pub(super) fn finish(result: CommandResult, notes: &[String]) -> ExitCode {
+    let mut seen = HashSet::new();
+    for note in notes.iter().filter(|note| seen.insert(*note)) {
         tell("warning", note);
     }
-    match conclusion {
+    match result {
         Ok(clean) => ExitCode::from(u8::from(!clean)),
         Err(error) => {
             tell("error", &error.to_string());
@@ -30,21 +27,19 @@ pub(super) fn finish(command: impl FnOnce(&mut Vec<String>) -> Conclusion) -> Ex
 
 pub(super) fn tell(level: &str, text: &str) {
     for line in text.lines() {
-        // With standard error closed there is nobody left to tell.
-        let _ = writeln!(
-            io::stderr(),
-            "{level}: {}",
-            line.replace(char::is_control, " ")
-        );
+        // A failure to write to standard error cannot be reported anywhere.
+        let _ = writeln!(io::stderr(), "{level}: {}", printable(line));
     }
 }
 
-/// A reader that stops early, as `head` does, changes nothing about the exit code.
-pub(super) fn print(mut stream: impl Write, text: &str) -> Result<(), InputError> {
-    match stream
-        .write_all(text.as_bytes())
-        .and_then(|()| stream.flush())
-    {
+pub(super) fn print(text: &str) -> Result<(), InputError> {
+    write(io::stdout(), text)
+}
+
+/// A broken pipe, as from `head`, is not an error.
+pub(super) fn write(mut stream: impl Write, text: &str) -> Result<(), InputError> {
+    let written = stream.write_all(text.as_bytes());
+    match written.and_then(|()| stream.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(InputError(format!("cannot write the output: {error}")))
         }

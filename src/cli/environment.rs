@@ -38,20 +38,15 @@ fn variable_of(flag: &str) -> String {
     format!("KUBEGATE_{}", flag.to_uppercase().replace('-', "_"))
 }
 
-/// One value a line, since values hold commas, colons and spaces.
+/// The flags for a variable with several lines. Only a line break separates values, since they
+/// may hold commas, colons and spaces.
 fn listed(flag: &Arg) -> Option<Vec<OsString>> {
-    let long = flag
-        .get_long()
-        .filter(|_| matches!(flag.get_action(), ArgAction::Append))?;
-    let list = std::env::var(variable_of(long))
-        .ok()
-        .filter(|value| value.contains('\n'))?;
+    let long = flag.get_long()?;
+    let repeats = matches!(flag.get_action(), ArgAction::Append);
+    let list = std::env::var(variable_of(long)).ok()?;
     let values = list.lines().map(str::trim).filter(|line| !line.is_empty());
-    Some(
-        values
-            .map(|value| format!("--{long}={value}").into())
-            .collect(),
-    )
+    let flags = values.map(|value| format!("--{long}={value}").into());
+    (repeats && list.contains('\n')).then(|| flags.collect())
 }
 
 fn with_variable(flag: Arg) -> Arg {
@@ -59,7 +54,7 @@ fn with_variable(flag: Arg) -> Arg {
         return flag;
     };
     let is_switch = matches!(flag.get_action(), ArgAction::SetTrue);
-    // Templates leave these behind, and they must not conflict with other flags.
+    // Chart templates emit empty and false variables, which must not conflict with other flags.
     let means_unset = |value: String| {
         value.trim().is_empty() || is_switch && OFF.contains(&value.to_lowercase().as_str())
     };

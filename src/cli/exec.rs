@@ -12,20 +12,20 @@ use serde_json::Value;
 use tracing_subscriber::EnvFilter;
 use url::Host;
 
+use super::cluster_access::{ContextArgs, block_on};
+use super::ephemeral_proxy::child::{self, SignalRelay};
+use super::ephemeral_proxy::{self, EphemeralProxy};
 use super::judging::JudgingArgs;
-use super::personal::{self, ContextArgs};
-use super::{console, ephemeral_proxy};
-use crate::cli::ephemeral_proxy::EphemeralProxy;
-use crate::cli::ephemeral_proxy::child::{self, Relay};
+use super::{console, input, personal};
 use crate::cluster::api::Api;
 use crate::k8s::documents::InputError;
 use crate::net::proxy_url;
 
-/// As with `env` and `timeout`: 1 and 2 belong to the command.
+/// The exit codes of `env` and `timeout`, which leave the low ones to the command.
 pub(super) const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
-/// They would send the command's requests elsewhere, whatever `KUBECONFIG` says.
+/// These make Helm bypass the proxy, whatever `KUBECONFIG` says.
 const OVERRIDES: [&str; 3] = ["HELM_KUBEAPISERVER", "HELM_KUBETOKEN", "HELM_KUBECAFILE"];
 const EXAMPLES: &str = "\
 Examples:
@@ -64,7 +64,7 @@ impl Exec {
             .with_ansi(console::has_colour(&io::stderr()))
             .with_writer(io::stderr)
             .init();
-        match personal::block_on(self.supervise()) {
+        match block_on(self.supervise()) {
             Ok(status) => child::end_as(status),
             Err(error) => {
                 console::tell("error", &error.0);
@@ -81,15 +81,13 @@ impl Exec {
             )));
         }
         let mut notes = Vec::new();
-        let policies = personal::read_policies(&self.judging, &self.policies, &mut notes)?;
+        let policies = input::policies_flag(&self.judging, &self.policies, &mut notes)?;
         notes.iter().for_each(|note| console::tell("warning", note));
-        let context = self
-            .source
-            .files()?
-            .context(self.source.context.as_deref())?;
+        let files = self.source.files()?;
+        let context = files.context(self.source.context.as_deref())?;
         let sessions = ephemeral_proxy::reach(&context).await?;
-        let parts =
-            personal::proxy_parts(&self.judging, Api::new(sessions.clone()), policies, None)?;
+        let api = Api::new(sessions.clone());
+        let parts = personal::proxy_parts(&self.judging, api, policies, None)?;
         let proxy = EphemeralProxy::start(parts, sessions, &context).await?;
         let ended = tokio::task::block_in_place(|| self.run_command(&proxy.kubeconfig));
         let status =
@@ -103,7 +101,7 @@ impl Exec {
 
     fn run_command(&self, kubeconfig: &Value) -> io::Result<ExitStatus> {
         let (program, arguments) = self.command.split_first().ok_or(ErrorKind::InvalidInput)?;
-        let mut relay = Relay::new()?;
+        let mut relay = SignalRelay::new()?;
         let folder = tempfile::Builder::new()
             .prefix("kubegate-")
             .permissions(Permissions::from_mode(0o700))
@@ -121,17 +119,16 @@ impl Exec {
             .envs(proxy_url::variables_exempting(&Host::Ipv4(
                 ephemeral_proxy::ADDRESS,
             )))
-            // Clients keep a cache for each address, and ours is new every time.
+            // Clients keep a discovery cache for each port, and ours changes on every run.
             .env("KUBECACHEDIR", folder.path().join("cache"))
             .spawn();
         match started {
             Ok(child) => relay.wait(child),
             Err(error) => {
                 console::tell("error", &format!("{}: {error}", program.display()));
-                let code = if error.kind() == ErrorKind::NotFound {
-                    NOT_FOUND
-                } else {
-                    CANNOT_RUN
+                let code = match error.kind() {
+                    ErrorKind::NotFound => NOT_FOUND,
+                    _ => CANNOT_RUN,
                 };
                 Ok(ExitStatus::from_raw(code << 8))
             }

@@ -1,24 +1,24 @@
 //! `kubegate kubeconfig`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
+use tower::BoxError;
 
-use super::cluster_access::namespace;
-use super::console::{self, Conclusion};
-use super::personal::{self, ContextArgs};
+use super::cluster_access::ContextArgs;
+use super::console::{self, CommandResult};
+use super::flags::namespace;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::kubeconfig::Context;
 use crate::cluster::kubeconfig::proxy_context::{ProxyAddress, ProxyContext};
-use crate::k8s::collection::Collection;
+use crate::cluster::notes::CONFIG_MAPS;
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
 use crate::k8s::yaml;
 use crate::net::tls::pem;
 
-const PUBLISHED: &str = "kubegate-ca";
+const CA_CONFIG_MAP: &str = "kubegate-ca";
 const EXAMPLES: &str = "\
 Examples:
   kubegate kubeconfig --server https://kubegate.example.com --use
@@ -62,7 +62,7 @@ pub(super) struct Kubeconfig {
     source: ContextArgs,
 }
 
-fn server(text: &str) -> Result<String, String> {
+fn server(text: &str) -> Result<String, &'static str> {
     let whole = match text.contains("://") {
         true => text.to_owned(),
         false => format!("https://{text}"),
@@ -74,21 +74,17 @@ fn server(text: &str) -> Result<String, String> {
     };
     match url::Url::parse(&whole).ok().filter(is_plain) {
         Some(url) => Ok(url.as_str().trim_end_matches('/').to_owned()),
-        None => Err("expected https://HOST[:PORT]".to_owned()),
+        None => Err("expected https://HOST[:PORT]"),
     }
 }
 
 impl Kubeconfig {
-    pub(super) fn run(self) -> ExitCode {
-        console::finish(|notes| personal::block_on(self.conclude(notes)))
-    }
-
-    async fn conclude(&self, notes: &mut Vec<String>) -> Conclusion {
+    pub(super) async fn run(&self, notes: &mut Vec<String>) -> CommandResult {
         let files = self.source.files()?;
         let (direct, proxied) = files.direct_and_proxied(self.source.context.as_deref())?;
         let authority = self.authority(&direct).await?;
         let Some(server) = self.server.as_deref().filter(|_| !self.print_ca) else {
-            console::print(std::io::stdout(), &authority.unwrap_or_default())?;
+            console::print(&authority.unwrap_or_default())?;
             return Ok(true);
         };
         let address = ProxyAddress {
@@ -98,25 +94,22 @@ impl Kubeconfig {
         };
         let name = self.name.clone().or(proxied.map(|context| context.name));
         let name = name.unwrap_or_else(|| format!("{}-kubegate", direct.name));
-        let entries = files.proxy_context(name, &direct, &address)?;
+        let added = files.proxy_context(name, &direct, &address)?;
         if self.print {
-            console::print(
-                std::io::stdout(),
-                &yaml::to_string(&entries.as_kubeconfig()),
-            )?;
+            console::print(&yaml::to_string(&added.as_kubeconfig()))?;
             return Ok(true);
         }
-        let name = &entries.name;
+        let name = &added.name;
         let mut report = String::new();
-        for file in files.add(&entries, self.make_current)? {
+        for file in files.add(&added, self.make_current)? {
             report += &format!("wrote {}\n", file.display());
         }
         report += &match self.make_current {
             true => format!("the current context is {name}, which goes through {server}\n"),
             false => format!("to go through {server}, run: kubectl config use-context {name}\n"),
         };
-        console::print(std::io::stdout(), &report)?;
-        let trouble = reach(&entries).await.err();
+        console::print(&report)?;
+        let trouble = check_reachable(&added).await.err();
         notes.extend(trouble.map(|cause| format!("{server} cannot be reached yet: {cause}")));
         Ok(true)
     }
@@ -126,23 +119,19 @@ impl Kubeconfig {
             return Ok(None);
         }
         if let Some(file) = &self.ca_file {
-            let read = std::fs::read(file).map_err(|error| error.to_string());
-            return match read.and_then(|bytes| certificates_in(&bytes)) {
-                Ok(authority) => Ok(Some(authority)),
-                Err(cause) => Err(InputError(format!("--ca-file {}: {cause}", file.display()))),
-            };
+            let read = || certificates_in(&std::fs::read(file)?);
+            let failed = |cause| InputError(format!("--ca-file {}: {cause}", file.display()));
+            return read().map(Some).map_err(failed);
         }
-        let path = Collection::new("", "v1", "configmaps")
-            .within(&self.namespace)
-            .item(PUBLISHED);
+        let path = CONFIG_MAPS.within(&self.namespace).item(CA_CONFIG_MAP);
         let published = Api::new(direct.connect().await?).get::<Value>(&path).await;
         let certificates = published
-            .map_err(|error| error.to_string())
+            .map_err(BoxError::from)
             .and_then(|published| certificates_in(text(&published, "/data/ca.crt").as_bytes()));
         match certificates {
             Ok(authority) => Ok(Some(authority)),
             Err(cause) => Err(InputError(format!(
-                "cannot read the proxy's authority from the ConfigMap {}/{PUBLISHED}: {cause}\n\
+                "cannot read the proxy's authority from the ConfigMap {}/{CA_CONFIG_MAP}: {cause}\n\
                  check --namespace, or give --ca-file or --system-ca",
                 self.namespace
             ))),
@@ -150,22 +139,16 @@ impl Kubeconfig {
     }
 }
 
-/// Nothing else is taken over, as a file may also hold a key.
-fn certificates_in(bytes: &[u8]) -> Result<String, String> {
-    Ok(pem::encode(
-        &pem::certificates(bytes).map_err(|error| error.to_string())?,
-    ))
+/// Keeps only the certificates, since a PEM file may also hold a key.
+fn certificates_in(bytes: &[u8]) -> Result<String, BoxError> {
+    Ok(pem::encode(&pem::certificates(bytes)?))
 }
 
 /// Sends no credential: the address may be mistyped.
-async fn reach(entries: &ProxyContext) -> Result<(), String> {
-    let sessions = entries
-        .anonymous()
-        .connect()
-        .await
-        .map_err(|error| error.0)?;
+async fn check_reachable(added: &ProxyContext) -> Result<(), InputError> {
+    let sessions = added.anonymous().connect().await?;
     match Api::new(sessions).get::<Value>("/version").await {
-        Err(ApiError::Unreachable(cause)) => Err(cause),
+        Err(ApiError::Unreachable(cause)) => Err(InputError(cause)),
         _ => Ok(()),
     }
 }

@@ -1,5 +1,6 @@
 //! The log of `kubegate serve`.
 
+use tracing::Level;
 use tracing_subscriber::EnvFilter;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -9,18 +10,11 @@ pub(super) enum LogFormat {
 }
 
 pub(super) fn start(format: LogFormat) {
-    // Libraries stay quiet whatever RUST_LOG says: at their own levels they print whole objects.
+    // RUST_LOG sets only our own level: libraries would log whole objects, Secrets included.
     let wanted = std::env::var("RUST_LOG").unwrap_or_default();
-    let level = wanted.rsplit(',').find_map(|entry| {
-        entry
-            .trim_start_matches("kubegate=")
-            .parse::<tracing::Level>()
-            .ok()
-    });
-    let filter = EnvFilter::new(format!(
-        "off,kubegate={}",
-        level.unwrap_or(tracing::Level::INFO)
-    ));
+    let mut entries = wanted.rsplit(',');
+    let level = entries.find_map(|entry| entry.trim_start_matches("kubegate=").parse().ok());
+    let filter = EnvFilter::new(format!("off,kubegate={}", level.unwrap_or(Level::INFO)));
     let logs = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)

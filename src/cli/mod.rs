@@ -11,9 +11,12 @@ mod compare;
 mod completions;
 mod console;
 mod doctor;
+mod dry_run;
 mod environment;
 mod ephemeral_proxy;
 mod exec;
+mod flags;
+mod input;
 mod judging;
 mod kubeconfig;
 mod logging;
@@ -31,6 +34,8 @@ mod unregister;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use cluster_access::block_on;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -55,12 +60,12 @@ enum Command {
     Kubeconfig(kubeconfig::Kubeconfig),
     Exec(exec::Exec),
     Apply(Box<apply::Apply>),
-    Test(test::Test),
-    Compare(compare::command::Compare),
-    Backstop(backstop::Backstop),
-    Doctor(doctor::command::Doctor),
-    Pause(pause::Pause),
-    Resume(pause::Resume),
+    Test(test::TestCommand),
+    Compare(compare::Compare),
+    Backstop(backstop::BackstopCommand),
+    Doctor(doctor::Doctor),
+    Pause(pause::PauseCommand),
+    Resume(pause::ResumeCommand),
     Unregister(unregister::Unregister),
     Completions(completions::Completions),
 }
@@ -77,24 +82,27 @@ pub fn run() -> ExitCode {
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && arguments.get(1).is_some_and(|name| name == "exec") => {
-            // With standard error closed, the code alone must tell.
+            // If standard error is closed, the exit code still reports the failure.
             let _ = error.print();
             return ExitCode::from(exec::OWN_FAILURE);
         }
         Err(error) => error.exit(),
     };
-    match cli.command {
-        Command::Serve(serve) => serve.run(),
-        Command::Kubeconfig(kubeconfig) => kubeconfig.run(),
-        Command::Exec(exec) => exec.run(),
-        Command::Apply(apply) => apply.run(),
-        Command::Test(test) => test.run(),
-        Command::Compare(compare) => compare.run(),
-        Command::Backstop(backstop) => backstop.run(),
-        Command::Doctor(doctor) => doctor.run(),
-        Command::Pause(pause) => pause.run(),
-        Command::Resume(resume) => resume.run(),
-        Command::Unregister(unregister) => unregister.run(),
+    let mut notes = Vec::new();
+    let result = match cli.command {
+        // These two have exit codes of their own.
+        Command::Serve(serve) => return serve.run(),
+        Command::Exec(exec) => return exec.run(),
+        Command::Kubeconfig(kubeconfig) => block_on(kubeconfig.run(&mut notes)),
+        Command::Apply(apply) => apply.run(&mut notes),
+        Command::Test(test) => test.run(&mut notes),
+        Command::Compare(compare) => block_on(compare.run(&mut notes)),
+        Command::Backstop(backstop) => backstop.run(&mut notes),
+        Command::Doctor(doctor) => block_on(doctor.run(&mut notes)),
+        Command::Pause(pause) => block_on(pause.run()),
+        Command::Resume(resume) => block_on(resume.run()),
+        Command::Unregister(unregister) => block_on(unregister.run()),
         Command::Completions(completions) => completions.run(),
-    }
+    };
+    console::finish(result, &notes)
 }

@@ -7,13 +7,13 @@ const WIDTH: usize = 30;
 const QUIET_FOR: Duration = Duration::from_millis(500);
 const ERASE_LINE: &str = "\r\x1b[K";
 
-pub(super) struct Progress {
+pub(super) struct ProgressBar {
     total: usize,
     started: Instant,
     is_drawn: bool,
 }
 
-impl Progress {
+impl ProgressBar {
     pub(super) fn new(total: usize) -> Self {
         Self {
             total,
@@ -25,20 +25,16 @@ impl Progress {
     pub(super) fn show(&mut self, done: usize) {
         if self.started.elapsed() >= QUIET_FOR && io::stderr().is_terminal() {
             let bar = "#".repeat(WIDTH * done / self.total.max(1));
-            self.is_drawn |= write!(
-                io::stderr(),
-                "{ERASE_LINE}[{bar:WIDTH$}] {done}/{}",
-                self.total
-            )
-            .is_ok();
+            let line = format!("{ERASE_LINE}[{bar:WIDTH$}] {done}/{}", self.total);
+            self.is_drawn |= io::stderr().write_all(line.as_bytes()).is_ok();
         }
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressBar {
     fn drop(&mut self) {
         if self.is_drawn {
-            // A terminal that has gone needs no tidying.
+            // This fails only if the terminal is closed.
             let _ = write!(io::stderr(), "{ERASE_LINE}");
         }
     }

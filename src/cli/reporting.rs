@@ -1,14 +1,13 @@
-//! The flags of `kubegate serve` that say how people are told of decisions.
+//! The flags of `kubegate serve` for Events and policy reports.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::flags::{interval, namespace};
 use crate::admission::metrics::Metrics;
 use crate::admission::report::{Links, Recorder, Topic};
 use crate::controllers::reports::ReportSettings;
-use crate::k8s::duration;
-use crate::k8s::support::is_dns_label;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reporting")]
@@ -42,18 +41,8 @@ pub(super) struct ReportArgs {
     report_managed_by: String,
 }
 
-pub(super) fn interval(text: &str) -> Result<Duration, String> {
-    let nanoseconds = duration::parse(text).and_then(|signed| u64::try_from(signed).ok());
-    let interval = nanoseconds
-        .map(Duration::from_nanos)
-        .filter(|time| time.as_secs() >= 1);
-    interval
-        .ok_or_else(|| "expected a second or more, with a unit, such as 90s or 1h30m".to_owned())
-}
-
-fn manager(text: &str) -> Result<String, String> {
-    let name = is_dns_label(text).then(|| text.to_owned());
-    name.ok_or_else(|| "expected lower-case letters, digits and dashes".to_owned())
+fn manager(text: &str) -> Result<String, &'static str> {
+    namespace(text).map_err(|_| "expected lower-case letters, digits and dashes")
 }
 
 impl ReportArgs {

@@ -1,13 +1,13 @@
 //! The flags of `kubegate serve`.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use tower::BoxError;
 
 use super::certificates::CertificateArgs;
-use super::cluster_access::namespace;
+use super::flags::{exception_scope, namespace};
 use super::judging::JudgingArgs;
 use super::logging::LogFormat;
 use super::reporting::ReportArgs;
@@ -107,23 +107,11 @@ pub(super) struct PolicyArgs {
 }
 
 /// Also takes `:8443` for every interface, and a host name.
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let whole = if text.starts_with(':') {
-        format!("0.0.0.0{text}")
-    } else {
-        text.to_owned()
-    };
-    let found = std::net::ToSocketAddrs::to_socket_addrs(&whole)
-        .ok()
-        .and_then(Iterator::min);
-    found.ok_or_else(|| "expected HOST:PORT, such as 127.0.0.1:8443".to_owned())
-}
-
-pub(super) fn exception_scope(text: &str) -> Result<ExceptionScope, String> {
-    match text {
-        "*" => Ok(ExceptionScope::Everywhere),
-        name => namespace(name).map(ExceptionScope::Namespace),
-    }
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
+    let found = format!("{host}{text}").to_socket_addrs().ok();
+    let lowest = found.and_then(Iterator::min);
+    lowest.ok_or("expected HOST:PORT, such as 127.0.0.1:8443")
 }
 
 impl WebhookArgs {

@@ -1,13 +1,9 @@
 //! `kubegate test`: runs the tests that are written for Kyverno's CLI.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::path::{Path, PathBuf};
 
-use super::console::{self, Conclusion};
-use crate::cli::offline::{Format, Report, Section, Selector, Suite};
+use super::console::{self, CommandResult};
+use super::offline::{Report, ReportFormat, ReportSection, Suite, TestCaseSelector};
 use crate::k8s::documents::{self, InputError};
 use crate::policy::{Controller, Options};
 
@@ -22,7 +18,7 @@ Exit code: 0 when every expected result holds, 1 when one does not, 2 on bad inp
 /// Check policies against the results that kyverno-test.yaml files expect
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(super) struct Test {
+pub(super) struct TestCommand {
     /// Folders to search for test files, or test files themselves
     #[arg(value_name = "DIR", required = true)]
     paths: Vec<PathBuf>,
@@ -33,7 +29,7 @@ pub(super) struct Test {
 
     /// Check only some results, as in 'policy=NAME, rule=NAME, resource=NAME'; names may be globs
     #[arg(short, long, value_name = "SELECTOR")]
-    test_case_selector: Option<Selector>,
+    test_case_selector: Option<TestCaseSelector>,
 
     /// List only the results that do not hold
     #[arg(long)]
@@ -41,35 +37,26 @@ pub(super) struct Test {
 
     /// How to print the results
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Format,
+    output: ReportFormat,
 
     /// A further controller that Pod rules apply to, as in argoproj.io/Rollout=spec.template
     #[arg(long = "pod-controller", value_name = "GROUP/KIND=PATH")]
     controllers: Vec<Controller>,
 }
 
-impl Test {
-    pub(super) fn run(self) -> ExitCode {
-        console::finish(|notes| self.conclude(notes))
-    }
-
-    fn conclude(&self, notes: &mut Vec<String>) -> Conclusion {
+impl TestCommand {
+    pub(super) fn run(&self, notes: &mut Vec<String>) -> CommandResult {
         let mut report = Report::of_tests();
         // One broken test file does not hide the results of the others.
         let mut problems = Vec::new();
         for file in self.files()? {
-            problems.extend(
-                self.run_file(&file, &mut report, notes)
-                    .err()
-                    .map(|problem| problem.0),
-            );
+            if let Err(problem) = self.run_file(&file, &mut report, notes) {
+                problems.push(problem.0);
+            }
         }
         if !report.is_empty() {
-            let colour = console::has_colour(&io::stdout());
-            console::print(
-                io::stdout(),
-                &report.render(self.output, !self.fail_only, colour),
-            )?;
+            let colour = console::has_colour(&std::io::stdout());
+            console::print(&report.render(self.output, !self.fail_only, colour))?;
         } else if problems.is_empty() {
             problems.push("--test-case-selector matches no result".to_owned());
         }
@@ -85,11 +72,8 @@ impl Test {
         for path in &self.paths {
             let found = documents::find(path, &self.file_name)?;
             if found.is_empty() {
-                return Err(InputError(format!(
-                    "{}: no {} is in or under it",
-                    path.display(),
-                    self.file_name
-                )));
+                let (path, name) = (path.display(), &self.file_name);
+                return Err(InputError(format!("{path}: no {name} is in or under it")));
             }
             files.extend(found);
         }
@@ -111,18 +95,16 @@ impl Test {
         if tests.is_empty() {
             return Err(InputError(format!("{}: the file is empty", file.display())));
         }
+        let folder = file.parent().unwrap_or(file);
         for test in tests {
-            let mut rows =
-                Suite::read(&test, file.parent().unwrap_or(file), &options, notes)?.run();
-            rows.retain(|row| {
-                self.test_case_selector
-                    .as_ref()
-                    .is_none_or(|selector| selector.keeps(row))
-            });
-            report.add(Section {
+            let mut rows = Suite::read(&test, folder, &options, notes)?.run();
+            if let Some(selector) = &self.test_case_selector {
+                rows.retain(|row| selector.keeps(row));
+            }
+            report.sections.push(ReportSection {
                 source: test.origin.to_string(),
                 rows,
-                ..Section::default()
+                ..ReportSection::default()
             });
         }
         Ok(())

@@ -15,16 +15,31 @@ pub(super) fn paint(colour: bool, style: Style, text: &str) -> String {
     format!("{style}{text}{style:#}")
 }
 
+/// Replaces control characters, so that text from a manifest cannot control the terminal.
+pub(super) fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub(super) fn indented(width: usize, text: &str) -> String {
+    let indent = |line| format!("{:width$}{line}\n", "");
+    text.lines().map(indent).collect()
+}
+
+pub(super) fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    aligned(std::iter::once(heading.map(str::to_owned)).chain(rows)).join("\n") + "\n"
+}
+
 /// One line for each row, with its columns aligned.
 pub(super) fn aligned(rows: impl IntoIterator<Item = impl AsRef<[String]>>) -> Vec<String> {
     let write = || -> io::Result<Vec<u8>> {
         let mut table = TabWriter::new(Vec::new()).minwidth(0).ansi(true);
         for row in rows {
-            let cells = row
-                .as_ref()
-                .iter()
-                .map(|cell| cell.replace(['\t', '\n'], " "));
-            writeln!(table, "{}", Vec::from_iter(cells).join("\t"))?;
+            let cells = row.as_ref().iter();
+            let cells = Vec::from_iter(cells.map(|cell| cell.replace(['\t', '\n'], " ")));
+            writeln!(table, "{}", cells.join("\t"))?;
         }
         table.into_inner().map_err(io::Error::other)
     };

@@ -1,17 +1,13 @@
 //! `kubegate unregister`.
 
-use std::process::ExitCode;
-
-use super::cluster_access::ClusterAccess;
-use super::console;
-use crate::cluster::api::{Api, ApiError};
+use super::cluster_access::InstallationArgs;
+use super::console::{self, CommandResult};
 use crate::cluster::owned;
 use crate::k8s::admission::{BINDINGS, MUTATING, POLICIES, VALIDATING};
 use crate::k8s::collection::Collection;
-use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
 
-/// Validation goes first, or it would deny what a mutation no longer repairs.
+/// In the order of removal. Validation goes first, or it would deny what mutation used to repair.
 const REGISTERED: &[Collection<'static>] = &[BINDINGS, POLICIES, VALIDATING, MUTATING];
 
 /// Remove what kubegate registered with the API server
@@ -24,37 +20,28 @@ Example:
 )]
 pub(super) struct Unregister {
     #[command(flatten)]
-    cluster: ClusterAccess,
+    cluster: InstallationArgs,
 }
 
 impl Unregister {
-    pub(super) fn run(self) -> ExitCode {
-        console::finish(|_| {
-            let mut removed = String::new();
-            let outcome = self
-                .cluster
-                .with_api(async |api| remove(api, &self.cluster.namespace, &mut removed).await)?;
-            if removed.is_empty() && outcome.is_ok() {
-                removed = format!(
-                    "nothing is registered for the namespace {}\n",
-                    self.cluster.namespace
-                );
+    pub(super) async fn run(&self) -> CommandResult {
+        let (api, namespace) = (self.cluster.connect().await?, &self.cluster.namespace);
+        let mut removed = String::new();
+        let removal = async {
+            for &collection in REGISTERED {
+                for object in owned::list(&api, collection, namespace).await? {
+                    let name = text(&object, "/metadata/name");
+                    owned::delete(&api, collection, name).await?;
+                    removed += &format!("deleted {}/{name}\n", collection.resource);
+                }
             }
-            console::print(std::io::stdout(), &removed)?;
-            outcome
-                .map(|()| true)
-                .map_err(|error| InputError(error.to_string()))
-        })
-    }
-}
-
-async fn remove(api: &Api, namespace: &str, removed: &mut String) -> Result<(), ApiError> {
-    for &collection in REGISTERED {
-        for object in owned::list(api, collection, namespace).await? {
-            let name = text(&object, "/metadata/name");
-            owned::delete(api, collection, name).await?;
-            *removed += &format!("deleted {}/{name}\n", collection.resource);
+            Ok(true)
+        };
+        let result = removal.await;
+        if removed.is_empty() && result.is_ok() {
+            removed = format!("nothing is registered for the namespace {namespace}\n");
         }
+        console::print(&removed)?;
+        result
     }
-    Ok(())
 }

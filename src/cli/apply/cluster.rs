@@ -4,65 +4,76 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Apply, Finding, nothing_in};
+use super::{Apply, ManifestResult};
 use crate::admission::probe::Probe;
-use crate::cli::compare::Comparer;
-use crate::cli::ephemeral_proxy;
-use crate::cli::offline::Resource;
-use crate::cli::personal::{self, unusable};
-use crate::cli::progress::Progress;
-use crate::cluster::api::Api;
-use crate::cluster::catalog::{self, Served};
+use crate::cli::dry_run::{ApiServer, DryRun, DryRunError, DryRunResult, DryRunVerdict, DryRunner};
+use crate::cli::input;
+use crate::cli::offline::{FileResource, RedactedResults, RuleOutcome};
+use crate::cli::progress::ProgressBar;
+use crate::cluster::discovery::Origin;
 use crate::cluster::overrides::Overrides;
 use crate::engine::Roles;
+use crate::k8s::attributes::Gvk;
+use crate::k8s::credential::WITHHELD;
+use crate::k8s::diff::drop_bookkeeping;
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
-use crate::policy::{self, Compiled};
+use crate::proxy::carry_into_manifest;
 
 impl Apply {
     pub(super) async fn judge_live(
         &self,
         notes: &mut Vec<String>,
-    ) -> Result<Vec<Finding>, InputError> {
+    ) -> Result<Vec<ManifestResult>, InputError> {
         let files = self.source.files()?;
         let (direct, proxied) = files.direct_and_proxied(self.source.context.as_deref())?;
         let usual = &proxied.as_ref().unwrap_or(&direct).namespace;
         let namespace = self.namespace.as_ref().unwrap_or(usual);
-        let manifests = self.manifests(namespace, notes)?;
+        let manifests = input::manifests(&self.resources, namespace, notes)?;
         let probe = Arc::new(self.probe(&manifests)?);
 
-        let sessions = ephemeral_proxy::reach(&direct).await?;
-        let server = Api::new(sessions.clone());
-        let catalog = catalog::fetch(&server).await.map_err(unusable)?;
-        let policies = self.live_policies(&server, &catalog, notes).await?;
-        let parts =
-            personal::proxy_parts(&self.judging, server, policies, Some(Arc::clone(&probe)))?;
-        let proxy = ephemeral_proxy::reach_ephemeral(Arc::clone(&parts), sessions, &direct).await?;
-        let comparer = Comparer::new(&parts, (Api::new(proxy), true), catalog, Vec::new()).await;
-        let comparer = comparer.map_err(unusable)?;
-
-        let mut progress = Progress::new(manifests.len());
-        let mut findings = Vec::new();
-        for mut resource in manifests {
-            let previewed = comparer.preview(&probe, &mut resource, namespace).await?;
-            notes.extend((previewed.notes.iter()).map(|note| format!("{resource}: {note}")));
-            findings.push(Finding {
-                mutated: resource.as_written(previewed.mutated),
-                obstacle: previewed.obstacle,
-                account: previewed.account,
-                resource,
-            });
-            progress.show(findings.len());
+        let server = ApiServer::connect(&direct, &self.judging).await?;
+        // Exceptions in files also apply to the cluster's policies.
+        let mut policies = input::compile(&self.judging, self.policy_documents()?, notes)?;
+        let exceptions = self.exception_namespace.as_ref();
+        if self.policies.is_empty() {
+            policies.extend(
+                server
+                    .policies(exceptions, "give them as files", notes)
+                    .await?,
+            );
+        } else if input::count_policies(&policies) == 0 {
+            return Err(input::nothing_in(&self.policies, "policy"));
+        } else if exceptions.is_some() {
+            let note = "--exception-namespace does nothing with policy files; use --exception";
+            notes.push(note.to_owned());
         }
-        Ok(findings)
+        let runner = server
+            .dry_runner(policies, Some(probe.clone()), None)
+            .await?;
+
+        let mut progress = ProgressBar::new(manifests.len());
+        let mut results = Vec::new();
+        for mut resource in manifests {
+            results.push(
+                match preview(&runner, &probe, &mut resource, namespace, notes).await {
+                    Ok(result) => result,
+                    Err(error) => ManifestResult {
+                        rejection: Some((RuleOutcome::Error, error.skip_reason(&resource)?)),
+                        redacted: RedactedResults::default(),
+                        mutated: Value::Null,
+                        resource,
+                    },
+                },
+            );
+            progress.show(results.len());
+        }
+        Ok(results)
     }
 
-    fn probe(&self, manifests: &[Resource]) -> Result<Probe, InputError> {
+    fn probe(&self, manifests: &[FileResource]) -> Result<Probe, InputError> {
         let user = self.sender.user()?;
-        if user
-            .as_ref()
-            .is_some_and(|user| user.info.username.is_empty())
-        {
+        if user.as_ref().is_some_and(|it| it.info.username.is_empty()) {
             let problem = "with --cluster, groups and roles need a user's name; add --user";
             return Err(InputError(problem.to_owned()));
         }
@@ -90,30 +101,87 @@ impl Apply {
             ..Probe::default()
         })
     }
+}
 
-    /// Exceptions in files count beside either source of policies.
-    async fn live_policies(
-        &self,
-        server: &Api,
-        catalog: &[Served],
-        notes: &mut Vec<String>,
-    ) -> Result<Vec<Compiled>, InputError> {
-        let documents = self.policy_documents(notes)?;
-        let mut all = policy::compile_documents(&documents, &self.judging.options())?;
-        notes.extend((all.iter().flat_map(Compiled::warnings)).map(ToString::to_string));
-        if self.policies.is_empty() {
-            let source = personal::ClusterPolicies {
-                judging: &self.judging,
-                exceptions: self.exception_namespace.as_ref(),
-                otherwise: "give them as files",
-            };
-            all.extend(source.fetch(server, catalog, notes).await?);
-        } else if !all.iter().any(|each| matches!(each, Compiled::Policy(_))) {
-            return Err(nothing_in(&self.policies, "policy"));
-        } else if self.exception_namespace.is_some() {
-            let note = "--exception-namespace does nothing with policy files; use --exception";
-            notes.push(note.to_owned());
+/// Sends one manifest through the proxy, or to the engine alone if the server cannot dry-run it.
+async fn preview(
+    runner: &DryRunner,
+    probe: &Probe,
+    manifest: &mut FileResource,
+    namespace: &str,
+    notes: &mut Vec<String>,
+) -> Result<ManifestResult, DryRunError> {
+    let (cluster, mut own_notes) = (&runner.cluster, Vec::new());
+    let mut write = runner.prepare(manifest, namespace)?;
+    let resource = write.discover(&cluster.discovery).await?;
+    write.read_stored(&cluster.api).await?;
+    probe.reset();
+    let is_planned = probe
+        .overrides
+        .planned_namespaces
+        .contains_key(write.collection.namespace);
+    let previewed = match resource.origin {
+        Origin::Aggregated => Err("an aggregated API may ignore a dry run"),
+        _ => Some(write.send(&runner.proxy, write.manifest).await?)
+            .filter(|result| !(is_planned && write.lacks_namespace(result)))
+            .ok_or("its namespace does not exist yet"),
+    };
+    let result = match previewed {
+        Ok(result) => result,
+        Err(cause) => {
+            own_notes.push(format!(
+                "it is judged as written, without a preview: {cause}"
+            ));
+            runner.judge(&write, &resource, Some(probe)).await?.0
         }
-        Ok(all)
+    };
+    let (mut redacted, webhook_mutated) = runner.explain(probe, &write, &result);
+    if webhook_mutated {
+        let note = "the cluster's webhook mutates the preview, and its changes are not shown";
+        own_notes.push(note.to_owned());
     }
+    let rejection = rejection(&write, result, &redacted);
+    let mut mutated = write.manifest.clone();
+    if let Some([before, after]) = &mut redacted.mutation
+        && before != after
+    {
+        let target = write.target();
+        let kind = Gvk {
+            group: target.group,
+            version: target.version,
+            kind: target.kind,
+        };
+        let schema = cluster.schemas.of(write.collection, &kind).await?;
+        drop_bookkeeping(before);
+        drop_bookkeeping(after);
+        carry_into_manifest(before, after, &mut mutated, schema.root());
+    }
+    notes.extend(own_notes.iter().map(|note| format!("{manifest}: {note}")));
+    Ok(ManifestResult {
+        resource: manifest.clone(),
+        redacted,
+        rejection,
+        mutated: manifest.as_written(mutated),
+    })
+}
+
+/// The reason that the write is rejected, unless one of our own rules already gives it.
+fn rejection(
+    write: &DryRun<'_>,
+    result: DryRunResult,
+    redacted: &RedactedResults,
+) -> Option<(RuleOutcome, String)> {
+    let outcome = match result.verdict {
+        DryRunVerdict::Allowed => return None,
+        _ if redacted.results.iter().any(|result| result.blocks) => return None,
+        DryRunVerdict::Denied => RuleOutcome::Fail,
+        DryRunVerdict::Refused | DryRunVerdict::Error => RuleOutcome::Error,
+    };
+    let is_sensitive = redacted.is_tainted || write.may_expose_credential(&redacted.results);
+    let forbidden = format!("{} is forbidden: User ", write.collection.resource);
+    let is_harmless = write.lacks_namespace(&result) || result.message.starts_with(&forbidden);
+    Some(match is_sensitive && !is_harmless {
+        true => (outcome, format!("the write is refused; {WITHHELD}")),
+        false => (outcome, result.message),
+    })
 }

@@ -4,28 +4,26 @@ mod cluster;
 mod files;
 mod sender;
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::io;
+use std::path::PathBuf;
 
 use serde_json::Value;
 
 use self::sender::SenderArgs;
-use super::console::{self, Conclusion};
+use super::cluster_access::{ContextArgs, block_on};
+use super::console::{self, CommandResult};
+use super::flags::exception_scope;
+use super::input;
 use super::judging::JudgingArgs;
-use super::personal::{self, ContextArgs};
-use super::serve_flags::exception_scope;
-use crate::admission::policies::ExceptionScope;
-use crate::cli::offline::{
-    Account, Assignment, Format, Outcome, Report, Resource, Row, Section, diff,
+use super::offline::{
+    Assignment, FileResource, RedactedResults, Report, ReportFormat, ReportRow, ReportSection,
+    RuleOutcome, diff,
 };
+use crate::admission::policies::ExceptionScope;
 use crate::engine::RuleResult;
-use crate::k8s::documents::{self, Document, InputError};
+use crate::k8s::documents::{Document, InputError};
 use crate::k8s::yaml;
 
-const STANDARD_INPUT: &str = "-";
 const EXAMPLES: &str = "\
 Examples:
   kubegate apply policies/ --resource deployment.yaml
@@ -88,7 +86,7 @@ pub(super) struct Apply {
 
     /// What to print
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Output,
+    output: ApplyFormat,
 
     /// Show why each rule matched or not, its variables and exceptions, and where it failed
     #[arg(long)]
@@ -117,18 +115,18 @@ pub(super) struct Apply {
     judging: JudgingArgs,
 }
 
-/// What became of one manifest.
-struct Finding {
-    resource: Resource,
-    account: Account,
-    /// What would stop the write, beside the rules' results.
-    obstacle: Option<(Outcome, String)>,
+/// The results for one manifest.
+struct ManifestResult {
+    resource: FileResource,
+    redacted: RedactedResults,
+    /// A rejection that is no rule's result, such as the server's.
+    rejection: Option<(RuleOutcome, String)>,
     /// The manifest as written, with its mutations.
     mutated: Value,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Output {
+enum ApplyFormat {
     /// Violations, and a diff of each mutation
     Text,
     /// Every result
@@ -140,134 +138,82 @@ enum Output {
 }
 
 impl Apply {
-    pub(super) fn run(self) -> ExitCode {
-        console::finish(|notes| self.conclude(notes))
-    }
-
-    fn conclude(&self, notes: &mut Vec<String>) -> Conclusion {
-        let paths = self.policies.iter().chain(&self.exceptions);
-        if paths
-            .chain(&self.resources)
-            .filter(|path| is_standard_input(path))
-            .count()
-            > 1
-        {
-            return Err(InputError(
-                "standard input (-) can be read only once".to_owned(),
-            ));
+    pub(super) fn run(&self, notes: &mut Vec<String>) -> CommandResult {
+        let paths = self
+            .policies
+            .iter()
+            .chain(&self.exceptions)
+            .chain(&self.resources);
+        if paths.filter(|path| input::is_stdin(path)).count() > 1 {
+            let problem = "standard input (-) can be read only once";
+            return Err(InputError(problem.to_owned()));
         }
-        let findings = match self.cluster {
-            true => personal::block_on(self.judge_live(notes))?,
+        let results = match self.cluster {
+            true => block_on(self.judge_live(notes))?,
             false => self.judge_offline(notes)?,
         };
-        let mut report = Report::of_verdicts();
+        let mut report = Report::default();
         let mut admitted = Vec::new();
-        for finding in findings {
-            let is_blocked = finding.account.results.iter().any(|result| result.blocks);
-            if self.output == Output::Yaml && !is_blocked && finding.obstacle.is_none() {
-                admitted.push(yaml::to_string(&finding.mutated));
+        for judged in results {
+            let is_blocked = judged.redacted.results.iter().any(|result| result.blocks);
+            if self.output == ApplyFormat::Yaml && !is_blocked && judged.rejection.is_none() {
+                admitted.push(yaml::to_string(&judged.mutated));
             }
-            report.add(self.section(finding));
+            report.sections.push(self.section(judged));
         }
         if report.is_empty() {
             notes.push("no rule applies to any of the resources".to_owned());
         }
         let render = |format, colour| report.render(format, self.verbose, colour);
         let text = match self.output {
-            Output::Text => render(Format::Text, console::has_colour(&io::stdout())),
-            Output::Json => render(Format::Json, false),
-            Output::Junit => render(Format::Junit, false),
-            Output::Yaml => {
-                console::print(
-                    io::stderr(),
-                    &render(Format::Text, console::has_colour(&io::stderr())),
-                )?;
+            ApplyFormat::Text => render(ReportFormat::Text, console::has_colour(&io::stdout())),
+            ApplyFormat::Json => render(ReportFormat::Json, false),
+            ApplyFormat::Junit => render(ReportFormat::Junit, false),
+            ApplyFormat::Yaml => {
+                let violations = render(ReportFormat::Text, console::has_colour(&io::stderr()));
+                console::write(io::stderr(), &violations)?;
                 admitted.join("---\n")
             }
         };
-        console::print(io::stdout(), &text)?;
+        console::print(&text)?;
         Ok(!report.has_failures())
     }
 
-    fn policy_documents(&self, notes: &mut Vec<String>) -> Result<Vec<Document>, InputError> {
-        let mut documents = read(&[self.policies.as_slice(), &self.exceptions].concat())?;
-        notes.extend(self.judging.selector().narrow(&mut documents));
-        Ok(documents)
+    fn policy_documents(&self) -> Result<Vec<Document>, InputError> {
+        input::read(&[self.policies.as_slice(), &self.exceptions].concat())
     }
 
-    fn manifests(
-        &self,
-        namespace: &str,
-        notes: &mut Vec<String>,
-    ) -> Result<Vec<Resource>, InputError> {
-        let resources = Resource::all(read(&self.resources)?, namespace, notes)?;
-        if resources.is_empty() && !self.resources.is_empty() {
-            return Err(nothing_in(&self.resources, "Kubernetes object"));
-        }
-        Ok(resources)
-    }
-
-    fn section(&self, finding: Finding) -> Section {
-        let (resource, account) = (&finding.resource, finding.account);
-        let rows = (account.results.iter()).map(|result| self.row(result, resource));
-        let obstacle =
-            (finding.obstacle).map(|(outcome, why)| Row::of_cluster(resource, outcome, why));
-        let diff = match &account.mutation {
-            Some([before, after]) if self.output == Output::Text && before != after => {
-                match account.is_tainted {
+    fn section(&self, judged: ManifestResult) -> ReportSection {
+        let (resource, redacted) = (&judged.resource, judged.redacted);
+        let rows = (redacted.results.iter()).map(|result| self.row(result, resource));
+        let rejection =
+            (judged.rejection).map(|(outcome, why)| ReportRow::of_cluster(resource, outcome, why));
+        let diff = match &redacted.mutation {
+            Some([before, after]) if self.output == ApplyFormat::Text && before != after => {
+                match redacted.is_tainted {
                     true => "the change is withheld, as it may quote a Secret".to_owned(),
                     false => diff([&resource.to_string(), "mutated"], before, after),
                 }
             }
             _ => String::new(),
         };
-        Section {
+        ReportSection {
             source: resource.origin.to_string(),
-            rows: rows.chain(obstacle).collect(),
+            rows: rows.chain(rejection).collect(),
             diff,
-            explanations: (self.explain).then(|| (resource.to_string(), account.explanations)),
+            explanations: (self.explain).then(|| (resource.to_string(), redacted.explanations)),
         }
     }
 
     /// Whatever a cluster would deny counts against the exit code, scored or not.
-    fn row(&self, result: &RuleResult, resource: &Resource) -> Row {
-        let outcome = match Outcome::of(result, resource) {
-            Outcome::Warn if result.blocks => Outcome::Fail,
-            Outcome::Fail if self.audit_warn && !result.blocks => Outcome::Warn,
+    fn row(&self, result: &RuleResult, resource: &FileResource) -> ReportRow {
+        let outcome = match RuleOutcome::of(result, resource) {
+            RuleOutcome::Warn if result.blocks => RuleOutcome::Fail,
+            RuleOutcome::Fail if self.audit_warn && !result.blocks => RuleOutcome::Warn,
             outcome => outcome,
         };
-        let mut row = Row::of(result, resource, outcome);
-        row.failed = matches!(outcome, Outcome::Fail | Outcome::Error);
+        let mut row = ReportRow::of(result, resource, outcome);
+        row.failed = matches!(outcome, RuleOutcome::Fail | RuleOutcome::Error);
         row
     }
-}
-
-fn is_standard_input(path: &Path) -> bool {
-    path == STANDARD_INPUT
-}
-
-pub(super) fn read(paths: &[PathBuf]) -> Result<Vec<Document>, InputError> {
-    let (piped, files): (Vec<_>, Vec<_>) = paths
-        .iter()
-        .cloned()
-        .partition(|path| is_standard_input(path));
-    let mut documents = documents::read(&files)?;
-    if !piped.is_empty() {
-        documents.extend(documents::read_stream("<stdin>", io::stdin().lock())?);
-    }
-    Ok(documents)
-}
-
-pub(super) fn nothing_in(paths: &[PathBuf], wanted: &str) -> InputError {
-    let name = |path: &PathBuf| {
-        if is_standard_input(path) {
-            "standard input".to_owned()
-        } else {
-            path.display().to_string()
-        }
-    };
-    InputError(format!(
-        "no {wanted} was found in {}",
-        paths.iter().map(name).collect::<Vec<_>>().join(", ")
-    ))
 }

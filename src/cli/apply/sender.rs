@@ -1,4 +1,4 @@
-//! The flags that say who sends a request, and into what sort of namespace.
+//! The flags for a request's user, and for the labels of its namespace.
 
 use std::path::PathBuf;
 
@@ -49,14 +49,14 @@ fn role(text: &str) -> Result<String, &'static str> {
 }
 
 impl SenderArgs {
-    /// The flags add to the file. A user whom they name gets the groups that the server implies.
+    /// The user in `--userinfo`, plus the other flags. `--user` adds the groups that the server implies.
     pub(super) fn user(&self) -> Result<Option<User>, InputError> {
-        let filed = self.userinfo.as_deref().map(User::read).transpose()?;
+        let from_file = self.userinfo.as_deref().map(User::read).transpose()?;
         let lists = [&self.groups, &self.roles, &self.cluster_roles];
         if self.user.is_none() && lists.iter().all(|list| list.is_empty()) {
-            return Ok(filed);
+            return Ok(from_file);
         }
-        let mut user = filed.unwrap_or_default();
+        let mut user = from_file.unwrap_or_default();
         if let Some(name) = &self.user {
             user.info.username.clone_from(name);
             user.info = completed_user(user.info);

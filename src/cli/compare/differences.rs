@@ -1,7 +1,7 @@
 //! The fields that the engine changed, or on which the paths differ.
 //!
-//! The proxy's and the server's objects must be equal. The engine's has no defaults, so it is
-//! only asked that its changes are in theirs.
+//! The proxy's and the server's objects must be equal. The engine's object has no defaults, so
+//! it agrees if its changes appear in theirs.
 
 use std::collections::BTreeSet;
 
@@ -9,47 +9,40 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Answer, Paths};
+use super::comparison::PerPath;
+use crate::admission::judge::TOKEN_VOLUME;
+use crate::cli::dry_run::DryRunResult;
 use crate::expr::glob::Glob;
 use crate::k8s::diff::{Place, drop_bookkeeping, includes, is_zero};
 
-const TOKEN_VOLUME: &str = "kube-api-access-";
-
 #[derive(Serialize)]
-pub(super) struct Field {
+pub(super) struct FieldComparison {
     pub(super) field: String,
     pub(super) agrees: bool,
     pub(super) manifest: Value,
     #[serde(flatten)]
-    pub(super) values: Paths<Value>,
+    pub(super) values: PerPath<Value>,
 }
 
-/// Each is null where its path did not allow the write.
+/// The object as sent, and as each path would store it: null if that path rejects the write.
 pub(super) struct Objects {
     sent: Value,
-    paths: Paths<Value>,
-    /// What the server makes of the engine's object: it drops some zeros, and restores defaults.
+    paths: PerPath<Value>,
+    /// The engine's object after a dry run, which drops some zero values and restores defaults.
     pub(super) normalized: Value,
 }
 
 impl Objects {
-    pub(super) fn new(sent: Value, answers: &Paths<Answer>) -> Self {
-        let [proxy, server, offline] = answers
-            .named()
-            .map(|(_, answer)| comparable(answer.object.clone()));
+    pub(super) fn new(sent: Value, results: &PerPath<DryRunResult>) -> Self {
         Self {
             sent: comparable(sent),
-            paths: Paths {
-                proxy,
-                server,
-                offline,
-            },
+            paths: results.map(|result| comparable(result.object.clone())),
             normalized: Value::Null,
         }
     }
 
     /// Whether `normalized` is needed to tell if the engine agrees.
-    pub(super) fn is_in_doubt(&self) -> bool {
+    pub(super) fn needs_normalized(&self) -> bool {
         let mut changes = self.changes().into_iter();
         changes
             .any(|place| is_zero(place.within(&self.paths.offline)) && !self.engine_agrees(&place))
@@ -63,10 +56,8 @@ impl Objects {
     }
 
     fn engine_agrees(&self, place: &Place<'_>) -> bool {
-        let Some(stored) = [&self.paths.proxy, &self.paths.server]
-            .into_iter()
-            .find(|object| !object.is_null())
-        else {
+        let allowed = [&self.paths.proxy, &self.paths.server];
+        let Some(stored) = allowed.into_iter().find(|object| !object.is_null()) else {
             return true;
         };
         let [before, wanted, found] =
@@ -79,36 +70,30 @@ impl Objects {
         let is_normalized = is_zero(wanted)
             && !self.normalized.is_null()
             && place.within(&self.normalized) == found;
-        let is_there = if wanted.is_null() {
-            found.is_null()
-        } else {
-            includes(found, wanted)
+        let is_there = match wanted {
+            Value::Null => found.is_null(),
+            _ => includes(found, wanted),
         };
         is_normalized || (is_there && !has_removed_item)
     }
 
-    pub(super) fn fields(&self, ignored: &[Glob], is_secret: bool) -> Vec<Field> {
-        let Paths { proxy, server, .. } = &self.paths;
+    pub(super) fn fields(&self, ignored: &[Glob], is_secret: bool) -> Vec<FieldComparison> {
+        let PerPath { proxy, server, .. } = &self.paths;
         let split = match proxy.is_null() || server.is_null() {
             true => BTreeSet::new(),
             false => Place::differing(proxy, server),
         };
         let changes = self.changes();
         let field = |place: &Place<'_>| {
-            let shown = |object| match place.within(object) {
+            let shown = |object: &Value| match place.within(object) {
                 value if is_secret && !value.is_null() => json!("(hidden)"),
                 value => value.clone(),
             };
-            let [proxy, server, offline] = self.paths.named().map(|(_, object)| shown(object));
-            Field {
+            FieldComparison {
                 field: place.to_string(),
                 agrees: !split.contains(place) && self.engine_agrees(place),
                 manifest: shown(&self.sent),
-                values: Paths {
-                    proxy,
-                    server,
-                    offline,
-                },
+                values: self.paths.map(shown),
             }
         };
         let fields = split.union(&changes).map(field);
@@ -118,7 +103,7 @@ impl Objects {
     }
 }
 
-/// Without what differs from one dry run to the next, and with a Secret's values in one place.
+/// Drops what differs between two dry runs, and moves a Secret's `stringData` into `data`.
 fn comparable(mut object: Value) -> Value {
     drop_bookkeeping(&mut object);
     let Some(fields) = object.as_object_mut() else {
@@ -155,7 +140,7 @@ mod tests {
     #[test]
     fn the_engine_agrees_only_when_its_changes_are_in_the_stored_object() {
         let disputed = |sent: Value, offline: Value, stored: Value| {
-            let paths = Paths {
+            let paths = PerPath {
                 proxy: stored.clone(),
                 server: stored,
                 offline,

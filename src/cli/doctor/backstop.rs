@@ -2,62 +2,47 @@
 
 use std::collections::BTreeSet;
 
-use super::paths::Natives;
-use super::{Findings, Health, patiently};
-use crate::cluster::api::{Api, ApiError};
-use crate::cluster::heartbeat::Instance;
+use super::paths::NativeState;
+use super::{CheckResults, Health, Installation, poll_until};
+use crate::cluster::api::ApiError;
 use crate::cluster::owned;
 use crate::controllers::coverage::Coverage;
 use crate::k8s::admission::{BINDINGS, POLICIES};
-use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
 
-/// Each `Option` is `None` where that cannot be seen.
 pub(super) async fn check(
-    api: &Api,
-    namespace: &str,
-    instances: Option<&[Instance]>,
+    install: &Installation<'_>,
     coverage: Option<&Coverage>,
     is_suspended: Option<bool>,
-    findings: &mut Findings,
-) -> Natives {
-    let is_on = instances.map(|all| all.iter().any(|instance| instance.has_backstop));
+    results: &mut CheckResults,
+) -> NativeState {
+    let is_on = install.any_replica(|replica| replica.has_backstop);
     let plan = coverage.filter(|_| is_on == Some(true));
     let rules = plan.into_iter().flat_map(|plan| &plan.rules);
     let wanted = BTreeSet::from_iter(rules.clone().filter_map(|rule| rule.native.clone()));
     // Nothing is installed during a pause.
-    let is_final = |found: &Result<BTreeSet<String>, ApiError>| {
-        is_suspended == Some(true) || found.as_ref().map_or(true, |it| it.is_superset(&wanted))
+    let is_settled = |found: &BTreeSet<_>| is_suspended == Some(true) || found.is_superset(&wanted);
+    let unsure = match plan {
+        _ if is_suspended == Some(true) => NativeState::None,
+        Some(_) => NativeState::AsPlanned,
+        None => NativeState::Unplanned,
     };
-    let unsure = if plan.is_some() {
-        Natives::AsPlanned
-    } else {
-        Natives::Unplanned
-    };
-    let found = match patiently(async || bound(api, namespace).await, is_final).await {
+    let found = match poll_until(async || bound(install).await, is_settled).await {
         Ok(found) => found,
         Err(error) => {
-            findings.cannot_see("backstop", "the native policies", &error);
-            return if is_suspended == Some(true) {
-                Natives::None
-            } else {
-                unsure
-            };
+            results.cannot_see("backstop", "the native policies", &error);
+            return unsure;
         }
     };
     let (health, message, natives) = match is_on {
         Some(false) | None if found.is_empty() => {
-            let state = if is_on.is_some() {
-                "off"
-            } else {
-                "no native policy is installed"
-            };
+            let state = is_on.map_or("no native policy is installed", |_| "off");
             let message = format!("{state}, so the API server enforces no rule by itself");
-            (Health::Warning, message, Natives::None)
+            (Health::Warning, message, NativeState::None)
         }
         _ if is_suspended == Some(true) => {
             let message = "suspended, so the API server only warns";
-            (Health::Warning, message.to_owned(), Natives::None)
+            (Health::Warning, message.to_owned(), NativeState::None)
         }
         Some(false) => {
             let message = format!(
@@ -68,10 +53,9 @@ pub(super) async fn check(
             (Health::Broken, message, unsure)
         }
         _ if plan.is_none() || is_suspended.is_none() => {
-            let message = format!(
-                "{} native policies are bound; cannot see which rules they enforce",
-                found.len()
-            );
+            let count = found.len();
+            let message =
+                format!("{count} native policies are bound; cannot see which rules they enforce");
             (Health::Unknown, message, unsure)
         }
         _ if !found.is_superset(&wanted) => {
@@ -79,7 +63,7 @@ pub(super) async fn check(
                 "not installed: {}; each policy's Backstop condition says why",
                 names(wanted.difference(&found))
             );
-            (Health::Broken, message, Natives::InForce(found))
+            (Health::Broken, message, NativeState::InForce(found))
         }
         _ => {
             let enforcing =
@@ -90,10 +74,10 @@ pub(super) async fn check(
                 native.count(),
                 enforcing.count()
             );
-            (Health::Ok, message, Natives::InForce(found))
+            (Health::Ok, message, NativeState::InForce(found))
         }
     };
-    findings.add("backstop", health, message);
+    results.add("backstop", health, message);
     natives
 }
 
@@ -101,13 +85,11 @@ fn names<'n>(names: impl Iterator<Item = &'n String>) -> String {
     Vec::from_iter(names.map(String::as_str)).join(", ")
 }
 
-async fn bound(api: &Api, namespace: &str) -> Result<BTreeSet<String>, ApiError> {
-    let list = async |collection: Collection<'_>| -> Result<BTreeSet<String>, ApiError> {
-        let objects = owned::list(api, collection, namespace).await?;
-        Ok(objects
-            .iter()
-            .map(|object| text(object, "/metadata/name").to_owned())
-            .collect())
-    };
-    Ok(&list(POLICIES).await? & &list(BINDINGS).await?)
+/// The names of our native policies that have a binding.
+async fn bound(install: &Installation<'_>) -> Result<BTreeSet<String>, ApiError> {
+    let name = |object: &_| text(object, "/metadata/name").to_owned();
+    let policies = owned::list(install.api, POLICIES, install.namespace).await?;
+    let bindings = owned::list(install.api, BINDINGS, install.namespace).await?;
+    let names = |objects: Vec<_>| BTreeSet::from_iter(objects.iter().map(name));
+    Ok(&names(policies) & &names(bindings))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::stored;
+use crate::cli::cluster_access::list;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::notes::CONFIG_MAPS;
 use crate::k8s::admission::{MUTATING, VALIDATING};
@@ -23,7 +23,7 @@ pub(super) const REMOVE_WEBHOOKS: &str = "kubectl delete validatingwebhookconfig
 pub(super) struct Webhooks {
     pub(super) validating: Vec<String>,
     pub(super) mutating: Vec<String>,
-    /// Where they send their reviews.
+    /// The namespaces of the Services that they call.
     #[serde(skip)]
     namespaces: BTreeSet<String>,
 }
@@ -35,17 +35,17 @@ impl Webhooks {
             (VALIDATING, &mut found.validating),
             (MUTATING, &mut found.mutating),
         ] {
-            for configuration in stored::list(api, collection).await? {
+            for configuration in list(api, collection).await? {
                 let name = text(&configuration, "/metadata/name");
                 let hooks = items(&configuration, "/webhooks");
                 let is_kyverno = label(&configuration, "webhook.kyverno.io/managed-by") == NAME
                     || name.starts_with("kyverno-") && name.ends_with("-webhook-cfg");
                 if is_kyverno && !hooks.is_empty() {
                     names.push(name.to_owned());
-                    let homes = hooks
+                    let namespaces = hooks
                         .iter()
                         .map(|hook| text(hook, "/clientConfig/service/namespace").to_owned());
-                    (found.namespaces).extend(homes.filter(|home| !home.is_empty()));
+                    (found.namespaces).extend(namespaces.filter(|name| !name.is_empty()));
                 }
             }
         }
@@ -93,7 +93,7 @@ impl Deployment {
             let file = text(container, "/image").rsplit('/').next();
             file.and_then(|file| file.split([':', '@']).next()) == Some(NAME)
         });
-        // A release's name comes before the chart's.
+        // Helm prefixes the chart's name with the release's.
         let is_labelled = label(object, "app.kubernetes.io/part-of").ends_with(NAME)
             || label(object, "app.kubernetes.io/name") == NAME;
         if !(has_image || is_labelled || variable("KYVERNO_NAMESPACE").is_some()) {
@@ -102,7 +102,7 @@ impl Deployment {
         let count = |pointer| object.pointer(pointer).and_then(Value::as_u64).unwrap_or(0);
         let name = text(object, "/metadata/name");
         let roles = [label(object, "app.kubernetes.io/component"), name];
-        let is_aside = ["background", "cleanup", "reports"].iter().any(|part| {
+        let is_auxiliary = ["background", "cleanup", "reports"].iter().any(|part| {
             let controller = format!("{part}-controller");
             roles.iter().any(|role| role.ends_with(&controller))
         });
@@ -112,7 +112,7 @@ impl Deployment {
             name: name.to_owned(),
             replicas: count("/spec/replicas"),
             ready_replicas: count("/status/readyReplicas"),
-            admits: !is_aside,
+            admits: !is_auxiliary,
             arguments: (arguments.filter_map(Value::as_str).map(str::to_owned)).collect(),
             config_map: variable("INIT_CONFIG")
                 .and_then(|each| each.get("value")?.as_str().map(str::to_owned)),
@@ -124,17 +124,14 @@ impl Deployment {
     }
 }
 
-/// The value of a flag of any controller. A switch without one is `true`.
+/// The last value of a flag in any of the Deployments. A flag without a value is `true`.
 pub(super) fn argument<'d>(deployments: &'d [Deployment], name: &str) -> Option<&'d str> {
     let all = deployments.iter().flat_map(|each| &each.arguments);
-    let mut values =
-        all.filter_map(
-            |argument| match argument.trim_start_matches('-').strip_prefix(name)? {
-                "" => Some("true"),
-                rest => rest.strip_prefix('='),
-            },
-        );
-    values.next_back()
+    let rests = all.filter_map(|argument| argument.trim_start_matches('-').strip_prefix(name));
+    rests.rev().find_map(|rest| match rest {
+        "" => Some("true"),
+        rest => rest.strip_prefix('='),
+    })
 }
 
 /// Kyverno's ConfigMap, from the first of the likely places that has one.

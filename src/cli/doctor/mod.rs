@@ -1,184 +1,115 @@
-//! Examines an installation from outside, for `kubegate doctor`.
+//! `kubegate doctor`: examines an installation from outside.
 //!
-//! What only a running kubegate knows, it leaves in two ConfigMaps in its own namespace.
+//! What only a running kubegate knows, it publishes in two ConfigMaps in its own namespace.
 
 mod backstop;
-mod checks;
-pub(crate) mod command;
+mod diagnosis;
 mod kyverno;
-mod leader;
 mod migration;
 mod paths;
 mod pause;
 mod policies;
 mod preflight;
 mod render;
+mod replicas;
 mod rights;
 mod stored;
 mod webhook;
 
-use std::fmt::Display;
-use std::time::Duration;
-
 use serde::Serialize;
 
-use crate::cluster::api::Api;
-use crate::cluster::heartbeat::Instance;
-use paths::{Answer, Covered, Paths};
+use super::cluster_access::InstallationArgs;
+use super::console::{self, CommandResult};
+use crate::admission::policies::PolicySelector;
+use crate::cluster::service_calls::AllowedUrl;
+use crate::k8s::allowed_calls::ApiResource;
+use crate::k8s::documents::InputError;
+use diagnosis::{CheckResults, Health, Installation, poll_until};
+use preflight::InstallFlags;
 
-/// For a kubegate that has only just started, or only just seen a policy.
-const PATIENCE: Duration = Duration::from_secs(4);
-const POLL: Duration = Duration::from_millis(200);
-/// Without these checks it is still known what is enforced.
-const SIDE_CHECKS: [&str; 2] = ["rbac", "kyverno"];
+/// Check an installation, and list which path enforces each rule
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exits 0 when healthy, 1 when something is broken, and 2 when your rights do not show which, or on
+bad input. With --preflight: 0 when an install is safe, 1 when it would start denying or mutate twice,
+and 2 when that cannot be told.
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Health {
-    Ok,
-    /// Whoever runs the check may not, or cannot, read what it needs.
-    Unknown,
-    Warning,
-    Broken,
+Examples:
+  kubegate doctor
+  kubegate doctor --preflight --policy-selector engine=kubegate
+  kubegate doctor --kubeconfig prod.kubeconfig --output json"
+)]
+pub(super) struct Doctor {
+    #[command(flatten)]
+    cluster: InstallationArgs,
+    /// The form of the output
+    #[arg(long, short, value_enum, default_value = "text")]
+    output: DoctorFormat,
+    /// Say what an install would do with the cluster's policies and beside Kyverno; writes nothing
+    #[arg(long, help_heading = "Before an install")]
+    preflight: bool,
+    /// For --preflight: the --policy-selector that you mean to install with
+    #[arg(long, value_name = "LABELS", help_heading = "Before an install")]
+    policy_selector: Option<PolicySelector>,
+    /// For --preflight: each --allow-service-url that you mean to install with
+    #[arg(long, value_name = "URL", help_heading = "Before an install")]
+    allow_service_url: Vec<AllowedUrl>,
+    /// For --preflight: each --allow-api-call that you mean to install with
+    #[arg(long, value_name = "RESOURCE", help_heading = "Before an install")]
+    allow_api_call: Vec<ApiResource>,
 }
 
-#[derive(Serialize)]
-pub(crate) struct Finding {
-    check: &'static str,
-    status: Health,
-    message: String,
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum DoctorFormat {
+    Text,
+    Json,
 }
 
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    fn add(&mut self, check: &'static str, status: Health, message: impl Into<String>) {
-        self.0.push(Finding {
-            check,
-            status,
-            message: message.into(),
-        });
-    }
-
-    fn cannot_see(&mut self, check: &'static str, what: &str, cause: &impl Display) {
-        self.add(
-            check,
-            Health::Unknown,
-            format!("cannot see {what}: {cause}"),
-        );
-    }
-}
-
-#[derive(Serialize)]
-pub(crate) struct Diagnosis {
-    /// Known to be so.
-    pub(crate) healthy: bool,
-    checks: Vec<Finding>,
-    rules: Vec<Covered>,
-}
-
-impl Diagnosis {
-    fn has(&self, health: Health) -> bool {
-        self.checks.iter().any(|finding| finding.status == health)
-    }
-
-    pub(crate) fn is_inconclusive(&self) -> bool {
-        !self.healthy && !self.has(Health::Broken)
-    }
-}
-
-pub(crate) async fn examine(api: &Api, namespace: &str) -> Diagnosis {
-    let mut findings = Findings::default();
-    let rules = match checks::server(api, &mut findings).await {
-        true => examine_installation(api, namespace, &mut findings).await,
-        false => Vec::new(),
-    };
-    let healthy = findings.0.iter().all(|finding| match finding.status {
-        Health::Ok | Health::Warning => true,
-        Health::Unknown => SIDE_CHECKS.contains(&finding.check),
-        Health::Broken => false,
-    });
-    Diagnosis {
-        healthy,
-        checks: findings.0,
-        rules,
-    }
-}
-
-/// Throughout, `None` stands for what cannot be seen, which is not the same as there being none.
-async fn examine_installation(api: &Api, namespace: &str, findings: &mut Findings) -> Vec<Covered> {
-    // The replicas say which policies are theirs, but are reported on after them.
-    let mut later = Findings::default();
-    let instances = checks::instances(api, namespace, &mut later).await;
-    let (instances, running) = (
-        instances.as_deref(),
-        instances.as_deref().unwrap_or_default(),
-    );
-    let selector = instances.map(|all| migration::selector(all, &mut later));
-    let stored = policies::read(api, selector.as_ref(), findings).await;
-    let is_held = migration::first_start(running, &mut later);
-    let loaded = match instances {
-        None => None,
-        Some(all) if is_held || all.is_empty() => Some(stored.unserved(findings)),
-        Some(_) => stored.coverage(api, namespace, findings).await,
-    };
-    let is_known = loaded.is_some();
-    let coverage = loaded.unwrap_or_else(|| stored.unserved(findings));
-    let known = Some(&coverage).filter(|_| is_known);
-    findings.0.append(&mut later.0);
-    leader::check(running, findings);
-    checks::certificates(running, findings);
-    rights::check(api, namespace, running, known, findings).await;
-    let suspended = pause::check(api, namespace, running, findings).await;
-    let any =
-        |holds: fn(&Instance) -> bool| Answer::from(instances.map(|all| all.iter().any(holds)));
-    // Nothing is meant to be registered before the first start.
-    let paths = if is_held {
-        Paths::default()
-    } else {
-        let is_unpaused = Answer::from(suspended.proxy.map(|is_paused| !is_paused));
-        Paths {
-            proxy: any(|it| it.is_ready && !it.observes).min(is_unpaused),
-            webhook: webhook::check(api, namespace, instances, suspended.webhook, findings).await,
-            backstop: backstop::check(
-                api,
-                namespace,
-                instances,
-                known,
-                suspended.backstop,
-                findings,
-            )
-            .await,
-            scan: any(Instance::is_scanning),
+impl Doctor {
+    pub(super) async fn run(&self, notes: &mut Vec<String>) -> CommandResult {
+        if self.preflight {
+            return self.run_preflight().await;
         }
-    };
-    let most = if is_known {
-        Answer::Yes
-    } else {
-        Answer::CannotSee
-    };
-    let mutates = paths.proxy.max(paths.webhook).min(most);
-    migration::kyverno(
-        api,
-        &selector.unwrap_or_default(),
-        &coverage,
-        mutates,
-        findings,
-    )
-    .await;
-    let rules = coverage.rules.into_iter();
-    rules.map(|rule| paths.cover(rule, is_known)).collect()
-}
-
-/// Repeats `look` until `is_final` holds or patience runs out.
-async fn patiently<T>(look: impl AsyncFn() -> T, is_final: impl Fn(&T) -> bool) -> T {
-    let started = std::time::Instant::now();
-    loop {
-        let seen = look().await;
-        if is_final(&seen) || started.elapsed() > PATIENCE {
-            return seen;
+        if self.policy_selector.is_some()
+            || !self.allow_service_url.is_empty()
+            || !self.allow_api_call.is_empty()
+        {
+            notes.push("--policy-selector, --allow-service-url and --allow-api-call are for --preflight; the running replicas' own count here".to_owned());
         }
-        tokio::time::sleep(POLL).await;
+        let api = self.cluster.connect().await?;
+        let diagnosis = diagnosis::examine(&api, &self.cluster.namespace).await;
+        self.print(&diagnosis, render::text)?;
+        if !diagnosis.healthy && !diagnosis.has(Health::Broken) {
+            let problem = "too little could be seen to tell whether kubegate is healthy";
+            return Err(InputError(problem.to_owned()));
+        }
+        Ok(diagnosis.healthy)
+    }
+
+    async fn run_preflight(&self) -> CommandResult {
+        let flags = InstallFlags {
+            selector: self.policy_selector.clone().unwrap_or_default(),
+            allowed_services: self.allow_service_url.clone(),
+            allowed_calls: self.allow_api_call.clone(),
+        };
+        let api = self.cluster.connect().await?;
+        let (health, message) = diagnosis::server_version(&api).await;
+        if health != Health::Ok {
+            return Err(InputError(message));
+        }
+        let found = preflight::examine(&api, &flags).await;
+        self.print(&found, preflight::render::text)?;
+        if found.risks.is_empty() && !found.unread.is_empty() {
+            let problem = "not everything could be read, so an install may not be safe";
+            return Err(InputError(problem.to_owned()));
+        }
+        Ok(found.safe)
+    }
+
+    fn print<T: Serialize>(&self, found: &T, text: fn(&T) -> String) -> Result<(), InputError> {
+        console::print(&match self.output {
+            DoctorFormat::Text => text(found),
+            DoctorFormat::Json => format!("{:#}\n", serde_json::json!(found)),
+        })
     }
 }

@@ -6,71 +6,71 @@ use serde::Serialize;
 
 use crate::controllers::coverage::Rule;
 
-/// Ordered so that the lesser of two is whether both hold.
+/// Ordered so that `min` is "and" and `max` is "or".
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Answer {
+pub(super) enum Tristate {
     #[default]
     No,
-    CannotSee,
+    Unknown,
     Yes,
 }
 
-impl From<bool> for Answer {
+impl From<bool> for Tristate {
     fn from(holds: bool) -> Self {
         if holds { Self::Yes } else { Self::No }
     }
 }
 
-impl From<Option<bool>> for Answer {
+impl From<Option<bool>> for Tristate {
     fn from(holds: Option<bool>) -> Self {
-        holds.map_or(Self::CannotSee, Self::from)
+        holds.map_or(Self::Unknown, Self::from)
     }
 }
 
-/// The backstop's native policies.
+/// What is known of the backstop's native policies.
 #[derive(Default)]
-pub(super) enum Natives {
+pub(super) enum NativeState {
     #[default]
     None,
     /// The names of those that are bound and deny.
     InForce(BTreeSet<String>),
-    /// Those that the replicas plan may be in force.
+    /// Not confirmed, but the replicas say which ones they mean to install.
     AsPlanned,
-    /// Some may be in force, and nothing says for which rules.
+    /// Not confirmed, and it is not known which rules they are for.
     Unplanned,
 }
 
 #[derive(Default)]
-pub(super) struct Paths {
-    pub(super) proxy: Answer,
-    pub(super) webhook: Answer,
-    pub(super) backstop: Natives,
-    pub(super) scan: Answer,
+pub(super) struct EnforcementPaths {
+    pub(super) proxy: Tristate,
+    pub(super) webhook: Tristate,
+    pub(super) backstop: NativeState,
+    pub(super) scan: Tristate,
 }
 
 /// A rule, and the paths that enforce it right now.
 #[derive(Serialize)]
-pub(crate) struct Covered {
+pub(super) struct RuleCoverage {
     pub(super) policy: String,
     pub(super) rule: String,
     pub(super) action: String,
     pub(super) paths: Vec<&'static str>,
-    /// Those that may enforce it.
+    /// The paths that may enforce it, but could not be checked.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) unknown: Vec<&'static str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) notes: Vec<String>,
 }
 
-impl Paths {
-    /// `is_known` is false where what the replicas make of the rule could not be read.
-    pub(super) fn cover(&self, rule: Rule, is_known: bool) -> Covered {
-        let meets = |meets: bool| Answer::from(is_known.then_some(meets));
+impl EnforcementPaths {
+    /// `is_known` is false if the replicas' own list of rules could not be read.
+    pub(super) fn cover(&self, rule: Rule, is_known: bool) -> RuleCoverage {
+        let meets = |meets: bool| Tristate::from(is_known.then_some(meets));
         let backstop = match (&self.backstop, &rule.native) {
-            (Natives::InForce(names), Some(name)) => names.contains(name).into(),
-            (Natives::AsPlanned, Some(_)) => Answer::CannotSee,
-            (Natives::Unplanned, _) if rule.action.contains("Enforce") => Answer::CannotSee,
-            _ => Answer::No,
+            (NativeState::InForce(names), Some(name)) => names.contains(name).into(),
+            (NativeState::AsPlanned, Some(_)) => Tristate::Unknown,
+            (NativeState::Unplanned, _) if rule.action.contains("Enforce") => Tristate::Unknown,
+            _ => Tristate::No,
         };
         let answers = [
             ("proxy", self.proxy.min(meets(rule.at_admission))),
@@ -82,9 +82,9 @@ impl Paths {
             let paths = answers.iter().filter(move |(_, answer)| *answer == wanted);
             paths.map(|(path, _)| *path).collect()
         };
-        Covered {
-            paths: with(Answer::Yes),
-            unknown: with(Answer::CannotSee),
+        RuleCoverage {
+            paths: with(Tristate::Yes),
+            unknown: with(Tristate::Unknown),
             policy: rule.policy,
             rule: rule.rule,
             action: rule.action,

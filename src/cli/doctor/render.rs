@@ -1,26 +1,26 @@
 //! A diagnosis as text.
 
-use super::{Diagnosis, Health};
-use crate::cli::text::aligned;
+use super::Health;
+use super::diagnosis::Diagnosis;
+use crate::cli::text::{aligned, table};
 use crate::k8s::support::one_line;
 
-pub(super) const MAX_CELL_CHARS: usize = 2000;
+/// Makes text from the cluster fit on one line of the output.
+pub(super) fn cell(text: &str) -> String {
+    one_line(text, 2000)
+}
 
-pub(crate) fn text(diagnosis: &Diagnosis) -> String {
-    let checks = diagnosis.checks.iter().map(|finding| {
-        let status = match finding.status {
+pub(super) fn text(diagnosis: &Diagnosis) -> String {
+    let checks = diagnosis.checks.iter().map(|result| {
+        let status = match result.status {
             Health::Ok => "ok",
             Health::Unknown => "unknown",
             Health::Warning => "warning",
             Health::Broken => "BROKEN",
         };
-        [
-            status.to_owned(),
-            finding.check.to_owned(),
-            finding.message.clone(),
-        ]
+        [status, result.check, &result.message].map(cell)
     });
-    let mut page = table(checks.collect());
+    let mut page = aligned(checks).join("\n") + "\n";
     if !diagnosis.rules.is_empty() {
         let rules = diagnosis.rules.iter().map(|row| {
             let paths = match (row.paths.join(", "), row.unknown.join(", ")) {
@@ -28,19 +28,11 @@ pub(crate) fn text(diagnosis: &Diagnosis) -> String {
                 (paths, unknown) if unknown.is_empty() => paths,
                 (paths, unknown) => format!("{paths} (cannot see: {unknown})"),
             };
-            [
-                row.policy.clone(),
-                row.rule.clone(),
-                row.action.clone(),
-                paths,
-                row.notes.join("; "),
-            ]
+            let notes = row.notes.join("; ");
+            [&*row.policy, &row.rule, &row.action, &paths, &notes].map(cell)
         });
-        let heading = ["POLICY", "RULE", "ACTION", "COVERED BY", "NOTES"].map(str::to_owned);
-        page = format!(
-            "{page}\n{}",
-            table(std::iter::once(heading).chain(rules).collect())
-        );
+        page += "\n";
+        page += &table(["POLICY", "RULE", "ACTION", "COVERED BY", "NOTES"], rules);
         page += "\nThe proxy covers only the clients that point at it. A scan reports and does not block.\n";
     }
     page + if diagnosis.has(Health::Broken) {
@@ -50,10 +42,4 @@ pub(crate) fn text(diagnosis: &Diagnosis) -> String {
     } else {
         "\nHealthy.\n"
     }
-}
-
-pub(super) fn table<const N: usize>(rows: Vec<[String; N]>) -> String {
-    let shortened = |row: [String; N]| row.map(|cell| one_line(&cell, MAX_CELL_CHARS));
-    let lines = aligned(rows.into_iter().map(shortened));
-    lines.into_iter().map(|line| line + "\n").collect()
 }

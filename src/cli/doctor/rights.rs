@@ -8,11 +8,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use super::policies::REPORTS;
-use super::{Findings, Health};
+use super::{CheckResults, Health, Installation};
 use crate::admission::webhook::canary;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{self, LEASES};
+use crate::cluster::notes::CONFIG_MAPS;
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
 use crate::cluster::{access, mutators};
 use crate::controllers::certificates::{SECRET, SECRETS};
@@ -22,257 +23,220 @@ use crate::k8s::attributes::UserInfo;
 use crate::k8s::collection::Collection;
 use crate::policy::PolicyKind;
 
-const AT_ONCE: usize = 8;
-const READ: &[&str] = &["get", "list", "watch"];
-const OWN: &[&str] = &["get", "list", "watch", "create", "update", "delete"];
+const CONCURRENT_REVIEWS: usize = 8;
+const READ: &str = "get list watch";
+const WATCH: &str = "list watch";
+const AUTHENTICATION: &str = "authentication.k8s.io";
+const RBAC: &str = CLUSTER_ROLES.group;
 
-struct Need<'a> {
-    verbs: &'static [&'static str],
-    group: &'a str,
-    /// With its subresource, if any.
-    resource: String,
-    namespace: &'a str,
-    /// Empty for every object.
-    name: String,
-    /// What stops working without it.
-    purpose: &'static str,
-    without: Health,
+/// How bad it is to lack a right, and what kubegate then cannot do.
+type Impact = (Health, &'static str);
+
+const fn required(purpose: &'static str) -> Impact {
+    (Health::Broken, purpose)
 }
 
-fn needs<'a>(instance: &Instance, namespace: &'a str, coverage: &'a Coverage) -> Vec<Need<'a>> {
-    let need = |verbs, group, resource: &str, purpose| Need {
-        verbs,
-        group,
-        resource: resource.to_owned(),
-        namespace: "",
-        name: String::new(),
+const fn optional(purpose: &'static str) -> Impact {
+    (Health::Warning, purpose)
+}
+
+/// One rule of a Role. An empty namespace or name means all.
+struct Right {
+    purpose: Impact,
+    /// Separated by spaces.
+    verbs: &'static str,
+    group: String,
+    /// With its subresource, if any.
+    resource: String,
+    namespace: String,
+    name: String,
+}
+
+impl Right {
+    fn named(&mut self, name: &str) {
+        self.name = name.to_owned();
+    }
+}
+
+#[derive(Default)]
+struct Rights(Vec<Right>);
+
+impl Rights {
+    fn add(
+        &mut self,
+        purpose: Impact,
+        verbs: &'static str,
+        group: &str,
+        resource: &str,
+    ) -> &mut Right {
+        self.0.push_mut(Right {
+            purpose,
+            verbs,
+            group: group.to_owned(),
+            resource: resource.to_owned(),
+            namespace: String::new(),
+            name: String::new(),
+        })
+    }
+
+    fn add_on(&mut self, purpose: Impact, verbs: &'static str, on: Collection<'_>) -> &mut Right {
+        let right = self.add(purpose, verbs, on.group, on.resource);
+        right.namespace = on.namespace.to_owned();
+        right
+    }
+
+    /// For an object that kubegate creates and keeps. RBAC cannot restrict `create` to a name.
+    fn add_owned(&mut self, purpose: Impact, on: Collection<'_>, name: &str) {
+        self.add_on(purpose, "create", on);
+        self.add_on(purpose, "get update", on).named(name);
+    }
+}
+
+fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> Vec<Right> {
+    let mut rights = Rights::default();
+    let purpose = required("know each resource's kind");
+    rights.add(
         purpose,
-        without: Health::Broken,
-    };
-    let wish = |verbs, group, resource: &str, purpose| Need {
-        without: Health::Warning,
-        ..need(verbs, group, resource, purpose)
-    };
-    let mut needs = vec![
-        need(
-            READ,
-            "apiextensions.k8s.io",
-            "customresourcedefinitions",
-            "know each resource's kind",
-        ),
-        need(
-            READ,
-            "apiregistration.k8s.io",
-            "apiservices",
-            "know which APIs are aggregated",
-        ),
-        need(READ, "", "namespaces", "match namespace selectors"),
-        need(
-            &["create"],
-            "authorization.k8s.io",
-            "subjectaccessreviews",
-            "check callers' rights",
-        ),
-        wish(READ, "", "configmaps", "load configMap context"),
-        wish(
-            &["list", "watch"],
-            "rbac.authorization.k8s.io",
-            "rolebindings",
-            "match roles",
-        ),
-        wish(
-            &["list", "watch"],
-            "rbac.authorization.k8s.io",
-            "clusterrolebindings",
-            "match roles",
-        ),
-        wish(
-            &["create", "patch"],
-            "events.k8s.io",
-            "events",
-            "write Events",
-        ),
-    ];
-    needs.extend(mutators::SOURCES.map(|resource| {
-        wish(
-            &["list", "watch"],
-            MUTATING.group,
-            resource,
-            "decide without a preview",
-        )
-    }));
-    for kind in PolicyKind::ALL.iter() {
-        needs.push(need(READ, kind.group(), kind.plural(), "load policies"));
-        if !kind.plural().ends_with("exceptions") {
-            needs.push(wish(
-                &["patch"],
-                kind.group(),
-                &format!("{}/status", kind.plural()),
-                "write policy status",
-            ));
+        READ,
+        "apiextensions.k8s.io",
+        "customresourcedefinitions",
+    );
+    let purpose = required("know which APIs are aggregated");
+    rights.add(purpose, READ, "apiregistration.k8s.io", "apiservices");
+    let purpose = required("match namespace selectors");
+    rights.add(purpose, READ, "", "namespaces");
+    let purpose = required("check callers' rights");
+    rights.add(
+        purpose,
+        "create",
+        "authorization.k8s.io",
+        "subjectaccessreviews",
+    );
+    rights.add_on(optional("load configMap context"), READ, CONFIG_MAPS);
+    rights.add(optional("match roles"), WATCH, RBAC, "rolebindings");
+    rights.add(optional("match roles"), WATCH, RBAC, "clusterrolebindings");
+    let purpose = optional("write Events");
+    rights.add(purpose, "create patch", "events.k8s.io", "events");
+    for resource in mutators::SOURCES {
+        let purpose = optional("decide without a preview");
+        rights.add(purpose, WATCH, MUTATING.group, resource);
+    }
+    for kind in PolicyKind::ALL {
+        let (group, plural) = (kind.group(), kind.plural());
+        rights.add(required("load policies"), READ, group, plural);
+        if !kind.is_exception() {
+            let status = format!("{plural}/status");
+            rights.add(optional("write policy status"), "patch", group, &status);
         }
     }
-    if instance.impersonates {
-        let parts = [
-            ("", "users"),
-            ("", "groups"),
-            ("", "serviceaccounts"),
-            ("authentication.k8s.io", "uids"),
-            (
-                "authentication.k8s.io",
-                "userextras/authentication.kubernetes.io/credential-id",
-            ),
-        ];
-        let marker = instance
-            .webhook_port
-            .map(|_| ("authentication.k8s.io", "userextras/kubegate.io/judged"));
-        let parts = parts.into_iter().chain(marker);
-        needs.extend(parts.map(|(group, resource)| {
-            need(&["impersonate"], group, resource, "serve certificate users")
-        }));
-    }
-    let named = |name: &str, need| Need {
-        name: name.to_owned(),
-        ..need
-    };
-    let at_home = |need| Need { namespace, ..need };
-    let prefix = name_prefix(namespace);
-    if instance.webhook_port.is_some() {
-        let canary = canary::configuration_name(namespace);
-        let register = |verbs, it: Collection<'static>| {
-            need(verbs, it.group, it.resource, "register the webhook")
+    if replica.impersonates {
+        let purpose = required("serve certificate users");
+        let mut impersonate = |group, resource| {
+            rights.add(purpose, "impersonate", group, resource);
         };
-        needs.extend(
-            [VALIDATING, MUTATING].map(|it| register(&["get", "list", "watch", "create"], it)),
+        for resource in ["users", "groups", "serviceaccounts"] {
+            impersonate("", resource);
+        }
+        impersonate(AUTHENTICATION, "uids");
+        impersonate(
+            AUTHENTICATION,
+            "userextras/authentication.kubernetes.io/credential-id",
         );
-        let ours = [
+        if replica.webhook_port.is_some() {
+            impersonate(AUTHENTICATION, "userextras/kubegate.io/judged");
+        }
+    }
+    let (prefix, leases) = (name_prefix(namespace), LEASES.within(namespace));
+    if replica.webhook_port.is_some() {
+        let purpose = required("register the webhook");
+        rights.add_on(purpose, "get list watch create", VALIDATING);
+        rights.add_on(purpose, "get list watch create", MUTATING);
+        let canary = canary::configuration_name(namespace);
+        for (on, name) in [
             (VALIDATING, &prefix),
             (MUTATING, &prefix),
             (VALIDATING, &canary),
-        ];
-        needs.extend(ours.map(|(it, name)| named(name, register(&["update", "delete"], it))));
-        needs.push(at_home(need(
-            &["create"],
-            LEASES.group,
-            LEASES.resource,
-            "send the canary",
-        )));
+        ] {
+            rights.add_on(purpose, "update delete", on).named(name);
+        }
+        rights.add_on(required("send the canary"), "create", leases);
     }
-    let mut keep = |collection: Collection<'static>, name, purpose| {
-        let wish = |verbs| at_home(wish(verbs, collection.group, collection.resource, purpose));
-        needs.extend([wish(&["create"]), named(name, wish(&["get", "update"]))]);
-    };
-    if !instance.is_alone {
-        keep(LEASES, leader::NAME, "elect a leader");
+    if !replica.is_alone {
+        rights.add_owned(optional("elect a leader"), leases, leader::NAME);
     }
-    if instance.generates_certificate {
-        keep(SECRETS, SECRET, "renew its certificate");
+    if replica.generates_certificate {
+        let purpose = optional("renew its certificate");
+        rights.add_owned(purpose, SECRETS.within(namespace), SECRET);
     }
-    needs.push(at_home(wish(
-        &["create", "patch"],
-        "",
-        "configmaps",
-        "publish its CA and its state",
-    )));
-    needs.push(named(
-        &prefix,
-        wish(
-            &["get"],
-            CLUSTER_ROLES.group,
-            CLUSTER_ROLES.resource,
-            "have an uninstall remove what it registered",
-        ),
-    ));
-    if instance.reports {
-        let verbs = &["get", "list", "create", "update", "delete"];
-        needs.extend(
-            REPORTS
-                .1
-                .map(|resource| wish(verbs, REPORTS.0, resource, "write policy reports")),
-        );
+    let purpose = optional("publish its CA and its state");
+    rights.add_on(purpose, "create patch", CONFIG_MAPS.within(namespace));
+    let purpose = optional("have an uninstall remove what it registered");
+    rights.add_on(purpose, "get", CLUSTER_ROLES).named(&prefix);
+    for reports in REPORTS.into_iter().filter(|_| replica.reports) {
+        let purpose = optional("write policy reports");
+        rights.add_on(purpose, "get list create update delete", reports);
     }
-    if instance.scans {
-        let scanned = coverage.lists.iter();
-        needs.extend(scanned.map(|(group, resource)| {
-            wish(&["get", "list"], group, resource, "scan stored objects")
-        }));
+    if let Some(coverage) = coverage.filter(|_| replica.scans) {
+        for (group, resource) in &coverage.lists {
+            rights.add(optional("scan stored objects"), "get list", group, resource);
+        }
     }
-    if instance.has_backstop {
-        needs.extend(
-            [POLICIES, BINDINGS].map(|it| need(OWN, it.group, it.resource, "install the backstop")),
-        );
+    if replica.has_backstop {
+        let verbs = "get list watch create update delete";
+        rights.add_on(required("install the backstop"), verbs, POLICIES);
+        rights.add_on(required("install the backstop"), verbs, BINDINGS);
     }
-    needs
+    rights.0
 }
 
 pub(super) async fn check(
-    api: &Api,
-    namespace: &str,
-    instances: &[Instance],
+    install: &Installation<'_>,
     coverage: Option<&Coverage>,
-    findings: &mut Findings,
+    results: &mut CheckResults,
 ) {
-    let no_rules = Coverage::default();
     let mut checked = BTreeSet::new();
-    for instance in instances
-        .iter()
-        .filter(|instance| checked.insert(&instance.user.username))
-    {
-        let (user, needs) = (
-            &instance.user,
-            needs(instance, namespace, coverage.unwrap_or(&no_rules)),
-        );
-        let reviews = stream::iter(&needs)
-            .map(|need| lacking(api, user, need))
-            .buffered(AT_ONCE);
-        let lacks: Vec<Vec<&str>> = match reviews.try_collect().await {
-            Ok(lacks) => lacks,
-            Err(error) => return findings.cannot_see("rbac", "kubegate's rights", &error),
+    for replica in install.running() {
+        let (user, name) = (&replica.user, &replica.user.username);
+        if !checked.insert(name) {
+            continue;
+        }
+        let rights = needed(replica, install.namespace, coverage);
+        let reviews = stream::iter(&rights).map(|right| denied_verbs(install.api, user, right));
+        let denied: Vec<String> = match reviews.buffered(CONCURRENT_REVIEWS).try_collect().await {
+            Ok(denied) => denied,
+            Err(error) => return results.cannot_see("rbac", "kubegate's rights", &error),
         };
-        for (need, verbs) in needs
-            .iter()
-            .zip(&lacks)
-            .filter(|(_, verbs)| !verbs.is_empty())
-        {
-            let Need {
-                group,
-                resource,
-                purpose,
-                ..
-            } = need;
-            let (name, verbs) = (&user.username, verbs.join(", "));
-            findings.add("rbac", need.without, format!("{name} may not {verbs} {resource} in API group {group:?}, so it cannot {purpose}"));
+        for (right, verbs) in rights.iter().zip(&denied).filter(|it| !it.1.is_empty()) {
+            let (group, resource, (health, purpose)) =
+                (&right.group, &right.resource, right.purpose);
+            let message = format!(
+                "{name} may not {verbs} {resource} in API group {group:?}, so it cannot {purpose}"
+            );
+            results.add("rbac", health, message);
         }
         if coverage.is_none() {
             let message = "cannot see which rights the loaded rules need";
-            findings.add("rbac", Health::Unknown, message);
-        } else if lacks.iter().all(Vec::is_empty) {
-            findings.add(
-                "rbac",
-                Health::Ok,
-                format!("{} has the rights that it needs", user.username),
-            );
+            results.add("rbac", Health::Unknown, message);
+        } else if denied.iter().all(String::is_empty) {
+            let message = format!("{name} has the rights that it needs");
+            results.add("rbac", Health::Ok, message);
         }
     }
 }
 
-async fn lacking(
-    api: &Api,
-    user: &UserInfo,
-    need: &Need<'_>,
-) -> Result<Vec<&'static str>, ApiError> {
-    let (resource, subresource) = need
-        .resource
-        .split_once('/')
-        .unwrap_or((&need.resource, ""));
-    let mut lacks = Vec::new();
-    for verb in need.verbs {
+/// Joined by commas. Empty if the user has the right.
+async fn denied_verbs(api: &Api, user: &UserInfo, right: &Right) -> Result<String, ApiError> {
+    let whole = right.resource.as_str();
+    let (resource, subresource) = whole.split_once('/').unwrap_or((whole, ""));
+    let mut denied = Vec::new();
+    for verb in right.verbs.split(' ') {
         let attributes = json!({
-            "verb": verb, "group": need.group, "resource": resource, "subresource": subresource, "namespace": need.namespace, "name": need.name,
+            "verb": verb, "group": right.group, "resource": resource, "subresource": subresource,
+            "namespace": right.namespace, "name": right.name,
         });
         if !access::allows(api, user, &attributes).await? {
-            lacks.push(*verb);
+            denied.push(verb);
         }
     }
-    Ok(lacks)
+    Ok(denied.join(", "))
 }

@@ -2,20 +2,12 @@
 
 use serde_json::Value;
 
+use crate::cli::cluster_access::list;
 use crate::cluster::api::{Api, ApiError};
 use crate::k8s::collection::{Collection, group_version_path};
 use crate::k8s::pointer::{items, text};
 
-/// Every object in a list.
-pub(super) async fn list(api: &Api, collection: Collection<'_>) -> Result<Vec<Value>, ApiError> {
-    let (mut pages, mut found) = (api.pages(collection.path()), Vec::new());
-    while let Some(page) = pages.next().await? {
-        found.extend(page);
-    }
-    Ok(found)
-}
-
-/// The objects of a resource that may not be installed. It takes no right but to list them.
+/// The objects of a custom resource, or none if it is not installed. It needs only `list` rights.
 pub(super) async fn custom(api: &Api, group: &str, plural: &str) -> Result<Vec<Value>, ApiError> {
     match served_version(api, group, plural).await? {
         Some(version) => list(api, Collection::new(group, &version, plural)).await,

@@ -1,46 +1,41 @@
-//! Whether the webhook judges direct writes. The canary is sent from here, so the answer is of
-//! this moment.
+//! Whether the webhook judges direct writes. The check sends a canary of its own, so it does not
+//! rely on what the replicas last reported.
 
 use serde_json::Value;
 
-use super::paths::Answer;
-use super::{Findings, Health, patiently};
+use super::paths::Tristate;
+use super::{CheckResults, Health, Installation, poll_until};
 use crate::admission::webhook::DEFAULT_PORT;
 use crate::admission::webhook::canary::{self, Reach};
-use crate::cluster::api::{Api, ApiError};
-use crate::cluster::heartbeat::Instance;
+use crate::cluster::api::ApiError;
 use crate::cluster::owned;
 use crate::k8s::admission::{MUTATING, VALIDATING};
 
-/// `instances` and `is_suspended` are `None` where they cannot be seen.
 pub(super) async fn check(
-    api: &Api,
-    namespace: &str,
-    instances: Option<&[Instance]>,
+    install: &Installation<'_>,
     is_suspended: Option<bool>,
-    findings: &mut Findings,
-) -> Answer {
-    let (health, message) = match health(api, namespace, instances, is_suspended).await {
+    results: &mut CheckResults,
+) -> Tristate {
+    let (health, message) = match health(install, is_suspended).await {
         Ok(found) => found,
         Err(error) => (
             Health::Unknown,
             format!("cannot see the registration: {error}"),
         ),
     };
-    findings.add("webhook", health, message);
+    results.add("webhook", health, message);
     match health {
-        Health::Ok => Answer::Yes,
-        Health::Unknown if is_suspended != Some(true) => Answer::CannotSee,
-        _ => Answer::No,
+        Health::Ok => Tristate::Yes,
+        Health::Unknown if is_suspended != Some(true) => Tristate::Unknown,
+        _ => Tristate::No,
     }
 }
 
 async fn health(
-    api: &Api,
-    namespace: &str,
-    instances: Option<&[Instance]>,
+    install: &Installation<'_>,
     is_suspended: Option<bool>,
 ) -> Result<(Health, String), ApiError> {
+    let (api, namespace, replicas) = (install.api, install.namespace, &install.replicas);
     let name = owned::name_prefix(namespace);
     let registered = async || -> Result<usize, ApiError> {
         let mut count = 0;
@@ -49,20 +44,20 @@ async fn health(
         }
         Ok(count)
     };
-    let mut running = instances.into_iter().flatten();
-    let port = running.clone().find_map(|instance| instance.webhook_port);
-    let is_orphaned = instances.is_some() && port.is_none();
+    let mut running = install.running().iter();
+    let port = running.clone().find_map(|replica| replica.webhook_port);
+    let is_orphaned = replicas.is_some() && port.is_none();
     if port.is_none() && registered().await? == 0 {
         let state = if is_orphaned { "off" } else { "not registered" };
         let message = format!("{state}, so it judges no write that goes around the proxy");
         return Ok((Health::Warning, message));
     }
-    let send = async || canary::send(api, namespace).await;
-    let reach = patiently(send, |reach| *reach != Reach::Unasked).await;
+    let send = async || Ok::<_, ApiError>(canary::send(api, namespace).await);
+    let reach = poll_until(send, |reach| *reach != Reach::Unasked).await?;
     let problem = reach.problem(port.unwrap_or(DEFAULT_PORT));
     let (health, message) = match (reach, problem) {
         (Reach::Reachable | Reach::Untested(_), _)
-            if is_orphaned && running.any(|instance| instance.observes) =>
+            if is_orphaned && running.any(|replica| replica.observes) =>
         {
             let message = "still registered, but a kubegate that only observes answers it: run `kubegate unregister`";
             (Health::Warning, message.to_owned())
@@ -88,12 +83,12 @@ async fn health(
             Health::Warning,
             "the API server reaches it, but it is suspended and judges nothing".to_owned(),
         ),
-        _ if patiently(&registered, |count| !matches!(count, Ok(..2))).await? < 2 => (
+        _ if poll_until(&registered, |count| *count == 2).await? < 2 => (
             Health::Broken,
             "reachable, but not registered for real resources; kubegate's log says why".to_owned(),
         ),
-        // An observer answers the canary too, and a pause waives every review.
-        _ if instances.is_none() || is_suspended.is_none() => (
+        // A replica that observes or is paused answers the canary too.
+        _ if replicas.is_none() || is_suspended.is_none() => (
             Health::Unknown,
             "the API server reaches it; cannot see whether it judges".to_owned(),
         ),

@@ -1,4 +1,4 @@
-//! Runs a command so that it gets our signals, and we end as it did.
+//! Forwards our signals to a child process, and exits the way that it did.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -10,16 +10,16 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::emulate_default_handler;
 
-const PASSED_ON: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+const FORWARDED: [i32; 6] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
 
-/// From its making on, no signal ends this process before it has cleaned up.
-pub(crate) struct Relay(SignalsInfo<WithOrigin>);
+/// Catches the forwarded signals, so that none ends this process before it has cleaned up.
+pub(crate) struct SignalRelay(SignalsInfo<WithOrigin>);
 
-impl Relay {
+impl SignalRelay {
     pub(crate) fn new() -> io::Result<Self> {
-        // Catching a signal that is ignored, as under nohup, would revive it for the command.
+        // A signal that is ignored, as under nohup, must not be caught: the child would stop ignoring it.
         let ignored = ignored_signals();
-        let caught = PASSED_ON
+        let caught = FORWARDED
             .into_iter()
             .filter(|signal| ignored >> (signal - 1) & 1 == 0);
         SignalsInfo::new(caught.chain([SIGCHLD])).map(Self)
@@ -31,7 +31,7 @@ impl Relay {
                 return Ok(status);
             }
             for origin in self.0.wait() {
-                // A terminal signals the command too, and a second Ctrl-C means "stop at once" to many.
+                // The terminal sends these to the child itself, and a second Ctrl-C often means "abort".
                 let is_from_keyboard = matches!(origin.signal, SIGINT | SIGQUIT)
                     && origin
                         .process
@@ -48,7 +48,7 @@ impl Relay {
     }
 }
 
-/// A bit for each signal, where the system tells.
+/// A mask with a bit for each ignored signal, or 0 where there is no /proc.
 fn ignored_signals() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
@@ -56,8 +56,8 @@ fn ignored_signals() -> u64 {
         .unwrap_or(0)
 }
 
-/// Dies of the command's signal, so that a shell's loop stops on Ctrl-C. A crash is not
-/// repeated, as it would dump our memory; it gives the code that a shell would.
+/// Raises the signal that ended the child, so that a shell's loop stops on Ctrl-C. A signal that
+/// dumps core would dump our credentials, so it gives 128 plus its number instead.
 pub(crate) fn end_as(status: ExitStatus) -> ExitCode {
     if let Some(signal @ (SIGHUP | SIGINT | SIGKILL | SIGTERM | SIGUSR1 | SIGUSR2)) =
         status.signal()

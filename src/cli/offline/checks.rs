@@ -7,24 +7,21 @@ use crate::expr::{Budget, EvalError, assertion::Tree};
 use crate::k8s::documents::InputError;
 
 /// Picks results by their resource, policy and rule, and says what must and must not hold of them.
-pub(super) struct Check {
+pub(super) struct ResultCheck {
     /// Over `{resource, policy, rule}`.
     selects: Tree,
     must_hold: Option<Tree>,
     must_not_hold: Option<Tree>,
 }
 
-impl Check {
+impl ResultCheck {
     pub(super) fn read(fields: &Fields<'_>) -> Result<Self, InputError> {
         let tree = |name, value| {
             Tree::parse(value, &[]).map_err(|error| fields.error(name, error.to_string()))
         };
         let body = |name| {
-            fields
-                .get(name)
-                .filter(|value| **value != json!({}))
-                .map(|value| tree(name, value))
-                .transpose()
+            let given = fields.get(name).filter(|value| **value != json!({}));
+            given.map(|value| tree(name, value)).transpose()
         };
         fields.child("match", &["resource", "policy", "rule"])?;
         let everything = json!({});

@@ -1,32 +1,32 @@
 //! Files that stand in for a cluster: objects to look up, and canned replies.
 
-use std::{
-    cell::RefCell,
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::global_context::GlobalContext;
 use super::resource::plural;
-use super::{Defaults, Resource};
+use super::suite::paths;
+use super::{Defaults, FileResource};
 use crate::engine::{LookupError, Served};
-use crate::k8s::documents::InputError;
-use crate::k8s::documents::{self, Document};
+use crate::k8s::documents::{self, Document, InputError};
+use crate::k8s::pointer::text;
 
 #[derive(Default)]
-pub(crate) struct Cluster {
-    /// `None` when nothing says what the cluster holds, so that not even an empty list is known.
-    objects: Option<Vec<Resource>>,
-    replies: Vec<Reply>,
+pub(crate) struct FileCluster {
+    /// `None` if no objects were given. A list call then fails, rather than finding none.
+    objects: Option<Vec<FileResource>>,
+    replies: Vec<CannedReply>,
     pub(super) global_context: GlobalContext,
-    guesses: RefCell<BTreeSet<String>>,
+    /// Notes on the answers so far that a real cluster might have given differently.
+    pub(crate) assumptions: RefCell<BTreeSet<String>>,
 }
 
 /// An entry of `apiCallResponses`.
-struct Reply {
+struct CannedReply {
     url: String,
     /// Empty for any.
     method: String,
@@ -34,7 +34,7 @@ struct Reply {
     body: Value,
 }
 
-impl Cluster {
+impl FileCluster {
     /// Adds the objects in files: plain manifests, or those of a `Context` or `ClusterResource`.
     pub(crate) fn read(
         &mut self,
@@ -42,50 +42,24 @@ impl Cluster {
         notes: &mut Vec<String>,
     ) -> Result<(), InputError> {
         for document in documents::read(paths)? {
-            let api_version = document.value.get("apiVersion").and_then(Value::as_str);
-            let documents =
-                if api_version.is_some_and(|version| version.starts_with("cli.kyverno.io/")) {
-                    let spec = Fields::root(&document, &["spec"])?
-                        .required_child("spec", &["resources", "images", "crds"])?;
-                    let held = |value: &Value| Document {
-                        value: value.clone(),
-                        origin: document.origin.clone(),
-                    };
-                    let folder = Path::new(&*document.origin.file)
-                        .parent()
-                        .unwrap_or(Path::new(""));
-                    let files =
-                        Vec::from_iter(spec.texts("crds")?.iter().map(|file| folder.join(file)));
-                    let definitions = documents::read(&files)?;
-                    spec.list("resources")?
-                        .iter()
-                        .map(held)
-                        .chain(definitions)
-                        .collect()
-                } else {
-                    vec![document]
-                };
-            self.add(Resource::all(documents, "default", notes)?);
+            self.add(FileResource::all(unwrapped(document)?, "default", notes)?);
         }
         Ok(())
     }
 
-    pub(crate) fn add(&mut self, objects: Vec<Resource>) {
+    /// An object that an earlier call added is kept as it is.
+    pub(crate) fn add(&mut self, mut objects: Vec<FileResource>) {
         let known = self.objects.get_or_insert_default();
-        let earlier = known.len();
-        for object in objects {
-            if !known
-                .iter()
-                .take(earlier)
-                .any(|known| known.is_same_object(&object))
-            {
-                known.push(object);
-            }
-        }
+        objects.retain(|object| !known.iter().any(|known| known.is_same_object(object)));
+        known.extend(objects);
+    }
+
+    fn resources(&self) -> impl Iterator<Item = &FileResource> {
+        self.objects.iter().flatten()
     }
 
     pub(crate) fn objects(&self) -> impl Iterator<Item = &Value> {
-        self.objects.iter().flatten().map(|it| &it.object)
+        self.resources().map(|it| &it.object)
     }
 
     pub(crate) fn fill_defaults(&mut self, defaults: &Defaults) {
@@ -95,18 +69,13 @@ impl Cluster {
     }
 
     pub(super) fn read_replies(&mut self, test: &Fields<'_>) -> Result<(), InputError> {
-        for entry in test.children(
-            "apiCallResponses",
-            &["url", "urlPath", "method", "response"],
-        )? {
+        let known = ["url", "urlPath", "method", "response"];
+        for entry in test.children("apiCallResponses", &known)? {
             let response = entry.required_child("response", &["statusCode", "body"])?;
             let status = response.get("statusCode").map_or(Some(200), Value::as_u64);
-            self.replies.push(Reply {
-                url: entry.required_text(if entry.get("urlPath").is_some() {
-                    "urlPath"
-                } else {
-                    "url"
-                })?,
+            let url_field = entry.get("urlPath").map_or("url", |_| "urlPath");
+            self.replies.push(CannedReply {
+                url: entry.required_text(url_field)?,
                 method: entry.text("method")?,
                 status: status.ok_or_else(|| response.error("statusCode", "expected a number"))?,
                 body: response.get("body").cloned().unwrap_or_default(),
@@ -115,48 +84,40 @@ impl Cluster {
         Ok(())
     }
 
-    /// The answers so far that a real cluster might have given differently.
-    pub(crate) fn guesses(&self) -> BTreeSet<String> {
-        self.guesses.borrow().clone()
-    }
-
-    pub(super) fn guess(&self, note: String) {
-        self.guesses.borrow_mut().insert(note);
+    pub(super) fn assume(&self, note: String) {
+        self.assumptions.borrow_mut().insert(note);
     }
 
     /// An object of the core group.
     pub(super) fn find(&self, kind: &str, namespace: &str, name: &str) -> Option<&Value> {
-        let mut objects = self.objects.iter().flatten();
-        let found = objects.find(|object| {
+        let found = self.resources().find(|object| {
             object.group_version().0.is_empty()
                 && (object.kind(), object.namespace(), object.name()) == (kind, namespace, name)
         });
         found.map(|resource| &resource.object)
     }
 
-    /// As the given objects of that kind show it. With none, a lookup finds none whatever this says.
+    /// Infers a kind's resource from its name, and its scope from the given objects.
     pub(super) fn served(&self, kind: &str) -> Served {
-        let mut objects = self.objects.iter().flatten();
+        let example = self.resources().find(|object| object.kind() == kind);
         Served {
             resource: plural(kind),
-            is_namespaced: (objects.find(|object| object.kind() == kind))
-                .is_none_or(|object| !object.may_be_cluster_wide()),
+            is_namespaced: example.is_none_or(|object| !object.may_be_cluster_wide()),
         }
     }
 
     /// The CustomResourceDefinition of a resource, if it is among the objects.
     pub(super) fn definition(&self, name: &str) -> Result<Value, LookupError> {
-        let mut objects = self.objects.iter().flatten();
-        let found = objects
-            .find(|object| object.kind() == "CustomResourceDefinition" && object.name() == name);
-        found
-            .map(|resource| resource.object.clone())
-            .ok_or_else(|| {
-                self.guess(format!(
-                    "the lists of {name} are taken to have no merge keys; give its definition"
-                ));
-                LookupError::NotFound(format!("{name} is not among the given definitions"))
-            })
+        let is_wanted =
+            |it: &&FileResource| it.kind() == "CustomResourceDefinition" && it.name() == name;
+        if let Some(found) = self.resources().find(is_wanted) {
+            return Ok(found.object.clone());
+        }
+        self.assume(format!(
+            "the lists of {name} are taken to have no merge keys; give its definition"
+        ));
+        let absent = format!("{name} is not among the given definitions");
+        Err(LookupError::NotFound(absent))
     }
 
     /// The canned reply to a call, or else what the API server would say of the objects.
@@ -172,11 +133,8 @@ impl Cluster {
                 ))),
             };
         }
-        let answer = self
-            .objects
-            .as_ref()
-            .filter(|_| !is_post)
-            .and_then(|objects| self.get(objects, url));
+        let objects = self.objects.as_ref().filter(|_| !is_post);
+        let answer = objects.and_then(|objects| self.get(objects, url));
         answer.unwrap_or_else(|| {
             Err(LookupError::Failed(format!(
                 "there is no cluster to answer {method} {url}; give the variable in a values file"
@@ -185,7 +143,7 @@ impl Cluster {
     }
 
     /// `None` for a path or selector that objects cannot answer.
-    fn get(&self, objects: &[Resource], url: &str) -> Option<Result<Value, LookupError>> {
+    fn get(&self, objects: &[FileResource], url: &str) -> Option<Result<Value, LookupError>> {
         let (path, query) = url.split_once('?').unwrap_or((url, ""));
         let segments: Vec<&str> = path.trim_matches('/').split('/').collect();
         let (group_version, rest) = match segments.as_slice() {
@@ -209,12 +167,9 @@ impl Cluster {
                 })
         });
         if let Some(name) = name {
-            let object = found
-                .find(|object| object.name() == name)
-                .map(|found| found.object.clone());
-            return Some(object.ok_or_else(|| {
-                LookupError::NotFound(format!("{path} is not among the given objects"))
-            }));
+            let absent = || LookupError::NotFound(format!("{path} is not among the given objects"));
+            let found = found.find(|object| object.name() == name);
+            return Some(found.map(|it| it.object.clone()).ok_or_else(absent));
         }
         let mut items = Vec::new();
         for resource in found {
@@ -222,13 +177,29 @@ impl Cluster {
                 items.push(&resource.object);
             }
         }
-        self.guess(format!(
+        self.assume(format!(
             "the list of {plural} holds only the given objects; a cluster's may differ"
         ));
-        Some(Ok(
-            json!({"apiVersion": "v1", "kind": "List", "metadata": {}, "items": items}),
-        ))
+        let list = json!({"apiVersion": "v1", "kind": "List", "metadata": {}, "items": items});
+        Some(Ok(list))
     }
+}
+
+/// The objects that a `Context` or `ClusterResource` holds, or else the document itself.
+fn unwrapped(document: Document) -> Result<Vec<Document>, InputError> {
+    if !text(&document.value, "/apiVersion").starts_with("cli.kyverno.io/") {
+        return Ok(vec![document]);
+    }
+    let root = Fields::root(&document, &["spec"])?;
+    let spec = root.required_child("spec", &["resources", "images", "crds"])?;
+    let file = Path::new(&*document.origin.file);
+    let folder = file.parent().unwrap_or(Path::new(""));
+    let definitions = documents::read(&paths(&spec, "crds", folder)?)?;
+    let held = spec.list("resources")?.iter().map(|value| Document {
+        value: value.clone(),
+        origin: document.origin.clone(),
+    });
+    Ok(held.chain(definitions).collect())
 }
 
 /// Applies a query's label and field selectors. `None` if one cannot be read.
@@ -237,9 +208,7 @@ fn is_selected(object: &Value, query: &str) -> Option<bool> {
     for (parameter, selector) in form_urlencoded::parse(query.as_bytes()) {
         let find = |key: &str| match &*parameter {
             "labelSelector" => object.pointer("/metadata/labels")?.get(key),
-            _ => key
-                .split('.')
-                .try_fold(object, |value, field| value.get(field)),
+            _ => key.split('.').try_fold(object, |it, field| it.get(field)),
         };
         if !matches!(&*parameter, "labelSelector" | "fieldSelector") {
             continue;
@@ -251,10 +220,9 @@ fn is_selected(object: &Value, query: &str) -> Option<bool> {
         });
         for term in terms.map(str::trim).filter(|term| !term.is_empty()) {
             let (key, negated, wanted) = requirement(term)?;
-            let found = find(key.trim()).map(|value| {
-                value
-                    .as_str()
-                    .map_or_else(|| value.to_string(), str::to_owned)
+            let found = find(key.trim()).map(|value| match value {
+                Value::String(text) => text.clone(),
+                other => other.to_string(),
             });
             let listed = found.is_some_and(|found| {
                 wanted.is_none_or(|wanted| wanted.split(',').any(|one| one.trim() == found))
@@ -294,9 +262,9 @@ mod tests {
              {apiVersion: v1, kind: Namespace, metadata: {name: x}},
              {apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: c}}]";
         let documents = documents::parse("f", text.as_bytes()).unwrap();
-        let mut cluster = Cluster::default();
+        let mut cluster = FileCluster::default();
         assert!(cluster.call("/api/v1/pods", false).is_err());
-        cluster.add(Resource::all(documents, "default", &mut Vec::new()).unwrap());
+        cluster.add(FileResource::all(documents, "default", &mut Vec::new()).unwrap());
         for (url, expected) in [
             ("/api/v1/pods?limit=5", "ab"),
             ("/api/v1/namespaces/x/pods/", "b"),

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Judge, Resource, Verdict};
+use super::{FileResource, OfflineJudge, OfflineVerdict};
 use crate::admission::judge::TOKEN_VOLUME;
 use crate::engine::RuleResult;
 use crate::k8s::forecast::{self, Definition, UncertainFields};
@@ -48,9 +48,9 @@ impl Defaults {
     }
 }
 
-impl Judge {
+impl OfflineJudge {
     /// The fields that decided `verdict` by being unset, and that only a cluster could fill in.
-    pub(crate) fn caveats(&self, resource: &Resource, verdict: &Verdict) -> Vec<String> {
+    pub(crate) fn caveats(&self, resource: &FileResource, verdict: &OfflineVerdict) -> Vec<String> {
         let mut object = verdict.object.clone();
         let Some(uncertain) = self.fill_defaults(resource, &mut object) else {
             return Vec::new();

@@ -19,7 +19,7 @@ pub(crate) fn diff(labels: [&str; 2], before: &Value, after: &Value) -> String {
         .to_string()
 }
 
-/// `value` lies at `path`, where the object had `baseline` before.
+/// Masks `value`, found at `path`. `baseline` is the old value there, to show whether it changed.
 fn hidden(value: &Value, baseline: Option<&Value>, path: &[&str]) -> Value {
     match value {
         _ if credential::is_public(path) => value.clone(),

@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde_json::Value;
 
 use super::manifest::mutated_manifest;
+use super::redacted::redact;
 use super::values::{namespace_object, overlay};
-use super::{Account, Cluster, Defaults, Resource, User, Values};
-use crate::admission::report::publishable;
+use super::{Defaults, FileCluster, FileResource, RedactedResults, User, Values};
 use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::{
     self, Explainer, LookupError, Lookups, Request, RequestParts, Roles, RuleResult, Served,
@@ -21,16 +21,16 @@ use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet}
 const SCORED: &str = "policies.kyverno.io/scored";
 
 /// Compiled policies in the order in which they run.
-pub(crate) struct Policies(Vec<Loaded>);
+pub(crate) struct PolicyList(Vec<LoadedPolicy>);
 
-pub(super) struct Loaded {
+pub(super) struct LoadedPolicy {
     pub(super) policy: Arc<Policy>,
     pub(super) document: Value,
     /// This policy with every exception. Each policy runs alone, since each has its own values.
     set: PolicySet,
 }
 
-impl Policies {
+impl PolicyList {
     /// In the order of `documents`, as Kyverno's tests expect.
     pub(crate) fn compile(
         documents: &[Document],
@@ -38,25 +38,19 @@ impl Policies {
         notes: &mut Vec<String>,
     ) -> Result<Self, InputError> {
         let compiled = policy::compile_documents(documents, options)?;
-        let exceptions = || {
-            compiled
-                .iter()
-                .filter(|each| matches!(each, Compiled::Exception(_)))
-                .cloned()
-        };
+        let exceptions = compiled
+            .iter()
+            .filter(|each| matches!(each, Compiled::Exception(_)));
         let sources = documents
             .iter()
-            .filter(|document| PolicyKind::of(&document.value).is_some());
+            .filter(|it| PolicyKind::of(&it.value).is_some());
         let mut policies = Vec::new();
         for (each, source) in compiled.iter().zip(sources) {
-            notes.extend(
-                each.warnings()
-                    .iter()
-                    .map(|warning| format!("{}: {warning}", source.origin)),
-            );
+            let warnings = each.warnings().iter();
+            notes.extend(warnings.map(|warning| format!("{}: {warning}", source.origin)));
             if let Compiled::Policy(policy) = each {
-                let set = PolicySet::new(exceptions().chain([each.clone()]));
-                policies.push(Loaded {
+                let set = PolicySet::new(exceptions.clone().chain([each]).cloned());
+                policies.push(LoadedPolicy {
                     policy: policy.clone(),
                     document: source.value.clone(),
                     set,
@@ -68,8 +62,7 @@ impl Policies {
 
     /// In the order that the proxy uses.
     pub(crate) fn sorted(mut self) -> Self {
-        self.0
-            .sort_by(|left, right| left.policy.key().cmp(right.policy.key()));
+        self.0.sort_by_key(|loaded| loaded.policy.key().clone());
         self
     }
 
@@ -78,27 +71,25 @@ impl Policies {
     }
 
     /// A note if rules miss `resource` only because of the case in which its kind is written.
-    pub(crate) fn near_miss(&self, resource: &Resource) -> Option<String> {
+    pub(crate) fn near_miss(&self, resource: &FileResource) -> Option<String> {
         let rules = self.iter().flat_map(|loaded| loaded.policy.rules());
-        let mut kinds = rules
-            .flat_map(|rule| rule.matches.kinds())
-            .map(|selector| selector.kind.as_str());
-        let own = resource.kind();
+        let selectors = rules.flat_map(|rule| rule.matches.kinds());
+        let mut kinds = selectors.map(|selector| selector.kind.as_str());
+        let (own, origin) = (resource.kind(), &resource.origin);
         let kind = kinds.find(|kind| *kind != own && kind.eq_ignore_ascii_case(own))?;
         Some(format!(
-            "{}: rules on {kind} do not apply to the kind {own}",
-            resource.origin
+            "{origin}: rules on {kind} do not apply to the kind {own}"
         ))
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Loaded> {
+    pub(super) fn iter(&self) -> std::slice::Iter<'_, LoadedPolicy> {
         self.0.iter()
     }
 }
 
 /// A rule's status, in which a failure that is not scored is only a warning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
+pub(crate) enum RuleOutcome {
     Pass,
     Fail,
     Warn,
@@ -106,20 +97,14 @@ pub(crate) enum Outcome {
     Skip,
 }
 
-impl Outcome {
+impl RuleOutcome {
     pub(super) const ALL: [Self; 5] = [Self::Pass, Self::Fail, Self::Warn, Self::Error, Self::Skip];
 
-    pub(crate) fn of(result: &RuleResult, resource: &Resource) -> Self {
-        let own = resource
-            .object
-            .pointer("/metadata/annotations")
-            .and_then(|annotations| annotations.get(SCORED));
-        let is_unscored = result
-            .policy
-            .annotations()
-            .get(SCORED)
-            .is_some_and(|scored| scored == "false")
-            || own.is_some_and(|scored| scored == "false");
+    pub(crate) fn of(result: &RuleResult, resource: &FileResource) -> Self {
+        let of_object = resource.object.pointer("/metadata/annotations");
+        let of_object = of_object.and_then(|all| all.get(SCORED)?.as_str());
+        let of_policy = result.policy.annotations().get(SCORED).map(String::as_str);
+        let is_unscored = [of_object, of_policy].contains(&Some("false"));
         match result.status {
             Status::Pass => Self::Pass,
             Status::Fail if is_unscored => Self::Warn,
@@ -141,17 +126,17 @@ impl Outcome {
 }
 
 /// Everything that a verdict depends on but the resource.
-pub(crate) struct Judge {
-    pub(crate) policies: Policies,
+pub(crate) struct OfflineJudge {
+    pub(crate) policies: PolicyList,
     pub(crate) values: Values,
     /// With none, rules ignore their conditions on identity, as in a scan.
     pub(crate) user: Option<User>,
-    pub(crate) cluster: Cluster,
+    pub(crate) cluster: FileCluster,
     /// With none, a manifest is judged as it is written, as Kyverno's tests expect.
     pub(crate) defaults: Option<Defaults>,
 }
 
-pub(crate) struct Verdict {
+pub(crate) struct OfflineVerdict {
     pub(crate) results: Vec<RuleResult>,
     /// The manifest after every mutation, without defaults.
     pub(crate) object: Value,
@@ -159,49 +144,51 @@ pub(crate) struct Verdict {
     pub(super) mutated_by: BTreeMap<Key, Value>,
 }
 
-impl Judge {
-    /// Without an `operation`, the values decide it, and otherwise it is a creation.
-    pub(crate) fn judge(&self, resource: &Resource, operation: Option<Operation>) -> Verdict {
-        self.judge_aloud(resource, operation, None)
+impl OfflineVerdict {
+    /// Whether a mutation may have copied a Secret's data into the object.
+    pub(super) fn is_tainted(&self) -> bool {
+        self.results
+            .iter()
+            .any(RuleResult::may_have_copied_credential)
     }
+}
 
-    /// The results of a verdict, explained if `explainer` heard it being reached.
-    pub(crate) fn account(
+impl OfflineJudge {
+    /// Makes results safe to print, and explains them if `explainer` recorded their evaluation.
+    pub(crate) fn redact(
         &self,
-        resource: &Resource,
+        resource: &FileResource,
         results: Vec<RuleResult>,
         explainer: Option<&Explainer>,
-    ) -> Account {
+    ) -> RedactedResults {
         let target = |operation| self.values.target(resource, operation);
-        let mut account = Account::new(explainer, &target(Operation::Create), &results);
+        let mut redacted = RedactedResults::new(explainer, &target(Operation::Create), &results);
         let Some(explainer) = explainer else {
-            return account;
+            return redacted;
         };
         for loaded in self.policies.iter() {
-            let operation = Trial::new(self, loaded, resource, None, None).operation;
-            account.explain(explainer, loaded.set.rules(), &target(operation), |_| None);
+            let operation = PolicyRun::new(self, loaded, resource, None, None).operation;
+            redacted.explain(explainer, loaded.set.rules(), &target(operation), |_| None);
         }
-        account
+        redacted
     }
 
     /// The message of one of a verdict's results, less what could quote a credential.
-    pub(super) fn printable(
+    pub(super) fn redacted_message(
         &self,
-        resource: &Resource,
-        verdict: &Verdict,
+        resource: &FileResource,
+        verdict: &OfflineVerdict,
         result: &RuleResult,
     ) -> String {
-        let mut result = result.clone();
-        result.saw_credential |=
-            (verdict.results.iter()).any(RuleResult::may_have_copied_credential);
         let target = self.values.target(resource, Operation::Create);
-        publishable(&result, &target).message.to_string()
+        let result = redact(result, verdict.is_tainted(), &target);
+        result.message.to_string()
     }
 
-    /// `object` is a state of `resource`. Returns the places that a cluster may still change.
+    /// Defaults `object`, a version of `resource`. Returns the fields that a cluster may still change.
     pub(super) fn fill_defaults(
         &self,
-        resource: &Resource,
+        resource: &FileResource,
         object: &mut Value,
     ) -> Option<UncertainFields> {
         let defaults = self.defaults.as_ref().filter(|_| !resource.is_payload());
@@ -209,44 +196,43 @@ impl Judge {
     }
 
     /// Of each policy, the rules that could match.
-    pub(super) fn selections<'j>(&'j self, resource: &'j Resource) -> Vec<policy::Selection<'j>> {
-        let selection = |loaded| Trial::new(self, loaded, resource, None, None).selection;
+    pub(super) fn selections<'j>(
+        &'j self,
+        resource: &'j FileResource,
+    ) -> Vec<policy::Selection<'j>> {
+        let selection = |loaded| PolicyRun::new(self, loaded, resource, None, None).selection;
         self.policies.iter().map(selection).collect()
     }
 
-    pub(crate) fn judge_aloud(
+    /// Without an `operation`, the values decide it, and otherwise it is a creation.
+    pub(crate) fn judge(
         &self,
-        resource: &Resource,
+        resource: &FileResource,
         operation: Option<Operation>,
         explainer: Option<&Explainer>,
-    ) -> Verdict {
+    ) -> OfflineVerdict {
         let written = &resource.object;
         let mut resource = resource.clone();
         let mut before = written.clone();
         self.fill_defaults(&resource, &mut before);
         resource.object = before;
         let resource = &resource;
-        let mut verdict = Verdict {
+        let mut verdict = OfflineVerdict {
             results: Vec::new(),
             object: resource.object.clone(),
             mutated_by: BTreeMap::new(),
         };
-        let trials: Vec<_> = self
-            .policies
-            .iter()
-            .map(|loaded| Trial::new(self, loaded, resource, operation, explainer))
-            .collect();
-        for trial in trials
-            .iter()
-            .filter(|trial| trial.selection.mutates() && trial.operation != Operation::Delete)
-        {
-            let mut request = trial.request(&verdict.object);
-            let results = engine::mutate(&trial.selection, &mut request, trial);
+        let run = |loaded| PolicyRun::new(self, loaded, resource, operation, explainer);
+        let runs = Vec::from_iter(self.policies.iter().map(run));
+        let mutates =
+            |run: &&PolicyRun| run.selection.mutates() && run.operation != Operation::Delete;
+        for run in runs.iter().filter(mutates) {
+            let mut request = run.request(&verdict.object);
+            let results = engine::mutate(&run.selection, &mut request, run);
             if !results.is_empty() {
                 verdict.object = request.into_object();
-                verdict
-                    .mutated_by
-                    .insert(trial.policy.key().clone(), verdict.object.clone());
+                let key = run.policy.key().clone();
+                verdict.mutated_by.insert(key, verdict.object.clone());
                 verdict.results.extend(results);
             }
         }
@@ -255,36 +241,33 @@ impl Judge {
             verdict.object = mutated_manifest(written, &resource.object, &mutated);
             self.fill_defaults(resource, &mut mutated);
         }
-        for trial in trials.iter().filter(|trial| trial.selection.validates()) {
-            verdict.results.extend(engine::validate(
-                &trial.selection,
-                &trial.request(&mutated),
-                trial,
-            ));
+        for run in runs.iter().filter(|run| run.selection.validates()) {
+            let results = engine::validate(&run.selection, &run.request(&mutated), run);
+            verdict.results.extend(results);
         }
         verdict
     }
 }
 
 /// One policy on one resource, with the values given for that pair.
-struct Trial<'j> {
-    judge: &'j Judge,
+struct PolicyRun<'j> {
+    judge: &'j OfflineJudge,
     policy: &'j Policy,
-    resource: &'j Resource,
+    resource: &'j FileResource,
     operation: Operation,
     explainer: Option<&'j Explainer>,
     selection: policy::Selection<'j>,
-    /// What the values lay over the new and the old object themselves.
+    /// Overrides from the values for `request.object` and `request.oldObject`.
     objects: [Option<Value>; 2],
     /// Each rule's variables, and those of its `foreach` elements.
     presets: BTreeMap<&'j str, (Value, Vec<Value>)>,
 }
 
-impl<'j> Trial<'j> {
+impl<'j> PolicyRun<'j> {
     fn new(
-        judge: &'j Judge,
-        loaded: &'j Loaded,
-        resource: &'j Resource,
+        judge: &'j OfflineJudge,
+        loaded: &'j LoadedPolicy,
+        resource: &'j FileResource,
         operation: Option<Operation>,
         explainer: Option<&'j Explainer>,
     ) -> Self {
@@ -294,9 +277,8 @@ impl<'j> Trial<'j> {
         let objects = [take("object"), take("oldObject")];
         let given = take("operation").and_then(|written| Operation::parse(written.as_str()?));
         let operation = operation.or(given).unwrap_or(Operation::Create);
-        let selection = loaded
-            .set
-            .select_offline(&judge.values.target(resource, operation));
+        let target = judge.values.target(resource, operation);
+        let selection = loaded.set.select_offline(&target);
         let presets = selection.rules().iter().map(|selected| {
             let rule = &*selected.rule.name;
             (rule, judge.values.for_rule(key, rule, &variables))
@@ -323,9 +305,9 @@ impl<'j> Trial<'j> {
         };
         let amended = |base: Option<&Value>, given: &Option<Value>| {
             let mut value = base.cloned().unwrap_or_default();
-            given
-                .iter()
-                .for_each(|given| overlay(&mut value, given.clone()));
+            if let Some(given) = given {
+                overlay(&mut value, given.clone());
+            }
             value
         };
         let (group, version) = resource.group_version();
@@ -347,19 +329,15 @@ impl<'j> Trial<'j> {
     }
 }
 
-impl Lookups for Trial<'_> {
+impl Lookups for PolicyRun<'_> {
     fn namespace(&self, name: &str) -> Result<Arc<Value>, LookupError> {
-        let Judge {
-            values, cluster, ..
-        } = self.judge;
-        let known = values
-            .namespaces
-            .get(name)
-            .or_else(|| cluster.find("Namespace", "", name));
+        let (values, cluster) = (&self.judge.values, &self.judge.cluster);
+        let known = values.namespaces.get(name);
+        let known = known.or_else(|| cluster.find("Namespace", "", name));
         let bare = || namespace_object(name, BTreeMap::new());
         let mut namespace = known.cloned().unwrap_or_else(bare);
         if !NamespaceLabel::put(&values.namespace_labels, name, &mut namespace) && known.is_none() {
-            cluster.guess(format!(
+            cluster.assume(format!(
                 "namespace {name} is taken to have no labels; a values file can give them, or --namespace-label"
             ));
         }
@@ -368,12 +346,10 @@ impl Lookups for Trial<'_> {
 
     fn config_map(&self, namespace: &str, name: &str) -> Result<Arc<Value>, LookupError> {
         let found = self.judge.cluster.find("ConfigMap", namespace, name);
-        found.cloned().map(Arc::new).ok_or_else(|| {
-            LookupError::NotFound(
-                "it is not among the given objects; add it, or give the variable in a values file"
-                    .to_owned(),
-            )
-        })
+        let advice =
+            "it is not among the given objects; add it, or give the variable in a values file";
+        let absent = || LookupError::NotFound(advice.to_owned());
+        found.cloned().map(Arc::new).ok_or_else(absent)
     }
 
     fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
@@ -385,12 +361,8 @@ impl Lookups for Trial<'_> {
     }
 
     fn roles(&self, _: &UserInfo, _: &str) -> Result<Roles, LookupError> {
-        Ok(self
-            .judge
-            .user
-            .as_ref()
-            .map(|user| user.roles.clone())
-            .unwrap_or_default())
+        let user = self.judge.user.as_ref();
+        Ok(user.map(|user| user.roles.clone()).unwrap_or_default())
     }
 
     fn served(&self, _: &str, kind: &str) -> Result<Served, LookupError> {
@@ -398,9 +370,8 @@ impl Lookups for Trial<'_> {
     }
 
     fn definition(&self, group: &str, resource: &str) -> Result<Value, LookupError> {
-        self.judge
-            .cluster
-            .definition(&format!("{resource}.{group}"))
+        let name = format!("{resource}.{group}");
+        self.judge.cluster.definition(&name)
     }
 
     fn global_context(&self, name: &str, projection: &str) -> Result<Value, LookupError> {

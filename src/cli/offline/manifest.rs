@@ -1,4 +1,5 @@
-//! Repeats on a manifest what mutations did to its defaulted form, so that it gains no defaults.
+//! Applies to a manifest the changes that mutations made to its defaulted form, so that the
+//! output has no defaults in it.
 //!
 //! There is no schema to match list items by. But defaults only add to the end of a list, so an
 //! item of the manifest has the same position in the defaulted form.
@@ -7,11 +8,11 @@ use serde_json::{Map, Value};
 
 use super::defaults::token_volume;
 
-/// The fields by which a changed item is recognized, the most telling first.
-const IDENTITIES: [&str; 5] = ["mountPath", "name", "containerPort", "port", "key"];
+/// The fields that identify a list item, in order of preference.
+const MERGE_KEYS: [&str; 5] = ["mountPath", "name", "containerPort", "port", "key"];
 
 /// An item of a list, with its position.
-type Placed<'v> = (usize, &'v Value);
+type Indexed<'v> = (usize, &'v Value);
 
 /// `before` is `written` with its defaults, and `after` is that mutated.
 pub(crate) fn mutated_manifest(written: &Value, before: &Value, after: &Value) -> Value {
@@ -48,10 +49,10 @@ fn items(list: &Value) -> &[Value] {
 fn map(written: &Value, before: &Value, after: &Map<String, Value>) -> Value {
     let mut fields = written.as_object().cloned().unwrap_or_default();
     fields.retain(|key, _| after.contains_key(key) || before.get(key).is_none());
-    for (key, new) in after
-        .iter()
-        .filter(|(key, new)| before.get(key) != Some(new))
-    {
+    for (key, new) in after {
+        if before.get(key) == Some(new) {
+            continue;
+        }
         let [own, old] = [written, before].map(|it| it.get(key).unwrap_or(&Value::Null));
         let value = carried(own, old, new);
         // The list holds only what the server adds.
@@ -65,8 +66,8 @@ fn map(written: &Value, before: &Value, after: &Map<String, Value>) -> Value {
 
 fn list(written: &[Value], before: &[Value], after: &[Value]) -> Value {
     let mut origins: Vec<Option<usize>> = vec![None; after.len()];
-    let mut unclaimed: Vec<Placed> = before.iter().enumerate().collect();
-    let mut pair = |is_same: &dyn Fn(Placed, Placed) -> bool| {
+    let mut unclaimed: Vec<Indexed> = before.iter().enumerate().collect();
+    let mut pair = |is_same: &dyn Fn(Indexed, Indexed) -> bool| {
         for (origin, new) in origins.iter_mut().zip(after.iter().enumerate()) {
             if origin.is_none() {
                 let found = unclaimed.iter().position(|old| is_same(*old, new));
@@ -75,7 +76,7 @@ fn list(written: &[Value], before: &[Value], after: &[Value]) -> Value {
         }
     };
     pair(&|(_, old), (_, new)| old == new);
-    pair(&|(_, old), (_, new)| identity(old).is_some() && identity(old) == identity(new));
+    pair(&|(_, old), (_, new)| merge_key(old).is_some() && merge_key(old) == merge_key(new));
     pair(&|(old, _), (new, _)| old == new && before.len() == after.len());
     let token_volume = Value::from(token_volume());
     let item = |(origin, new): (Option<usize>, &Value)| match origin
@@ -89,6 +90,6 @@ fn list(written: &[Value], before: &[Value], after: &[Value]) -> Value {
     origins.into_iter().zip(after).filter_map(item).collect()
 }
 
-fn identity(item: &Value) -> Option<&Value> {
-    IDENTITIES.iter().find_map(|key| item.get(key))
+fn merge_key(item: &Value) -> Option<&Value> {
+    MERGE_KEYS.iter().find_map(|key| item.get(key))
 }

@@ -2,15 +2,14 @@
 
 use std::fmt::Write;
 
-use anstyle::Style;
 use serde_json::{Value, json};
 
-use super::{Outcome, Resource};
-use crate::cli::text::{BOLD, GREEN, RED, YELLOW, aligned, paint};
+use super::{FileResource, RuleOutcome};
+use crate::cli::text::{BOLD, GREEN, RED, YELLOW, aligned, indented, paint, printable};
 use crate::engine::{Explanation, RuleResult};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum Format {
+pub(crate) enum ReportFormat {
     Text,
     Json,
     Junit,
@@ -18,21 +17,21 @@ pub(crate) enum Format {
 
 /// One rule on one resource.
 #[derive(Default)]
-pub(crate) struct Row {
+pub(crate) struct ReportRow {
     pub(super) policy: String,
     pub(super) rule: String,
     pub(super) resource: String,
-    pub(super) expected: Option<Outcome>,
+    pub(super) expected: Option<RuleOutcome>,
     /// `None` when what the row names does not exist.
-    pub(super) outcome: Option<Outcome>,
+    pub(super) outcome: Option<RuleOutcome>,
     pub(super) message: String,
     pub(super) diff: String,
     /// Whether the row makes the command fail.
     pub(crate) failed: bool,
 }
 
-impl Row {
-    pub(crate) fn of(result: &RuleResult, resource: &Resource, outcome: Outcome) -> Self {
+impl ReportRow {
+    pub(crate) fn of(result: &RuleResult, resource: &FileResource, outcome: RuleOutcome) -> Self {
         Self {
             policy: result.policy.key().to_string(),
             rule: result.rule.to_string(),
@@ -43,16 +42,21 @@ impl Row {
         }
     }
 
-    /// For what stops a write and is no rule's result.
-    pub(crate) fn of_cluster(resource: &Resource, outcome: Outcome, message: String) -> Self {
+    /// For a rejection that is no rule's result.
+    pub(crate) fn of_cluster(
+        resource: &FileResource,
+        outcome: RuleOutcome,
+        message: String,
+    ) -> Self {
         Self {
             policy: "(cluster)".to_owned(),
             rule: "(dry run)".to_owned(),
             resource: resource.to_string(),
             outcome: Some(outcome),
+            message,
+            failed: true,
             ..Self::default()
         }
-        .failing(message)
     }
 
     pub(super) fn failing(self, message: String) -> Self {
@@ -63,16 +67,29 @@ impl Row {
         }
     }
 
+    fn json(&self, source: &str) -> Value {
+        let mut row = json!({
+            "source": source,
+            "policy": self.policy,
+            "rule": self.rule,
+            "resource": self.resource,
+            "result": self.outcome.map(RuleOutcome::as_str),
+            "message": self.message,
+            "ok": !self.failed,
+        });
+        // A merge patch leaves out the fields that are null.
+        let diff = Some(&self.diff).filter(|diff| !diff.is_empty());
+        let optional = json!({"expected": self.expected.map(RuleOutcome::as_str), "diff": diff});
+        json_patch::merge(&mut row, &optional);
+        row
+    }
+
     /// The message, after the outcomes where they disagree.
     fn explanation(&self) -> String {
         match (self.expected, self.outcome) {
             (Some(expected), Some(actual)) if expected != actual => {
-                format!(
-                    "expected {}, got {}: {}",
-                    expected.as_str(),
-                    actual.as_str(),
-                    self.message
-                )
+                let (expected, actual) = (expected.as_str(), actual.as_str());
+                format!("expected {expected}, got {actual}: {}", self.message)
             }
             _ => self.message.clone(),
         }
@@ -81,32 +98,32 @@ impl Row {
 
 /// The rows of one test file, or of one resource.
 #[derive(Default)]
-pub(crate) struct Section {
+pub(crate) struct ReportSection {
     /// `file:line`.
     pub(crate) source: String,
-    pub(crate) rows: Vec<Row>,
+    pub(crate) rows: Vec<ReportRow>,
     /// What mutation changed.
     pub(crate) diff: String,
     /// With the name of the resource, if they were asked for.
     pub(crate) explanations: Option<(String, Vec<Explanation>)>,
 }
 
-impl Section {
+impl ReportSection {
     fn explained(&self) -> String {
         let Some((resource, explanations)) = &self.explanations else {
             return String::new();
         };
         let rules: String = explanations.iter().map(ToString::to_string).collect();
-        let lines = rules.lines().map(|line| format!("  {line}\n"));
-        format!("{}, rule by rule:\n", printable(resource)) + &lines.collect::<String>()
+        format!("{}, rule by rule:\n", printable(resource)) + &indented(2, &rules)
     }
 }
 
 /// What a command found.
+#[derive(Default)]
 pub(crate) struct Report {
     /// Whether rows are tests, which hold or not, rather than verdicts.
     of_tests: bool,
-    sections: Vec<Section>,
+    pub(crate) sections: Vec<ReportSection>,
 }
 
 impl Report {
@@ -117,18 +134,7 @@ impl Report {
         }
     }
 
-    pub(crate) fn of_verdicts() -> Self {
-        Self {
-            of_tests: false,
-            sections: Vec::new(),
-        }
-    }
-
-    pub(crate) fn add(&mut self, section: Section) {
-        self.sections.push(section);
-    }
-
-    fn rows(&self) -> impl Iterator<Item = &Row> {
+    fn rows(&self) -> impl Iterator<Item = &ReportRow> {
         self.sections.iter().flat_map(|section| &section.rows)
     }
 
@@ -145,58 +151,44 @@ impl Report {
             let count = |failed| self.rows().filter(|row| row.failed == failed).count();
             return vec![("passed", count(false)), ("failed", count(true))];
         }
-        let count = |outcome| {
-            self.rows()
-                .filter(|row| row.outcome == Some(outcome))
-                .count()
-        };
-        Outcome::ALL
-            .map(|outcome| (outcome.as_str(), count(outcome)))
-            .into()
+        let count = |outcome| self.rows().filter(|it| it.outcome == Some(outcome)).count();
+        Vec::from(RuleOutcome::ALL.map(|outcome| (outcome.as_str(), count(outcome))))
     }
 
     /// In text, `everything` includes the rows that need no attention.
-    pub(crate) fn render(&self, format: Format, everything: bool, colour: bool) -> String {
+    pub(crate) fn render(&self, format: ReportFormat, everything: bool, colour: bool) -> String {
         match format {
-            Format::Text => self.text(everything, Painter { colour }),
-            Format::Json => format!("{:#}\n", self.json()),
-            Format::Junit => self.junit(),
+            ReportFormat::Text => self.text(everything, colour),
+            ReportFormat::Json => format!("{:#}\n", self.json()),
+            ReportFormat::Junit => self.junit(),
         }
     }
 
-    fn needs_attention(&self, row: &Row) -> bool {
-        row.failed || (!self.of_tests && row.outcome == Some(Outcome::Warn))
+    fn needs_attention(&self, row: &ReportRow) -> bool {
+        row.failed || (!self.of_tests && row.outcome == Some(RuleOutcome::Warn))
     }
 
-    fn text(&self, everything: bool, painter: Painter) -> String {
+    fn text(&self, everything: bool, colour: bool) -> String {
         let mut out = String::new();
         for section in &self.sections {
-            let rows: Vec<&Row> = section
-                .rows
-                .iter()
-                .filter(|row| everything || self.needs_attention(row))
-                .collect();
+            let is_shown = |row: &&ReportRow| everything || self.needs_attention(row);
+            let rows = Vec::from_iter(section.rows.iter().filter(is_shown));
             if !rows.is_empty() || !section.diff.is_empty() || section.explanations.is_some() {
-                let _ = writeln!(out, "{}", painter.paint(BOLD, &printable(&section.source)));
-                self.table(&mut out, &rows, painter);
-                painter.diff(&mut out, &section.diff, 2);
-                for line in section.explained().lines() {
-                    let _ = writeln!(out, "  {line}");
-                }
+                out += &(paint(colour, BOLD, &printable(&section.source)) + "\n");
+                out += &indented(2, &self.table(&rows, colour));
+                out += &indented(2, &painted_diff(&section.diff, colour));
+                out += &indented(2, &section.explained());
                 out.push('\n');
             }
         }
-        let totals: Vec<String> = self
-            .totals()
-            .iter()
-            .map(|(name, count)| format!("{count} {name}"))
-            .collect();
+        let totals = self.totals().into_iter();
+        let totals = Vec::from_iter(totals.map(|(name, count)| format!("{count} {name}")));
         out + &totals.join(", ") + "\n"
     }
 
-    fn table(&self, out: &mut String, rows: &[&Row], painter: Painter) {
-        let cells = |row: &&Row| {
-            let outcome = row.outcome.map_or("-", Outcome::as_str);
+    fn table(&self, rows: &[&ReportRow], colour: bool) -> String {
+        let cells = |row: &&ReportRow| {
+            let outcome = row.outcome.map_or("-", RuleOutcome::as_str);
             let mut cells =
                 Vec::from([outcome, &row.policy, &row.rule, &row.resource].map(printable));
             if self.of_tests {
@@ -208,68 +200,49 @@ impl Report {
                 (false, false) => GREEN,
             };
             if let Some(first) = cells.first_mut() {
-                *first = painter.paint(style, first);
+                *first = paint(colour, style, first);
             }
             cells
         };
+        let mut out = String::new();
         for (row, line) in rows.iter().zip(aligned(rows.iter().map(cells))) {
-            let _ = writeln!(out, "  {line}");
+            out += &(line + "\n");
             if self.needs_attention(row) {
                 for text in row.explanation().lines() {
-                    let _ = writeln!(out, "      {}", printable(text));
+                    out += &format!("    {}\n", printable(text));
                 }
-                painter.diff(out, &row.diff, 6);
+                out += &indented(4, &painted_diff(&row.diff, colour));
             }
         }
+        out
     }
 
     fn json(&self) -> Value {
-        let results = self.sections.iter().flat_map(|section| {
-            section.rows.iter().map(move |row| {
-                let always = [
-                    ("source", json!(section.source)),
-                    ("policy", json!(row.policy)),
-                    ("rule", json!(row.rule)),
-                    ("resource", json!(row.resource)),
-                    ("result", json!(row.outcome.map(Outcome::as_str))),
-                    ("message", json!(row.message)),
-                    ("ok", json!(!row.failed)),
-                ];
-                let expected = row
-                    .expected
-                    .map(|expected| ("expected", json!(expected.as_str())));
-                let diff = (!row.diff.is_empty()).then(|| ("diff", json!(row.diff)));
-                always
-                    .into_iter()
-                    .chain(expected)
-                    .chain(diff)
-                    .collect::<Value>()
-            })
-        });
-        let explained = self.sections.iter().filter_map(|section| {
-            let (resource, rules) = section.explanations.as_ref()?;
-            Some(json!({"source": section.source, "resource": resource, "rules": rules}))
-        });
-        let explained = Some(Vec::from_iter(explained)).filter(|all| !all.is_empty());
-        let always = [
-            ("results", results.collect::<Value>()),
-            ("summary", self.totals().into_iter().collect()),
-        ];
-        let explained = explained.map(|all| ("explanations", all.into()));
-        always.into_iter().chain(explained).collect()
+        let (mut results, mut explanations) = (Vec::new(), Vec::new());
+        for section @ ReportSection { source, .. } in &self.sections {
+            results.extend(section.rows.iter().map(|row| row.json(source)));
+            if let Some((resource, rules)) = &section.explanations {
+                explanations.push(json!({"source": source, "resource": resource, "rules": rules}));
+            }
+        }
+        let mut page = json!({"results": results, "summary": Value::from_iter(self.totals())});
+        if !explanations.is_empty() {
+            json_patch::merge(&mut page, &json!({"explanations": explanations}));
+        }
+        page
     }
 
     fn junit(&self) -> String {
-        let element = |row: &Row| match (row.failed, row.outcome) {
-            (true, Some(Outcome::Error)) => "error",
+        let element = |row: &ReportRow| match (row.failed, row.outcome) {
+            (true, Some(RuleOutcome::Error)) => "error",
             (true, _) => "failure",
-            (false, Some(Outcome::Skip)) if !self.of_tests => "skipped",
+            (false, Some(RuleOutcome::Skip)) if !self.of_tests => "skipped",
             _ => "",
         };
         let mut out = String::from(
             "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"kubegate\">\n",
         );
-        for section @ Section { source, rows, .. } in &self.sections {
+        for section @ ReportSection { source, rows, .. } in &self.sections {
             let [failures, errors, skipped] = ["failure", "error", "skipped"]
                 .map(|name| rows.iter().filter(|row| element(row) == name).count());
             let counts = format!(
@@ -278,10 +251,8 @@ impl Report {
             );
             let _ = writeln!(out, r#"  <testsuite name="{}" {counts}>"#, xml(source));
             for row in rows {
-                let (class, name) = (
-                    xml(&format!("{}.{}", row.policy, row.rule)),
-                    xml(&row.resource),
-                );
+                let class = xml(&format!("{}.{}", row.policy, row.rule));
+                let name = xml(&row.resource);
                 let _ = write!(out, r#"    <testcase classname="{class}" name="{name}">"#);
                 let (message, diff) = (xml(&row.explanation()), xml(&row.diff));
                 let _ = match element(row) {
@@ -294,11 +265,8 @@ impl Report {
                 out.push_str("</testcase>\n");
             }
             if section.explanations.is_some() {
-                let _ = writeln!(
-                    out,
-                    "    <system-out>{}</system-out>",
-                    xml(&section.explained())
-                );
+                let explained = xml(&section.explained());
+                let _ = writeln!(out, "    <system-out>{explained}</system-out>");
             }
             out.push_str("  </testsuite>\n");
         }
@@ -306,31 +274,13 @@ impl Report {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Painter {
-    colour: bool,
-}
-
-impl Painter {
-    fn paint(self, style: Style, text: &str) -> String {
-        paint(self.colour, style, text)
-    }
-
-    fn diff(self, out: &mut String, diff: &str, indent: usize) {
-        for line in diff.lines().map(printable) {
-            let line = match line.chars().next() {
-                Some('+') => self.paint(GREEN, &line),
-                Some('-') => self.paint(RED, &line),
-                _ => line,
-            };
-            let _ = writeln!(out, "{:indent$}{line}", "");
-        }
-    }
-}
-
-/// Names and messages come from manifests, which must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+fn painted_diff(diff: &str, colour: bool) -> String {
+    let painted = |line: String| match line.chars().next() {
+        Some('+') => paint(colour, GREEN, &line) + "\n",
+        Some('-') => paint(colour, RED, &line) + "\n",
+        _ => line + "\n",
+    };
+    diff.lines().map(printable).map(painted).collect()
 }
 
 fn xml(text: &str) -> String {

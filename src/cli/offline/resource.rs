@@ -4,8 +4,8 @@ use std::{fmt, path::PathBuf};
 
 use serde_json::Value;
 
-use crate::k8s::documents::InputError;
-use crate::k8s::documents::{self, Document, Origin};
+use crate::k8s::documents::{self, Document, InputError, Origin};
+use crate::k8s::pointer::text;
 
 /// Kinds that live outside namespaces, beside those whose name starts with `Cluster`.
 const CLUSTER_KINDS: [&str; 34] = [
@@ -53,16 +53,29 @@ const TOOL_GROUPS: [&str; 3] = [
 
 /// A Kubernetes object from a file, with its namespace filled in.
 #[derive(Clone)]
-pub(crate) struct Resource {
+pub(crate) struct FileResource {
     pub(crate) object: Value,
     pub(crate) origin: Origin,
-    /// Whether the namespace is ours rather than the file's.
+    /// Whether we filled in the namespace.
     defaulted: bool,
     /// The file name of a document that is no Kubernetes object, for `evaluation.mode: JSON`.
     payload: Option<String>,
 }
 
-impl Resource {
+impl FileResource {
+    fn new(document: Document, payload: Option<String>) -> Self {
+        Self {
+            object: document.value,
+            origin: document.origin,
+            defaulted: false,
+            payload,
+        }
+    }
+
+    fn error(&self, cause: impl fmt::Display) -> InputError {
+        InputError(format!("{}: {cause}", self.origin))
+    }
+
     /// The objects among `documents`. Others, such as a chart's values, are noted and passed over.
     pub(crate) fn all(
         documents: Vec<Document>,
@@ -70,15 +83,9 @@ impl Resource {
         notes: &mut Vec<String>,
     ) -> Result<Vec<Self>, InputError> {
         let mut resources = Vec::new();
-        for Document { value, origin } in documents {
-            let resource = Self {
-                object: value,
-                origin,
-                defaulted: false,
-                payload: None,
-            };
-            let lacks =
-                |field| InputError(format!("{}: the object has no {field}", resource.origin));
+        for document in documents {
+            let resource = Self::new(document, None);
+            let lacks = |field| resource.error(format!("the object has no {field}"));
             match (resource.text("/apiVersion"), resource.kind()) {
                 _ if TOOL_GROUPS.contains(&resource.group_version().0) => {}
                 (_, "") if resource.object.get("metadata").is_some() => return Err(lacks("kind")),
@@ -98,17 +105,9 @@ impl Resource {
         let mut payloads = Vec::new();
         for path in paths {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let documents = documents::read_whole(path)?;
-            payloads.extend(
-                documents
-                    .into_iter()
-                    .map(|Document { value, origin }| Self {
-                        object: value,
-                        origin,
-                        defaulted: false,
-                        payload: Some(name.to_string()),
-                    }),
-            );
+            for document in documents::read_whole(path)? {
+                payloads.push(Self::new(document, Some(name.to_string())));
+            }
         }
         Ok(payloads)
     }
@@ -123,35 +122,18 @@ impl Resource {
     }
 
     fn placed_in(mut self, namespace: &str) -> Result<Self, InputError> {
-        for (pointer, field) in [
-            ("/metadata/name", "name"),
-            ("/metadata/namespace", "namespace"),
-        ] {
-            if self
-                .object
-                .pointer(pointer)
-                .is_some_and(|value| !value.is_string() && !value.is_null())
-            {
-                return Err(InputError(format!(
-                    "{}: metadata.{field} must be a string; quote it",
-                    self.origin
-                )));
+        for field in ["name", "namespace"] {
+            let value = self.object.pointer(&format!("/metadata/{field}"));
+            if value.is_some_and(|value| !value.is_string() && !value.is_null()) {
+                return Err(self.error(format!("metadata.{field} must be a string; quote it")));
             }
         }
         let kind = self.kind();
-        if !kind
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
-        {
-            return Err(InputError(format!(
-                "{}: {kind:?} cannot be the name of a kind",
-                self.origin
-            )));
+        if !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+            return Err(self.error(format!("{kind:?} cannot be the name of a kind")));
         }
-        let is_cluster_wide = CLUSTER_KINDS.contains(&kind)
-            || kind
-                .strip_prefix("Cluster")
-                .is_some_and(|rest| !rest.is_empty());
+        let is_cluster_wide =
+            CLUSTER_KINDS.contains(&kind) || kind.starts_with("Cluster") && kind != "Cluster";
         if !is_cluster_wide
             && self.namespace().is_empty()
             && let Some(Value::Object(metadata)) = self.object.get_mut("metadata")
@@ -162,13 +144,11 @@ impl Resource {
         Ok(self)
     }
 
-    /// `changed`, a later state of this object, without a namespace that only we gave it.
+    /// Removes the namespace that we filled in from `changed`, a later version of this object.
     pub(crate) fn as_written(&self, mut changed: Value) -> Value {
         if self.defaulted
+            && text(&changed, "/metadata/namespace") == self.namespace()
             && let Some(Value::Object(metadata)) = changed.get_mut("metadata")
-            && metadata
-                .get("namespace")
-                .is_some_and(|namespace| namespace == self.namespace())
         {
             metadata.remove("namespace");
         }
@@ -176,11 +156,10 @@ impl Resource {
     }
 
     fn text(&self, pointer: &str) -> &str {
-        self.object
-            .pointer(pointer)
-            .filter(|_| !self.is_payload())
-            .and_then(Value::as_str)
-            .unwrap_or_default()
+        match self.payload {
+            Some(_) => "",
+            None => text(&self.object, pointer),
+        }
     }
 
     pub(super) fn group_version(&self) -> (&str, &str) {
@@ -207,14 +186,11 @@ impl Resource {
     }
 
     pub(super) fn is_same_object(&self, other: &Self) -> bool {
-        [
-            "/metadata/name",
-            "/metadata/namespace",
-            "/kind",
-            "/apiVersion",
-        ]
-        .iter()
-        .all(|field| self.text(field) == other.text(field))
+        let is_same = |field| self.text(field) == other.text(field);
+        is_same("/apiVersion")
+            && is_same("/kind")
+            && is_same("/metadata/namespace")
+            && is_same("/metadata/name")
     }
 }
 
@@ -230,12 +206,11 @@ pub(super) fn plural(kind: &str) -> String {
 }
 
 /// `Kind/namespace/name`, or `Kind/name` outside namespaces.
-impl fmt::Display for Resource {
+impl fmt::Display for FileResource {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = if self.name().is_empty() {
-            self.text("/metadata/generateName")
-        } else {
-            self.name()
+        let name = match self.name() {
+            "" => self.text("/metadata/generateName"),
+            name => name,
         };
         match self.namespace() {
             _ if self.is_payload() => out.write_str(name),

@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::checks::Check;
+use super::checks::ResultCheck;
 use super::expectation::{self, Expectation};
 use super::fields::Fields;
 use super::global_context::GlobalContext;
-use super::judge::Verdict;
-use super::{Cluster, Judge, Outcome, Policies, Resource, Row, User, Values};
-use crate::engine::Phase;
+use super::judge::OfflineVerdict;
+use super::{
+    FileCluster, FileResource, OfflineJudge, PolicyList, ReportRow, RuleOutcome, User, Values,
+};
+use crate::engine::{Phase, RuleResult};
 use crate::k8s::attributes::Operation;
-use crate::k8s::documents::InputError;
-use crate::k8s::documents::{self, Document};
+use crate::k8s::documents::{self, Document, InputError};
 use crate::policy::Options;
 
 const FIELDS: [&str; 16] = [
@@ -38,10 +39,10 @@ const FIELDS: [&str; 16] = [
 const UNSUPPORTED: [&str; 3] = ["targetResources", "httpPayloads", "envoyPayloads"];
 
 pub(crate) struct Suite {
-    judge: Judge,
-    resources: Vec<Resource>,
+    judge: OfflineJudge,
+    resources: Vec<FileResource>,
     expectations: Vec<Expectation>,
-    checks: Vec<Check>,
+    checks: Vec<ResultCheck>,
 }
 
 impl Suite {
@@ -53,27 +54,18 @@ impl Suite {
         notes: &mut Vec<String>,
     ) -> Result<Self, InputError> {
         let fields = Fields::root(test, &[FIELDS.as_slice(), &UNSUPPORTED].concat())?;
-        if let Some(name) = UNSUPPORTED
-            .iter()
-            .find(|name| fields.get(name).is_some_and(|value| *value != json!([])))
-        {
+        let is_used = |name: &&str| fields.get(name).is_some_and(|value| *value != json!([]));
+        if let Some(name) = UNSUPPORTED.into_iter().find(is_used) {
             return Err(fields.error(name, "kubegate cannot run tests that use this field"));
         }
-        let paths = |name| -> Result<Vec<PathBuf>, InputError> {
-            Ok(fields
-                .texts(name)?
-                .iter()
-                .map(|path| folder.join(path))
-                .collect())
-        };
-        let path = |name| {
-            fields
-                .text(name)
-                .map(|path| (!path.is_empty()).then(|| folder.join(path)))
+        let paths = |name| paths(&fields, name, folder);
+        let path = |name| -> Result<_, InputError> {
+            let path = fields.text(name)?;
+            Ok((!path.is_empty()).then(|| folder.join(path)))
         };
 
         let policies = documents::read(&[paths("policies")?, paths("exceptions")?].concat())?;
-        let policies = Policies::compile(&policies, options, notes)?;
+        let policies = PolicyList::compile(&policies, options, notes)?;
         if policies.is_empty() {
             return Err(fields.error("policies", "no policy was found"));
         }
@@ -86,30 +78,25 @@ impl Suite {
             (None, None) => Values::default(),
         };
         let user = path("userinfo")?.as_deref().map(User::read).transpose()?;
-        let mut cluster = Cluster::default();
-        cluster.read(
-            &[
-                paths("clusterResources")?,
-                paths("paramResources")?,
-                Vec::from_iter(path("context")?),
-            ]
-            .concat(),
-            notes,
-        )?;
+        let mut cluster = FileCluster::default();
+        let mut objects = [paths("clusterResources")?, paths("paramResources")?].concat();
+        objects.extend(path("context")?);
+        cluster.read(&objects, notes)?;
         cluster.read_replies(&fields)?;
         cluster.global_context = GlobalContext::read(&fields, folder)?;
 
-        let resources = Resource::all(documents::read(&paths("resources")?)?, "default", notes)?;
+        let resources =
+            FileResource::all(documents::read(&paths("resources")?)?, "default", notes)?;
         let mut resources = without_repeats(resources, notes);
         let payloads = [paths("jsonPayloads")?, Vec::from_iter(path("jsonPayload")?)];
-        resources.extend(Resource::payloads(&payloads.concat())?);
+        resources.extend(FileResource::payloads(&payloads.concat())?);
         let results = fields.children("results", &expectation::FIELDS)?;
         let checks = fields.children("checks", &["match", "assert", "error"])?;
         if results.is_empty() && checks.is_empty() {
             return Err(fields.error("results", "the test expects nothing"));
         }
         Ok(Self {
-            judge: Judge {
+            judge: OfflineJudge {
                 policies,
                 values,
                 user,
@@ -121,76 +108,84 @@ impl Suite {
                 .iter()
                 .map(|result| Expectation::read(result, folder, notes))
                 .collect::<Result<_, _>>()?,
-            checks: checks.iter().map(Check::read).collect::<Result<_, _>>()?,
+            checks: checks
+                .iter()
+                .map(ResultCheck::read)
+                .collect::<Result<_, _>>()?,
         })
     }
 
-    pub(crate) fn run(&self) -> Vec<Row> {
+    pub(crate) fn run(&self) -> Vec<ReportRow> {
         let usual = self.verdicts(None);
         let mut rows = Vec::new();
         for expectation in &self.expectations {
-            let special = expectation
-                .operation
-                .map(|operation| self.verdicts(Some(operation)));
+            let special = expectation.operation.map(|it| self.verdicts(Some(it)));
             rows.extend(expectation.compare(&self.judge, special.as_ref().unwrap_or(&usual)));
         }
         for (index, check) in self.checks.iter().enumerate() {
             let found = self.run_check(check, &usual);
             if found.is_empty() {
-                rows.push(Row::default().failing(format!("checks[{index}] matches no result")));
+                rows.push(
+                    ReportRow::default().failing(format!("checks[{index}] matches no result")),
+                );
             }
             rows.extend(found);
         }
         rows
     }
 
-    fn verdicts(&self, operation: Option<Operation>) -> Vec<(&Resource, Verdict)> {
-        self.resources
-            .iter()
-            .map(|resource| (resource, self.judge.judge(resource, operation)))
-            .collect()
+    fn verdicts(&self, operation: Option<Operation>) -> Vec<(&FileResource, OfflineVerdict)> {
+        let judge = |resource| (resource, self.judge.judge(resource, operation, None));
+        self.resources.iter().map(judge).collect()
     }
 
-    fn run_check(&self, check: &Check, verdicts: &[(&Resource, Verdict)]) -> Vec<Row> {
-        let results = verdicts.iter().flat_map(|(resource, verdict)| {
-            verdict
-                .results
-                .iter()
-                .map(move |result| (resource, verdict, result))
-        });
-        let rows = results.filter_map(|(resource, verdict, result)| {
-            let policy = self
-                .judge
-                .policies
-                .iter()
-                .find(|loaded| loaded.policy.key() == result.policy.key())?;
+    fn run_check(
+        &self,
+        check: &ResultCheck,
+        verdicts: &[(&FileResource, OfflineVerdict)],
+    ) -> Vec<ReportRow> {
+        let row = |resource: &FileResource, verdict, result: &RuleResult| {
+            let mut policies = self.judge.policies.iter();
+            let policy = policies.find(|loaded| loaded.policy.key() == result.policy.key())?;
             let rule = json!({
                 "name": result.rule,
                 "ruleType": match result.phase { Phase::Mutate => "Mutation", Phase::Validate => "Validation" },
                 "status": result.status.as_str(),
                 "message": result.message,
             });
-            let mut row = Row::of(result, resource, Outcome::of(result, resource));
-            row.message = self.judge.printable(resource, verdict, result);
-            Some(
-                match check.judge(&resource.object, &policy.document, &rule)? {
-                    Ok(()) => row,
-                    Err(cause) => row.failing(cause),
-                },
-            )
-        });
-        rows.collect()
+            let mut row = ReportRow::of(result, resource, RuleOutcome::of(result, resource));
+            row.message = self.judge.redacted_message(resource, verdict, result);
+            match check.judge(&resource.object, &policy.document, &rule)? {
+                Ok(()) => Some(row),
+                Err(cause) => Some(row.failing(cause)),
+            }
+        };
+        let mut rows = Vec::new();
+        for (resource, verdict) in verdicts {
+            let results = verdict.results.iter();
+            rows.extend(results.filter_map(|result| row(resource, verdict, result)));
+        }
+        rows
     }
 }
 
-/// A result names a resource by its identity, so only the first of several can be meant.
-fn without_repeats(resources: Vec<Resource>, notes: &mut Vec<String>) -> Vec<Resource> {
-    let mut kept: Vec<Resource> = Vec::new();
+/// The files that a field lists, relative to `folder`.
+pub(super) fn paths(
+    fields: &Fields<'_>,
+    name: &str,
+    folder: &Path,
+) -> Result<Vec<PathBuf>, InputError> {
+    let listed = fields.texts(name)?;
+    Ok(listed.iter().map(|path| folder.join(path)).collect())
+}
+
+/// An expected result names a resource, so of several with one name only the first is kept.
+fn without_repeats(resources: Vec<FileResource>, notes: &mut Vec<String>) -> Vec<FileResource> {
+    let mut kept: Vec<FileResource> = Vec::new();
     for resource in resources {
-        match kept
-            .iter()
-            .find(|first| first.is_same_object(&resource) && !first.name().is_empty())
-        {
+        let is_same =
+            |first: &&FileResource| first.is_same_object(&resource) && !first.name().is_empty();
+        match kept.iter().find(is_same) {
             Some(first) => notes.push(format!(
                 "{}: passed over, since {resource} is already at {}",
                 resource.origin, first.origin

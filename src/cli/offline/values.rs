@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path, str::FromStr};
 
 use serde_json::{Map, Value, json};
 
-use super::Resource;
+use super::FileResource;
 use super::fields::{Fields, one_document};
 use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::Roles;
@@ -30,8 +30,8 @@ const API_RESOURCE_FIELDS: [&str; 10] = [
 #[derive(Default)]
 pub(crate) struct Values {
     global: Vec<Assignment>,
-    by_resource: Vec<Scoped>,
-    by_rule: Vec<Scoped>,
+    by_resource: Vec<ScopedValues>,
+    by_rule: Vec<ScopedValues>,
     pub(super) namespaces: BTreeMap<String, Value>,
     /// They outrank those of `namespaces`.
     pub(crate) namespace_labels: Vec<NamespaceLabel>,
@@ -46,7 +46,7 @@ pub(crate) struct Assignment {
 }
 
 /// The values for one resource or rule of a policy.
-struct Scoped {
+struct ScopedValues {
     policy: String,
     name: String,
     values: Vec<Assignment>,
@@ -83,10 +83,12 @@ impl Values {
         for policy in fields.children("policies", &["name", "resources", "rules"])? {
             let name = policy.required_text("name")?;
             for resource in policy.children("resources", &["name", "values"])? {
-                values.by_resource.push(Scoped::read(&name, &resource)?);
+                values
+                    .by_resource
+                    .push(ScopedValues::read(&name, &resource)?);
             }
             for rule in policy.children("rules", &["name", "values", "foreachValues"])? {
-                values.by_rule.push(Scoped::read(&name, &rule)?);
+                values.by_rule.push(ScopedValues::read(&name, &rule)?);
             }
         }
         for namespace in fields.children("namespaceSelector", &["name", "labels"])? {
@@ -114,37 +116,30 @@ impl Values {
     }
 
     /// The variables of one policy on one resource, as a map.
-    pub(super) fn for_resource(&self, policy: &Key, resource: &Resource) -> Value {
+    pub(super) fn for_resource(&self, policy: &Key, resource: &FileResource) -> Value {
         let qualified = format!("{}/{}", resource.namespace(), resource.name());
         let scoped = self.by_resource.iter().filter(|scoped| {
             names_policy(&scoped.policy, policy)
                 && (scoped.name == resource.name() || scoped.name == qualified)
         });
-        assigned(
-            json!({}),
-            self.global
-                .iter()
-                .chain(scoped.flat_map(|scoped| &scoped.values)),
-        )
+        let scoped = scoped.flat_map(|scoped| &scoped.values);
+        assigned(json!({}), self.global.iter().chain(scoped))
     }
 
     /// `wider` with one rule's variables laid over it, then those of each `foreach` element.
     pub(super) fn for_rule(&self, policy: &Key, rule: &str, wider: &Value) -> (Value, Vec<Value>) {
-        let scoped = || {
-            self.by_rule.iter().filter(|scoped| {
-                names_policy(&scoped.policy, policy) && names_rule(&scoped.name, rule)
-            })
-        };
-        let own = assigned(wider.clone(), scoped().flat_map(|scoped| &scoped.values));
-        let elements = scoped().flat_map(|scoped| &scoped.elements);
-        let elements = elements
-            .map(|element| assigned(own.clone(), element.iter()))
-            .collect();
+        let scoped = self
+            .by_rule
+            .iter()
+            .filter(|it| names_policy(&it.policy, policy) && names_rule(&it.name, rule));
+        let own = assigned(wider.clone(), scoped.clone().flat_map(|it| &it.values));
+        let elements = scoped.flat_map(|it| &it.elements);
+        let elements = Vec::from_iter(elements.map(|it| assigned(own.clone(), it.iter())));
         (own, elements)
     }
 
     /// Where a write of `resource` would go.
-    pub(super) fn target(&self, resource: &Resource, operation: Operation) -> Target {
+    pub(super) fn target(&self, resource: &FileResource, operation: Operation) -> Target {
         let (group, version) = resource.group_version();
         let namespace = resource.namespace().to_owned();
         let subresource = self.subresources.iter().find(|entry| {
@@ -169,7 +164,7 @@ impl Values {
     }
 }
 
-/// By its name alone, or as `namespace/name`.
+/// Whether `written` is the policy's name, alone or as `namespace/name`.
 pub(super) fn names_policy(written: &str, policy: &Key) -> bool {
     match written.split_once('/') {
         Some((namespace, name)) => {
@@ -179,15 +174,11 @@ pub(super) fn names_policy(written: &str, policy: &Key) -> bool {
     }
 }
 
-/// A rule's name also covers its copies for controllers, whose names are cut to 63 bytes.
+/// A rule's name also covers its autogen rules, whose names are cut to 63 bytes.
 pub(super) fn names_rule(written: &str, rule: &str) -> bool {
-    let copied = ["autogen-", "autogen-cronjob-"]
-        .into_iter()
-        .filter_map(|prefix| rule.strip_prefix(prefix));
-    copied
-        .into_iter()
-        .any(|stem| stem == written || (rule.len() == 63 && written.starts_with(stem)))
-        || rule == written
+    let is_copy = |stem: &str| stem == written || (rule.len() == 63 && written.starts_with(stem));
+    let has_prefix = |prefix| rule.strip_prefix(prefix).is_some_and(is_copy);
+    rule == written || has_prefix("autogen-") || has_prefix("autogen-cronjob-")
 }
 
 pub(super) fn namespace_object(name: &str, labels: BTreeMap<&String, String>) -> Value {
@@ -217,12 +208,9 @@ fn assigned<'a>(mut variables: Value, assignments: impl Iterator<Item = &'a Assi
 }
 
 fn assignments(fields: &Fields<'_>, name: &str) -> Result<Vec<Assignment>, InputError> {
-    let entries = fields.entries(name)?.into_iter();
-    entries
-        .map(|(key, value)| {
-            Assignment::new(key, value.clone()).map_err(|cause| fields.error(name, cause))
-        })
-        .collect()
+    let read = |(key, value): (&String, &Value)| Assignment::new(key, value.clone());
+    let all: Result<_, _> = fields.entries(name)?.into_iter().map(read).collect();
+    all.map_err(|cause| fields.error(name, cause))
 }
 
 impl Assignment {
@@ -232,9 +220,7 @@ impl Assignment {
             quoted ^= character == '"';
             character == '.' && !quoted
         });
-        let path: Vec<String> = steps
-            .map(|step| step.trim_matches('"').to_owned())
-            .collect();
+        let path = Vec::from_iter(steps.map(|step| step.trim_matches('"').to_owned()));
         if quoted || path.len() > MAX_PATH_LENGTH || path.iter().any(String::is_empty) {
             return Err(format!(
                 "`{name}` is not a variable name, such as request.namespace"
@@ -263,15 +249,13 @@ impl FromStr for Assignment {
     }
 }
 
-impl Scoped {
+impl ScopedValues {
     fn read(policy: &str, fields: &Fields<'_>) -> Result<Self, InputError> {
         let mut elements: Vec<Vec<Assignment>> = Vec::new();
         for list in assignments(fields, "foreachValues")? {
             let Value::Array(items) = list.value else {
-                return Err(fields.error(
-                    "foreachValues",
-                    "each variable needs a list, with a value for each element",
-                ));
+                let problem = "each variable needs a list, with a value for each element";
+                return Err(fields.error("foreachValues", problem));
             };
             elements.resize(elements.len().max(items.len()), Vec::new());
             for (element, value) in elements.iter_mut().zip(items) {
@@ -328,18 +312,13 @@ impl User {
         let fields = Fields::root(&document, &["userInfo", "roles", "clusterRoles"])?;
         let mut info = UserInfo::default();
         if let Some(user) = fields.child("userInfo", &["username", "uid", "groups", "extra"])? {
-            let extra = user
-                .get("extra")
-                .cloned()
-                .map(serde_json::from_value)
-                .transpose();
+            let extra = user.get("extra").cloned().map(serde_json::from_value);
+            let invalid = |_| user.error("extra", "expected a map of lists of strings");
             info = UserInfo {
                 username: user.text("username")?,
                 uid: user.text("uid")?,
                 groups: user.texts("groups")?,
-                extra: extra
-                    .map_err(|_| user.error("extra", "expected a map of lists of strings"))?
-                    .unwrap_or_default(),
+                extra: extra.transpose().map_err(invalid)?.unwrap_or_default(),
             };
         }
         let roles = Roles {

@@ -1,4 +1,4 @@
-//! `pause` and `resume`: change the ConfigMap with the user's own rights, and see it take effect.
+//! Writes or deletes the pause ConfigMap with the user's rights, and waits for the effect.
 
 use std::time::{Duration, Instant};
 
@@ -16,22 +16,22 @@ use crate::k8s::pointer::text;
 
 const POLL: Duration = Duration::from_millis(250);
 
-/// Where a pause, or its end, has got to.
+/// How far a pause or a resume has taken effect, as lines to print.
 #[derive(Default)]
-pub(crate) struct Progress {
-    pub(crate) done: Vec<String>,
-    /// What the user must know, though there is nothing to wait for.
-    pub(crate) cautions: Vec<String>,
-    pub(crate) pending: Vec<String>,
+pub(super) struct PauseStatus {
+    pub(super) done: Vec<String>,
+    /// Problems that waiting will not solve.
+    pub(super) warnings: Vec<String>,
+    pub(super) pending: Vec<String>,
 }
 
-pub(crate) async fn store(
+pub(super) async fn store(
     api: &Api,
     namespace: &str,
     length: Duration,
     reason: &str,
 ) -> Result<Pause, ApiError> {
-    // Not knowing a name is no reason to keep the glass unbroken.
+    // A pause is for emergencies, so it goes ahead even if the user's name cannot be read.
     let review = api.post(OWN_REVIEW, &json!({})).await.unwrap_or_default();
     let length = i64::try_from(length.as_secs()).unwrap_or_default();
     let until = Timestamp::from_second(Timestamp::now().as_second().saturating_add(length));
@@ -40,7 +40,7 @@ pub(crate) async fn store(
         reason: reason.to_owned(),
         by: text(&review, "/status/userInfo/username").to_owned(),
     };
-    // RBAC can limit an apply to one name even when it creates.
+    // An apply, because RBAC can restrict it to one name, which it cannot do for a create.
     let path = stored::path(namespace);
     let object = api.apply(&path, &pause.object()).await?;
     match State::of(Some(&object), Timestamp::now()) {
@@ -52,101 +52,95 @@ pub(crate) async fn store(
     }
 }
 
-/// Gives what was there.
-pub(crate) async fn remove(api: &Api, namespace: &str) -> Result<State, ApiError> {
+/// Returns the state before the removal.
+pub(super) async fn remove(api: &Api, namespace: &str) -> Result<State, ApiError> {
     let state = State::read(api, namespace).await?;
-    match api
-        .send::<Value>(Method::DELETE, &stored::path(namespace), None)
-        .await
-    {
+    let path = stored::path(namespace);
+    match api.send::<Value>(Method::DELETE, &path, None).await {
         Err(error) if error.code() != Some(404) => Err(error),
         _ => Ok(state),
     }
 }
 
-/// Waits until every path is paused `until` then, or with `None` enforces again.
-pub(crate) async fn await_effect(
+/// Waits until every path is paused until `until` or, with `None`, enforces again.
+pub(super) async fn await_effect(
     api: &Api,
     namespace: &str,
     until: Option<Timestamp>,
-    patience: Duration,
-) -> Progress {
+    timeout: Duration,
+) -> PauseStatus {
     let started = Instant::now();
     loop {
-        let (progress, is_final) = look(api, namespace, until).await;
-        if progress.pending.is_empty() {
+        let mut status = PauseStatus::default();
+        let may_wait = status.observe(api, namespace, until).await;
+        if status.pending.is_empty() {
             sleep(SERVER_LAG).await;
-            return progress;
+            return status;
         }
-        if is_final || started.elapsed() >= patience {
-            return progress;
+        if !may_wait || started.elapsed() >= timeout {
+            return status;
         }
         sleep(POLL).await;
     }
 }
 
-/// Also says whether waiting is useless, with no replica to wait for.
-async fn look(api: &Api, namespace: &str, until: Option<Timestamp>) -> (Progress, bool) {
-    let mut progress = Progress::default();
-    if let Ok(state) = State::read(api, namespace).await
-        && state.in_force().map(|pause| pause.until) != until
-    {
-        progress
-            .pending
-            .push("the pause has run out, or somebody has changed it meanwhile".to_owned());
-        return (progress, true);
-    }
-    let instances = match heartbeat::read(api, namespace).await {
-        Ok(instances) => instances,
-        Err(error) => {
-            progress
-                .pending
-                .push(format!("cannot read what the replicas report: {error}"));
-            return (progress, error.code() == Some(403));
+impl PauseStatus {
+    /// Returns whether waiting can help, which it cannot without a running replica.
+    async fn observe(&mut self, api: &Api, namespace: &str, until: Option<Timestamp>) -> bool {
+        if let Ok(state) = State::read(api, namespace).await
+            && state.in_force().map(|pause| pause.until) != until
+        {
+            let problem = "the pause has run out, or somebody has changed it meanwhile";
+            self.pending.push(problem.to_owned());
+            return false;
         }
-    };
-    let replicas = Vec::from_iter(instances.into_values().filter(Instance::is_enforcer));
-    for replica in &replicas {
-        progress.note_replica(replica, until);
-    }
-    let mut is_registered = false;
-    for registration in Registration::ALL {
-        if until.is_some() {
-            // With the rights for it, a pause needs no replica. Without, the count tells.
-            let _ = registration
-                .suspend(api, namespace, !replicas.is_empty())
-                .await;
-        }
-        let name = registration.as_str();
-        match registration.count(api, namespace).await {
-            Ok(count) => {
-                is_registered |= count.enforcing + count.suspended > 0;
-                progress.note_registration(name, count, until.is_some());
+        let instances = match heartbeat::read(api, namespace).await {
+            Ok(instances) => instances,
+            Err(error) => {
+                let problem = format!("cannot read what the replicas report: {error}");
+                self.pending.push(problem);
+                return error.code() != Some(403);
             }
-            Err(error) if error.code() == Some(403) => {
-                progress
-                    .cautions
-                    .push(format!("the {name} is not confirmed: {error}"));
+        };
+        let replicas = Vec::from_iter(instances.into_values().filter(Instance::is_enforcer));
+        for replica in &replicas {
+            self.note_replica(replica, until);
+        }
+        let (has_replica, mut is_registered) = (!replicas.is_empty(), false);
+        for registration in Registration::ALL {
+            if until.is_some() {
+                // This pauses even with no replica. If the user may not do it, the count shows that.
+                let _ = registration.suspend(api, namespace, has_replica).await;
             }
-            Err(error) => progress
-                .pending
-                .push(format!("cannot read the {name}: {error}")),
+            let name = registration.as_str();
+            match registration.count(api, namespace).await {
+                Ok(count) => {
+                    is_registered |= count.enforcing + count.suspended > 0;
+                    self.note_registration(name, count, until.is_some());
+                }
+                Err(error) if error.code() == Some(403) => {
+                    let warning = format!("the {name} is not confirmed: {error}");
+                    self.warnings.push(warning);
+                }
+                Err(error) => self
+                    .pending
+                    .push(format!("cannot read the {name}: {error}")),
+            }
         }
-    }
-    if replicas.is_empty() {
-        let absence = format!("no kubegate is running and enforcing in the namespace {namespace}");
-        match until {
-            Some(_) if is_registered => progress.cautions.push(format!(
-                "{absence}: what is suspended stays so, even past the end of the pause, until one runs"
-            )),
-            None if progress.pending.is_empty() => progress.cautions.push(absence),
-            _ => progress.pending.push(absence),
+        if !has_replica {
+            let absence =
+                format!("no kubegate is running and enforcing in the namespace {namespace}");
+            match until {
+                Some(_) if is_registered => self.warnings.push(format!(
+                    "{absence}: what is suspended stays so, even past the end of the pause, until one runs"
+                )),
+                None if self.pending.is_empty() => self.warnings.push(absence),
+                _ => self.pending.push(absence),
+            }
         }
+        has_replica
     }
-    (progress, replicas.is_empty())
-}
 
-impl Progress {
     fn note_replica(&mut self, replica: &Instance, until: Option<Timestamp>) {
         let who = format!("the replica on {} ({})", replica.host, replica.listen);
         match until {

@@ -2,14 +2,14 @@
 
 mod change;
 
-use std::process::ExitCode;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::cluster_access::ClusterAccess;
-use super::console::{self, Conclusion};
-use super::reporting::interval;
+use super::cluster_access::InstallationArgs;
+use super::console::{self, CommandResult};
+use super::flags::interval;
+use super::text::printable;
 use crate::admission::pause::{LONGEST, State};
 use crate::cluster::api::Api;
 use crate::k8s::documents::InputError;
@@ -22,7 +22,7 @@ use crate::k8s::documents::InputError;
 Example:
   kubegate pause --for 30m --reason 'INC-1234: the registry policy blocks the fix'"
 )]
-pub(super) struct Pause {
+pub(super) struct PauseCommand {
     /// How long from now, up to 24h; it replaces a pause in force
     #[arg(long = "for", value_name = "DURATION", value_parser = length)]
     length: Duration,
@@ -30,7 +30,7 @@ pub(super) struct Pause {
     #[arg(long, value_name = "TEXT", value_parser = reason)]
     reason: String,
     #[command(flatten)]
-    common: Common,
+    common: WaitArgs,
 }
 
 /// End a pause before its time
@@ -41,18 +41,18 @@ pub(super) struct Pause {
 Example:
   kubegate resume"
 )]
-pub(super) struct Resume {
+pub(super) struct ResumeCommand {
     #[command(flatten)]
-    common: Common,
+    common: WaitArgs,
 }
 
 #[derive(clap::Args)]
-struct Common {
+struct WaitArgs {
     /// How long to wait for it to take effect
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = interval)]
     wait: Duration,
     #[command(flatten)]
-    cluster: ClusterAccess,
+    cluster: InstallationArgs,
 }
 
 fn length(text: &str) -> Result<Duration, String> {
@@ -61,53 +61,52 @@ fn length(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| format!("a pause lasts at most {LONGEST:#}"))
 }
 
-fn reason(text: &str) -> Result<String, String> {
-    let reason = text.replace(char::is_control, " ").trim().to_owned();
-    (Some(reason).filter(|reason| !reason.is_empty()))
-        .ok_or_else(|| "expected some words".to_owned())
+fn reason(text: &str) -> Result<String, &'static str> {
+    match printable(text).trim() {
+        "" => Err("expected some words"),
+        reason => Ok(reason.to_owned()),
+    }
 }
 
 fn say(line: &str) -> Result<(), InputError> {
-    console::print(std::io::stdout(), &format!("{line}\n"))
+    console::print(&format!("{line}\n"))
 }
 
-impl Pause {
-    pub(super) fn run(self) -> ExitCode {
-        let (common, cluster) = (&self.common, &self.common.cluster);
-        let pause = async |api: &Api| {
-            let pause = change::store(api, &cluster.namespace, self.length, &self.reason)
-                .await
-                .map_err(|error| InputError(format!("cannot pause: {error}")))?;
-            say(&format!("stored: {pause}"))?;
-            let patience = common.wait.min(self.length);
-            common.report(api, Some(pause.until), patience).await
-        };
-        console::finish(|_| cluster.with_api(pause)?)
+impl PauseCommand {
+    pub(super) async fn run(&self) -> CommandResult {
+        let WaitArgs { wait, cluster } = &self.common;
+        let api = cluster.connect().await?;
+        let pause = change::store(&api, &cluster.namespace, self.length, &self.reason).await;
+        let pause = pause.map_err(|error| InputError(format!("cannot pause: {error}")))?;
+        say(&format!("stored: {pause}"))?;
+        let timeout = self.length.min(*wait);
+        self.common.report(&api, Some(pause.until), timeout).await
     }
 }
 
-impl Resume {
-    pub(super) fn run(self) -> ExitCode {
-        let (common, cluster) = (&self.common, &self.common.cluster);
-        let resume = async |api: &Api| {
-            let removed = change::remove(api, &cluster.namespace)
-                .await
-                .map_err(|error| InputError(format!("cannot resume: {error}")))?;
-            say(&match removed {
-                State::Paused(pause) => format!("removed: {pause}"),
-                _ => "no pause was in force".to_owned(),
-            })?;
-            common.report(api, None, common.wait).await
-        };
-        console::finish(|_| cluster.with_api(resume)?)
+impl ResumeCommand {
+    pub(super) async fn run(&self) -> CommandResult {
+        let WaitArgs { wait, cluster } = &self.common;
+        let api = cluster.connect().await?;
+        match change::remove(&api, &cluster.namespace).await {
+            Ok(State::Paused(pause)) => say(&format!("removed: {pause}"))?,
+            Ok(_) => say("no pause was in force")?,
+            Err(error) => return Err(InputError(format!("cannot resume: {error}"))),
+        }
+        self.common.report(&api, None, *wait).await
     }
 }
 
-impl Common {
-    async fn report(&self, api: &Api, until: Option<Timestamp>, patience: Duration) -> Conclusion {
-        let progress = change::await_effect(api, &self.cluster.namespace, until, patience).await;
+impl WaitArgs {
+    async fn report(
+        &self,
+        api: &Api,
+        until: Option<Timestamp>,
+        timeout: Duration,
+    ) -> CommandResult {
+        let progress = change::await_effect(api, &self.cluster.namespace, until, timeout).await;
         progress.done.iter().try_for_each(|line| say(line))?;
-        console::tell("warning", &progress.cautions.join("\n"));
+        console::tell("warning", &progress.warnings.join("\n"));
         console::tell("error", &progress.pending.join("\n"));
         Ok(progress.pending.is_empty())
     }

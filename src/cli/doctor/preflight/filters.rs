@@ -1,10 +1,10 @@
-//! Kyverno's `resourceFilters`, as the fewest exclusions of ours that leave out the same.
+//! Reduces Kyverno's `resourceFilters` to the fewest `--exclude-resource` flags with the same effect.
 
 use crate::engine::ResourceFilter;
 use crate::expr::glob::Glob;
 
-/// A filter as written, and as read.
-pub(super) type Written = (String, ResourceFilter);
+/// A filter's text, and its parsed form.
+pub(super) type WrittenFilter = (String, ResourceFilter);
 
 /// The entries, in brackets. Kyverno reads nothing else of the text.
 pub(super) fn entries(text: &str) -> impl Iterator<Item = String> {
@@ -16,7 +16,7 @@ pub(super) fn entries(text: &str) -> impl Iterator<Item = String> {
 }
 
 /// Whether `filters` leave out all that `wanted` does.
-pub(super) fn cover(filters: &[Written], wanted: &ResourceFilter) -> bool {
+pub(super) fn cover(filters: &[WrittenFilter], wanted: &ResourceFilter) -> bool {
     let is_covered = |part: &ResourceFilter| filters.iter().any(|(_, each)| includes(each, part));
     // `Node/*` is often written as `Node` and `Node/?*`.
     let half = |subresource| {
@@ -28,8 +28,8 @@ pub(super) fn cover(filters: &[Written], wanted: &ResourceFilter) -> bool {
 }
 
 /// The filters that add something to `given` and to each other.
-pub(super) fn beyond(given: &[ResourceFilter], filters: &[Written]) -> Vec<String> {
-    let mut kept: Vec<&Written> = Vec::new();
+pub(super) fn beyond(given: &[ResourceFilter], filters: &[WrittenFilter]) -> Vec<String> {
+    let mut kept: Vec<&WrittenFilter> = Vec::new();
     for written in filters {
         let mut known = given.iter().chain(kept.iter().map(|(_, filter)| filter));
         if !known.any(|known| includes(known, &written.1)) {
@@ -40,7 +40,7 @@ pub(super) fn beyond(given: &[ResourceFilter], filters: &[Written]) -> Vec<Strin
     kept.into_iter().map(|(text, _)| text.clone()).collect()
 }
 
-/// False when in doubt, which at worst keeps a filter too many.
+/// Whether `wide` matches all that `narrow` does. False when unsure, which only keeps a spare filter.
 fn includes(wide: &ResourceFilter, narrow: &ResourceFilter) -> bool {
     fn globs(filter: &ResourceFilter) -> [&Glob; 6] {
         let kind = &filter.kind;

@@ -2,119 +2,109 @@
 
 mod filters;
 mod policies;
-pub(crate) mod render;
+pub(super) mod render;
 mod settings;
 
 use serde::Serialize;
 
 use super::kyverno::{self, Deployment, Webhooks};
-use super::{Findings, checks};
 use crate::admission::policies::PolicySelector;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::service_calls::AllowedUrl;
 use crate::k8s::allowed_calls::ApiResource;
-use policies::Row;
-use settings::Settings;
+use policies::RuleSupport;
+use settings::EquivalentSettings;
 
-/// The flags of the install in question that cannot be learnt from Kyverno's.
-pub(crate) struct Intent {
-    pub(crate) selector: PolicySelector,
-    pub(crate) allowed_services: Vec<AllowedUrl>,
-    pub(crate) allowed_calls: Vec<ApiResource>,
+/// The flags of the planned install that cannot be derived from Kyverno's settings.
+pub(super) struct InstallFlags {
+    pub(super) selector: PolicySelector,
+    pub(super) allowed_services: Vec<AllowedUrl>,
+    pub(super) allowed_calls: Vec<ApiResource>,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Kyverno {
-    /// `None` if what would tell could not be read.
+    /// `None` if that could not be read.
     live: Option<bool>,
     webhooks: Webhooks,
     deployments: Vec<Deployment>,
 }
 
 #[derive(Default, Serialize)]
-pub(crate) struct Preflight {
+pub(super) struct Preflight {
     /// Whether everything was read, and holds no risk.
-    pub(crate) safe: bool,
+    pub(super) safe: bool,
     /// How an install would start denying, or mutate twice.
-    pub(crate) risks: Vec<String>,
-    pub(crate) unread: Vec<String>,
-    rules: Vec<Row>,
+    pub(super) risks: Vec<String>,
+    pub(super) unread: Vec<String>,
+    rules: Vec<RuleSupport>,
     kyverno: Kyverno,
-    settings: Settings,
+    settings: EquivalentSettings,
 }
 
-/// Fails with the reason if the server is out of reach or too old.
-pub(crate) async fn examine(api: &Api, intent: &Intent) -> Result<Preflight, String> {
-    let mut server = Findings::default();
-    if !checks::server(api, &mut server).await {
-        return Err(server.0.into_iter().map(|each| each.message).collect());
-    }
+pub(super) async fn examine(api: &Api, flags: &InstallFlags) -> Preflight {
     let mut unread = Vec::new();
-    let webhooks = noted(
-        Webhooks::find(api).await,
-        "the webhook configurations",
-        &mut unread,
-    );
-    let deployments = noted(Deployment::find(api).await, "the Deployments", &mut unread);
+    let webhooks = Webhooks::find(api).await;
+    let webhooks = or_unread(webhooks, "the webhook configurations", &mut unread);
+    let deployments = Deployment::find(api).await;
+    let deployments = or_unread(deployments, "the Deployments", &mut unread);
     let is_known = unread.is_empty();
     let is_live = !webhooks.names().is_empty() || deployments.iter().any(Deployment::is_admitting);
-    let configuration = noted(
-        kyverno::configuration(api, &webhooks, &deployments).await,
-        "Kyverno's ConfigMap",
-        &mut unread,
-    );
-    let settings = Settings::of(configuration.as_ref(), &deployments, intent);
-    let rules = policies::survey(api, intent, &settings.exceptions, &mut unread).await;
+    let configuration = kyverno::configuration(api, &webhooks, &deployments).await;
+    let configuration = or_unread(configuration, "Kyverno's ConfigMap", &mut unread);
+    let settings = EquivalentSettings::of(configuration.as_ref(), &deployments, flags);
+    let rules = policies::survey(api, flags, &settings.exceptions, &mut unread).await;
     let kyverno = Kyverno {
         live: (is_live || is_known).then_some(is_live),
         webhooks,
         deployments,
     };
     let risks = risks(&rules, &kyverno, &settings);
-    Ok(Preflight {
+    Preflight {
         safe: risks.is_empty() && unread.is_empty(),
         risks,
         unread,
         rules,
         kyverno,
         settings,
-    })
+    }
 }
 
-fn noted<T: Default>(outcome: Result<T, ApiError>, what: &str, unread: &mut Vec<String>) -> T {
+/// Notes a failure in `unread`, and carries on with an empty value.
+fn or_unread<T: Default>(outcome: Result<T, ApiError>, what: &str, unread: &mut Vec<String>) -> T {
     outcome.unwrap_or_else(|error| {
         unread.push(format!("{what}: {error}"));
         T::default()
     })
 }
 
-fn risks(rules: &[Row], kyverno: &Kyverno, settings: &Settings) -> Vec<String> {
-    let denial = |row: &Row| {
-        let writes = row.denies.as_ref()?;
-        Some(format!(
-            "{} cannot run, and would deny {writes}",
-            row.title()
-        ))
-    };
-    let mut risks: Vec<String> = rules.iter().filter_map(denial).collect();
-    let kyverno_mutates = !kyverno.webhooks.mutating.is_empty()
-        || kyverno.deployments.iter().any(Deployment::is_admitting);
-    let twice = rules.iter().filter(|row| row.mutates && kyverno_mutates);
-    risks.extend(twice.map(|row| {
-        format!(
-            "{} would mutate twice, in Kyverno and in kubegate",
-            row.title()
-        )
-    }));
-    if rules.iter().any(|row| row.intervenes) {
-        let wider = settings.no_equivalent.iter().filter(|gap| gap.may_deny);
-        risks.extend(wider.map(|gap| {
-            format!(
-                "without {}, kubegate may deny or mutate what Kyverno lets through",
-                gap.setting
-            )
-        }));
+fn risks(rules: &[RuleSupport], kyverno: &Kyverno, settings: &EquivalentSettings) -> Vec<String> {
+    let mut risks = Vec::new();
+    for rule in rules {
+        if let Some(writes) = &rule.denies {
+            let title = rule.title();
+            risks.push(format!("{title} cannot run, and would deny {writes}"));
+        }
+    }
+    if !kyverno.webhooks.mutating.is_empty()
+        || kyverno.deployments.iter().any(Deployment::is_admitting)
+    {
+        let titles = rules
+            .iter()
+            .filter(|rule| rule.mutates)
+            .map(RuleSupport::title);
+        risks.extend(
+            titles.map(|it| format!("{it} would mutate twice, in Kyverno and in kubegate")),
+        );
+    }
+    if rules.iter().any(|rule| rule.intervenes) {
+        for gap in settings.no_equivalent.iter().filter(|gap| gap.may_deny) {
+            let setting = &gap.setting;
+            risks.push(format!(
+                "without {setting}, kubegate may deny or mutate what Kyverno lets through"
+            ));
+        }
     }
     risks
 }

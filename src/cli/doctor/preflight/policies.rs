@@ -1,9 +1,9 @@
-//! Sorts the cluster's rules by how they would fare.
+//! How kubegate would run each of the cluster's rules.
 
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Intent, noted};
+use super::{InstallFlags, or_unread};
 use crate::admission::policies::ExceptionScope;
 use crate::cli::doctor::stored;
 use crate::cluster::api::Api;
@@ -17,7 +17,7 @@ use crate::policy::{
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) enum Fate {
+pub(super) enum Support {
     #[default]
     WillRun,
     Differs,
@@ -28,26 +28,28 @@ pub(super) enum Fate {
 /// A rule, or a whole document that has none.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Row {
+pub(super) struct RuleSupport {
     pub(super) kind: String,
     pub(super) policy: String,
     pub(super) rule: String,
-    pub(super) fate: Fate,
+    #[serde(rename = "fate")]
+    pub(super) support: Support,
     /// The writes that it would deny because it cannot run.
     pub(super) denies: Option<String>,
     pub(super) mutates: bool,
+    /// Whether it can deny or mutate a write.
     #[serde(skip)]
     pub(super) intervenes: bool,
     pub(super) notes: Vec<String>,
 }
 
-impl Row {
-    fn of(document: &Value, fate: Fate, notes: Vec<String>) -> Self {
+impl RuleSupport {
+    fn of(document: &Value, support: Support, notes: Vec<String>) -> Self {
         let parts = ["/metadata/namespace", "/metadata/name"].map(|part| text(document, part));
         Self {
             kind: text(document, "/kind").to_owned(),
             policy: parts.join("/").trim_start_matches('/').to_owned(),
-            fate,
+            support,
             notes,
             ..Self::default()
         }
@@ -61,54 +63,61 @@ impl Row {
 
 pub(super) async fn survey(
     api: &Api,
-    intent: &Intent,
+    flags: &InstallFlags,
     exceptions: &ExceptionScope,
     unread: &mut Vec<String>,
-) -> Vec<Row> {
+) -> Vec<RuleSupport> {
     let mut read = async |group: &str, plural: &str| {
         let found = stored::custom(api, group, plural).await;
-        noted(found, &format!("{plural}.{group}"), unread)
+        or_unread(found, &format!("{plural}.{group}"), unread)
     };
     let mut rows = Vec::new();
     for kind in PolicyKind::ALL {
         for document in read(kind.group(), kind.plural()).await {
-            rows.extend(rows_of(&document, intent, exceptions));
+            rows.extend(rows_of(&document, flags, exceptions));
         }
     }
     for kind in CLEANUP_KINDS {
         let plural = kind.to_lowercase().replace("policy", "policies");
         for document in read("kyverno.io", &plural).await {
             let note = "kubegate deletes nothing, and does not read this kind".to_owned();
-            rows.push(Row::of(&document, Fate::CannotRun, vec![note]));
+            rows.push(RuleSupport::of(&document, Support::CannotRun, vec![note]));
         }
     }
     rows
 }
 
-fn rows_of(document: &Value, intent: &Intent, exceptions: &ExceptionScope) -> Vec<Row> {
-    if !intent.selector.takes(document) {
-        return vec![Row::of(document, Fate::NotSelected, Vec::new())];
+fn rows_of(
+    document: &Value,
+    flags: &InstallFlags,
+    exceptions: &ExceptionScope,
+) -> Vec<RuleSupport> {
+    if !flags.selector.takes(document) {
+        return vec![RuleSupport::of(document, Support::NotSelected, Vec::new())];
     }
     let options = Options {
-        allowed_calls: intent.allowed_calls.clone(),
+        allowed_calls: flags.allowed_calls.clone(),
         ..Options::default()
     };
     let compiled = policy::compile(document, &options);
     match &compiled {
         Compiled::Policy(policy) if !policy.rules().is_empty() => {
-            let row = |rule| rule_row(document, &compiled, policy, rule, intent);
-            // A copy for controllers is news only if it denies them.
-            let is_shown =
-                |(rule, row): &(&Rule, Row)| rule.pod_template.is_empty() || row.denies.is_some();
+            let row = |rule| rule_row(document, &compiled, policy, rule, flags);
+            // An autogen rule is listed only if it would deny writes.
+            let is_shown = |(rule, row): &(&Rule, RuleSupport)| {
+                rule.pod_template.is_empty() || row.denies.is_some()
+            };
             let rows = policy.rules().iter().map(|rule| (rule, row(rule)));
             rows.filter(is_shown).map(|(_, row)| row).collect()
         }
         _ => {
-            let problems = Vec::from_iter(compiled.problems().iter().map(finding));
+            let problems = Vec::from_iter(compiled.problems().iter().map(describe));
             vec![match exceptions.ignores(&compiled) {
-                Some(note) => Row::of(document, Fate::Differs, vec![note]),
-                None if problems.is_empty() => Row::of(document, Fate::WillRun, problems),
-                None => Row::of(document, Fate::CannotRun, problems),
+                Some(note) => RuleSupport::of(document, Support::Differs, vec![note]),
+                None if problems.is_empty() => {
+                    RuleSupport::of(document, Support::WillRun, problems)
+                }
+                None => RuleSupport::of(document, Support::CannotRun, problems),
             }]
         }
     }
@@ -119,38 +128,42 @@ fn rule_row(
     compiled: &Compiled,
     policy: &Policy,
     rule: &Rule,
-    intent: &Intent,
-) -> Row {
-    let named = |fate, notes| Row {
+    flags: &InstallFlags,
+) -> RuleSupport {
+    let named = |support, notes| RuleSupport {
         rule: rule.name.to_string(),
-        ..Row::of(document, fate, notes)
+        ..RuleSupport::of(document, support, notes)
     };
-    if let Some(obstacle) = compatibility::obstacle(policy, rule, &intent.allowed_services) {
-        return Row {
+    if let Some(obstacle) = compatibility::obstacle(policy, rule, &flags.allowed_services) {
+        return RuleSupport {
             denies: obstacle.denies,
-            ..named(Fate::CannotRun, vec![obstacle.reason])
+            ..named(Support::CannotRun, vec![obstacle.reason])
         };
     }
     let is_own = |found: &&Diagnostic| found.rule.as_deref().is_none_or(|name| *name == *rule.name);
-    let mut notes = differences(document, policy, rule, intent);
+    let mut notes = differences(document, policy, rule, flags);
     let problems = compiled.problems().iter().filter(is_own);
-    notes.extend(problems.map(|found| format!("its policy is not Ready: {}", finding(found))));
-    let fate = if notes.is_empty() {
-        Fate::WillRun
-    } else {
-        Fate::Differs
+    notes.extend(problems.map(|found| format!("its policy is not Ready: {}", describe(found))));
+    let support = match notes.is_empty() {
+        true => Support::WillRun,
+        false => Support::Differs,
     };
-    // Warnings are of parts that do nothing in Kyverno either.
-    notes.extend(compiled.warnings().iter().filter(is_own).map(finding));
-    Row {
+    // Warnings are about fields that Kyverno ignores too, so they are no difference.
+    notes.extend(compiled.warnings().iter().filter(is_own).map(describe));
+    RuleSupport {
         mutates: policy.admission() && rule.phase == Phase::Mutate,
         intervenes: policy.admission() && policy.can_intervene(rule),
-        ..named(fate, notes)
+        ..named(support, notes)
     }
 }
 
 /// The differences from Kyverno that show in the rule itself.
-fn differences(document: &Value, policy: &Policy, rule: &Rule, intent: &Intent) -> Vec<String> {
+fn differences(
+    document: &Value,
+    policy: &Policy,
+    rule: &Rule,
+    flags: &InstallFlags,
+) -> Vec<String> {
     let mut found = Vec::new();
     let is_cel = policy.key().kind.is_cel();
     let spec = document.get("spec").filter(|_| is_cel);
@@ -159,7 +172,7 @@ fn differences(document: &Value, policy: &Policy, rule: &Rule, intent: &Intent) 
     let mut asks_server = calls(&["resource.Get(", "resource.List(", "resource.Post("]);
     let mut asks_service = calls(&["http.Get(", "http.Post(", "http.Client("]);
     for call in compatibility::api_calls(rule) {
-        match compatibility::barred_service(call, &intent.allowed_services) {
+        match compatibility::barred_service(call, &flags.allowed_services) {
             Some(barred) => found.push(format!("{barred}, so the call gives its default")),
             None if matches!(call.endpoint, Endpoint::ApiServer(_)) => asks_server = true,
             None => asks_service = true,
@@ -207,6 +220,6 @@ fn differences(document: &Value, policy: &Policy, rule: &Rule, intent: &Intent) 
     found
 }
 
-fn finding(diagnostic: &Diagnostic) -> String {
+fn describe(diagnostic: &Diagnostic) -> String {
     format!("{}: {}", diagnostic.field, diagnostic.message)
 }

@@ -3,8 +3,8 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Intent;
-use super::filters::{self, Written};
+use super::InstallFlags;
+use super::filters::{self, WrittenFilter};
 use crate::admission::policies::ExceptionScope;
 use crate::cli::doctor::kyverno::{Deployment, argument};
 use crate::engine::Exclusions;
@@ -17,28 +17,32 @@ const IN_POLICIES: &str = "put it in the `exclude` of each policy";
 /// A setting that kubegate has nothing for.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Gap {
+pub(super) struct UnsupportedSetting {
     pub(super) setting: String,
     pub(super) advice: &'static str,
-    /// Whether a write that Kyverno admits could be denied for want of it.
+    /// Whether kubegate could therefore deny a write that Kyverno admits.
     pub(super) may_deny: bool,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Settings {
+pub(super) struct EquivalentSettings {
     /// The ConfigMap that was read, as `namespace/name`.
     pub(super) config_map: Option<String>,
     pub(super) flags: Vec<String>,
     /// The same for the chart.
     pub(super) values: Value,
-    pub(super) no_equivalent: Vec<Gap>,
+    pub(super) no_equivalent: Vec<UnsupportedSetting>,
     #[serde(skip)]
     pub(super) exceptions: ExceptionScope,
 }
 
-impl Settings {
-    pub(super) fn of(config: Option<&Value>, deployments: &[Deployment], intent: &Intent) -> Self {
+impl EquivalentSettings {
+    pub(super) fn of(
+        config: Option<&Value>,
+        deployments: &[Deployment],
+        install: &InstallFlags,
+    ) -> Self {
         let mut settings = Self::default();
         if let Some(config) = config {
             let place = ["/metadata/namespace", "/metadata/name"].map(|part| text(config, part));
@@ -48,21 +52,21 @@ impl Settings {
             settings.others(data);
         }
         settings.arguments(deployments);
-        let services = intent.allowed_services.iter();
+        let services = install.allowed_services.iter();
         (settings.flags).extend(services.map(|url| format!("--allow-service-url={url}")));
-        let calls = intent.allowed_calls.iter();
+        let calls = install.allowed_calls.iter();
         (settings.flags).extend(calls.map(|call| format!("--allow-api-call={call}")));
         settings.values = json!({"extraArgs": settings.flags});
-        if !intent.selector.takes_all() {
-            let selector = intent.selector.to_string();
+        if !install.selector.takes_all() {
+            let selector = install.selector.to_string();
             settings.flags.push(format!("--policy-selector={selector}"));
             json_patch::merge(&mut settings.values, &json!({"policySelector": selector}));
         }
         settings
     }
 
-    fn lack(&mut self, setting: String, advice: &'static str, may_deny: bool) {
-        self.no_equivalent.push(Gap {
+    fn unsupported(&mut self, setting: String, advice: &'static str, may_deny: bool) {
+        self.no_equivalent.push(UnsupportedSetting {
             setting,
             advice,
             may_deny,
@@ -71,15 +75,15 @@ impl Settings {
 
     fn exclusions(&mut self, data: &Value) {
         let mut entries = Vec::from_iter(filters::entries(text(data, "/resourceFilters")));
-        let unhooked = self.webhook_selectors(text(data, "/webhooks"));
-        entries.extend(unhooked.iter().map(|name| format!("[*/*,{name},*]")));
-        let mut theirs: Vec<Written> = Vec::new();
+        let excluded = self.webhook_selectors(text(data, "/webhooks"));
+        entries.extend(excluded.iter().map(|name| format!("[*/*,{name},*]")));
+        let mut theirs: Vec<WrittenFilter> = Vec::new();
         for entry in entries {
             match entry.parse() {
                 Ok(filter) => theirs.push((entry, filter)),
                 Err(_) => {
                     let advice = "write it as [KIND,NAMESPACE,NAME] for --exclude-resource";
-                    self.lack(format!("resourceFilters {entry}"), advice, false);
+                    self.unsupported(format!("resourceFilters {entry}"), advice, false);
                 }
             }
         }
@@ -104,7 +108,7 @@ impl Settings {
         }
     }
 
-    /// Gives the namespaces that the selectors leave out by name.
+    /// Returns the namespaces that the webhook selectors exclude by name, and notes other terms.
     fn webhook_selectors(&mut self, written: &str) -> Vec<String> {
         // Older releases have a list, of which the first counts.
         let hook = match serde_json::from_str(written) {
@@ -113,7 +117,7 @@ impl Settings {
             Err(_) if written.trim().is_empty() => Value::Null,
             Err(error) => {
                 let setting = format!("webhooks, which is not JSON ({error})");
-                self.lack(setting, "mend it, and look again", false);
+                self.unsupported(setting, "mend it, and look again", false);
                 Value::Null
             }
         };
@@ -130,7 +134,7 @@ impl Settings {
                     namespaces.extend(listed.filter(|name| is_dns_label(name)).map(str::to_owned));
                 } else {
                     let advice = "name what it leaves out with --exclude-resource, or in each policy's `exclude`";
-                    self.lack(format!("webhooks {selector} {part}"), advice, true);
+                    self.unsupported(format!("webhooks {selector} {part}"), advice, true);
                 }
             }
         }
@@ -161,7 +165,7 @@ impl Settings {
                 ("webhookAnnotations" | "webhookLabels", _) => (MARKS, false),
                 _ => ("kubegate does not know this setting", false),
             };
-            self.lack(format!("{key} {value}"), advice, may_deny);
+            self.unsupported(format!("{key} {value}"), advice, may_deny);
         }
     }
 
@@ -186,7 +190,7 @@ impl Settings {
         }
         if given("forceFailurePolicyIgnore") == Some("true") {
             let advice = "set failurePolicy: Ignore in each policy";
-            self.lack("--forceFailurePolicyIgnore".to_owned(), advice, true);
+            self.unsupported("--forceFailurePolicyIgnore".to_owned(), advice, true);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A request's results with the reasons for them, fit to be printed whatever Secret was near.
+//! A request's results and explanations, without anything that could quote a Secret.
 
 use serde_json::Value;
 
@@ -8,7 +8,7 @@ use crate::k8s::attributes::Target;
 use crate::policy::Selected;
 
 #[derive(Default)]
-pub(crate) struct Account {
+pub(crate) struct RedactedResults {
     pub(crate) results: Vec<RuleResult>,
     pub(crate) explanations: Vec<Explanation>,
     /// The object before and after its mutations.
@@ -17,7 +17,7 @@ pub(crate) struct Account {
     pub(crate) is_tainted: bool,
 }
 
-impl Account {
+impl RedactedResults {
     pub(crate) fn new(
         explainer: Option<&Explainer>,
         target: &Target,
@@ -25,13 +25,9 @@ impl Account {
     ) -> Self {
         let is_tainted = explainer.is_some_and(Explainer::is_tainted)
             || results.iter().any(RuleResult::may_have_copied_credential);
-        let censored = |result: &RuleResult| {
-            let mut result = result.clone();
-            result.saw_credential |= is_tainted;
-            publishable(&result, target)
-        };
+        let redacted = |result| redact(result, is_tainted, target);
         Self {
-            results: results.iter().map(censored).collect(),
+            results: results.iter().map(redacted).collect(),
             explanations: Vec::new(),
             mutation: explainer.and_then(|it| it.mutation(target.operation)),
             is_tainted,
@@ -49,4 +45,11 @@ impl Account {
         let explanations = explainer.explain(rules, target, &self.results, not_run);
         self.explanations.extend(explanations);
     }
+}
+
+/// `is_tainted` says that the object itself may hold a credential, which any result could quote.
+pub(super) fn redact(result: &RuleResult, is_tainted: bool, target: &Target) -> RuleResult {
+    let mut result = result.clone();
+    result.saw_credential |= is_tainted;
+    publishable(&result, target)
 }
