@@ -17,7 +17,6 @@ mod lookups;
 mod mutate;
 pub(crate) mod native;
 mod operators;
-pub(crate) mod patch;
 mod pattern;
 pub(crate) mod pod_security;
 mod provenance;
@@ -27,6 +26,7 @@ mod rule;
 mod run;
 mod scalar;
 mod scope;
+mod strategic_merge;
 #[cfg(test)]
 mod tests;
 mod validate;

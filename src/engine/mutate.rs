@@ -4,14 +4,15 @@ use serde_json::Value;
 
 use super::effect::Effect;
 use super::lookups::{Facts, Lookups};
-use super::patch::{json, strategic};
 use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::rule::{Invocation, Response, SUBSTITUTION, by_policy};
 use super::run::Run;
 use super::scope::{Frame, elements};
+use super::strategic_merge;
 use super::{cel, pattern};
 use crate::expr::EvalError;
+use crate::k8s::patch::json;
 use crate::policy::{
     ConditionUse, Exception, FailurePolicy, Mutation, MutationLoop, Phase, Rule, Selected,
     Selection, Tree,
@@ -160,7 +161,7 @@ fn apply(mutation: &Mutation, frame: &Frame, object: &Value) -> Result<Option<Va
             let patch = view.merge_patch(draft).map_err(substitution)?;
             let template = Vec::from_iter(rule.pod_template.iter().map(String::as_str));
             let passes = |pattern: &Value, value: &Value| pattern::passes(pattern, value, budget);
-            strategic::apply_with_template(object, &patch, &template, &passes)
+            strategic_merge::apply_with_template(object, &patch, &template, &passes)
         }
         Mutation::Json(patch) => {
             json::apply(object, &view.json_patch(patch).map_err(substitution)?).map(Some)

@@ -6,11 +6,11 @@ use crate::k8s::member::is_same;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Glob {
     pattern: Box<str>,
-    form: Form,
+    form: GlobKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Form {
+enum GlobKind {
     Literal,
     /// A lone `*`, as in the group and version of most kinds.
     Anything,
@@ -20,9 +20,9 @@ enum Form {
 impl Glob {
     pub(crate) fn new(pattern: &str) -> Self {
         let form = match pattern {
-            "*" => Form::Anything,
-            _ if has_wildcard(pattern) => Form::General,
-            _ => Form::Literal,
+            "*" => GlobKind::Anything,
+            _ if has_wildcard(pattern) => GlobKind::General,
+            _ => GlobKind::Literal,
         };
         Self {
             pattern: pattern.into(),
@@ -33,9 +33,9 @@ impl Glob {
     #[inline]
     pub(crate) fn matches(&self, text: &str) -> bool {
         match self.form {
-            Form::Literal => is_same(&self.pattern, text),
-            Form::Anything => true,
-            Form::General => matches(&self.pattern, text),
+            GlobKind::Literal => is_same(&self.pattern, text),
+            GlobKind::Anything => true,
+            GlobKind::General => matches(&self.pattern, text),
         }
     }
 
@@ -44,7 +44,7 @@ impl Glob {
     }
 
     pub(crate) fn is_literal(&self) -> bool {
-        self.form == Form::Literal
+        self.form == GlobKind::Literal
     }
 }
 

@@ -2,38 +2,17 @@
 
 use std::fmt;
 
-use jiff::{SignedDuration, civil::DateTime};
+use jiff::SignedDuration;
+use jiff::civil::DateTime;
+use jiff::fmt::strtime::{BrokenDownTime, Meridiem};
 
 use crate::k8s::duration::SECOND;
 
 pub(crate) const RFC_3339: &str = "2006-01-02T15:04:05Z07:00";
 const EPOCH: DateTime = DateTime::constant(1970, 1, 1, 0, 0, 0, 0);
 const YEAR_ONE: DateTime = DateTime::constant(1, 1, 1, 0, 0, 0, 0);
-const MONTHS: [&str; 12] = [
-    "January",
-    "February",
-    "March",
-    "April",
-    "May",
-    "June",
-    "July",
-    "August",
-    "September",
-    "October",
-    "November",
-    "December",
-];
-const WEEKDAYS: [&str; 7] = [
-    "Sunday",
-    "Monday",
-    "Tuesday",
-    "Wednesday",
-    "Thursday",
-    "Friday",
-    "Saturday",
-];
 /// The parts of a layout, each before any that it starts with.
-const MARKS: [&str; 32] = [
+const MARKS: [&str; 33] = [
     "January",
     "Jan",
     "Monday",
@@ -66,6 +45,7 @@ const MARKS: [&str; 32] = [
     "Z070000",
     "Z07:00",
     "Z0700",
+    "Z07",
 ];
 
 /// A reading of a clock that is `offset` seconds ahead of UTC.
@@ -91,17 +71,17 @@ impl Time {
     }
 
     pub(crate) fn parse(layout: &str, text: &str) -> Option<Self> {
-        let mut reader = Reader {
+        let mut parser = LayoutParser {
             rest: text,
             month: 1,
             day: 1,
-            ..Reader::default()
+            ..LayoutParser::default()
         };
         let mut layout = layout;
         while !layout.is_empty() {
-            layout = reader.step(layout)?;
+            layout = parser.step(layout)?;
         }
-        reader.finish()
+        parser.finish()
     }
 
     pub(crate) fn clock(self) -> DateTime {
@@ -142,14 +122,17 @@ impl Time {
     }
 }
 
+/// The cron schedule that fires at this minute of the year.
+pub(crate) fn cron(at: DateTime) -> String {
+    at.strftime("%-M %-H %-d %-m %w").to_string()
+}
+
 /// RFC 3339 in whole seconds.
 impl fmt::Display for Time {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{:.0}", self.clock)?;
-        let (sign, minutes) = (
-            if self.offset < 0 { '-' } else { '+' },
-            self.offset.abs() / 60,
-        );
+        let sign = if self.offset < 0 { '-' } else { '+' };
+        let minutes = self.offset.abs() / 60;
         match self.offset {
             0 => out.write_str("Z"),
             _ => write!(out, "{sign}{:02}:{:02}", minutes / 60, minutes % 60),
@@ -158,7 +141,7 @@ impl fmt::Display for Time {
 }
 
 #[derive(Default)]
-struct Reader<'t> {
+struct LayoutParser<'t> {
     rest: &'t str,
     year: i32,
     month: i32,
@@ -176,7 +159,7 @@ fn is_digit(character: char) -> bool {
     character.is_ascii_digit()
 }
 
-impl Reader<'_> {
+impl LayoutParser<'_> {
     /// Reads what the start of `layout` describes, and returns the rest of the layout.
     fn step<'l>(&mut self, layout: &'l str) -> Option<&'l str> {
         if let Some((required, rest)) = fraction_mark(layout) {
@@ -185,7 +168,6 @@ impl Reader<'_> {
         }
         let found = MARKS
             .iter()
-            .chain(&["Z07"])
             .find_map(|mark| Some((*mark, layout.strip_prefix(mark)?)));
         match found {
             // `Monitor` is a word, and `_2006` an underscore and a year.
@@ -215,8 +197,10 @@ impl Reader<'_> {
             self.rest = self.rest.trim_start_matches(' ');
         }
         match mark {
-            "January" | "Jan" => self.month = 1 + self.name(&MONTHS, mark == "Jan")?,
-            "Monday" | "Mon" => drop(self.name(&WEEKDAYS, mark == "Mon")?),
+            "January" => self.month = self.name("%B")?.month()?.into(),
+            "Jan" => self.month = self.name("%b")?.month()?.into(),
+            "Monday" => drop(self.name("%A")?),
+            "Mon" => drop(self.name("%a")?),
             "2006" => self.year = self.digits(4, 4)?,
             "06" => self.year = 1969 + (self.digits(2, 2)? + 31) % 100,
             "01" | "1" => self.month = self.digits(width, 2)?,
@@ -227,7 +211,7 @@ impl Reader<'_> {
             "03" | "3" => self.hour = self.digits(width, 2).filter(|hour| *hour <= 12)?,
             "04" | "4" => self.minute = self.digits(width, 2)?,
             "05" | "5" => self.second = self.digits(width, 2)?,
-            "PM" | "pm" => self.afternoon = Some(self.name(&["AM", "PM"], false)? == 1),
+            "PM" | "pm" => self.afternoon = Some(self.name("%p")?.meridiem()? == Meridiem::PM),
             "MST" => self.zone_name()?,
             _ => self.zone_offset(mark)?,
         }
@@ -246,15 +230,11 @@ impl Reader<'_> {
         digits.parse().ok().filter(|_| count >= least)
     }
 
-    fn name(&mut self, names: &[&str], short: bool) -> Option<i32> {
-        (0..).zip(names).find_map(|(index, name)| {
-            let name = if short { name.get(..3)? } else { name };
-            let (found, rest) = self.rest.split_at_checked(name.len())?;
-            found.eq_ignore_ascii_case(name).then(|| {
-                self.rest = rest;
-                index
-            })
-        })
+    /// Reads the word that a `strptime` directive stands for, in any case.
+    fn name(&mut self, directive: &str) -> Option<BrokenDownTime> {
+        let (parsed, length) = BrokenDownTime::parse_prefix(directive, self.rest).ok()?;
+        self.rest = self.rest.get(length..)?;
+        Some(parsed)
     }
 
     /// Reads a fraction of a second if there is one, and returns the number of its digits.
@@ -286,11 +266,8 @@ impl Reader<'_> {
             self.rest = rest;
             return Some(());
         }
-        let sign = if self.name(&["+", "-"], false)? == 0 {
-            1
-        } else {
-            -1
-        };
+        let sign = if self.rest.starts_with('-') { -1 } else { 1 };
+        self.rest = self.rest.strip_prefix(['+', '-'])?;
         let parts = mark.matches(is_digit).count() / 2;
         for (unit, most) in [(3600, 24), (60, 60), (1, 60)].into_iter().take(parts) {
             if unit < 3600 && mark.contains(':') {
@@ -370,6 +347,11 @@ mod tests {
                 "Monday, 2 January 06 3:04PM -0700",
                 "Friday, 1 May 70 12:30AM -0800",
                 "1970-05-01T00:30:00-08:00",
+            ),
+            (
+                "January Monday 3pm",
+                "SEPTEMBER tuesday 1pm",
+                "0000-09-01T13:00:00Z",
             ),
             ("02.01.2006", "31.12.2023", "2023-12-31T00:00:00Z"),
             (

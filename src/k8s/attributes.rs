@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// The groups of the access and token reviews.
+pub(crate) const REVIEW_GROUPS: [&str; 2] = ["authorization.k8s.io", "authentication.k8s.io"];
+
 /// An admission operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Operation {
@@ -68,10 +71,7 @@ impl Target {
 
     /// Access and token reviews are questions sent as writes: they store nothing.
     pub(crate) fn is_review(&self) -> bool {
-        matches!(
-            self.group.as_str(),
-            "authorization.k8s.io" | "authentication.k8s.io"
-        ) && self.kind.ends_with("Review")
+        REVIEW_GROUPS.contains(&self.group.as_str()) && self.kind.ends_with("Review")
     }
 }
 
@@ -100,10 +100,14 @@ pub(crate) struct UserInfo {
 impl UserInfo {
     /// The namespace and name of the service account, if the user is one.
     pub(crate) fn service_account(&self) -> Option<(&str, &str)> {
-        self.username
-            .strip_prefix("system:serviceaccount:")?
-            .split_once(':')
+        service_account(&self.username)
     }
+}
+
+/// The namespace and name in a service account's username.
+pub(crate) fn service_account(username: &str) -> Option<(&str, &str)> {
+    let account = username.strip_prefix("system:serviceaccount:")?;
+    account.split_once(':')
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,5 +1,5 @@
-//! Places in an object. An item of a list of named things is known by its name, since the server
-//! adds items of its own.
+//! Compares objects. List items that have names are matched by name and not by index, since the
+//! server adds items of its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -7,31 +7,23 @@ use std::fmt;
 use serde_json::Value;
 
 use crate::k8s::quantity::Quantity;
-
-const BOOKKEEPING: [&str; 6] = [
-    "creationTimestamp",
-    "generation",
-    "managedFields",
-    "resourceVersion",
-    "selfLink",
-    "uid",
-];
+use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Step<'a> {
+enum Child<'a> {
     Key(&'a str),
     Named(&'a str),
 }
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Place<'a>(Vec<Step<'a>>);
+pub(crate) struct Place<'a>(Vec<Child<'a>>);
 
 impl<'a> Place<'a> {
     /// Null where there is nothing.
     pub(crate) fn within<'v>(&self, object: &'v Value) -> &'v Value {
         let found = self.0.iter().try_fold(object, |value, step| match step {
-            Step::Key(key) => value.get(key),
-            Step::Named(name) => value
+            Child::Key(key) => value.get(key),
+            Child::Named(name) => value
                 .as_array()?
                 .iter()
                 .find(|item| name_of(item) == Some(name)),
@@ -52,7 +44,7 @@ impl<'a> Place<'a> {
                 continue;
             };
             for step in left.keys().chain(right.keys()).collect::<BTreeSet<_>>() {
-                let side = |parts: &BTreeMap<Step<'a>, &'a Value>| {
+                let side = |parts: &BTreeMap<Child<'a>, &'a Value>| {
                     parts.get(step).copied().unwrap_or(&Value::Null)
                 };
                 pending.push((
@@ -73,9 +65,9 @@ impl fmt::Display for Place<'_> {
             .iter()
             .enumerate()
             .try_for_each(|(index, step)| match step {
-                Step::Key(key) if index == 0 => write!(out, "{key}"),
-                Step::Key(key) => write!(out, ".{key}"),
-                Step::Named(name) => write!(out, "[{name}]"),
+                Child::Key(key) if index == 0 => write!(out, "{key}"),
+                Child::Key(key) => write!(out, ".{key}"),
+                Child::Named(name) => write!(out, "[{name}]"),
             })
     }
 }
@@ -84,20 +76,20 @@ fn name_of(item: &Value) -> Option<&str> {
     item.get("name")?.as_str()
 }
 
-/// `None` for a value that is compared whole.
-fn parts(value: &Value) -> Option<BTreeMap<Step<'_>, &Value>> {
+/// The children of a map or a list of named items. `None` for a value that is compared whole.
+fn parts(value: &Value) -> Option<BTreeMap<Child<'_>, &Value>> {
     match value {
         Value::Null => Some(BTreeMap::new()),
         Value::Object(fields) => Some(
             fields
                 .iter()
-                .map(|(key, value)| (Step::Key(key), value))
+                .map(|(key, value)| (Child::Key(key), value))
                 .collect(),
         ),
         Value::Array(items) => {
             let named = items
                 .iter()
-                .map(|item| Some((Step::Named(name_of(item)?), item)));
+                .map(|item| Some((Child::Named(name_of(item)?), item)));
             named
                 .collect::<Option<BTreeMap<_, _>>>()
                 .filter(|named| named.len() == items.len())
@@ -106,41 +98,17 @@ fn parts(value: &Value) -> Option<BTreeMap<Step<'_>, &Value>> {
     }
 }
 
-pub(crate) fn drop_bookkeeping(object: &mut Value) {
-    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
-        metadata.retain(|key, _| !BOOKKEEPING.contains(&key.as_str()));
-    }
+/// Whether this is a list in which each item has a name of its own.
+pub(crate) fn is_named_list(value: &Value) -> bool {
+    value.is_array() && parts(value).is_some()
 }
 
-/// About what applying `manifest` makes of `stored`, with no schema to ask.
-pub(crate) fn laid_over(stored: &Value, manifest: &Value) -> Value {
-    match (stored, manifest) {
-        (Value::Object(old), Value::Object(new)) => {
-            let mut fields = old.clone();
-            for (key, value) in new {
-                fields.insert(
-                    key.clone(),
-                    laid_over(old.get(key).unwrap_or(&Value::Null), value),
-                );
-            }
-            Value::Object(fields)
+/// Removes the metadata that the server sets by itself.
+pub(crate) fn drop_bookkeeping(object: &mut Value) {
+    if let Some(Value::Object(metadata)) = object.get_mut("metadata") {
+        for key in FIXED_METADATA.into_iter().chain(CHANGING_METADATA) {
+            metadata.remove(key);
         }
-        (Value::Array(old), Value::Array(new)) if parts(stored).and(parts(manifest)).is_some() => {
-            let twin = |among: &[Value], item: &Value| {
-                among
-                    .iter()
-                    .position(|other| name_of(other) == name_of(item))
-            };
-            let mut items = old.clone();
-            for item in new {
-                match twin(&items, item).and_then(|index| items.get_mut(index)) {
-                    Some(twin) => *twin = laid_over(twin, item),
-                    None => items.push(item.clone()),
-                }
-            }
-            Value::Array(items)
-        }
-        _ => manifest.clone(),
     }
 }
 

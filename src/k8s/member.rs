@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-/// Above this, a search by order beats looking at every key.
+/// In a larger map, the tree search is faster than a linear one.
 const FEW: usize = 16;
 
 /// The same as `map.get(key)`, which compares the bytes of each key that it passes. Most keys

@@ -4,27 +4,35 @@
 //! the OpenAPI v3 of Kubernetes 1.34. A table, rather than a lookup, gives offline commands and
 //! the cluster the same result.
 
+use std::sync::LazyLock;
+
 use serde_json::Value;
+
+use super::admission::GROUP;
+use super::kinds;
+use super::pod_controllers::{JOB_TEMPLATE, PodController};
 
 /// What is known of one position in an object.
 #[derive(Clone, Copy)]
 pub(crate) enum Schema<'a> {
     /// A map, with those of its fields that lead to a merged list.
-    Map(Fields),
+    Map(SchemaFields),
     /// A list whose elements are identified by these keys.
-    Keyed(&'static [&'static str], Fields),
+    Keyed(&'static [&'static str], SchemaFields),
     /// A list of scalars that merges as a set.
     Set,
     /// A map in a custom resource that has a Pod template at this path beneath it.
     AboveTemplate(&'a [&'a str]),
 }
 
-type Fields = &'static [(&'static str, Schema<'static>)];
+type SchemaFields = &'static [(&'static str, Schema<'static>)];
 
 use Schema::{AboveTemplate, Keyed, Map, Set};
 
 /// Every list here and below is replaced whole.
 pub(crate) const UNKNOWN: Schema = Map(&[]);
+/// What holds of any kind.
+pub(crate) const CUSTOM_RESOURCE: Schema = Map(&[METADATA]);
 
 const BY_NAME: Schema = Keyed(&["name"], &[]);
 const BY_IP: Schema = Keyed(&["ip"], &[]);
@@ -78,138 +86,47 @@ const CONTROLLER: Schema = Map(&[
     STATUS,
 ]);
 const WEBHOOKS: Schema = Keyed(&["name"], &[("matchConditions", BY_NAME)]);
+const CRON_JOB: Schema = Map(&[METADATA, ("spec", Map(&[("jobTemplate", CONTROLLER)]))]);
+const SERVICE_SPEC: Schema = Map(&[("ports", Keyed(&["port", "protocol"], &[]))]);
+const NODE_SPEC: Schema = Map(&[("podCIDRs", Set)]);
+const NODE_STATUS: Schema = Map(&[CONDITIONS, ("addresses", BY_TYPE)]);
+const POLICY_SPEC: Schema = Map(&[("matchConditions", BY_NAME), ("variables", BY_NAME)]);
 
-/// Groups whose kinds have at least the standard metadata and conditions.
-const BUILT_IN_GROUPS: &[&str] = &[
-    "",
-    "admissionregistration.k8s.io",
-    "apiextensions.k8s.io",
-    "apiregistration.k8s.io",
-    "apps",
-    "autoscaling",
-    "batch",
-    "certificates.k8s.io",
-    "coordination.k8s.io",
-    "discovery.k8s.io",
-    "events.k8s.io",
-    "flowcontrol.apiserver.k8s.io",
-    "networking.k8s.io",
-    "node.k8s.io",
-    "policy",
-    "rbac.authorization.k8s.io",
-    "resource.k8s.io",
-    "scheduling.k8s.io",
-    "storage.k8s.io",
-];
-
-/// Group, kinds, and the schema of each.
-const KINDS: &[(&str, &[&str], Schema)] = &[
-    (
-        "",
-        &["Pod"],
-        Map(&[METADATA, ("spec", POD_SPEC), ("status", POD_STATUS)]),
-    ),
-    (
-        "",
-        &["PodTemplate"],
-        Map(&[METADATA, ("template", POD_TEMPLATE)]),
-    ),
-    ("", &["ReplicationController"], CONTROLLER),
-    (
-        "",
-        &["Service"],
-        Map(&[
-            METADATA,
-            ("spec", Map(&[("ports", Keyed(&["port", "protocol"], &[]))])),
-            STATUS,
-        ]),
-    ),
-    (
-        "",
-        &["ServiceAccount"],
-        Map(&[METADATA, ("secrets", BY_NAME)]),
-    ),
-    (
-        "",
-        &["Node"],
-        Map(&[
-            METADATA,
-            ("spec", Map(&[("podCIDRs", Set)])),
-            ("status", Map(&[CONDITIONS, ("addresses", BY_TYPE)])),
-        ]),
-    ),
-    (
-        "apps",
-        &["DaemonSet", "Deployment", "ReplicaSet", "StatefulSet"],
-        CONTROLLER,
-    ),
-    ("batch", &["Job"], CONTROLLER),
-    (
-        "batch",
-        &["CronJob"],
-        Map(&[METADATA, ("spec", Map(&[("jobTemplate", CONTROLLER)]))]),
-    ),
-    (
-        "admissionregistration.k8s.io",
-        &[
-            "MutatingWebhookConfiguration",
-            "ValidatingWebhookConfiguration",
-        ],
-        Map(&[METADATA, ("webhooks", WEBHOOKS)]),
-    ),
-    (
-        "admissionregistration.k8s.io",
-        &["ValidatingAdmissionPolicy"],
-        Map(&[
-            METADATA,
-            (
-                "spec",
-                Map(&[("matchConditions", BY_NAME), ("variables", BY_NAME)]),
-            ),
-        ]),
-    ),
-    (
-        "apiextensions.k8s.io",
-        &["CustomResourceDefinition"],
-        Map(&[METADATA]),
-    ),
-    (
-        "certificates.k8s.io",
-        &["CertificateSigningRequest"],
-        Map(&[METADATA]),
-    ),
-    (
-        "resource.k8s.io",
-        &["ResourceClaim"],
-        Map(&[METADATA, ("status", Map(&[("reservedFor", BY_UID)]))]),
-    ),
-    (
-        "resource.k8s.io",
-        &["ResourceClaimTemplate"],
-        Map(&[METADATA, ("spec", Map(&[METADATA]))]),
-    ),
-    (
-        "storage.k8s.io",
-        &["CSINode"],
-        Map(&[METADATA, ("spec", Map(&[("drivers", BY_NAME)]))]),
-    ),
-];
+/// The value of a merge key that an element leaves out.
+pub(crate) fn key_default(key: &str) -> Option<&'static Value> {
+    static TCP: LazyLock<Value> = LazyLock::new(|| "TCP".into());
+    (key == "protocol").then(|| &*TCP)
+}
 
 impl<'a> Schema<'a> {
     /// The schema of a built-in object, and `None` for a custom resource.
     pub(crate) fn built_in(object: &Value) -> Option<Self> {
         let kind = object.get("kind")?.as_str()?;
-        let api_version = object.get("apiVersion")?.as_str()?;
-        let group = api_version.split_once('/').map_or("", |(group, _)| group);
-        KINDS
-            .iter()
-            .find(|(known, kinds, _)| *known == group && kinds.contains(&kind))
-            .map(|(_, _, schema)| *schema)
-            .or_else(|| {
-                BUILT_IN_GROUPS
-                    .contains(&group)
-                    .then_some(Map(&[METADATA, STATUS]))
-            })
+        let (group, _) = kinds::group_version(object.get("apiVersion")?.as_str()?);
+        if let Some(controller) = PodController::of(kind).filter(|it| it.group == group) {
+            let is_cron_job = controller.template == JOB_TEMPLATE;
+            return Some(if is_cron_job { CRON_JOB } else { CONTROLLER });
+        }
+        Some(Map(match (group, kind) {
+            ("", "Pod") => &[METADATA, ("spec", POD_SPEC), ("status", POD_STATUS)],
+            ("", "PodTemplate") => &[METADATA, ("template", POD_TEMPLATE)],
+            ("", "Service") => &[METADATA, ("spec", SERVICE_SPEC), STATUS],
+            ("", "ServiceAccount") => &[METADATA, ("secrets", BY_NAME)],
+            ("", "Node") => &[METADATA, ("spec", NODE_SPEC), ("status", NODE_STATUS)],
+            (GROUP, "MutatingWebhookConfiguration" | "ValidatingWebhookConfiguration") => {
+                &[METADATA, ("webhooks", WEBHOOKS)]
+            }
+            (GROUP, "ValidatingAdmissionPolicy") => &[METADATA, ("spec", POLICY_SPEC)],
+            ("apiextensions.k8s.io", "CustomResourceDefinition")
+            | ("certificates.k8s.io", "CertificateSigningRequest") => &[METADATA],
+            ("resource.k8s.io", "ResourceClaim") => {
+                &[METADATA, ("status", Map(&[("reservedFor", BY_UID)]))]
+            }
+            ("resource.k8s.io", "ResourceClaimTemplate") => &[METADATA, ("spec", Map(&[METADATA]))],
+            ("storage.k8s.io", "CSINode") => &[METADATA, ("spec", Map(&[("drivers", BY_NAME)]))],
+            _ if kinds::is_built_in_group(group) => &[METADATA, STATUS],
+            _ => return None,
+        }))
     }
 
     /// The schema of a field of this map, or of this list's elements.

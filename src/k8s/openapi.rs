@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::k8s::attributes::Gvk;
 
-type Definitions = HashMap<String, Node>;
+type Definitions = HashMap<String, SchemaNode>;
 
 /// One API group and version.
 pub(crate) struct Published {
@@ -59,12 +59,12 @@ struct Components {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Node {
+struct SchemaNode {
     #[serde(rename = "$ref")]
     reference: Option<Box<str>>,
-    all_of: Vec<Node>,
-    properties: HashMap<Box<str>, Node>,
-    items: Option<Box<Node>>,
+    all_of: Vec<SchemaNode>,
+    properties: HashMap<Box<str>, SchemaNode>,
+    items: Option<Box<SchemaNode>>,
     additional_properties: Option<Additional>,
     default: Option<Value>,
     nullable: bool,
@@ -89,7 +89,7 @@ struct Node {
 #[derive(Deserialize)]
 #[serde(untagged)]
 enum Additional {
-    Schema(Box<Node>),
+    Schema(Box<SchemaNode>),
     Flag(IgnoredAny),
 }
 
@@ -103,7 +103,7 @@ pub(crate) struct Schema {
 impl Schema {
     /// A schema with no references, as in a CustomResourceDefinition.
     pub(crate) fn inline(root: &Value) -> Option<Self> {
-        let node = Node::deserialize(root).ok()?;
+        let node = SchemaNode::deserialize(root).ok()?;
         Some(Self {
             definitions: Arc::new(HashMap::from([(String::new(), node)])),
             root: Some(String::new()),
@@ -126,11 +126,11 @@ impl Schema {
     }
 }
 
-/// A place in a schema.
+/// The part of a schema that describes one field.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape<'a> {
     definitions: &'a Definitions,
-    node: Option<&'a Node>,
+    node: Option<&'a SchemaNode>,
 }
 
 impl<'a> Shape<'a> {
@@ -215,7 +215,7 @@ impl<'a> Shape<'a> {
         declared.filter_map(|node| node.map_type.as_deref()).next() == Some("atomic")
     }
 
-    fn resolved(self) -> Option<&'a Node> {
+    fn resolved(self) -> Option<&'a SchemaNode> {
         let node = self.node?;
         let reference = std::iter::once(node)
             .chain(&node.all_of)

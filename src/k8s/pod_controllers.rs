@@ -3,6 +3,9 @@
 /// Where all but a CronJob keep it.
 pub(crate) const TEMPLATE: &[&str] = &["spec", "template"];
 pub(crate) const JOB_TEMPLATE: &[&str] = &["spec", "jobTemplate", "spec", "template"];
+/// The fields of a Pod's spec that hold containers.
+pub(crate) const CONTAINER_LISTS: [&str; 3] =
+    ["containers", "initContainers", "ephemeralContainers"];
 
 /// Each is served as `v1`.
 pub(crate) struct PodController {

@@ -1,10 +1,10 @@
-//! A set of places in an object.
+//! The fields of an object that a rule reads.
 
-/// The places of an object on which a result may depend, as a tree.
+/// The fields of an object on which a result may depend, as a tree.
 ///
-/// Of a place in the tree these are read: whether it is there, its JSON type, its value if it is
-/// a scalar and its length if it is a list. Of a map nothing more is, not even whether it is
-/// empty, unless the methods say so.
+/// A field in the tree means that its presence and JSON type are read, with its value if it is a
+/// scalar and its length if it is a list. A map's contents, even whether it is empty, are read only
+/// as far as the methods say.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Reads {
     pub(crate) is_whole: bool,
@@ -13,12 +13,12 @@ pub(crate) struct Reads {
 }
 
 impl Reads {
-    /// Whether everything beneath this place is read.
+    /// Whether everything beneath this field is read.
     pub(crate) fn is_whole(&self) -> bool {
         self.is_whole
     }
 
-    /// The members that are read by name, should this place be a map.
+    /// The members that are read by name, should this field be a map.
     pub(crate) fn fields(&self) -> impl Iterator<Item = (&str, &Self)> {
         self.fields.iter().map(|(name, reads)| (&**name, reads))
     }
@@ -29,7 +29,7 @@ impl Reads {
         self.each.as_deref()
     }
 
-    /// Whether nothing is read but the type, `metadata` and what `allows` of that.
+    /// Whether only `apiVersion`, `kind` and a part of `metadata` that `allows` accepts are read.
     pub(crate) fn stays_in_metadata(&self, allows: impl Fn(&Self) -> bool) -> bool {
         let is_within = |(name, reads): (&str, &Self)| match name {
             "apiVersion" | "kind" => true,
@@ -39,7 +39,7 @@ impl Reads {
         !self.is_whole && self.each.is_none() && self.fields().all(is_within)
     }
 
-    /// Whether more is read than a request's path says of its object.
+    /// Whether anything is read but the object's type, name and namespace.
     pub(crate) fn goes_beyond_name(&self) -> bool {
         let is_name = |(name, _): (&str, &Self)| matches!(name, "name" | "namespace");
         !self.stays_in_metadata(|it| !it.is_whole && it.each.is_none() && it.fields().all(is_name))

@@ -39,7 +39,7 @@ pub(crate) fn merge(present: &[String], ours: &[String]) -> Vec<String> {
             all.push(text.clone());
         }
     }
-    // The first of ours may be the only word that the write was not judged, or would be denied.
+    // The first of ours may be the only notice that the write was not judged, or would be denied.
     let essential = all.len();
     all.extend(ours);
     let whole = all.len();

@@ -21,8 +21,6 @@ use tower::ServiceBuilder;
 
 use crate::net::server::Handler;
 use admit::Admit;
-pub(crate) use admit::carry::into_manifest as carry_into_manifest;
-pub(crate) use admit::server_generated::scrub as scrub_server_generated;
 use authenticate::Authenticate;
 use classify::Classify;
 pub(crate) use identity::impersonation::completed as completed_user;

@@ -10,8 +10,9 @@ use crate::cluster::api::ApiError;
 use crate::engine::{self, Lookups, Request, RequestParts, RuleResult};
 use crate::k8s::attributes::{Operation, UserInfo};
 use crate::k8s::collection::api_version;
-use crate::k8s::merge_patch;
+use crate::k8s::patch::merge;
 use crate::k8s::pointer::{items, text};
+use crate::k8s::server_generated::TOKEN_VOLUME;
 use crate::net::limits::BusyError;
 use crate::policy::{Phase, Selection};
 use conversion::ConversionError;
@@ -225,7 +226,7 @@ impl<'a> Judge<'a> {
             return Ok(json!({}));
         }
         let back = |object| self.scope.convert(object, self.scope.collection.version);
-        Ok(merge_patch::between(&back(before)?, &back(after)?))
+        Ok(merge::between(&back(before)?, &back(after)?))
     }
 
     /// `results` are the mutations that came before.
@@ -326,9 +327,6 @@ fn by_metadata_alone<'s>(selection: &Selection<'s>) -> (Selection<'s>, Selection
     let versioned = selection.without(&anywhere);
     (anywhere, versioned)
 }
-
-/// How the name of the volume that the server adds to a Pod for its token begins.
-pub(crate) const TOKEN_VOLUME: &str = "kube-api-access-";
 
 fn has_token_volume(object: &Value) -> bool {
     (text(object, "/apiVersion"), text(object, "/kind")) == ("v1", "Pod")

@@ -17,8 +17,8 @@ use crate::k8s::attributes::Gvk;
 use crate::k8s::credential::WITHHELD;
 use crate::k8s::diff::drop_bookkeeping;
 use crate::k8s::documents::InputError;
+use crate::k8s::patch::carry;
 use crate::k8s::pointer::text;
-use crate::proxy::carry_into_manifest;
 
 impl Apply {
     pub(super) async fn judge_live(
@@ -154,7 +154,7 @@ async fn preview(
         let schema = cluster.schemas.of(write.collection, &kind).await?;
         drop_bookkeeping(before);
         drop_bookkeeping(after);
-        carry_into_manifest(before, after, &mut mutated, schema.root());
+        carry::into_manifest(before, after, &mut mutated, schema.root());
     }
     notes.extend(own_notes.iter().map(|note| format!("{manifest}: {note}")));
     Ok(ManifestResult {

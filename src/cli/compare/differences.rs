@@ -10,10 +10,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::comparison::PerPath;
-use crate::admission::judge::TOKEN_VOLUME;
 use crate::cli::dry_run::DryRunResult;
 use crate::expr::glob::Glob;
 use crate::k8s::diff::{Place, drop_bookkeeping, includes, is_zero};
+use crate::k8s::server_generated::TOKEN_VOLUME;
 
 #[derive(Serialize)]
 pub(super) struct FieldComparison {

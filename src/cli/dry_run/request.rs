@@ -16,10 +16,10 @@ use crate::cluster::discovery::{Discovery, Resource};
 use crate::engine::RuleResult;
 use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::Collection;
+use crate::k8s::patch::apply::overlay_by_name;
 use crate::k8s::pointer::text;
-use crate::k8s::{credential, diff};
+use crate::k8s::{credential, server_generated};
 use crate::net::root_cause;
-use crate::proxy::scrub_server_generated;
 
 /// Longer than the server's own minute, so that the server reports a webhook that never answers.
 const DEADLINE: Duration = Duration::from_secs(75);
@@ -119,7 +119,7 @@ impl<'a> DryRun<'a> {
     /// Roughly the object that the write would leave, without the server's defaults.
     pub(crate) fn applied(&self) -> Value {
         match &self.stored {
-            Some(stored) => diff::laid_over(stored, self.manifest),
+            Some(stored) => overlay_by_name(stored, self.manifest),
             None => self.manifest.clone(),
         }
     }
@@ -141,7 +141,7 @@ impl<'a> DryRun<'a> {
             .map_err(|_| ApiError::Unreachable(format!("no answer within {DEADLINE:?}")))?
             .map_err(|error| ApiError::Unreachable(root_cause(&*error)))?;
         if code.is_success() {
-            scrub_server_generated(&mut reply, object, self.stored.as_ref());
+            server_generated::scrub(&mut reply, object, self.stored.as_ref());
             return Ok(DryRunResult::allowed(reply, started));
         }
         let message = match text(&reply, "/message") {

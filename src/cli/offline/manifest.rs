@@ -6,7 +6,7 @@
 
 use serde_json::{Map, Value};
 
-use super::defaults::token_volume;
+use crate::k8s::forecast::token_volume;
 
 /// The fields that identify a list item, in order of preference.
 const MERGE_KEYS: [&str; 5] = ["mountPath", "name", "containerPort", "port", "key"];

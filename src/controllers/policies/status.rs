@@ -120,7 +120,7 @@ async fn write_all(policies: &Policies, api: &Api, written: &mut BTreeMap<Key, W
                 api,
                 &key,
                 &stored,
-                crate::k8s::merge_patch::between(&old, &new),
+                crate::k8s::patch::merge::between(&old, &new),
             )
             .await
             .map(|reply| (resource_version(&reply), status_text(&reply))),

@@ -8,11 +8,11 @@ use super::host::World;
 use super::{ExpressionError, properties, unmatched};
 use crate::engine::effect::Effect;
 use crate::engine::lookups::LookupError;
-use crate::engine::patch::{PatchError, apply, json};
 use crate::engine::result::Status;
 use crate::engine::rule::Response;
 use crate::engine::run::Run;
 use crate::k8s::json::nested;
+use crate::k8s::patch::{PatchError, apply, json};
 use crate::k8s::pointer::{items, text};
 use crate::policy::{CelMutation, Exception, PatchType, is_in_pod_template};
 

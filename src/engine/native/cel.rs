@@ -4,17 +4,18 @@
 //! of budget. So the usual error, a missing field, becomes a condition like any other.
 
 use std::collections::HashMap;
+use std::ops::{BitAnd, BitOr};
 
 use serde_json::json;
 
 use super::Untranslatable;
 use super::code::{Code, FALSE, TRUE, Test, call, code};
-use super::condition::Decision;
-use super::reads::{Extent, Path, Reads};
+use super::condition::ConditionResult;
+use super::reads::{Extent, FieldPath, ReadSet};
 use super::term::Term;
 use super::value::{INT, LIST, STRING, Value};
-use super::writes::CONTAINERS;
 use crate::expr::cel::{Access, Call, Environment, Expression, Fold, Global, Loop, Node};
+use crate::k8s::pod_controllers::CONTAINER_LISTS;
 use crate::policy::Program;
 
 /// What Kubernetes 1.30 takes in a new policy, beside operators.
@@ -28,19 +29,23 @@ const FUNCTIONS: [&str; 54] = [
     "isURL", "getScheme", "getHost", "getHostname", "getPort", "hasValue", "value", "optional.of",
     "optional.none",
 ];
+/// How the names of the functions that ask the cluster or a service start.
+const LOOKUPS: [&str; 4] = ["resource.", "http.", "globalContext.", "@"];
+/// The functions whose result depends on the order of a list.
 const ORDER_MATTERS: [&str; 6] = ["_==_", "_!=_", "indexOf", "lastIndexOf", "join", "isSorted"];
 
-pub(super) struct Translator<'a> {
+pub(super) struct CelTranslator<'a> {
     environment: &'a Environment,
-    reads: &'a Reads,
+    reads: &'a ReadSet,
     variables: HashMap<usize, Term>,
     locals: Vec<Term>,
 }
 
-type Translated = Result<Term, Untranslatable>;
+type TermResult = Result<Term, Untranslatable>;
+type Join = fn(Test, Test) -> Test;
 
-impl<'a> Translator<'a> {
-    pub(super) fn new(program: &'a Program, reads: &'a Reads) -> Self {
+impl<'a> CelTranslator<'a> {
+    pub(super) fn new(program: &'a Program, reads: &'a ReadSet) -> Self {
         Self {
             environment: &program.environment,
             reads,
@@ -52,8 +57,8 @@ impl<'a> Translator<'a> {
     /// One condition that is false outweighs an error in another.
     pub(super) fn conditions(
         program: &'a Program,
-        reads: &'a Reads,
-    ) -> Result<Decision, Untranslatable> {
+        reads: &'a ReadSet,
+    ) -> Result<ConditionResult, Untranslatable> {
         let (mut this, mut holds, mut none_is_false) = (Self::new(program, reads), TRUE, TRUE);
         for (_, condition) in &program.conditions {
             let term = this.expression(condition)?;
@@ -64,19 +69,20 @@ impl<'a> Translator<'a> {
         } else {
             none_is_false & !holds.clone()
         };
-        Ok(Decision { holds, errs })
+        Ok(ConditionResult { holds, errs })
     }
 
-    pub(super) fn expression(&mut self, expression: &Expression) -> Translated {
+    pub(super) fn expression(&mut self, expression: &Expression) -> TermResult {
         self.content(expression.tree())
     }
 
-    fn content(&mut self, node: &Node) -> Translated {
+    /// Translates `node`, and notes that the rule reads its whole value.
+    fn content(&mut self, node: &Node) -> TermResult {
         self.node(node)
             .inspect(|term| self.reads.content(&term.value))
     }
 
-    fn node(&mut self, node: &Node) -> Translated {
+    fn node(&mut self, node: &Node) -> TermResult {
         if let Some(term) = self.request_part(node) {
             return Ok(term);
         }
@@ -91,13 +97,10 @@ impl<'a> Translator<'a> {
             }
             Node::Global(name) => global(*name)?,
             Node::Variable(position) => self.variable(*position)?,
-            Node::Local(distance) => self
-                .locals
-                .iter()
-                .rev()
-                .nth(*distance)
-                .ok_or("it cannot be read")?
-                .clone(),
+            Node::Local(distance) => {
+                let local = self.locals.iter().nth_back(*distance);
+                local.ok_or("it cannot be read")?.clone()
+            }
             Node::Select(operand, field, access) => {
                 let holder = self.node(operand)?;
                 self.member(&holder, |map| map.maybe(field), Some(field), *access)
@@ -124,18 +127,11 @@ impl<'a> Translator<'a> {
                 let [first, second] = &**operands;
                 let (left, right) = (self.content(first)?, self.content(second)?);
                 let [own, other] = [&left, &right].map(|side| Test::of(side.value.code.clone()));
-                match decisive {
-                    true => Term::boolean(
-                        &(own | other),
-                        left.not_true() & right.not_true(),
-                        left.not_false() | right.not_false(),
-                    ),
-                    false => Term::boolean(
-                        &(own & other),
-                        left.not_true() | right.not_true(),
-                        left.not_false() & right.not_false(),
-                    ),
-                }
+                let (and, or): (Join, Join) = (Test::bitand, Test::bitor);
+                let (join, dual) = if *decisive { (or, and) } else { (and, or) };
+                let not_true = dual(left.not_true(), right.not_true());
+                let not_false = join(left.not_false(), right.not_false());
+                Term::boolean(&join(own, other), not_true, not_false)
             }
             Node::Conditional(operands) => self.conditional(operands)?,
             Node::Fallback { unwrap, operands } => self.fallback(*unwrap, operands)?,
@@ -158,14 +154,14 @@ impl<'a> Translator<'a> {
                     ..Term::typed(&mapped, subject.errs)
                 }
             }
-            Node::OptMap { .. } => return Err(newer("optFlatMap")),
-            Node::Loop(repeat) => self.repeat(repeat)?,
+            Node::OptMap { .. } => return Err(too_new("optFlatMap")),
+            Node::Loop(each) => self.comprehension(each)?,
             Node::Call(call) => self.call(call)?,
         })
     }
 
-    /// A run of selections that ends at a part of `request` or `namespaceObject` which is the same
-    /// on both sides. Any other run arrives at the bare variable, which is refused.
+    /// A path into `request` or `namespaceObject` that gives the API server the same value as the
+    /// engine. For any other path, translation reaches the bare variable and fails there.
     fn request_part(&self, node: &Node) -> Option<Term> {
         let (mut steps, mut root) = (Vec::new(), node);
         while let Node::Select(operand, field, access) = root {
@@ -204,15 +200,12 @@ impl<'a> Translator<'a> {
         outcome
     }
 
-    fn variable(&mut self, position: usize) -> Translated {
+    fn variable(&mut self, position: usize) -> TermResult {
         if let Some(term) = self.variables.get(&position) {
             return Ok(term.clone());
         }
-        let mut term = self.node(
-            self.environment
-                .variable(position)
-                .ok_or("it cannot be read")?,
-        )?;
+        let declared = self.environment.variable(position);
+        let mut term = self.node(declared.ok_or("it cannot be read")?)?;
         term.value.code = term.value.code.part();
         self.variables.insert(position, term.clone());
         Ok(term)
@@ -246,14 +239,10 @@ impl<'a> Translator<'a> {
                 ..Term::typed(&optional, holder.errs.clone())
             },
         };
-        term.value.paths.clone_from(&holder.value.paths);
-        match key {
-            Some(key) => term
-                .value
-                .paths
-                .iter_mut()
-                .for_each(|path| *path = path.child(key)),
-            None => self.reads.content(&holder.value),
+        let child = |path: &FieldPath| key.map_or_else(|| path.clone(), |key| path.child(key));
+        term.value.paths = holder.value.paths.iter().map(child).collect();
+        if key.is_none() {
+            self.reads.content(&holder.value);
         }
         if access != Access::Required && !holder.is_optional {
             self.reads.note(&holder.value, Extent::Presence);
@@ -265,7 +254,7 @@ impl<'a> Translator<'a> {
         term
     }
 
-    fn index(&mut self, [holder, key]: &[Node; 2], access: Access) -> Translated {
+    fn index(&mut self, [holder, key]: &[Node; 2], access: Access) -> TermResult {
         let mut holder = self.node(holder)?;
         if let Node::Constant(serde_json::Value::String(key)) = key {
             return Ok(self.member(&holder, |map| map.maybe(key), Some(key), access));
@@ -275,15 +264,11 @@ impl<'a> Translator<'a> {
         if !holder.is_optional {
             holder.errs = holder.errs | key.errs;
         }
-        Ok(self.member(
-            &holder,
-            |holder| code!("{holder}[?{}]", key.value.code),
-            None,
-            access,
-        ))
+        let select = |holder: &Code| code!("{holder}[?{}]", key.value.code);
+        Ok(self.member(&holder, select, None, access))
     }
 
-    fn conditional(&mut self, [test, then, otherwise]: &[Node; 3]) -> Translated {
+    fn conditional(&mut self, [test, then, otherwise]: &[Node; 3]) -> TermResult {
         let (test, then, otherwise) =
             (self.content(test)?, self.node(then)?, self.node(otherwise)?);
         if then.is_optional != otherwise.is_optional {
@@ -303,7 +288,7 @@ impl<'a> Translator<'a> {
     }
 
     /// Kyverno's `orValue` also takes a value that is not optional, and gives it back.
-    fn fallback(&mut self, unwraps: bool, [subject, fallback]: &[Node; 2]) -> Translated {
+    fn fallback(&mut self, unwraps: bool, [subject, fallback]: &[Node; 2]) -> TermResult {
         let subject = self.node(subject)?;
         if !subject.is_optional {
             return Ok(subject);
@@ -323,22 +308,18 @@ impl<'a> Translator<'a> {
         .made_of([&subject, &fallback]))
     }
 
-    fn repeat(&mut self, repeat: &Loop) -> Translated {
-        let name = match repeat.fold {
-            _ if repeat.pairs => return Err(newer("a macro with two variables")),
-            Fold::All => "all",
-            Fold::Exists => "exists",
-            Fold::ExistsOne => "exists_one",
-            Fold::Filter => "filter",
-            Fold::List => "map",
-            Fold::SortBy | Fold::Map | Fold::Entries => return Err(newer("sortBy")),
-        };
-        let range = self.node(&repeat.range)?.plain()?;
-        // Anything else may be a map, whose keys a mutation can add to.
-        let is_list = |path: &Path| {
+    fn comprehension(&mut self, each: &Loop) -> TermResult {
+        match each.fold {
+            _ if each.pairs => return Err(too_new("a macro with two variables")),
+            Fold::SortBy | Fold::Map | Fold::Entries => return Err(too_new("sortBy")),
+            Fold::All | Fold::Exists | Fold::ExistsOne | Fold::Filter | Fold::List => {}
+        }
+        let range = self.node(&each.range)?.plain()?;
+        // Any other range may be a map, to which a mutation could add keys.
+        let is_list = |path: &FieldPath| {
             path.0
                 .last()
-                .is_some_and(|key| CONTAINERS.contains(&key.as_str()))
+                .is_some_and(|key| CONTAINER_LISTS.contains(&key.as_str()))
         };
         let extent = if range.value.paths.iter().all(is_list) {
             Extent::Presence
@@ -349,52 +330,33 @@ impl<'a> Translator<'a> {
         let local = Term::new(Code::fresh(), FALSE).made_of([&range]);
         let (list, variable) = (&range.value.code, local.value.code.clone());
         let (filter, step) = self.with_local(local, |this| {
-            let filter = repeat
-                .filter
-                .as_ref()
-                .map(|filter| this.content(filter))
-                .transpose()?;
-            Ok::<_, Untranslatable>((filter, this.content(&repeat.step)?.plain()?))
+            let filter = each.filter.as_ref().map(|filter| this.content(filter));
+            Ok::<_, Untranslatable>((filter.transpose()?, this.content(&each.step)?.plain()?))
         })?;
-        let body = Code::join(
-            filter
-                .iter()
-                .map(|filter| filter.value.code.clone())
-                .chain([step.in_order()]),
-            ", ",
-        );
-        let code = code!("{list}.{name}({variable}, {body})");
+        let test = filter.iter().map(|filter| filter.value.code.clone());
+        let body = Code::join(test.chain([step.in_order()]), ", ");
+        let code = code!("{list}.{}({variable}, {body})", each.fold.name());
         let some = |test| range.errs.clone() | list.exists(&variable, test);
         let every = |test: Test| range.errs.clone() | !list.exists(&variable, !test);
-        let mut term = match (repeat.fold, filter) {
-            (Fold::All, _) => {
-                return Ok(Term::boolean(
-                    &code,
-                    some(step.not_true()),
-                    every(step.not_false()),
-                ));
-            }
+        let mut term = match (each.fold, filter) {
+            (Fold::All, _) => Term::boolean(&code, some(step.not_true()), every(step.not_false())),
             (Fold::Exists, _) => {
-                return Ok(Term::boolean(
-                    &code,
-                    every(step.not_true()),
-                    some(step.not_false()),
-                ));
+                Term::boolean(&code, every(step.not_true()), some(step.not_false()))
             }
             (_, None) => Term::typed(&code, some(step.errs)),
-            (_, Some(filter)) => Term::typed(
-                &code,
-                some(filter.errs.clone() | !filter.not_true() & step.errs),
-            ),
+            (_, Some(filter)) => {
+                let errs = filter.errs.clone() | !filter.not_true() & step.errs;
+                Term::typed(&code, some(errs))
+            }
         };
-        if repeat.fold != Fold::ExistsOne {
-            term = term.made_of([&range].into_iter().filter(|_| repeat.fold == Fold::Filter));
+        if matches!(each.fold, Fold::Filter | Fold::List) {
+            term = term.made_of([&range].into_iter().filter(|_| each.fold == Fold::Filter));
             term.is_ordered = range.is_ordered.clone() & range.value.is(LIST);
         }
         Ok(term)
     }
 
-    fn call(&mut self, call: &Call) -> Translated {
+    fn call(&mut self, call: &Call) -> TermResult {
         let name = call.name;
         let passes_through = matches!(name, "_+_" | "dyn");
         let mut arguments = Vec::new();
@@ -414,10 +376,7 @@ impl<'a> Translator<'a> {
             false => argument.value.code.clone(),
         };
         let codes: Vec<Code> = arguments.iter().map(written).collect();
-        let operator = (name == "@in")
-            .then_some("in")
-            .or_else(|| name.strip_prefix('_')?.strip_suffix('_'));
-        let code = match (name, operator, arguments.as_slice(), codes.as_slice()) {
+        let code = match (name, call.infix(), arguments.as_slice(), codes.as_slice()) {
             ("dyn", _, [only], _) => return Ok(only.clone()),
             ("!_", _, [only], [code]) => {
                 return Ok(Term::boolean(
@@ -428,25 +387,17 @@ impl<'a> Translator<'a> {
             }
             ("-_", .., [code]) => code!("-{code}"),
             (_, Some(operator), _, [left, right]) => code!("{left} {operator} {right}"),
-            _ if ["resource.", "http.", "globalContext.", "@"]
-                .iter()
-                .any(|start| name.starts_with(start)) =>
-            {
+            _ if LOOKUPS.iter().any(|start| name.starts_with(start)) => {
                 return Err("it looks something up".into());
             }
-            _ if !FUNCTIONS.contains(&name) => {
-                return Err(newer(&format!("`{name}`")));
-            }
+            _ if !FUNCTIONS.contains(&name) => return Err(too_new(&format!("`{name}`"))),
             (.., [receiver, rest @ ..]) if call.is_method() => {
                 code!("{receiver}.{name}({})", Code::join(rest.to_vec(), ", "))
             }
             _ => code!("{name}({})", Code::join(codes, ", ")),
         };
-        let term = Term::typed(
-            &code,
-            Test::any(arguments.iter().map(|argument| argument.errs.clone()))
-                | is_mistyped(call, &arguments),
-        );
+        let errs = Test::any(arguments.iter().map(|argument| argument.errs.clone()));
+        let term = Term::typed(&code, errs | is_mistyped(call, &arguments));
         Ok(match name {
             "_+_" => term.made_of(&arguments),
             "optional.of" | "optional.none" => Term {
@@ -471,15 +422,15 @@ fn is_mistyped(call: &Call, arguments: &[Term]) -> Test {
     }
 }
 
-fn newer(what: &str) -> Untranslatable {
+fn too_new(what: &str) -> Untranslatable {
     format!("it uses {what}, which the CEL of Kubernetes 1.30 lacks or reads otherwise").into()
 }
 
-fn global(name: Global) -> Translated {
+fn global(name: Global) -> TermResult {
     Ok(match name {
         Global::Object => {
             let mut object = Term::typed(&"object", FALSE);
-            object.value.paths.push(Path::default());
+            object.value.paths.push(FieldPath::default());
             object
         }
         Global::OldObject => Term::typed(&"oldObject", FALSE),

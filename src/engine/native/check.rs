@@ -8,8 +8,8 @@ use super::value::{LIST, Layout, MAP, NULL, Value};
 use super::{Untranslatable, pattern};
 use crate::policy::{Check, CheckLoop, Pattern};
 
-/// What a check finds. In a `foreach`, the first two may hold together, of different elements.
-pub(super) struct Outcome {
+/// When a check has each result. In a `foreach`, one element may fail while another has an error.
+pub(super) struct CheckResult {
     pub(super) fails: Test,
     /// Holds at least where an error is the result.
     pub(super) may_err: Test,
@@ -18,7 +18,7 @@ pub(super) struct Outcome {
     pub(super) may_pass: Test,
 }
 
-impl Outcome {
+impl CheckResult {
     fn new(errs: Test, fails: Test, skips: Test) -> Self {
         Self {
             fails_or_errs: errs.clone() | fails.clone(),
@@ -62,26 +62,35 @@ pub(super) fn may_fail_as_error(check: &Check) -> bool {
 
 impl Scope<'_> {
     /// Patterns apply to `subject`, which in a deletion is null.
-    pub(super) fn check(&self, check: &Check, subject: &Value) -> Result<Outcome, Untranslatable> {
+    pub(super) fn check(
+        &self,
+        check: &Check,
+        subject: &Value,
+    ) -> Result<CheckResult, Untranslatable> {
         match check {
             Check::Pattern(pattern) => self.patterns(std::slice::from_ref(pattern), subject),
             Check::AnyPattern(patterns) => self.patterns(patterns, subject),
             Check::Deny(conditions) => {
                 let decision = self.decide(conditions, Effect::Restricts)?;
-                Ok(Outcome::new(decision.errs, decision.holds, FALSE))
+                Ok(CheckResult::new(decision.errs, decision.holds, FALSE))
             }
-            Check::ForEach(loops) => (loops.iter()).try_fold(Outcome::nothing(), |all, entry| {
-                Ok(all.or(self.for_each(entry, subject)?))
-            }),
+            Check::ForEach(loops) => (loops.iter())
+                .try_fold(CheckResult::nothing(), |all, entry| {
+                    Ok(all.or(self.for_each(entry, subject)?))
+                }),
             Check::PodSecurity(_) => Err("it uses `podSecurity`".into()),
             Check::Assert(_) => Err("it uses `assert`".into()),
             // It is no part of a `foreach`, and a rule translates its own.
-            Check::Cel(_) => Ok(Outcome::nothing()),
+            Check::Cel(_) => Ok(CheckResult::nothing()),
         }
     }
 
-    /// The first that passes wins. With none, any failure fails.
-    fn patterns(&self, patterns: &[Pattern], subject: &Value) -> Result<Outcome, Untranslatable> {
+    /// Passes if any pattern does. Otherwise it fails if any pattern does, and else it skips.
+    fn patterns(
+        &self,
+        patterns: &[Pattern],
+        subject: &Value,
+    ) -> Result<CheckResult, Untranslatable> {
         let mut map = subject.clone();
         map.types = MAP;
         let (mut errs, mut passes, mut fails, mut skips) = (FALSE, FALSE, FALSE, TRUE);
@@ -98,14 +107,18 @@ impl Scope<'_> {
             _ if none_skips => !passes,
             _ => !passes & fails,
         };
-        Ok(Outcome::new(errs, fails, skips).map(|test| !subject.is(NULL) & test))
+        Ok(CheckResult::new(errs, fails, skips).map(|test| !subject.is(NULL) & test))
     }
 
-    fn for_each(&self, entry: &CheckLoop, enclosing: &Value) -> Result<Outcome, Untranslatable> {
+    fn for_each(
+        &self,
+        entry: &CheckLoop,
+        enclosing: &Value,
+    ) -> Result<CheckResult, Untranslatable> {
         let found = self.query(&entry.each.list)?;
         self.reads.note(&found.value, Extent::Presence);
         let list = found.value.then(|value| {
-            let mut single = value.spelt(code!("dyn([{}])", value.code));
+            let mut single = value.with_code(code!("dyn([{}])", value.code));
             single.layout = Layout::default();
             single.types = LIST;
             Value::choose(&value.is(LIST), value, &single)
@@ -123,7 +136,7 @@ impl Scope<'_> {
             }
         };
         // The subject gets a name of its own, since a pattern mentions it at every step.
-        let named = subject.spelt(subject.element().code);
+        let named = subject.with_code(subject.element().code);
         let is_met = scope
             .decide(&entry.each.preconditions, Effect::Restricts)?
             .is_met();
@@ -136,9 +149,9 @@ impl Scope<'_> {
             }),
         };
         let each = (checked.map(|test| !is_misfit.clone() & is_met.clone() & test))
-            .or(Outcome::new(is_misfit, FALSE, TRUE));
+            .or(CheckResult::new(is_misfit, FALSE, TRUE));
         // A list that is missing is null here, so it has no elements.
-        let has_no_list = found.faults.refused | found.faults.fatal;
+        let has_no_list = found.errors.refused | found.errors.fatal;
         let mut outcome =
             each.map(|test| !has_no_list.clone() & list.exists(&element, !element.is(NULL) & test));
         outcome.may_err = outcome.may_err | has_no_list;

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 const MAX_DRAFT_BYTES: usize = 400_000;
-/// Takes the place of text that is too long. A literal never holds these four unescaped.
+// Four control characters mark up a draft; string literals escape them. `source.rs` removes them.
+/// Takes the place of text that is too long.
 pub(super) const OVERFLOW: &str = "\0";
 /// Surrounds the number of a loop variable until it gets its name.
 pub(super) const VARIABLE: char = '\u{1}';
@@ -37,7 +38,7 @@ impl Code {
     pub(super) fn fresh() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
-        // Of a fixed width, since lengths shape the output, which must not vary.
+        // Fixed width: lengths decide what becomes a variable, and the output must be stable.
         code!("{VARIABLE}{number:08x}{VARIABLE}")
     }
 
@@ -82,8 +83,9 @@ impl Code {
         }
     }
 
+    /// `self operator other`.
     pub(super) fn is(&self, operator: &str, other: impl Display) -> Test {
-        Test::Open(code!("{self} {operator} {other}"), Binding::Comparison)
+        Test::Open(code!("{self} {operator} {other}"), Precedence::Comparison)
     }
 
     pub(super) fn exists(&self, variable: &Self, test: Test) -> Test {
@@ -111,6 +113,7 @@ impl Code {
         }
     }
 
+    /// Marks this as a candidate for the policy's `variables`.
     pub(super) fn part(&self) -> Self {
         match self.is_short() {
             true => self.clone(),
@@ -131,7 +134,7 @@ impl Display for Code {
 
 /// How tightly the outermost operator of a test binds.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Binding {
+pub(super) enum Precedence {
     Or,
     And,
     Comparison,
@@ -142,7 +145,7 @@ pub(super) enum Binding {
 #[derive(Clone, PartialEq)]
 pub(super) enum Test {
     Fixed(bool),
-    Open(Code, Binding),
+    Open(Code, Precedence),
     Not(Code),
 }
 
@@ -151,7 +154,7 @@ pub(super) const FALSE: Test = Test::Fixed(false);
 
 impl Test {
     pub(super) fn of(code: Code) -> Self {
-        Self::Open(code, Binding::Primary)
+        Self::Open(code, Precedence::Primary)
     }
 
     pub(super) fn unknown() -> Self {
@@ -166,6 +169,7 @@ impl Test {
         tests.into_iter().fold(TRUE, BitAnd::bitand)
     }
 
+    /// `self ? then : otherwise`.
     pub(super) fn choose(self, then: Self, otherwise: Self) -> Self {
         match (self, then, otherwise) {
             (TRUE, then, _) => then,
@@ -179,6 +183,10 @@ impl Test {
         }
     }
 
+    pub(super) fn negated_if(self, negates: bool) -> Self {
+        if negates { !self } else { self }
+    }
+
     /// One of two expressions of the same type.
     pub(super) fn pick(&self, then: Code, otherwise: Code) -> Code {
         match *self {
@@ -188,14 +196,14 @@ impl Test {
         }
     }
 
-    fn within(&self, binding: Binding) -> Code {
+    fn within(&self, precedence: Precedence) -> Code {
         match self {
-            Self::Open(code, own) if *own < binding => code!("({code})"),
+            Self::Open(code, own) if *own < precedence => code!("({code})"),
             _ => code!("{self}"),
         }
     }
 
-    fn combine(self, other: Self, decisive: bool, operator: &str, binding: Binding) -> Self {
+    fn combine(self, other: Self, decisive: bool, operator: &str, precedence: Precedence) -> Self {
         match (self, other) {
             (Self::Fixed(fixed), rest) | (rest, Self::Fixed(fixed)) => match fixed == decisive {
                 true => Self::Fixed(fixed),
@@ -203,8 +211,8 @@ impl Test {
             },
             (left, right) if left == right => left,
             (left, right) => {
-                let (left, right) = (left.within(binding), right.within(binding));
-                Self::Open(code!("{left} {operator} {right}").part(), binding)
+                let (left, right) = (left.within(precedence), right.within(precedence));
+                Self::Open(code!("{left} {operator} {right}").part(), precedence)
             }
         }
     }
@@ -220,7 +228,7 @@ impl BitAnd for Test {
     type Output = Self;
 
     fn bitand(self, other: Self) -> Self {
-        self.combine(other, false, "&&", Binding::And)
+        self.combine(other, false, "&&", Precedence::And)
     }
 }
 
@@ -228,7 +236,7 @@ impl BitOr for Test {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        self.combine(other, true, "||", Binding::Or)
+        self.combine(other, true, "||", Precedence::Or)
     }
 }
 
@@ -239,11 +247,10 @@ impl Not for Test {
         match self {
             Self::Fixed(holds) => Self::Fixed(!holds),
             Self::Not(code) => Self::of(code),
-            Self::Open(code, Binding::Comparison) if code.0.ends_with(" == null") => Self::Open(
-                code!("{} != null", code.0.trim_end_matches(" == null")),
-                Binding::Comparison,
-            ),
-            open => Self::Not(open.within(Binding::Primary)),
+            Self::Open(code, Precedence::Comparison) if code.0.ends_with(" == null") => {
+                code!("{}", code.0.trim_end_matches(" == null")).is("!=", "null")
+            }
+            open => Self::Not(open.within(Precedence::Primary)),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Blocks of conditions, and the operators that compare two single values.
 
+use semver::Version;
+
 use super::Untranslatable;
 use super::code::{Code, FALSE, TRUE, Test, code};
 use super::scalar::compare_as_number;
@@ -8,20 +10,21 @@ use super::text::{Str, symbol};
 use super::value::{BOOL, LIST, MAP, NULL, NUMBER, STRING, Value};
 use crate::policy::{Condition, Conditions, Operator, Relation, Tree};
 
-/// What follows when conditions hold. A request's wildcards count only against its sender.
+/// What follows when conditions hold. A wildcard in text from the request acts as one only where
+/// that works against the sender.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Effect {
     Restricts,
     Exempts,
 }
 
-pub(super) struct Decision {
+pub(super) struct ConditionResult {
     /// Means something only where there is no error.
     pub(super) holds: Test,
     pub(super) errs: Test,
 }
 
-impl Decision {
+impl ConditionResult {
     pub(super) fn is_met(&self) -> Test {
         !self.errs.clone() & self.holds.clone()
     }
@@ -32,27 +35,31 @@ impl Scope<'_> {
         &self,
         conditions: &Conditions,
         effect: Effect,
-    ) -> Result<Decision, Untranslatable> {
+    ) -> Result<ConditionResult, Untranslatable> {
         // Each list stops at the first condition that is `decisive`.
-        let first_that = |list: &[Condition], decisive: bool| {
+        let short_circuit = |list: &[Condition], decisive: bool| {
             let (mut found, mut errs) = (FALSE, FALSE);
             for condition in list.iter().rev() {
-                let Decision { holds, errs: own } = self.condition(condition, effect)?;
-                let decides = if decisive { holds } else { !holds };
+                let ConditionResult { holds, errs: own } = self.condition(condition, effect)?;
+                let decides = holds.negated_if(!decisive);
                 errs = own | !decides.clone() & errs;
                 found = decides | found;
             }
             Ok::<_, Untranslatable>((found, errs))
         };
-        let (witness, any_errs) = first_that(&conditions.any, true)?;
-        let (spoiler, all_errs) = first_that(&conditions.all, false)?;
-        Ok(Decision {
-            holds: (Test::from(conditions.any.is_empty()) | witness) & !spoiler,
+        let (any_holds, any_errs) = short_circuit(&conditions.any, true)?;
+        let (some_fails, all_errs) = short_circuit(&conditions.all, false)?;
+        Ok(ConditionResult {
+            holds: (Test::from(conditions.any.is_empty()) | any_holds) & !some_fails,
             errs: any_errs | all_errs,
         })
     }
 
-    fn condition(&self, condition: &Condition, effect: Effect) -> Result<Decision, Untranslatable> {
+    fn condition(
+        &self,
+        condition: &Condition,
+        effect: Effect,
+    ) -> Result<ConditionResult, Untranslatable> {
         let (key, value) = (self.tree(&condition.key)?, self.tree(&condition.value)?);
         let operator = condition.operator;
         let wildcards = |tree: &Tree| {
@@ -82,13 +89,12 @@ impl Scope<'_> {
                     }
             })
         });
-        let is_version = |side: &Value| {
-            (side.known.as_deref().and_then(|json| json.as_str()))
-                .is_some_and(|text| semver::Version::parse(text).is_ok())
-        };
-        if matches!(operator, Operator::Order(_))
-            && (is_version(&key.value) || is_version(&value.value))
-        {
+        let mut texts = key
+            .value
+            .known_str()
+            .into_iter()
+            .chain(value.value.known_str());
+        if matches!(operator, Operator::Order(_)) && texts.any(|it| Version::parse(it).is_ok()) {
             return Err("it compares versions".into());
         }
         if matches!(operator, Operator::Equals | Operator::NotEquals)
@@ -97,12 +103,12 @@ impl Scope<'_> {
         {
             return Err("it compares flattened lists, or the keys or values of a map".into());
         }
-        let errs = key.faults.any() | value.faults.any();
-        Ok(Decision { holds, errs })
+        let errs = key.errors.any() | value.errors.any();
+        Ok(ConditionResult { holds, errs })
     }
 }
 
-/// Whether the wildcards of each side count as such.
+/// For each side, whether `*` and `?` in it are wildcards or plain characters.
 pub(super) struct Comparison {
     pub(super) key_wildcards: Test,
     pub(super) value_wildcards: Test,
@@ -130,7 +136,7 @@ impl Comparison {
         let of_text = |key: &Value| {
             let of_texts = |value: &Value| self.texts_equal(&key.text(), &value.text());
             let of_seconds = |value: &Value| {
-                is_written(&key.text()) & key.text().duration().is("==", seconds(value))
+                has_duration_unit(&key.text()) & key.text().duration().is("==", seconds(value))
             };
             value.by_type(&[(STRING, &of_texts), (NUMBER, &of_seconds)])
         };
@@ -152,13 +158,13 @@ impl Comparison {
                     .choose(quantities, self.value_covers(key, value))
             }
         };
-        (is_written(key) & is_written(value))
+        (has_duration_unit(key) & has_duration_unit(value))
             .choose(key.duration().is("==", value.duration()), plainly)
     }
 }
 
 /// Whether `text` is written as a duration, which a bare zero is not.
-fn is_written(text: &Str) -> Test {
+fn has_duration_unit(text: &Str) -> Test {
     text.is_duration() & !text.equals(&"0".into())
 }
 
@@ -169,24 +175,21 @@ fn seconds(number: &Value) -> Code {
 fn order(key: &Value, relation: Relation, value: &Value) -> Test {
     let mixed = |text: &Value, relation, number: &Value| {
         let (text, operator) = (text.text(), symbol(relation));
-        is_written(&text).choose(
+        has_duration_unit(&text).choose(
             text.duration().is(operator, seconds(number)),
             compare_as_number(&text, relation, number),
         )
     };
     let of_number = |key: &Value| {
-        let floats = |value: &Value| {
-            code!("double({})", key.code).is(symbol(relation), code!("double({})", value.code))
-        };
         value.by_type(&[
-            (NUMBER, &floats),
+            (NUMBER, &|value| key.compare_numbers(relation, value)),
             (STRING, &|value| mixed(value, mirrored(relation), key)),
         ])
     };
     let of_texts = |key: &Str, value: &Str| {
         let quantities = (key.is_quantity() & value.is_quantity())
             .choose(key.compare_quantities(relation, value), Test::unknown());
-        (is_written(key) & is_written(value)).choose(
+        (has_duration_unit(key) & has_duration_unit(value)).choose(
             key.duration().is(symbol(relation), value.duration()),
             quantities,
         )

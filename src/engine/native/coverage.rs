@@ -27,7 +27,7 @@ impl RuleCover {
         matches!(&self.cover, Cover::Enforced { gaps } if gaps.is_empty())
     }
 
-    /// An earlier reason stands.
+    /// A rule that is left out already keeps its reason.
     pub(super) fn leave_out(&mut self, reason: &str) {
         if self.is_enforced() {
             self.cover = Cover::LeftOut {

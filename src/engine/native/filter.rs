@@ -2,8 +2,8 @@
 
 use super::Untranslatable;
 use super::code::{FALSE, TRUE, Test, code};
-use super::kinds::Site;
-use super::scope::{Moment, Scope, request_text, username};
+use super::kinds::KindSet;
+use super::scope::{RuleInput, Scope, request_text, username};
 use super::text::Str;
 use super::value::{LIST, MAP, NULL, STRING, Value};
 use crate::engine::Exclusions;
@@ -11,26 +11,32 @@ use crate::expr::glob::Glob;
 use crate::policy::{Action, Filter, Filters, Override, Policy, Rule, Selector, Subject};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Block {
+pub(super) enum MatchOwner {
     Rule,
     Exception,
 }
 
-pub(super) struct Matcher<'m> {
-    pub(super) site: &'m Site<'m>,
+pub(super) struct MatchTranslator<'m> {
+    pub(super) targets: &'m KindSet<'m>,
     pub(super) scope: &'m Scope<'m>,
 }
 
-impl Matcher<'_> {
+impl<'m> MatchTranslator<'m> {
+    pub(super) fn new(targets: &'m KindSet<'m>, scope: &'m Scope<'m>) -> Self {
+        Self { targets, scope }
+    }
+
     pub(super) fn rule(&self, rule: &Rule) -> Result<Test, Untranslatable> {
         let mut filters = rule.matches.filters.iter().chain(&rule.excludes.filters);
         if filters.any(names_roles) {
             return Err("the API server does not tell a policy which roles a user has".into());
         }
-        Ok(self.block(&rule.matches, Block::Rule) & !self.block(&rule.excludes, Block::Rule))
+        Ok(self.block(&rule.matches, MatchOwner::Rule)
+            & !self.block(&rule.excludes, MatchOwner::Rule))
     }
 
-    /// What admission asks of a rule's kinds, beyond what its `match` does.
+    /// Whether the engine selects the rule at all. A wildcard or a subresource in its kinds selects
+    /// less than it matches.
     pub(super) fn is_selected(&self, rule: &Rule) -> Test {
         let is_implied = rule
             .matches
@@ -44,12 +50,12 @@ impl Matcher<'_> {
             false => Test::any(
                 rule.matches
                     .kinds()
-                    .map(|kind| self.site.selects(kind, self.scope.moment)),
+                    .map(|kind| self.targets.selects(kind, self.scope.rule_input)),
             ),
         }
     }
 
-    pub(super) fn block(&self, block: &Filters, role: Block) -> Test {
+    pub(super) fn block(&self, block: &Filters, role: MatchOwner) -> Test {
         let tests = block.filters.iter().map(|filter| self.filter(filter, role));
         match block.needs_all && !block.filters.is_empty() {
             true => Test::all(tests),
@@ -57,11 +63,11 @@ impl Matcher<'_> {
         }
     }
 
-    fn filter(&self, filter: &Filter, role: Block) -> Test {
+    fn filter(&self, filter: &Filter, role: MatchOwner) -> Test {
         let kinds = filter
             .kinds
             .iter()
-            .map(|kind| self.site.is(kind, "resource", self.scope.moment));
+            .map(|kind| self.targets.is(kind, "resource", self.scope.rule_input));
         let is_kind = Test::from(filter.kinds.is_empty()) | Test::any(kinds);
         if filter.is_empty() || is_kind == FALSE {
             return FALSE;
@@ -73,22 +79,21 @@ impl Matcher<'_> {
         if filter.is_resource_rule {
             return is_aimed & self.resource_rule(filter);
         }
-        let (subject, is_namespace) = (self.scope.subject(), self.site.is_namespace());
-        let in_namespace = || match is_namespace.clone() {
-            FALSE => request_namespace().fits_any(&filter.namespaces),
-            test => test.choose(
-                self.name().fits_any(&filter.namespaces),
-                request_namespace().fits_any(&filter.namespaces),
-            ),
+        let (subject, is_namespace) = (self.scope.subject(), self.targets.is_namespace());
+        let in_namespace = || {
+            let of_request = request_namespace().fits_any(&filter.namespaces);
+            match is_namespace.clone() {
+                FALSE => of_request,
+                test => test.choose(self.name().fits_any(&filter.namespaces), of_request),
+            }
         };
         let selects_namespace = |selector| {
-            (is_namespace.clone()).choose(
-                match role {
-                    Block::Exception => self.selects(selector, &subject),
-                    _ => FALSE,
-                },
-                self.selects(selector, &namespace_object()),
-            )
+            let of_own_labels = match role {
+                MatchOwner::Exception => self.selects(selector, &subject),
+                MatchOwner::Rule => FALSE,
+            };
+            (is_namespace.clone())
+                .choose(of_own_labels, self.selects(selector, &namespace_object()))
         };
         let unless_empty =
             |is_empty: bool, test: &dyn Fn() -> Test| if is_empty { TRUE } else { test() };
@@ -112,17 +117,11 @@ impl Matcher<'_> {
             & self.identity(filter)
     }
 
-    /// Here either object may satisfy the selector, a Namespace is tested by its own labels, and any
-    /// other cluster-wide object passes the namespace selector.
+    /// A `resourceRules` entry of a CEL policy. Either object may satisfy the selector, a Namespace
+    /// is tested by its own labels, and any other cluster-wide object passes the namespace selector.
     fn resource_rule(&self, filter: &Filter) -> Test {
         let is_cluster_wide = self.object_namespace().fits("");
-        let in_scope = |is_namespaced| {
-            if is_namespaced {
-                !is_cluster_wide.clone()
-            } else {
-                is_cluster_wide.clone()
-            }
-        };
+        let in_scope = |is_namespaced| is_cluster_wide.clone().negated_if(is_namespaced);
         let picks = |selector| {
             let objects = [self.scope.object(), Value::typed(&"oldObject", MAP | NULL)];
             Test::any(
@@ -131,7 +130,7 @@ impl Matcher<'_> {
         };
         let picks_namespace = |selector| {
             let of_object = is_cluster_wide.clone() | self.selects(selector, &namespace_object());
-            match self.site.is_namespace() {
+            match self.targets.is_namespace() {
                 FALSE => of_object,
                 test => test.choose(self.selects(selector, &self.scope.subject()), of_object),
             }
@@ -183,17 +182,13 @@ impl Matcher<'_> {
                 [] => labels.has(&requirement.key),
                 values => label.text().is_among(values.iter().map(String::as_str)),
             };
-            if requirement.is_negated {
-                !is_listed
-            } else {
-                is_listed
-            }
+            is_listed.negated_if(requirement.is_negated)
         });
         Test::all(requirements) & self.has_pairs(&labels, &selector.labels)
     }
 
     fn identity(&self, filter: &Filter) -> Test {
-        if !filter.names_identity() || self.scope.moment == Moment::Replay {
+        if !filter.names_identity() || self.scope.rule_input == RuleInput::OldObject {
             return (!filter.names_identity()).into();
         }
         let subjects = filter.subjects.iter().map(|subject| match subject {
@@ -210,7 +205,7 @@ impl Matcher<'_> {
 
     /// The namespace that holds the object, which a Namespace has none of.
     pub(super) fn object_namespace(&self) -> Str {
-        Str::Computed((self.site.is_namespace()).pick(code!("''"), request_namespace().code()))
+        Str::Computed((self.targets.is_namespace()).pick(code!("''"), request_namespace().code()))
     }
 
     /// The engine resolves the action in two ways, and blocks only if both say Enforce.
@@ -260,9 +255,9 @@ impl Matcher<'_> {
         };
         let resources = exclusions.filters.iter().map(|filter| {
             let in_namespace = self.object_namespace().fits(filter.namespace.as_str())
-                | self.site.is_namespace() & is_named(&filter.namespace);
-            self.site
-                .is(&filter.kind, "requestResource", self.scope.moment)
+                | self.targets.is_namespace() & is_named(&filter.namespace);
+            self.targets
+                .is(&filter.kind, "requestResource", self.scope.rule_input)
                 & in_namespace
                 & is_named(&filter.name)
         });

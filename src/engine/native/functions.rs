@@ -1,23 +1,26 @@
 //! The JMESPath functions that have an equivalent in the API server's CEL.
 
-use serde_json::Value as Json;
-
 use super::code::{Code, FALSE, Test, call, code};
 use super::jmespath::{either, try_then};
-use super::scope::{Faults, Found, Translated};
+use super::scope::{Evaluated, Translated};
 use super::text::Str;
-use super::value::{INT, LIST, MAP, NULL, NUMBER, STRING, Types, Value};
+use super::value::{BOOL, INT, LIST, MAP, NULL, NUMBER, STRING, Types, Value};
 
+/// To support another function, add an arm. `takes` gives the types that the engine accepts.
 pub(super) fn call(name: &str, arguments: &[Value]) -> Translated {
     let takes = |types: &[Types], value: Value| {
         let fits = arguments
             .iter()
             .zip(types)
             .map(|(argument, types)| argument.bind(|it| it.is(*types)));
-        refusing(!Test::all(fits), value)
+        Evaluated::from(value).refused_if(!Test::all(fits))
     };
-    let on_texts = |value: Value| takes(&[STRING; 3], value);
-    let string = |code: Code| Value::typed(&code, STRING);
+    // A method of the first argument. All arguments must be strings.
+    let string_method = |text: &Value, method: &str, result: Types| {
+        let rest = Code::join(arguments.iter().skip(1).map(|it| it.code.clone()), ", ");
+        let call = code!("{}.{method}({rest})", text.code);
+        takes(&[STRING; 3], Value::typed(&call, result))
+    };
     Ok(match (name, arguments) {
         ("length", [value]) => takes(&[STRING | LIST | MAP], length(value)),
         ("keys", [map]) => {
@@ -28,29 +31,17 @@ pub(super) fn call(name: &str, arguments: &[Value]) -> Translated {
         ("contains", [holder, wanted]) if holder.element().is_comparable_to(wanted) => {
             takes(&[STRING | LIST], Value::of_test(&contains(holder, wanted)))
         }
-        ("starts_with", [text, start]) => on_texts(Value::of_test(&call!(
-            "{}.startsWith({})",
-            text.code,
-            start.code
-        ))),
-        ("ends_with", [text, end]) => on_texts(Value::of_test(&call!(
-            "{}.endsWith({})",
-            text.code,
-            end.code
-        ))),
-        ("to_upper", [text]) => on_texts(recased(text, "upperAscii")),
-        ("to_lower", [text]) => on_texts(recased(text, "lowerAscii")),
-        ("replace_all", [text, old, new]) if is_filled(old) => on_texts(string(code!(
-            "{}.replace({}, {})",
-            text.code,
-            old.code,
-            new.code
-        ))),
-        ("split", [text, separator]) if is_filled(separator) => on_texts(Value::typed(
-            &code!("{}.split({})", text.code, separator.code),
-            LIST,
-        )),
-        ("regex_match", [regex, text]) if is_filled(regex) => {
+        ("starts_with", [text, _]) => string_method(text, "startsWith", BOOL),
+        ("ends_with", [text, _]) => string_method(text, "endsWith", BOOL),
+        ("replace_all", [text, old, _]) if is_non_empty(old) => {
+            string_method(text, "replace", STRING)
+        }
+        ("split", [text, separator]) if is_non_empty(separator) => {
+            string_method(text, "split", LIST)
+        }
+        ("to_upper", [text]) => takes(&[STRING], change_case(text, "upperAscii")),
+        ("to_lower", [text]) => takes(&[STRING], change_case(text, "lowerAscii")),
+        ("regex_match", [regex, text]) if is_non_empty(regex) => {
             let fits = call!("{}.matches({})", as_text(text).code(), regex.text().code());
             takes(&[STRING, STRING | NUMBER], Value::of_test(&fits))
         }
@@ -80,24 +71,16 @@ pub(super) fn call(name: &str, arguments: &[Value]) -> Translated {
             let is_all = |list: &Value, types| list.all(|element| element.is(types));
             let sorts =
                 list.bind(|list| list.is(LIST) & (is_all(list, STRING) | is_all(list, NUMBER)));
-            let mut sorted = list.spelt(list.code.clone());
+            let mut sorted = list.with_code(list.code.clone());
             sorted.layout.is_unordered = true;
-            refusing(!sorts, sorted)
+            Evaluated::from(sorted).refused_if(!sorts)
         }
         _ => return Err(format!("it calls `{name}` in a way that CEL cannot follow").into()),
     })
 }
 
-fn refusing(refused: Test, value: Value) -> Found {
-    let faults = Faults {
-        refused,
-        ..Faults::NONE
-    };
-    Found { value, faults }
-}
-
-fn is_filled(text: &Value) -> bool {
-    (text.known.as_deref().and_then(Json::as_str)).is_some_and(|text| !text.is_empty())
+fn is_non_empty(text: &Value) -> bool {
+    text.known_str().is_some_and(|text| !text.is_empty())
 }
 
 fn unordered(list: &Code) -> Value {
@@ -131,11 +114,11 @@ fn contains(holder: &Value, wanted: &Value) -> Test {
 }
 
 /// CEL changes the case of ASCII letters only.
-fn recased(text: &Value, method: &str) -> Value {
+fn change_case(text: &Value, method: &str) -> Value {
     text.then(|text| {
         let is_ascii = text.text().matches("^[[:ascii:]]*$");
-        let recased = is_ascii.pick(code!("dyn({}.{method}())", text.code), Code::unknown());
-        Value::new(recased, STRING)
+        let changed = is_ascii.pick(code!("dyn({}.{method}())", text.code), Code::unknown());
+        Value::new(changed, STRING)
     })
 }
 

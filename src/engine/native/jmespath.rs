@@ -1,12 +1,10 @@
 //! JMESPath expressions, with the engine's treatment of missing keys.
 
 use jmespath::ast::Comparator;
-use serde_json::Value as Json;
 
 use super::code::{FALSE, TRUE, Test, call, code};
 use super::reads::Extent;
-use super::scope::{Faults, Found, Scope, Translated, gather, literal};
-use super::text::symbol;
+use super::scope::{ErrorTests, Evaluated, Scope, Translated, gather};
 use super::value::{LIST, Layout, MAP, NULL, NUMBER, Value};
 use super::{Untranslatable, functions};
 use crate::expr::jmespath::{Expression, Node, Position, Projection, Slot};
@@ -19,28 +17,22 @@ impl Scope<'_> {
             Slot::Text(parts) | Slot::Field(parts) => self.joined(parts),
             _ => Err("it nests a variable outside quotes".into()),
         };
-        let (slots, faults) = gather(expression.slots().iter().map(fill))?;
-        let found = Walk { scope: self, slots }.node(expression.tree(), root)?;
-        Ok(found.after(faults))
+        let (slots, errors) = gather(expression.slots().iter().map(fill))?;
+        let found = JmesPathTranslator { scope: self, slots }.node(expression.tree(), root)?;
+        Ok(found.after(errors))
     }
 }
 
-impl Found {
-    fn after(self, earlier: Faults) -> Self {
-        let faults = earlier.then(self.faults);
-        Self { faults, ..self }
-    }
-
-    fn forgiving_missing(mut self) -> Self {
-        self.faults.missing = FALSE;
-        self
+impl Evaluated {
+    fn missing_as_null(self) -> Self {
+        self.missing_if(FALSE)
     }
 
     /// Before `[]`, `[?` and `.*`, a function's refusal is null too.
-    fn forgiving_refusal(mut self) -> Self {
-        let refused = std::mem::replace(&mut self.faults.refused, FALSE);
+    fn refusal_as_null(mut self) -> Self {
+        let refused = std::mem::replace(&mut self.errors.refused, FALSE);
         self.value = Value::choose(&refused, &Value::null(), &self.value);
-        self.forgiving_missing()
+        self.missing_as_null()
     }
 }
 
@@ -50,14 +42,8 @@ pub(super) fn either(
     then: &Value,
     otherwise: &Value,
 ) -> Result<Value, Untranslatable> {
-    let has_elements = |side: &Value| {
-        side.may_be(LIST)
-            && side
-                .known
-                .as_deref()
-                .and_then(Json::as_array)
-                .is_none_or(|all| !all.is_empty())
-    };
+    let has_elements =
+        |side: &Value| side.may_be(LIST) && side.known_list().is_none_or(|all| !all.is_empty());
     if then.layout.inner_depth != otherwise.layout.inner_depth
         && has_elements(then)
         && has_elements(otherwise)
@@ -82,7 +68,7 @@ pub(super) fn try_then(
     outcome.map(|()| made)
 }
 
-struct Walk<'w> {
+struct JmesPathTranslator<'w> {
     scope: &'w Scope<'w>,
     slots: Vec<Value>,
 }
@@ -90,86 +76,74 @@ struct Walk<'w> {
 /// The value of `@`. `None` is the variables.
 type Current<'c> = Option<&'c Value>;
 
-impl Walk<'_> {
+impl JmesPathTranslator<'_> {
     fn node(&self, node: &Node, current: Current) -> Translated {
         let here =
             || current.ok_or_else(|| Untranslatable::from("it reads all the variables at once"));
         match node {
             Node::Current => Ok(here()?.clone().into()),
-            Node::Literal(json) => literal(json),
+            Node::Literal(json) => Ok(Value::literal(json).into()),
             Node::Slot(slot) => Ok(self.slot(*slot).into()),
             Node::Field(name) => match current {
                 None => self.scope.variable(name),
-                Some(map) => Ok(field(map.field(name), map.is(MAP) & !map.has(name))),
+                Some(map) => {
+                    Ok(Evaluated::from(map.field(name)).missing_if(map.is(MAP) & !map.has(name)))
+                }
             },
             Node::Follow(slot) => Ok(self.follow(here()?, &self.slot(*slot))),
             Node::Index(Position::Written(index)) => self.index(here()?, *index),
             Node::Chain(steps) => self.chain(steps, current),
             Node::Pipe(sides) => {
                 let [first, second] = &**sides;
-                let left = self.lenient(first, current)?;
+                let left = self.or_null(first, current)?;
                 let right = self.node(second, Some(&left.value))?;
-                Ok(right.forgiving_missing().after(left.faults))
+                Ok(right.missing_as_null().after(left.errors))
             }
             Node::Or(sides) => {
                 let [first, second] = &**sides;
-                self.logic(first, self.lenient(second, current)?, true, current)
+                self.logic(first, self.or_null(second, current)?, true, current)
             }
             Node::And(sides) => {
                 let [first, second] = &**sides;
                 self.logic(first, self.node(second, current)?, false, current)
             }
             Node::Not(inner) => {
-                let found = self.content(inner, current)?;
-                Ok(Found {
-                    value: Value::of_test(&!found.value.is_truthy()),
-                    ..found
-                })
+                let Evaluated { value, errors } = self.content(inner, current)?;
+                let value = Value::of_test(&!value.is_truthy());
+                Ok(Evaluated { value, errors })
             }
             Node::Compare(comparator, sides) => {
                 let [first, second] = &**sides;
-                let [left, right] = [
-                    self.content(first, current)?,
-                    self.content(second, current)?,
-                ];
+                let left = self.content(first, current)?;
+                let right = self.content(second, current)?;
                 let value = compare(comparator, &left.value, &right.value)?;
-                Ok(Found { value, ..right }.after(left.faults))
+                Ok(Evaluated { value, ..right }.after(left.errors))
             }
             Node::Flatten(inner) => {
-                let found = self.node(inner, current)?.forgiving_refusal();
-                Ok(Found {
-                    value: if_list(&found.value, Value::flatten)?,
-                    ..found
-                })
+                let Evaluated { value, errors } = self.node(inner, current)?.refusal_as_null();
+                let value = if_list(&value, Value::flatten)?;
+                Ok(Evaluated { value, errors })
             }
             Node::Values(inner) => {
-                let found = self.node(inner, current)?.forgiving_refusal();
-                self.scope.reads.content(&found.value);
-                let values = |map: &Value| {
-                    Value::choose(&map.is(MAP), &functions::values(map), &Value::null())
-                };
-                Ok(Found {
-                    value: found.value.then(values),
-                    ..found
-                })
+                let Evaluated { value, errors } = self.node(inner, current)?.refusal_as_null();
+                self.scope.reads.content(&value);
+                let value = value.then(|map| functions::values(map).or_null_unless(&map.is(MAP)));
+                Ok(Evaluated { value, errors })
             }
             Node::Project(projection) => self.project(projection, current),
             Node::List(items) => {
-                let (items, faults) = gather(items.iter().map(|item| self.lenient(item, current)))?;
+                let (items, errors) = gather(items.iter().map(|item| self.or_null(item, current)))?;
                 current.inspect(|value| self.scope.reads.note(value, Extent::Presence));
                 let is_null = current.map_or(FALSE, |value| value.is(NULL));
-                Ok(Found {
+                Ok(Evaluated {
                     value: Value::choose(&is_null, &Value::null(), &Value::list(&items)?),
-                    faults: faults.map(|fault| !is_null.clone() & fault),
+                    errors: errors.map(|error| !is_null.clone() & error),
                 })
             }
             Node::Call(call) => {
-                let (arguments, faults) = gather(
-                    call.arguments
-                        .iter()
-                        .map(|item| self.content(item, current)),
-                )?;
-                Ok(functions::call(call.function.name, &arguments)?.after(faults))
+                let arguments = call.arguments.iter();
+                let (arguments, errors) = gather(arguments.map(|it| self.content(it, current)))?;
+                Ok(functions::call(call.function.name, &arguments)?.after(errors))
             }
             Node::Index(_) | Node::Slice(_) => {
                 Err("it takes a slice or a computed index of a list".into())
@@ -178,13 +152,14 @@ impl Walk<'_> {
         }
     }
 
-    fn lenient(&self, node: &Node, current: Current) -> Translated {
-        self.node(node, current).map(Found::forgiving_missing)
+    /// With a missing key as null.
+    fn or_null(&self, node: &Node, current: Current) -> Translated {
+        self.node(node, current).map(Evaluated::missing_as_null)
     }
 
-    /// A value on all of which the result depends.
+    /// The same, and notes that the rule reads the whole value.
     fn content(&self, node: &Node, current: Current) -> Translated {
-        self.lenient(node, current)
+        self.or_null(node, current)
             .inspect(|found| self.scope.reads.content(&found.value))
     }
 
@@ -192,14 +167,12 @@ impl Walk<'_> {
         self.slots.get(slot).cloned().unwrap_or_else(Value::null)
     }
 
-    fn follow(&self, map: &Value, key: &Value) -> Found {
+    fn follow(&self, map: &Value, key: &Value) -> Evaluated {
         self.scope.reads.content(map);
         let optional = code!("{}[?{}]", map.code, key.code);
         let missing = map.is(MAP) & !call!("{optional}.hasValue()");
-        field(
-            Value::choose(&map.is(MAP), &Value::of_optional(optional), &Value::null()),
-            missing,
-        )
+        Evaluated::from(Value::of_optional(optional).or_null_unless(&map.is(MAP)))
+            .missing_if(missing)
     }
 
     fn index(&self, list: &Value, index: i32) -> Translated {
@@ -216,8 +189,8 @@ impl Walk<'_> {
                     size.is(">=", index.unsigned_abs()),
                 ),
             };
-            let element = list.element().spelt(code!("{}[{position}]", list.code));
-            Value::choose(&(list.is(LIST) & is_inside), &element, &Value::null())
+            let element = list.element().with_code(code!("{}[{position}]", list.code));
+            element.or_null_unless(&(list.is(LIST) & is_inside))
         };
         Ok(list.then(pick).into())
     }
@@ -230,21 +203,21 @@ impl Walk<'_> {
             })
             .collect();
         let (mut reached, taken) = match (current, names.as_slice(), steps.first()) {
-            (None, ["request", path @ ..], _) => self
-                .scope
-                .request(path)
-                .map(|(found, taken)| (found, taken + 1))?,
+            (None, ["request", path @ ..], _) => {
+                let (found, taken) = self.scope.request(path)?;
+                (found, taken + 1)
+            }
             (.., Some(first)) => (self.node(first, current)?, 1),
             (.., None) => (Value::null().into(), 0),
         };
         for step in steps.iter().skip(taken) {
             let mut next = self.node(step, Some(&reached.value))?;
-            if matches!(step, Node::Field(_)) && reached.faults.any() == reached.faults.missing {
+            if matches!(step, Node::Field(_)) && reached.errors.any() == reached.errors.missing {
                 // A field of the null that a missing key leaves is null, and is not itself missing.
-                next.faults.missing = reached.faults.missing | next.faults.missing;
+                next.errors.missing = reached.errors.missing | next.errors.missing;
             } else {
-                next.value = Value::choose(&reached.faults.missing, &Value::null(), &next.value);
-                next = next.after(reached.faults);
+                next.value = Value::choose(&reached.errors.missing, &Value::null(), &next.value);
+                next = next.after(reached.errors);
             }
             reached = next;
         }
@@ -252,68 +225,54 @@ impl Walk<'_> {
     }
 
     /// `||` keeps a left side that is true, and `&&` one that is not.
-    fn logic(&self, left: &Node, right: Found, keeps: bool, current: Current) -> Translated {
+    fn logic(&self, left: &Node, right: Evaluated, keeps: bool, current: Current) -> Translated {
         let left = self.content(left, current)?;
-        let is_kept = |left: &Value| {
-            if keeps {
-                left.is_truthy()
-            } else {
-                !left.is_truthy()
-            }
-        };
+        let is_kept = |left: &Value| left.is_truthy().negated_if(!keeps);
         let goes_on = !is_kept(&left.value);
-        Ok(Found {
+        Ok(Evaluated {
             value: try_then(&left.value, |left| {
                 either(&is_kept(left), left, &right.value)
             })?,
-            faults: left
-                .faults
-                .then(right.faults.map(|fault| goes_on.clone() & fault)),
+            errors: left
+                .errors
+                .then(right.errors.map(|error| goes_on.clone() & error)),
         })
     }
 
     fn project(&self, projection: &Projection, current: Current) -> Translated {
         let list = self.node(&projection.list, current)?;
         let list = match projection.filter {
-            Some(_) => list.forgiving_refusal(),
-            None => list.forgiving_missing(),
+            Some(_) => list.refusal_as_null(),
+            None => list.missing_as_null(),
         };
         self.scope.reads.note(&list.value, Extent::Presence);
         let element = list.value.element();
         let (is_kept, filter_faults) = match &projection.filter {
             Some(filter) => {
                 let found = self.content(filter, Some(&element))?;
-                (found.value.is_truthy(), found.faults)
+                (found.value.is_truthy(), found.errors)
             }
-            None => (TRUE, Faults::NONE),
+            None => (TRUE, ErrorTests::NONE),
         };
-        let each = self.lenient(&projection.each, Some(&element))?;
+        let each = self.or_null(&projection.each, Some(&element))?;
         // Whether it is null decides whether it stays in the list.
         self.scope.reads.note(&each.value, Extent::Presence);
-        let faults = filter_faults.then(each.faults.map(|fault| is_kept.clone() & fault));
-        let of_some = |fault| {
+        let errors = filter_faults.then(each.errors.map(|error| is_kept.clone() & error));
+        let of_some = |error| {
             list.value
-                .bind(|list| list.is(LIST) & list.exists(&element, fault))
+                .bind(|list| list.is(LIST) & list.exists(&element, error))
         };
-        // Which of two elements' faults comes first is lost here, and only a refusal is forgiven.
-        if faults.refused != FALSE && faults.fatal != FALSE {
+        // Which of two elements' errors comes first is lost here, and only a refusal can become null.
+        if errors.refused != FALSE && errors.fatal != FALSE {
             return Err("it calls a function on a context variable inside a projection".into());
         }
-        Ok(Found {
+        Ok(Evaluated {
             value: if_list(&list.value, |list| {
                 list.project(&element, &is_kept, &each.value)
             })?,
-            faults: list.faults.clone().then(faults.map(of_some)),
+            errors: list.errors.clone().then(errors.map(of_some)),
         })
     }
-}
-
-fn field(value: Value, missing: Test) -> Found {
-    let faults = Faults {
-        missing,
-        ..Faults::NONE
-    };
-    Found { value, faults }
 }
 
 /// `make` of a list, and null of anything else.
@@ -321,9 +280,7 @@ fn if_list(
     value: &Value,
     make: impl FnOnce(&Value) -> Result<Value, Untranslatable>,
 ) -> Result<Value, Untranslatable> {
-    try_then(value, |list| {
-        Ok(Value::choose(&list.is(LIST), &make(list)?, &Value::null()))
-    })
+    try_then(value, |list| Ok(make(list)?.or_null_unless(&list.is(LIST))))
 }
 
 fn compare(comparator: &Comparator, left: &Value, right: &Value) -> Result<Value, Untranslatable> {
@@ -340,13 +297,8 @@ fn compare(comparator: &Comparator, left: &Value, right: &Value) -> Result<Value
     };
     Ok(left.then(|left| {
         right.then(|right| {
-            let holds = code!("double({})", left.code)
-                .is(symbol(relation), code!("double({})", right.code));
-            Value::choose(
-                &(left.is(NUMBER) & right.is(NUMBER)),
-                &Value::of_test(&holds),
-                &Value::null(),
-            )
+            let holds = Value::of_test(&left.compare_numbers(relation, right));
+            holds.or_null_unless(&(left.is(NUMBER) & right.is(NUMBER)))
         })
     }))
 }

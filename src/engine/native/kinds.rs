@@ -6,54 +6,38 @@ use serde_json::{Value as Json, json};
 
 use super::Untranslatable;
 use super::code::{Code, FALSE, TRUE, Test, code};
-use super::scope::{Moment, request_text};
+use super::scope::{RuleInput, request_text};
 use super::text::Str;
 use crate::expr::glob::Glob;
-use crate::k8s::attributes::Operation;
+use crate::k8s::attributes::{Operation, REVIEW_GROUPS};
+use crate::k8s::kinds::{self, WITH_SUBRESOURCES, plural};
 use crate::policy::{KindSelector, Rule};
 
-/// The kinds of Kubernetes itself, by group.
-#[rustfmt::skip]
-const BUILT_IN: [(&str, &[&str]); 18] = [
-    ("", &["ConfigMap", "Endpoints", "Event", "LimitRange", "Namespace", "Node", "PersistentVolume",
-           "PersistentVolumeClaim", "Pod", "PodTemplate", "ReplicationController", "ResourceQuota",
-           "Secret", "Service", "ServiceAccount"]),
-    ("admissionregistration.k8s.io", &["MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"]),
-    ("apiextensions.k8s.io", &["CustomResourceDefinition"]),
-    ("apiregistration.k8s.io", &["APIService"]),
-    ("apps", &["ControllerRevision", "DaemonSet", "Deployment", "ReplicaSet", "StatefulSet"]),
-    ("autoscaling", &["HorizontalPodAutoscaler"]),
-    ("batch", &["CronJob", "Job"]),
-    ("certificates.k8s.io", &["CertificateSigningRequest"]),
-    ("coordination.k8s.io", &["Lease"]),
-    ("discovery.k8s.io", &["EndpointSlice"]),
-    ("flowcontrol.apiserver.k8s.io", &["FlowSchema", "PriorityLevelConfiguration"]),
-    ("networking.k8s.io", &["Ingress", "IngressClass", "NetworkPolicy"]),
-    ("node.k8s.io", &["RuntimeClass"]),
-    ("policy", &["PodDisruptionBudget"]),
-    ("rbac.authorization.k8s.io", &["ClusterRole", "ClusterRoleBinding", "Role", "RoleBinding"]),
-    ("resource.k8s.io", &["DeviceClass", "ResourceClaim", "ResourceClaimTemplate"]),
-    ("scheduling.k8s.io", &["PriorityClass"]),
-    ("storage.k8s.io", &["CSIDriver", "CSINode", "StorageClass", "VolumeAttachment"]),
-];
-/// Those with a subresource other than `status`, whose request may be of another kind.
-#[rustfmt::skip]
-const PARENTS: [&str; 10] = [
-    "Pod", "Service", "ServiceAccount", "Node", "Namespace", "ReplicationController", "Deployment",
-    "ReplicaSet", "StatefulSet", "CertificateSigningRequest",
-];
 const EPHEMERAL: &str = "ephemeralcontainers";
 
 /// For each kind that a server has, what its resource is called in each group.
 pub(crate) type Plurals = BTreeMap<String, BTreeSet<String>>;
 
-/// The group and resource of a built-in kind.
-fn built_in(kind: &str) -> Option<(&'static str, String)> {
-    let (group, _) = BUILT_IN.iter().find(|(_, kinds)| kinds.contains(&kind))?;
-    Some((group, usual_plural(kind)))
+/// The resources of a kind. With no server to ask, a custom kind may be any.
+fn resource_names(selector: &KindSelector, plurals: Option<&Plurals>) -> BTreeSet<String> {
+    if let Some(resource) = &selector.resource {
+        return [literal(resource)].into();
+    }
+    let kind = selector.kind.as_str();
+    let is_built_in = kinds::group_of(kind).is_some_and(|group| selector.group.matches(group));
+    if !selector.kind.is_literal() || plurals.is_none() && !is_built_in {
+        return ["*".to_owned()].into();
+    }
+    // The guessed name covers a kind that is not installed yet, from its first object on.
+    let served = plurals
+        .and_then(|plurals| plurals.get(kind))
+        .into_iter()
+        .flatten();
+    served.cloned().chain([guessed_resource(kind)]).collect()
 }
 
-fn usual_plural(kind: &str) -> String {
+/// Unlike [`plural`], this takes a kind that ends in one `s` to be a plural already.
+fn guessed_resource(kind: &str) -> String {
     let lower = kind.to_lowercase();
     match lower.strip_suffix('y') {
         Some(stem) if !stem.ends_with(['a', 'e', 'o', 'u']) => format!("{stem}ies"),
@@ -63,24 +47,7 @@ fn usual_plural(kind: &str) -> String {
     }
 }
 
-/// The resources of a kind. With no server to ask, a custom kind may be any.
-fn resource_names(selector: &KindSelector, plurals: Option<&Plurals>) -> BTreeSet<String> {
-    if let Some(resource) = &selector.resource {
-        return [literal(resource)].into();
-    }
-    let kind = selector.kind.as_str();
-    let is_built_in = built_in(kind).is_some_and(|(group, _)| selector.group.matches(group));
-    if !selector.kind.is_literal() || plurals.is_none() && !is_built_in {
-        return ["*".to_owned()].into();
-    }
-    // The usual name is there before the kind is, so that its first object is judged too.
-    let served = plurals
-        .and_then(|plurals| plurals.get(kind))
-        .into_iter()
-        .flatten();
-    served.cloned().chain([usual_plural(kind)]).collect()
-}
-
+/// `resourceRules` know no wildcard but a lone `*`.
 fn literal(glob: &Glob) -> String {
     if glob.is_literal() {
         glob.as_str()
@@ -92,11 +59,12 @@ fn literal(glob: &Glob) -> String {
 
 /// Whether the resource that `a` names may be of the kind that `b` names.
 fn may_be_of_kind(a: &KindSelector, b: &KindSelector) -> bool {
-    match (&a.resource, built_in(b.kind.as_str())) {
-        (Some(resource), Some((_, own))) => resource.matches(&own),
-        (Some(resource), None) if b.kind.is_literal() => {
-            let mut kinds = BUILT_IN.iter().flat_map(|(_, kinds)| *kinds);
-            !kinds.any(|kind| usual_plural(kind) == resource.as_str())
+    match &a.resource {
+        Some(resource) if kinds::group_of(b.kind.as_str()).is_some() => {
+            resource.matches(&plural(b.kind.as_str()))
+        }
+        Some(resource) if b.kind.is_literal() => {
+            !kinds::built_in().any(|(_, kind)| plural(kind) == resource.as_str())
         }
         _ => true,
     }
@@ -110,7 +78,8 @@ fn may_overlap(a: &Glob, b: &Glob) -> bool {
     }
 }
 
-fn covers_debugging(selector: &KindSelector) -> bool {
+/// A rule for Pods also judges their `ephemeralcontainers` subresource.
+fn covers_ephemeral(selector: &KindSelector) -> bool {
     selector.resource.is_none()
         && selector.kind.matches("Pod")
         && selector.group.matches("")
@@ -119,7 +88,7 @@ fn covers_debugging(selector: &KindSelector) -> bool {
 
 /// Whether some object, in whichever version, may be covered by both.
 pub(super) fn overlap(a: &KindSelector, b: &KindSelector) -> bool {
-    let debugs = |a, b: &KindSelector| covers_debugging(a) && b.subresource.matches(EPHEMERAL);
+    let debugs = |a, b: &KindSelector| covers_ephemeral(a) && b.subresource.matches(EPHEMERAL);
     may_overlap(&a.kind, &b.kind)
         && may_be_of_kind(a, b)
         && may_be_of_kind(b, a)
@@ -131,13 +100,13 @@ pub(super) fn overlap(a: &KindSelector, b: &KindSelector) -> bool {
         && (may_overlap(&a.subresource, &b.subresource) || debugs(a, b) || debugs(b, a))
 }
 
-/// The requests that can reach some rules. A test may take for granted that it is asked of one.
+/// The kinds that some rules match. A test built here may assume that the request is for one of them.
 #[derive(Clone)]
-pub(super) struct Site<'r> {
+pub(super) struct KindSet<'r> {
     selectors: Vec<&'r KindSelector>,
 }
 
-impl<'r> Site<'r> {
+impl<'r> KindSet<'r> {
     pub(super) fn of(rules: impl IntoIterator<Item = &'r Rule>) -> Self {
         let selectors = rules.into_iter().flat_map(|rule| rule.matches.kinds());
         Self {
@@ -145,7 +114,7 @@ impl<'r> Site<'r> {
         }
     }
 
-    pub(super) fn meets(&self, selector: &KindSelector) -> bool {
+    pub(super) fn overlaps(&self, selector: &KindSelector) -> bool {
         self.selectors.iter().any(|own| overlap(own, selector))
     }
 
@@ -156,7 +125,7 @@ impl<'r> Site<'r> {
             kind != "*"
                 && subresource.is_literal()
                 && !matches!(subresource.as_str(), "" | "status")
-                && !PARENTS.contains(&kind)
+                && !WITH_SUBRESOURCES.contains(&kind)
         };
         match self.selectors.iter().find(is_hidden) {
             Some(found) => Err(format!(
@@ -182,15 +151,20 @@ impl<'r> Site<'r> {
     }
 
     /// Whether `selector` covers the request, whose version is read from `version_of`.
-    pub(super) fn is(&self, selector: &KindSelector, version_of: &str, moment: Moment) -> Test {
-        if moment != Moment::Replay && !self.meets(selector) {
+    pub(super) fn is(
+        &self,
+        selector: &KindSelector,
+        version_of: &str,
+        rule_input: RuleInput,
+    ) -> Test {
+        if rule_input != RuleInput::OldObject && !self.overlaps(selector) {
             return FALSE;
         }
-        let subresource = match moment {
-            Moment::Replay => "".into(),
-            Moment::Now { .. } => request_text(&["subResource"]),
+        let subresource = match rule_input {
+            RuleInput::OldObject => "".into(),
+            RuleInput::Request { .. } => request_text(&["subResource"]),
         };
-        let debugs = Test::from(covers_debugging(selector))
+        let debugs = Test::from(covers_ephemeral(selector))
             & subresource.equals(&EPHEMERAL.into())
             & match selector.kind.is_literal() && selector.group.is_literal() {
                 true => TRUE,
@@ -205,20 +179,20 @@ impl<'r> Site<'r> {
             & (subresource.fits(selector.subresource.as_str()) | debugs)
     }
 
-    /// Whether admission calls a rule that lists `selector`, if that is not all that it covers.
-    pub(super) fn selects(&self, selector: &KindSelector, moment: Moment) -> Test {
+    /// The same, less what the engine does not select: reviews under a wildcard kind, and the parent
+    /// resource under a subresource.
+    pub(super) fn selects(&self, selector: &KindSelector, rule_input: RuleInput) -> Test {
         let is_ignored = match selector.name().is_some() {
             true => {
                 Test::from(selector.names_subresource() && selector.resource.is_none())
                     & request_text(&["subResource"]).fits("")
             }
             false => {
-                request_text(&["resource", "group"])
-                    .is_among(["authorization.k8s.io", "authentication.k8s.io"])
+                request_text(&["resource", "group"]).is_among(REVIEW_GROUPS)
                     & request_text(&["kind", "kind"]).fits("*Review")
             }
         };
-        self.is(selector, "resource", moment) & !is_ignored
+        self.is(selector, "resource", rule_input) & !is_ignored
     }
 
     /// Tests the kind of the parent resource, which for `pods/exec` is Pod.
@@ -229,8 +203,8 @@ impl<'r> Site<'r> {
         if own == TRUE || self.selectors.iter().all(is_plain) {
             return own;
         }
-        let parents = PARENTS.iter().filter_map(|kind| {
-            let (group, resource) = built_in(kind)?;
+        let parents = WITH_SUBRESOURCES.iter().filter_map(|kind| {
+            let (group, resource) = (kinds::group_of(kind)?, plural(kind));
             Some(code!("'{group}/{resource}': {}", wanted.matches(kind)))
         });
         let (group, resource) = (
@@ -247,11 +221,11 @@ impl<'r> Site<'r> {
     }
 
     /// The entries of `resourceRules` that bring these requests to a policy.
-    pub(super) fn resources(&self, plurals: Option<&Plurals>) -> BTreeSet<Resource> {
+    pub(super) fn resources(&self, plurals: Option<&Plurals>) -> BTreeSet<ResourceRule> {
         let mut found = BTreeSet::new();
         for selector in &self.selectors {
             let mut add = |name| {
-                found.insert(Resource {
+                found.insert(ResourceRule {
                     group: literal(&selector.group),
                     version: literal(&selector.version),
                     name,
@@ -263,7 +237,7 @@ impl<'r> Site<'r> {
                     subresource => format!("{name}/{subresource}"),
                 });
             }
-            if covers_debugging(selector) {
+            if covers_ephemeral(selector) {
                 add(format!("pods/{EPHEMERAL}"));
             }
         }
@@ -277,13 +251,13 @@ fn is_resource(group: &str, resource: &str) -> Test {
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Resource {
+pub(super) struct ResourceRule {
     group: String,
     version: String,
     name: String,
 }
 
-impl Resource {
+impl ResourceRule {
     pub(super) fn is_versioned(&self) -> bool {
         self.version != "*"
     }

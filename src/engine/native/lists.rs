@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::Untranslatable;
 use super::code::{Code, TRUE, Test, code};
-use super::reads::Path;
+use super::reads::FieldPath;
 use super::value::{ANY, INT, LIST, Layout, NULL, Value};
 
 /// Each level is a loop inside a loop.
@@ -23,7 +23,7 @@ impl Value {
         for item in items {
             list.layout = list.layout.holding(item)?;
         }
-        list.paths = Path::union(items);
+        list.paths = FieldPath::union(items);
         Ok(list)
     }
 
@@ -112,7 +112,7 @@ impl Value {
         let (element, levels) = (self.element(), self.layout.inner_depth + 1);
         let lifted = (element.is(LIST)).pick(element.code.clone(), wrapped(&element.code, levels));
         let code = self.rebuild(|list| code!("{list}.map({}, {lifted})", element.code), "");
-        let mut flat = self.spelt(code!("dyn({code})"));
+        let mut flat = self.with_code(code!("dyn({code})"));
         flat.types = LIST;
         flat.layout.depth += levels;
         flat.layout.inner_depth = 0;
@@ -125,16 +125,12 @@ impl Value {
     /// The same value, laid out `depth` levels deep if it is a list.
     pub(super) fn deepened(&self, depth: usize) -> Self {
         let levels = depth.saturating_sub(self.layout.depth);
-        let is_empty = self
-            .known
-            .as_deref()
-            .and_then(Json::as_array)
-            .is_some_and(Vec::is_empty);
+        let is_empty = self.known_list().is_some_and(<[Json]>::is_empty);
         if levels == 0 || is_empty || !self.may_be(LIST) {
             return self.clone();
         }
         let mut deep = self.then(|value| {
-            value.spelt((value.is(LIST)).pick(wrapped(&value.code, levels), value.code.clone()))
+            value.with_code((value.is(LIST)).pick(wrapped(&value.code, levels), value.code.clone()))
         });
         deep.layout.depth = depth;
         deep

@@ -4,6 +4,15 @@
 //! for "unknown": CEL's `&&` and `||` get past it only where it cannot matter, and the native policy
 //! ignores failures. So the API server denies only what the engine denies, also when it runs out
 //! of budget. The engine's own errors are ordinary conditions here, and deny as they do there.
+//!
+//! | Layer | Files |
+//! |---|---|
+//! | A policy's spec, and one rule's validations | this one, `rule`, `coverage` |
+//! | The parts of a rule | `filter`, `kinds`, `check`, `pattern`, `scalar`, `condition`, `sets` |
+//! | Expressions | `scope` (variables), `jmespath`, `functions`, `cel`, `term` |
+//! | JSON values and strings as CEL | `value`, `lists`, `text` |
+//! | CEL source | `code` (drafts), `source` (the final text) |
+//! | Whether a mutation can change what a rule reads | `reads`, `writes` |
 
 mod cel;
 mod check;
@@ -34,14 +43,14 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 
 use self::code::{FALSE, Test};
-use self::filter::Matcher;
+use self::filter::MatchTranslator;
 pub(crate) use self::kinds::Plurals;
-use self::kinds::{Resource, Site};
-use self::reads::Reads;
-use self::rule::{Native, Violation};
-use self::scope::{Moment, Scope};
+use self::kinds::{KindSet, ResourceRule};
+use self::reads::ReadSet;
+use self::rule::{NativeRule, Violation};
+use self::scope::{RuleInput, Scope};
 use self::source::{Variables, finish};
-use self::writes::Mutator;
+use self::writes::MutateRule;
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
 use crate::policy::{Key, Phase, PolicySet, Selected};
@@ -71,7 +80,7 @@ pub(crate) fn translate(
     exclusions: &Exclusions,
     plurals: Option<&Plurals>,
 ) -> Vec<Translation> {
-    let mutators: Vec<Mutator> = set.rules().filter_map(Mutator::of).collect();
+    let mutators: Vec<MutateRule> = set.rules().filter_map(MutateRule::of).collect();
     let is_enforcing = |Selected { policy, rule, .. }: &Selected| {
         policy.admission() && rule.phase == Phase::Validate && policy.can_intervene(rule)
     };
@@ -90,18 +99,22 @@ fn name_of(Selected { policy, rule, .. }: Selected) -> String {
 
 fn policy(
     rules: &[Selected],
-    mutators: &[Mutator],
+    mutators: &[MutateRule],
     exclusions: &Exclusions,
     plurals: Option<&Plurals>,
 ) -> Option<Translation> {
     let policy = rules.first()?.policy;
-    let (mut covers, mut natives) = (Vec::new(), Vec::<(Selected, Native)>::new());
-    let (mut left_out, mut body) = (Vec::<Selected>::new(), Body::default());
+    let (mut covers, mut natives) = (Vec::new(), Vec::<(Selected, NativeRule)>::new());
+    let (mut left_out, mut body) = (Vec::<Selected>::new(), PolicyExpressions::default());
     for &selected in rules {
-        let site = Site::of([selected.rule]);
+        let targets = KindSet::of([selected.rule]);
         let precedes = |earlier: &Selected| {
             policy.stops_at_first_rule()
-                && earlier.rule.matches.kinds().any(|kind| site.meets(kind))
+                && earlier
+                    .rule
+                    .matches
+                    .kinds()
+                    .any(|kind| targets.overlaps(kind))
         };
         let earlier = natives.iter().filter(|(earlier, _)| precedes(earlier));
         let is_stopped = Test::any(earlier.map(|(_, native)| native.may_stop.clone()));
@@ -133,31 +146,27 @@ fn policy(
             cover,
         });
     }
-    let mut translation = Translation {
+    let spec = spec(&natives, &body, policy.key(), exclusions, plurals).unwrap_or_else(|reason| {
+        covers.iter_mut().for_each(|rule| rule.leave_out(&reason));
+        None
+    });
+    Some(Translation {
         key: policy.key().clone(),
-        spec: None,
+        spec,
         rules: covers,
-    };
-    match spec(&natives, &body, policy.key(), exclusions, plurals) {
-        Ok(spec) => translation.spec = spec,
-        Err(reason) => translation
-            .rules
-            .iter_mut()
-            .for_each(|rule| rule.leave_out(&reason)),
-    }
-    Some(translation)
+    })
 }
 
 fn spec(
-    natives: &[(Selected, Native)],
-    body: &Body,
+    natives: &[(Selected, NativeRule)],
+    body: &PolicyExpressions,
     key: &Key,
     exclusions: &Exclusions,
     plurals: Option<&Plurals>,
 ) -> Result<Option<Json>, Untranslatable> {
-    let mut resources: BTreeMap<Resource, BTreeSet<Operation>> = BTreeMap::new();
+    let mut resources: BTreeMap<ResourceRule, BTreeSet<Operation>> = BTreeMap::new();
     for (Selected { rule, .. }, _) in natives {
-        for resource in Site::of([*rule]).resources(plurals) {
+        for resource in KindSet::of([*rule]).resources(plurals) {
             resources
                 .entry(resource)
                 .or_default()
@@ -168,21 +177,15 @@ fn spec(
     if resources.is_empty() || body.validations.is_empty() {
         return Ok(None);
     }
-    let (site, reads) = (
-        Site::of(natives.iter().map(|(selected, _)| selected.rule)),
-        Reads::default(),
-    );
-    let scope = Scope::new(Moment::Now { may_delete: true }, &reads);
-    let is_excluded = Matcher {
-        site: &site,
-        scope: &scope,
-    }
-    .is_excluded(exclusions);
+    let targets = KindSet::of(natives.iter().map(|(selected, _)| selected.rule));
+    let reads = ReadSet::default();
+    let scope = Scope::new(RuleInput::Request { may_delete: true }, &reads);
+    let is_excluded = MatchTranslator::new(&targets, &scope).is_excluded(exclusions);
     let mut conditions = vec![json!({"name": "not-a-preview", "expression": NOT_A_PREVIEW})];
     if is_excluded != FALSE {
         conditions.push(json!({"name": "not-excluded", "expression": finish(&!is_excluded)?}));
     }
-    if resources.keys().any(Resource::is_versioned) {
+    if resources.keys().any(ResourceRule::is_versioned) {
         conditions.push(json!({"name": "same-group", "expression": SAME_GROUP}));
     }
     let rules = resources
@@ -209,28 +212,20 @@ fn spec(
 
 /// The expressions of one native policy.
 #[derive(Clone, Default)]
-struct Body {
+struct PolicyExpressions {
     variables: Variables,
     validations: Vec<Json>,
 }
 
-impl Body {
+impl PolicyExpressions {
     fn with(&self, violations: &[Violation]) -> Result<Self, Untranslatable> {
         let mut body = self.clone();
-        for Violation {
-            holds,
-            message,
-            message_expression,
-        } in violations
-        {
-            // The server wants to see that it is a boolean.
-            let expression = body.variables.finish(&format_args!("!({holds})"))?;
-            let mut validation =
-                json!({"expression": expression, "message": message, "reason": "Forbidden"});
-            json_patch::merge(
-                &mut validation,
-                &json!({"messageExpression": message_expression}),
-            );
+        for violation in violations {
+            // The `!` also shows the server's type check that this is a boolean.
+            let expression = body.variables.finish(&format!("!({})", violation.holds))?;
+            let mut validation = json!({"expression": expression, "reason": "Forbidden"});
+            let messages = json!({"message": violation.message, "messageExpression": violation.message_expression});
+            json_patch::merge(&mut validation, &messages);
             body.validations.push(validation);
         }
         let variables = body.variables.iter().map(|(_, source)| source.len());

@@ -3,22 +3,22 @@
 use serde_json::json;
 
 use super::code::{FALSE, TRUE, Test, code};
-use super::reads::{Extent, Reads};
+use super::reads::{Extent, ReadSet};
 use super::scope::{Scope, gather};
 use super::value::{LIST, MAP, NULL, Value};
 use super::{Untranslatable, scalar};
 use crate::policy::{Anchor, Field, FieldName, Pattern, Scalar, Shape};
 
 #[derive(Clone, PartialEq)]
-pub(super) struct Verdict {
+pub(super) struct PatternResult {
     pub(super) fails: Test,
     /// Means something only where the pattern does not fail.
     pub(super) skips: Test,
 }
 
-const PASS: Verdict = Verdict::failing(FALSE);
+const PASS: PatternResult = PatternResult::failing(FALSE);
 
-impl Verdict {
+impl PatternResult {
     const fn failing(fails: Test) -> Self {
         Self {
             fails,
@@ -58,23 +58,18 @@ pub(super) fn check(
     pattern: &Pattern,
     subject: &Value,
     scope: &Scope,
-) -> Result<(Verdict, Test), Untranslatable> {
-    if any_field(&pattern.root, &|field| {
-        matches!(field.name, FieldName::Variable { .. })
-    }) {
+) -> Result<(PatternResult, Test), Untranslatable> {
+    let has_variable_key = |field: &Field| matches!(field.name, FieldName::Variable { .. });
+    if any_field(&pattern.root, &has_variable_key) {
         return Err("a key of its pattern is a variable".into());
     }
-    let (variables, faults) = gather(
-        pattern
-            .variables
-            .iter()
-            .map(|text| scope.template(&text.template)),
-    )?;
-    let walk = Walk {
+    let texts = pattern.variables.iter();
+    let (variables, errors) = gather(texts.map(|text| scope.template(&text.template)))?;
+    let translator = PatternTranslator {
         variables: &variables,
         reads: scope.reads,
     };
-    Ok((walk.value(&pattern.root, subject), faults.any()))
+    Ok((translator.value(&pattern.root, subject), errors.any()))
 }
 
 /// Whether a failure may count as an error, as it does when an anchor's key is nowhere.
@@ -97,24 +92,24 @@ fn any_field(shape: &Shape, test: &dyn Fn(&Field) -> bool) -> bool {
     }
 }
 
-struct Walk<'w> {
+struct PatternTranslator<'w> {
     variables: &'w [Value],
-    reads: &'w Reads,
+    reads: &'w ReadSet,
 }
 
-impl Walk<'_> {
-    fn value(&self, shape: &Shape, value: &Value) -> Verdict {
+impl PatternTranslator<'_> {
+    fn value(&self, shape: &Shape, value: &Value) -> PatternResult {
         let wanted = match shape {
             Shape::Map(_) => MAP,
             Shape::Each(_) | Shape::Positions(_) | Shape::Exists(_) => LIST,
-            Shape::Nothing => return Verdict::failing(TRUE),
+            Shape::Nothing => return PatternResult::failing(TRUE),
             Shape::Scalar(leaf) => {
                 return self.leaf(value, &|scalar| scalar::matches(leaf, scalar));
             }
             Shape::Variable(index) => return self.variable(*index, value),
         };
         if !value.may_be(wanted) {
-            return Verdict::failing(TRUE);
+            return PatternResult::failing(TRUE);
         }
         let inner = match shape {
             Shape::Map(fields) => self.map(fields, value),
@@ -122,52 +117,52 @@ impl Walk<'_> {
             Shape::Exists(shapes) => {
                 self.reads.note(value, Extent::Presence);
                 let is_found = |shape| value.any(|element| self.value(shape, element).passes());
-                Verdict::failing(!Test::all(shapes.iter().map(is_found)))
+                PatternResult::failing(!Test::all(shapes.iter().map(is_found)))
             }
             Shape::Each(shape) => self.each(shape, value),
             _ => PASS,
         };
-        Verdict {
+        PatternResult {
             fails: !value.is(wanted) | inner.fails,
             ..inner
         }
     }
 
     /// A scalar pattern holds for a list if it does for every element.
-    fn leaf(&self, value: &Value, holds: &dyn Fn(&Value) -> Test) -> Verdict {
+    fn leaf(&self, value: &Value, holds: &dyn Fn(&Value) -> Test) -> PatternResult {
         self.reads.content(value);
         if !value.may_be(LIST) {
-            return Verdict::failing(!holds(value));
+            return PatternResult::failing(!holds(value));
         }
         let all = value
             .is(LIST)
             .pick(value.code.clone(), code!("dyn([{}])", value.code));
-        Verdict::failing(!Value::new(all, LIST).all(holds))
+        PatternResult::failing(!Value::new(all, LIST).all(holds))
     }
 
-    fn variable(&self, index: usize, value: &Value) -> Verdict {
+    fn variable(&self, index: usize, value: &Value) -> PatternResult {
         let Some(pattern) = self.variables.get(index) else {
-            return Verdict::failing(Test::unknown());
+            return PatternResult::failing(Test::unknown());
         };
         let holds =
             |scalar: &Value| pattern.bind(|pattern| scalar::matches_computed(pattern, scalar));
         // A bare `*`, a map or a list would change how the value is walked, and may make it skip.
         let is_leaf = pattern.bind(|it| !it.is(MAP | LIST) & it.code.is("!=", "'*'"));
-        let unknown = Verdict {
+        let unknown = PatternResult {
             fails: Test::unknown(),
             skips: Test::unknown(),
         };
-        Verdict::choose(&is_leaf, self.leaf(value, &holds), unknown)
+        PatternResult::choose(&is_leaf, self.leaf(value, &holds), unknown)
     }
 
-    fn each(&self, shape: &Shape, list: &Value) -> Verdict {
+    fn each(&self, shape: &Shape, list: &Value) -> PatternResult {
         if matches!(shape, Shape::Scalar(_) | Shape::Variable(_)) {
             return self.value(shape, list);
         }
         self.reads.note(list, Extent::Presence);
         let element = list.element();
-        let Verdict { fails, skips } = self.value(shape, &element);
-        Verdict {
+        let PatternResult { fails, skips } = self.value(shape, &element);
+        PatternResult {
             fails: list.exists(&element, fails),
             skips: match skips {
                 FALSE => FALSE,
@@ -176,27 +171,19 @@ impl Walk<'_> {
         }
     }
 
-    fn positions(&self, shapes: &[Shape], list: &Value) -> Verdict {
+    fn positions(&self, shapes: &[Shape], list: &Value) -> PatternResult {
         self.reads.content(list);
-        let at = |(index, shape)| {
-            self.value(
-                shape,
-                &list.element().spelt(code!("{}[{index}]", list.code)),
-            )
-        };
-        let (fails, skips): (Vec<_>, Vec<_>) = shapes
-            .iter()
-            .enumerate()
-            .map(at)
-            .map(|verdict| (verdict.fails, verdict.skips))
-            .unzip();
-        Verdict {
-            fails: code!("size({})", list.code).is("<", shapes.len()) | Test::any(fails),
-            skips: Test::all(skips),
+        let (mut fails, mut skips) = (FALSE, TRUE);
+        for (index, shape) in shapes.iter().enumerate() {
+            let element = list.element().with_code(code!("{}[{index}]", list.code));
+            let own = self.value(shape, &element);
+            (fails, skips) = (fails | own.fails, skips & own.skips);
         }
+        let fails = code!("size({})", list.code).is("<", shapes.len()) | fails;
+        PatternResult { fails, skips }
     }
 
-    fn map(&self, fields: &[Field], map: &Value) -> Verdict {
+    fn map(&self, fields: &[Field], map: &Value) -> PatternResult {
         let verdicts = fields.iter().map(|field| (field, self.field(field, map)));
         let (leading, others): (Vec<_>, Vec<_>) =
             verdicts.partition(|(field, _)| field.is_leading());
@@ -213,30 +200,27 @@ impl Walk<'_> {
             }
         }
         first.skips = first.skips | all_skip;
-        first.then(
-            others
-                .into_iter()
-                .rfold(PASS, |rest, (_, verdict)| verdict.then(rest)),
-        )
+        let others = others.into_iter().map(|(_, verdict)| verdict);
+        first.then(others.rfold(PASS, |rest, verdict| verdict.then(rest)))
     }
 
-    fn field(&self, field: &Field, map: &Value) -> Verdict {
+    fn field(&self, field: &Field, map: &Value) -> PatternResult {
         let absent = self.entry(field, None);
         let name = match &field.name {
             FieldName::Literal(name) => name,
-            FieldName::Variable { .. } => return Verdict::failing(Test::unknown()),
+            FieldName::Variable { .. } => return PatternResult::failing(Test::unknown()),
             FieldName::Glob(glob) => {
                 self.reads.content(map);
-                let some = |test: &dyn Fn(Verdict) -> Test| {
+                let some = |test: &dyn Fn(PatternResult) -> Test| {
                     map.any_entry(|key, value| {
                         key.fits(glob.as_str()) & test(self.entry(field, Some(value)))
                     })
                 };
-                let present = Verdict {
+                let present = PatternResult {
                     fails: some(&|verdict| verdict.fails),
                     skips: !some(&|verdict| !verdict.skips),
                 };
-                return Verdict::choose(&some(&|_| TRUE), present, absent);
+                return PatternResult::choose(&some(&|_| TRUE), present, absent);
             }
         };
         let (value, is_present) = (map.field(name), map.has(name));
@@ -248,27 +232,27 @@ impl Walk<'_> {
         }
         match field.anchor {
             None => self.entry(field, Some(&value)),
-            Some(_) => Verdict::choose(&is_present, self.entry(field, Some(&value)), absent),
+            Some(_) => PatternResult::choose(&is_present, self.entry(field, Some(&value)), absent),
         }
     }
 
-    fn entry(&self, field: &Field, value: Option<&Value>) -> Verdict {
+    fn entry(&self, field: &Field, value: Option<&Value>) -> PatternResult {
         let is_star =
             matches!(&field.shape, Shape::Scalar(Scalar::Text { source, .. }) if source == "*");
         match (field.anchor, value) {
-            (Some(Anchor::Conditional), None) => Verdict::skipping(TRUE),
+            (Some(Anchor::Conditional), None) => PatternResult::skipping(TRUE),
             (Some(_), None) => PASS,
             (None, None) => self.entry(field, Some(&Value::null())),
             (Some(Anchor::Conditional | Anchor::Global), Some(value)) => {
-                Verdict::skipping(!self.value(&field.shape, value).passes())
+                PatternResult::skipping(!self.value(&field.shape, value).passes())
             }
             (Some(Anchor::Negation), Some(value)) => {
                 self.reads.content(value);
-                Verdict::failing(TRUE)
+                PatternResult::failing(TRUE)
             }
             (None, Some(value)) if is_star => {
                 self.reads.content(value);
-                Verdict::failing(value.is(NULL))
+                PatternResult::failing(value.is(NULL))
             }
             (_, Some(value)) => self.value(&field.shape, value),
         }

@@ -10,14 +10,14 @@ pub(super) const ANYWHERE: &str = "";
 
 /// The keys that lead to a field. A list's elements have the path of the list.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Path(pub(super) Vec<String>);
+pub(super) struct FieldPath(pub(super) Vec<String>);
 
-impl Path {
+impl FieldPath {
     pub(super) fn child(&self, key: &str) -> Self {
         Self([self.0.as_slice(), &[key.to_owned()]].concat())
     }
 
-    /// Too many to keep stand for any field.
+    /// The paths of all `values`, or [`ANYWHERE`] if there are too many.
     pub(super) fn union<'v>(values: impl IntoIterator<Item = &'v Value>) -> Vec<Self> {
         const MOST: usize = 64;
         let paths: BTreeSet<&Self> = values.into_iter().flat_map(|value| &value.paths).collect();
@@ -36,9 +36,9 @@ pub(super) enum Extent {
 }
 
 #[derive(Default)]
-pub(super) struct Reads(RefCell<BTreeSet<(Path, Extent)>>);
+pub(super) struct ReadSet(RefCell<BTreeSet<(FieldPath, Extent)>>);
 
-impl Reads {
+impl ReadSet {
     pub(super) fn note(&self, value: &Value, extent: Extent) {
         let paths = value.paths.iter().map(|path| (path.clone(), extent));
         self.0.borrow_mut().extend(paths);
@@ -48,7 +48,7 @@ impl Reads {
         self.note(value, Extent::Content);
     }
 
-    pub(super) fn all(&self) -> BTreeSet<(Path, Extent)> {
+    pub(super) fn all(&self) -> BTreeSet<(FieldPath, Extent)> {
         self.0.borrow().clone()
     }
 }

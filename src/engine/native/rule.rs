@@ -3,23 +3,24 @@
 use std::collections::BTreeSet;
 
 use super::Untranslatable;
-use super::cel::Translator;
+use super::cel::CelTranslator;
 use super::check::may_fail_as_error;
-use super::code::{Code, FALSE, TRUE, Test};
-use super::condition::{Decision, Effect};
-use super::filter::{Block, Matcher, names_roles, request_namespace};
-use super::kinds::Site;
-use super::reads::Reads;
-use super::scope::{Moment, Scope};
+use super::code::{Code, FALSE, TRUE, Test, code};
+use super::condition::{ConditionResult, Effect};
+use super::filter::{MatchOwner, MatchTranslator, names_roles, request_namespace};
+use super::kinds::KindSet;
+use super::reads::ReadSet;
+use super::scope::{RuleInput, Scope};
 use super::source::finish;
 use super::text::Str;
-use super::writes::{Clash, Mutator};
+use super::writes::{Conflict, MutateRule};
 use crate::k8s::attributes::Operation;
+use crate::k8s::pod_controllers::JOB_TEMPLATE;
 use crate::policy::{
     Action, CelCheck, Check, Exception, Exemption, FailurePolicy, Rule, Selected, Validation,
 };
 
-pub(super) struct Native {
+pub(super) struct NativeRule {
     pub(super) violations: Vec<Violation>,
     /// Where the rule is enforced less than the engine enforces it.
     pub(super) gaps: Vec<String>,
@@ -27,7 +28,7 @@ pub(super) struct Native {
     pub(super) may_stop: Test,
 }
 
-/// One way to be denied.
+/// One of the native policy's `validations`.
 pub(super) struct Violation {
     pub(super) holds: Test,
     pub(super) message: String,
@@ -36,7 +37,7 @@ pub(super) struct Violation {
 }
 
 impl Violation {
-    /// The API server takes only one line.
+    /// Puts the message on one line, as the API server requires.
     fn of(selected: Selected, holds: Test, text: &str) -> Self {
         let text = if text.trim().is_empty() {
             "validation failed"
@@ -51,19 +52,15 @@ impl Violation {
         }
     }
 
-    fn saying(mut self, selected: Selected, text: Option<Code>) -> Self {
+    fn with_expression(mut self, selected: Selected, text: Option<Code>) -> Self {
         let name = Code::string(&format!("{}: ", super::name_of(selected)));
-        self.message_expression = text.and_then(|text| {
-            finish(&format_args!(
-                r"({name} + string({text})).replace('\n', ' ')"
-            ))
-            .ok()
-        });
+        let draft = text.map(|text| format!(r"({name} + string({text})).replace('\n', ' ')"));
+        self.message_expression = draft.and_then(|draft| finish(&draft).ok());
         self
     }
 }
 
-/// The operations on which a rule can have something to say.
+/// The operations that a rule applies to.
 pub(super) fn operations(rule: &Rule) -> BTreeSet<Operation> {
     let (block, all) = (&rule.matches, Operation::ALL);
     let allows = |operation: &Operation| {
@@ -87,9 +84,9 @@ pub(super) fn operations(rule: &Rule) -> BTreeSet<Operation> {
 /// `is_stopped` holds where an earlier rule may have ended the policy.
 pub(super) fn translate(
     selected: Selected,
-    mutators: &[Mutator],
+    mutators: &[MutateRule],
     is_stopped: &Test,
-) -> Result<Native, Untranslatable> {
+) -> Result<NativeRule, Untranslatable> {
     let Selected {
         policy,
         rule,
@@ -99,14 +96,12 @@ pub(super) fn translate(
     let Some(validation) = rule.body.validation() else {
         return Err("kubegate cannot run it".into());
     };
-    let (site, operations, reads) = (Site::of([rule]), operations(rule), Reads::default());
-    site.check()?;
+    let (targets, operations, reads) = (KindSet::of([rule]), operations(rule), ReadSet::default());
+    targets.check()?;
     let may_delete = operations.contains(&Operation::Delete);
-    let scope = Scope::new(Moment::Now { may_delete }, &reads).with_context(&rule.context)?;
-    let matcher = Matcher {
-        site: &site,
-        scope: &scope,
-    };
+    let scope =
+        Scope::new(RuleInput::Request { may_delete }, &reads).with_context(&rule.context)?;
+    let matcher = MatchTranslator::new(&targets, &scope);
     let mut gaps = Vec::new();
 
     let own_namespace = policy.key().namespace.as_deref();
@@ -121,8 +116,8 @@ pub(super) fn translate(
         & matcher.enforces(policy, rule);
     let gate = policy
         .gate()
-        .map(|gate| Translator::conditions(gate, &reads));
-    let gate = gate.transpose()?.unwrap_or(Decision {
+        .map(|gate| CelTranslator::conditions(gate, &reads));
+    let gate = gate.transpose()?.unwrap_or(ConditionResult {
         holds: TRUE,
         errs: FALSE,
     });
@@ -130,14 +125,14 @@ pub(super) fn translate(
     let is_excepted = Test::any(
         exceptions
             .iter()
-            .map(|exception| excepted(exception, &matcher, &mut gaps)),
+            .map(|exception| exception_applies(exception, &matcher, &mut gaps)),
     );
     let (mut violations, may_pass) = match &validation.check {
         Check::Cel(check) => (cel_violations(selected, check, &reads)?, TRUE),
         _ => violation(selected, validation, &matcher)
             .map(|(only, may_pass)| (vec![only], may_pass))?,
     };
-    let is_unmutated = unmutated(selected, mutators, &matcher, &mut gaps)?;
+    let is_unmutated = unaffected_by_mutation(selected, mutators, &matcher, &mut gaps)?;
     let may_stop = !is_unmutated.clone()
         | applies.clone()
             & gate.holds.clone()
@@ -151,14 +146,11 @@ pub(super) fn translate(
     }
     if policy.failure_policy() == FailurePolicy::Fail {
         let holds = is_judged & (gate.errs | gate.holds & preconditions.errs);
-        violations.push(Violation::of(
-            selected,
-            holds,
-            "its preconditions or match conditions cannot be evaluated",
-        ));
+        let text = "its preconditions or match conditions cannot be evaluated";
+        violations.push(Violation::of(selected, holds, text));
     }
     violations.retain(|violation| violation.holds != FALSE);
-    Ok(Native {
+    Ok(NativeRule {
         violations,
         gaps,
         may_stop,
@@ -169,7 +161,7 @@ pub(super) fn translate(
 fn violation(
     selected: Selected,
     validation: &Validation,
-    matcher: &Matcher,
+    matcher: &MatchTranslator,
 ) -> Result<(Violation, Test), Untranslatable> {
     let outcome = matcher
         .scope
@@ -181,10 +173,10 @@ fn violation(
         }
         FailurePolicy::Ignore => outcome.fails & !outcome.may_err,
     };
-    let holds = blocks & !excused(selected, validation, matcher.site)?;
-    let (text, filled) = message(selected, validation, matcher.scope.moment);
+    let holds = blocks & !is_existing_violation(selected, validation, matcher.targets)?;
+    let (text, filled) = message(selected, validation, matcher.scope.rule_input);
     Ok((
-        Violation::of(selected, holds, &text).saying(selected, filled),
+        Violation::of(selected, holds, &text).with_expression(selected, filled),
         outcome.may_pass,
     ))
 }
@@ -193,47 +185,48 @@ fn violation(
 fn cel_violations(
     selected: Selected,
     check: &CelCheck,
-    reads: &Reads,
+    reads: &ReadSet,
 ) -> Result<Vec<Violation>, Untranslatable> {
     if check.params.is_some() {
         return Err("it takes `params`".into());
     }
-    let conditions = Translator::conditions(&check.program, reads)?;
-    let (mut violations, unread) = (Vec::new(), Reads::default());
-    let (mut translator, mut of_messages) = (
-        Translator::new(&check.program, reads),
-        Translator::new(&check.program, &unread),
-    );
+    let conditions = CelTranslator::conditions(&check.program, reads)?;
+    let (mut violations, unread) = (Vec::new(), ReadSet::default());
+    let mut translator = CelTranslator::new(&check.program, reads);
+    // What only a message reads does not affect the verdict.
+    let mut of_messages = CelTranslator::new(&check.program, &unread);
     for assertion in &check.assertions {
         let holds =
             conditions.holds.clone() & translator.expression(&assertion.expression)?.not_true();
         let filled = (assertion.message_expression.as_ref())
             .and_then(|text| of_messages.expression(text).ok());
         let violation = Violation::of(selected, holds, &assertion.message);
-        violations.push(violation.saying(selected, filled.map(|text| text.value.code)));
+        violations.push(violation.with_expression(selected, filled.map(|text| text.value.code)));
     }
     let policy = selected.policy;
     if !policy.key().kind.is_cel() || policy.failure_policy() == FailurePolicy::Fail {
-        violations.push(Violation::of(
-            selected,
-            conditions.errs,
-            "its conditions cannot be evaluated",
-        ));
+        let text = "its conditions cannot be evaluated";
+        violations.push(Violation::of(selected, conditions.errs, text));
     }
     Ok(violations)
 }
 
 const EXPIRES: &str = "the API server cannot tell when it expires";
 
-/// What cannot be translated of an exception is taken to hold, so it leaves a gap no wider than its `match`.
-fn excepted(exception: &Exception, matcher: &Matcher, gaps: &mut Vec<String>) -> Test {
+/// Where an exception applies. A part that cannot be translated is assumed to hold, so the rule
+/// goes unenforced at most where the exception's `match` holds.
+fn exception_applies(
+    exception: &Exception,
+    matcher: &MatchTranslator,
+    gaps: &mut Vec<String>,
+) -> Test {
     if exception.has_expired() {
         return FALSE;
     }
     if let Some(exemption) = &exception.exemption {
-        return exempted(exception, exemption, matcher.scope.reads, gaps);
+        return cel_exception(exception, exemption, matcher.scope.reads, gaps);
     }
-    let matches = matcher.block(&exception.matches, Block::Exception);
+    let matches = matcher.block(&exception.matches, MatchOwner::Exception);
     let mut gap = |reason: &dyn std::fmt::Display| {
         gaps.push(format!(
             "where the exception {} may apply, since {reason}",
@@ -256,17 +249,18 @@ fn excepted(exception: &Exception, matcher: &Matcher, gaps: &mut Vec<String>) ->
     }
 }
 
-fn exempted(
+/// The same for an exception to a CEL policy.
+fn cel_exception(
     exception: &Exception,
     exemption: &Exemption,
-    reads: &Reads,
+    reads: &ReadSet,
     gaps: &mut Vec<String>,
 ) -> Test {
     let Exception { key, expires, .. } = exception;
     if exemption.is_for_payloads == Some(true) {
         return FALSE;
     }
-    let conditions = Translator::conditions(&exemption.program, reads);
+    let conditions = CelTranslator::conditions(&exemption.program, reads);
     let reason = match &conditions {
         Err(reason) => Some(reason.as_ref()),
         Ok(_) if !exemption.is_total() => Some("it allows only some images or values"),
@@ -279,10 +273,10 @@ fn exempted(
 }
 
 /// `allowExistingViolations`: an update of an object that fails the rule already.
-fn excused(
+fn is_existing_violation(
     selected: Selected,
     validation: &Validation,
-    site: &Site,
+    targets: &KindSet,
 ) -> Result<Test, Untranslatable> {
     let Selected { policy, rule, .. } = selected;
     if !validation.allows_existing_violations
@@ -291,27 +285,19 @@ fn excused(
     {
         return Ok(FALSE);
     }
-    let reads = Reads::default();
-    let scope = Scope::new(Moment::Replay, &reads).with_context(&rule.context)?;
-    Ok(
-        Code::new("request.operation".to_owned()).is("==", "'UPDATE'")
-            & Matcher {
-                site,
-                scope: &scope,
-            }
-            .rule(rule)?
-            & scope
-                .decide(&rule.preconditions, Effect::Restricts)?
-                .is_met()
-            & scope.check(&validation.check, &scope.object())?.fails,
-    )
+    let reads = ReadSet::default();
+    let scope = Scope::new(RuleInput::OldObject, &reads).with_context(&rule.context)?;
+    let matches = MatchTranslator::new(targets, &scope).rule(rule)?;
+    let preconditions = scope.decide(&rule.preconditions, Effect::Restricts)?;
+    let fails = scope.check(&validation.check, &scope.object())?.fails;
+    Ok(code!("request.operation").is("==", "'UPDATE'") & matches & preconditions.is_met() & fails)
 }
 
 /// Where no mutate rule can change what the rule has read.
-fn unmutated(
+fn unaffected_by_mutation(
     selected: Selected,
-    mutators: &[Mutator],
-    matcher: &Matcher,
+    mutators: &[MutateRule],
+    matcher: &MatchTranslator,
     gaps: &mut Vec<String>,
 ) -> Result<Test, Untranslatable> {
     let (reads, operations) = (matcher.scope.reads.all(), operations(selected.rule));
@@ -319,10 +305,10 @@ fn unmutated(
     let mut is_safe = TRUE;
     for mutator in mutators
         .iter()
-        .filter(|it| it.may_run_at(matcher.site, &operations))
+        .filter(|it| it.may_run_at(matcher.targets, &operations))
     {
         let namespaces = mutator.namespaces().filter(|_| {
-            matcher.site.is_namespace() == FALSE
+            matcher.targets.is_namespace() == FALSE
                 || mutator.selected.policy.key().namespace.is_some()
         });
         let place = own_namespace.map_or_else(request_namespace, Str::from);
@@ -330,26 +316,22 @@ fn unmutated(
             .as_ref()
             .map_or(TRUE, |globs| place.fits_any(globs));
         let name = super::name_of(mutator.selected);
-        match mutator.clash(&reads, &matcher.scope.object()) {
+        match mutator.conflict(&reads, &matcher.scope.object()) {
             _ if may_run == FALSE => {}
-            Clash::Field(field) if may_run == TRUE => {
+            Conflict::Field(field) if may_run == TRUE => {
                 return Err(format!(
                     "{name} may mutate {field}, and the API server sees the object before that"
                 )
                 .into());
             }
-            Clash::Field(field) => {
+            Conflict::Field(field) => {
                 gaps.push(format!("in the namespaces where {name} may mutate {field}"));
                 is_safe = is_safe & !may_run;
             }
-            Clash::Parents(parents) => {
+            Conflict::Parents(parents) => {
                 for (path, exists) in parents {
                     // No valid object lacks these.
-                    if path != "metadata"
-                        && !["spec", "template", "jobTemplate"]
-                            .iter()
-                            .any(|last| path.ends_with(last))
-                    {
+                    if path != "metadata" && !JOB_TEMPLATE.iter().any(|key| path.ends_with(key)) {
                         gaps.push(format!(
                             "on an object without `{path}`, which {name} may add"
                         ));
@@ -363,7 +345,11 @@ fn unmutated(
 }
 
 /// The message as written, and an expression that fills in its variables if that can be done.
-fn message(selected: Selected, validation: &Validation, moment: Moment) -> (String, Option<Code>) {
+fn message(
+    selected: Selected,
+    validation: &Validation,
+    rule_input: RuleInput,
+) -> (String, Option<Code>) {
     let conditions = match &validation.check {
         Check::Deny(conditions) => conditions.any.iter().chain(&conditions.all).collect(),
         _ => Vec::new(),
@@ -381,12 +367,12 @@ fn message(selected: Selected, validation: &Validation, moment: Moment) -> (Stri
             .template
             .as_ref()
             .filter(|template| template.as_literal().is_none())?;
-        let reads = Reads::default();
-        let scope = Scope::new(moment, &reads)
+        let reads = ReadSet::default();
+        let scope = Scope::new(rule_input, &reads)
             .with_context(&selected.rule.context)
             .ok()?;
         let found = scope.template(template).ok()?;
-        Some((found.faults.any()).pick(Code::string(&text), found.value.as_text("null").code()))
+        Some((found.errors.any()).pick(Code::string(&text), found.value.as_text("null").code()))
     };
     let filled = filled();
     (text, filled)

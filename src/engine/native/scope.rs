@@ -2,21 +2,19 @@
 
 use std::rc::Rc;
 
-use serde_json::Value as Json;
-
 use super::Untranslatable;
 use super::code::{Code, FALSE, TRUE, Test, call, code};
-use super::reads::{Path, Reads};
+use super::reads::{FieldPath, ReadSet};
 use super::text::Str;
 use super::value::{ANY, MAP, NULL, STRING, Value};
 use crate::expr::template::{Form, Part, Template, ValueNode};
 use crate::k8s::attributes::Operation;
 use crate::policy::{self, BUILT_IN, Entry, EntrySource, Query, Tree, element_depth};
 
-/// When the engine would stop instead of yielding a value.
+/// The conditions under which the engine raises each sort of error instead of giving a value.
 #[derive(Clone)]
-pub(super) struct Faults {
-    /// A key is missing, which much of JMESPath forgives. The value is then null.
+pub(super) struct ErrorTests {
+    /// A key is missing, which most of JMESPath turns into null. So the value is null too.
     pub(super) missing: Test,
     /// A function refuses its arguments.
     pub(super) refused: Test,
@@ -24,7 +22,7 @@ pub(super) struct Faults {
     pub(super) fatal: Test,
 }
 
-impl Faults {
+impl ErrorTests {
     pub(super) const NONE: Self = Self {
         missing: FALSE,
         refused: FALSE,
@@ -54,23 +52,41 @@ impl Faults {
     }
 }
 
-/// A value that means something only where there is no fault.
+/// The result of an expression. Its value is meaningless where one of its errors is raised.
 #[derive(Clone)]
-pub(super) struct Found {
+pub(super) struct Evaluated {
     pub(super) value: Value,
-    pub(super) faults: Faults,
+    pub(super) errors: ErrorTests,
 }
 
-impl From<Value> for Found {
-    fn from(value: Value) -> Self {
-        let faults = Faults::NONE;
-        Self { value, faults }
+impl Evaluated {
+    pub(super) fn missing_if(mut self, missing: Test) -> Self {
+        self.errors.missing = missing;
+        self
+    }
+
+    pub(super) fn refused_if(mut self, refused: Test) -> Self {
+        self.errors.refused = refused;
+        self
+    }
+
+    /// With the errors of what was evaluated before it.
+    pub(super) fn after(self, earlier: ErrorTests) -> Self {
+        let errors = earlier.then(self.errors);
+        Self { errors, ..self }
     }
 }
 
-pub(super) type Translated = Result<Found, Untranslatable>;
+impl From<Value> for Evaluated {
+    fn from(value: Value) -> Self {
+        let errors = ErrorTests::NONE;
+        Self { value, errors }
+    }
+}
 
-/// Whose text a value may hold, which decides whether its wildcards count.
+pub(super) type Translated = Result<Evaluated, Untranslatable>;
+
+/// Where the text of a value may come from, which decides whether `*` in it is a wildcard.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Origins {
     pub(super) request: bool,
@@ -88,15 +104,15 @@ impl Origins {
 
 /// Which request a rule is judging.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Moment {
-    Now {
+pub(super) enum RuleInput {
+    Request {
         may_delete: bool,
     },
-    /// The old object of an update, as if nobody in particular were creating it.
-    Replay,
+    /// For `allowExistingViolations`: the old object of an update, as if no user were creating it.
+    OldObject,
 }
 
-struct Binding {
+struct ScopeEntry {
     name: String,
     /// An error matters only once the name is used.
     found: Translated,
@@ -106,9 +122,9 @@ struct Binding {
 
 #[derive(Clone)]
 pub(super) struct Scope<'a> {
-    pub(super) moment: Moment,
-    pub(super) reads: &'a Reads,
-    bindings: Option<Rc<Binding>>,
+    pub(super) rule_input: RuleInput,
+    pub(super) reads: &'a ReadSet,
+    bindings: Option<Rc<ScopeEntry>>,
     depth: usize,
     /// Inside `{{ }}`, the `request.object` of a deletion is the old object.
     in_braces: bool,
@@ -118,9 +134,9 @@ pub(super) struct Scope<'a> {
 const MAX_ENTRIES: usize = 100;
 
 impl<'a> Scope<'a> {
-    pub(super) fn new(moment: Moment, reads: &'a Reads) -> Self {
+    pub(super) fn new(rule_input: RuleInput, reads: &'a ReadSet) -> Self {
         Self {
-            moment,
+            rule_input,
             reads,
             bindings: None,
             depth: 0,
@@ -129,11 +145,11 @@ impl<'a> Scope<'a> {
     }
 
     pub(super) fn object(&self) -> Value {
-        let Moment::Now { may_delete } = self.moment else {
+        let RuleInput::Request { may_delete } = self.rule_input else {
             return Value::typed(&"oldObject", MAP);
         };
         let mut object = Value::typed(&"object", if may_delete { MAP | NULL } else { MAP });
-        object.paths.push(Path::default());
+        object.paths.push(FieldPath::default());
         object
     }
 
@@ -141,22 +157,22 @@ impl<'a> Scope<'a> {
     pub(super) fn subject(&self) -> Value {
         let mut subject = self.object();
         if subject.may_be(NULL) {
-            subject = subject.spelt(code!("dyn(object == null ? oldObject : object)"));
+            subject = subject.with_code(code!("dyn(object == null ? oldObject : object)"));
             subject.types = MAP;
         }
         subject
     }
 
     pub(super) fn operation(&self) -> Str {
-        match self.moment {
-            Moment::Now { .. } => Str::Computed(code!("request.operation")),
-            Moment::Replay => Operation::Create.as_str().into(),
+        match self.rule_input {
+            RuleInput::Request { .. } => Str::Computed(code!("request.operation")),
+            RuleInput::OldObject => Operation::Create.as_str().into(),
         }
     }
 
     fn bind(&mut self, name: String, found: Translated, origins: Origins) {
         let outer = self.bindings.take();
-        self.bindings = Some(Rc::new(Binding {
+        self.bindings = Some(Rc::new(ScopeEntry {
             name,
             found,
             origins,
@@ -164,7 +180,7 @@ impl<'a> Scope<'a> {
         }));
     }
 
-    fn binding(&self, name: &str) -> Option<&Binding> {
+    fn binding(&self, name: &str) -> Option<&ScopeEntry> {
         std::iter::successors(self.bindings.as_deref(), |binding| binding.outer.as_deref())
             .find(|binding| binding.name == name)
     }
@@ -177,10 +193,8 @@ impl<'a> Scope<'a> {
             let (found, origins) = match source {
                 EntrySource::Variable(variable) => {
                     let origins = variable.reads().map(|reads| self.origins(reads));
-                    (
-                        self.entry(variable),
-                        origins.fold(Origins::default(), Origins::and),
-                    )
+                    let origins = origins.fold(Origins::default(), Origins::and);
+                    (self.entry(variable), origins)
                 }
                 _ => (
                     Err(format!("it looks `{name}` up").into()),
@@ -219,35 +233,27 @@ impl<'a> Scope<'a> {
     }
 
     fn entry(&self, variable: &policy::Variable) -> Translated {
-        let Found { mut value, faults } = match (&variable.value, &variable.query) {
+        let Evaluated { mut value, errors } = match (&variable.value, &variable.query) {
             (Some(tree), Some(Query::Fixed(expression, _))) => {
                 let input = self.tree(tree)?;
-                let found = self.expression(expression, Some(&input.value))?;
-                Found {
-                    faults: input.faults.then(found.faults),
-                    ..found
-                }
+                self.expression(expression, Some(&input.value))?
+                    .after(input.errors)
             }
             (Some(tree), None) => self.tree(tree)?,
             (None, Some(query)) => self.query(query)?,
             _ => return Err(COMPUTED.into()),
         };
         self.reads.content(&value);
-        let mut fatal = faults.any();
+        let mut fatal = errors.any();
         if let Some(default) = &variable.default {
             let default = self.tree(default)?;
             let is_replaced = fatal | Test::from(variable.value.is_none()) & value.is(NULL);
             value = super::jmespath::either(&is_replaced, &default.value, &value)?;
-            fatal = default.faults.any();
+            fatal = default.errors.any();
         }
-        let fatal = fatal | value.is(NULL);
-        Ok(Found {
-            value,
-            faults: Faults {
-                fatal,
-                ..Faults::NONE
-            },
-        })
+        let mut errors = ErrorTests::NONE;
+        errors.fatal = fatal | value.is(NULL);
+        Ok(Evaluated { value, errors })
     }
 
     /// A variable other than `request`.
@@ -264,31 +270,20 @@ impl<'a> Scope<'a> {
         match name {
             "serviceAccountNamespace" => account(2),
             "serviceAccountName" => account(3),
-            _ if element_depth(name, "elementIndex").is_some()
-                || name == "images"
-                || name == "request" =>
+            _ if matches!(name, "images" | "request")
+                || element_depth(name, "elementIndex").is_some() =>
             {
                 Err(format!("it reads `{name}`").into())
             }
-            _ => Ok(Found {
-                value: Value::null(),
-                faults: Faults {
-                    missing: TRUE,
-                    ..Faults::NONE
-                },
-            }),
+            _ => Ok(Evaluated::from(Value::null()).missing_if(TRUE)),
         }
     }
 
     /// The field of `request` that `path` starts with, and how many of its keys that took.
-    pub(super) fn request(&self, path: &[&str]) -> Result<(Found, usize), Untranslatable> {
+    pub(super) fn request(&self, path: &[&str]) -> Result<(Evaluated, usize), Untranslatable> {
         let request = Value::typed(&"request", MAP);
-        let optional = |holder: &Value, name| Found {
-            value: holder.field(name),
-            faults: Faults {
-                missing: !holder.has(name),
-                ..Faults::NONE
-            },
+        let optional = |holder: &Value, name| {
+            Evaluated::from(holder.field(name)).missing_if(!holder.has(name))
         };
         let found = match *path {
             ["userInfo", name @ ("username" | "groups"), ..] => {
@@ -296,7 +291,7 @@ impl<'a> Scope<'a> {
             }
             ["object", ..] if self.in_braces => self.subject().into(),
             ["object", ..] => self.object().into(),
-            ["oldObject", ..] if self.moment == Moment::Replay => Value::null().into(),
+            ["oldObject", ..] if self.rule_input == RuleInput::OldObject => Value::null().into(),
             ["oldObject", ..] => Value::typed(&"oldObject", MAP | NULL).into(),
             ["operation", ..] => Value::of_text(&self.operation()).into(),
             // The proxy may know a generated name, and the API server does not tell it.
@@ -306,11 +301,8 @@ impl<'a> Scope<'a> {
                 ..,
             ] => optional(&request, name),
             _ => {
-                let shown = path
-                    .iter()
-                    .take(2)
-                    .fold("request".to_owned(), |all, key| all + "." + key);
-                return Err(format!("it reads `{shown}`").into());
+                let keys: String = path.iter().take(2).map(|key| format!(".{key}")).collect();
+                return Err(format!("it reads `request{keys}`").into());
             }
         };
         Ok((found, 1))
@@ -336,20 +328,20 @@ impl<'a> Scope<'a> {
     }
 
     pub(super) fn joined(&self, parts: &[Part]) -> Translated {
-        let (mut texts, mut faults) = (Vec::new(), Faults::NONE);
+        let (mut texts, mut errors) = (Vec::new(), ErrorTests::NONE);
         for part in parts {
             texts.push(match part {
                 Part::Text(text) => text.as_str().into(),
                 Part::Variable(expression) => {
                     let found = self.expression(expression, None)?;
                     self.reads.content(&found.value);
-                    faults = faults.then(found.faults);
+                    errors = errors.then(found.errors);
                     found.value.as_text("null")
                 }
             });
         }
         let value = Value::of_text(&Str::join(texts));
-        Ok(Found { value, faults })
+        Ok(Evaluated { value, errors })
     }
 
     pub(super) fn tree(&self, tree: &Tree) -> Translated {
@@ -358,15 +350,13 @@ impl<'a> Scope<'a> {
 
     fn tree_node(&self, node: &ValueNode) -> Translated {
         match node {
-            ValueNode::Literal(json) => literal(json),
+            ValueNode::Literal(json) => Ok(Value::literal(json).into()),
             ValueNode::Text(template) => self.template(template),
-            ValueNode::List(items) => gather(items.iter().map(|item| self.tree_node(item)))
-                .and_then(|(items, faults)| {
-                    Ok(Found {
-                        value: Value::list(&items)?,
-                        faults,
-                    })
-                }),
+            ValueNode::List(items) => {
+                let (items, errors) = gather(items.iter().map(|item| self.tree_node(item)))?;
+                let value = Value::list(&items)?;
+                Ok(Evaluated { value, errors })
+            }
             ValueNode::Map(_) => Err("it builds a map from variables".into()),
         }
     }
@@ -374,21 +364,17 @@ impl<'a> Scope<'a> {
 
 const COMPUTED: &str = "it takes a JMESPath expression from a variable";
 
-pub(super) fn literal(json: &Json) -> Translated {
-    Ok(Value::literal(json).into())
-}
-
-/// Values that are evaluated in turn, and the faults of them all.
+/// Values that are evaluated in turn, and the errors of them all.
 pub(super) fn gather(
     each: impl Iterator<Item = Translated>,
-) -> Result<(Vec<Value>, Faults), Untranslatable> {
-    let (mut values, mut faults) = (Vec::new(), Faults::NONE);
+) -> Result<(Vec<Value>, ErrorTests), Untranslatable> {
+    let (mut values, mut errors) = (Vec::new(), ErrorTests::NONE);
     for found in each {
         let found = found?;
         values.push(found.value);
-        faults = faults.then(found.faults);
+        errors = errors.then(found.errors);
     }
-    Ok((values, faults))
+    Ok((values, errors))
 }
 
 /// A string field of the request. The API server leaves some out when they are empty.

@@ -1,19 +1,18 @@
 //! The operators that look a key up in a set.
 
-use serde_json::Value as Json;
-
 use super::code::{Code, FALSE, Test};
 use super::condition::Comparison;
 use super::scalar::satisfies;
 use super::text::Str;
 use super::value::{BOOL, LIST, NUMBER, STRING, Value};
+use crate::expr::glob::has_wildcard;
 use crate::policy::{Operator, Term};
 
 /// The start of a string that may be a range or JSON.
 const STRUCTURED: &str = r#"^\s*([\[{"0-9+-]|(true|false|null)\s*$)"#;
 const NULL_MEMBER: &str = "<nil>";
 
-enum Set<'v> {
+enum ValueSet<'v> {
     Known(Vec<String>),
     Members(&'v Value),
     Single(Str),
@@ -32,17 +31,11 @@ impl Comparison {
     }
 
     fn scalar_in(&self, key: &Str, operator: Operator, value: &Value) -> Test {
-        let answer = |set: &Set, is_exact| {
-            let is_in = self.contains(set, key, is_exact);
-            if operator.is_negative() {
-                !is_in
-            } else {
-                is_in
-            }
-        };
+        let is_negative = operator.is_negative();
+        let answer = |set: &ValueSet, exact| self.contains(set, key, exact).negated_if(is_negative);
         let in_text = |text: &Value| {
             let parsed = with_parsed(&text.text(), operator, &|set| answer(set, true));
-            (self.value_covers(key, &text.text())).choose((!operator.is_negative()).into(), parsed)
+            (self.value_covers(key, &text.text())).choose((!is_negative).into(), parsed)
         };
         value.by_type(&[
             (LIST, &|list| answer(&members(list), false)),
@@ -51,14 +44,12 @@ impl Comparison {
     }
 
     fn list_in(&self, keys: &Value, operator: Operator, value: &Value) -> Test {
-        let answer = |set: &Set| {
+        let answer = |set: &ValueSet| {
             let some = |wanted: bool| {
-                let test = |key: &Str| {
-                    let is_in = self.contains(set, key, is_deprecated(operator));
-                    if wanted { is_in } else { !is_in }
-                };
+                let is_exact = is_deprecated(operator);
+                let test = |key: &Str| self.contains(set, key, is_exact).negated_if(!wanted);
                 match members(keys) {
-                    Set::Known(keys) => {
+                    ValueSet::Known(keys) => {
                         Test::any(keys.into_iter().map(|key| test(&Str::Known(key))))
                     }
                     _ => keys.any(|key| key.as_text(NULL_MEMBER).bind(test)),
@@ -81,7 +72,7 @@ impl Comparison {
         };
         let in_scalar = |scalar: &Value| match operator {
             Operator::AnyIn | Operator::AnyNotIn => {
-                answer(&Set::Single(scalar.as_text(NULL_MEMBER)))
+                answer(&ValueSet::Single(scalar.as_text(NULL_MEMBER)))
             }
             _ => FALSE,
         };
@@ -92,7 +83,7 @@ impl Comparison {
         ])
     }
 
-    fn contains(&self, set: &Set, key: &Str, is_exact: bool) -> Test {
+    fn contains(&self, set: &ValueSet, key: &Str, is_exact: bool) -> Test {
         let loosely = Test::from(!is_exact);
         let key_is_glob = loosely.clone() & self.key_wildcards.clone() & key.has_wildcard();
         let is_same = |member: &Str| match is_exact {
@@ -100,8 +91,8 @@ impl Comparison {
             false => self.value_covers(key, member) | key_is_glob.clone() & key.covers(member),
         };
         match set {
-            Set::Known(members) => {
-                let wild = members.iter().filter(|member| member.contains(['*', '?']));
+            ValueSet::Known(members) => {
+                let wild = members.iter().filter(|member| has_wildcard(member));
                 let listed = Code::list(members.iter().map(|member| Code::string(member)));
                 let covers_one = match key {
                     Str::Computed(_) if members.len() > 1 => {
@@ -119,9 +110,9 @@ impl Comparison {
                         & Test::any(wild.map(|member| key.fits(member)))
                     | key_is_glob & covers_one
             }
-            Set::Members(list) => list.any(|member| member.as_text(NULL_MEMBER).bind(is_same)),
-            Set::Single(member) => is_same(member),
-            Set::Range(range) => satisfies(range, key),
+            ValueSet::Members(list) => list.any(|member| member.as_text(NULL_MEMBER).bind(is_same)),
+            ValueSet::Single(member) => is_same(member),
+            ValueSet::Range(range) => satisfies(range, key),
         }
     }
 }
@@ -130,29 +121,29 @@ fn is_deprecated(operator: Operator) -> bool {
     matches!(operator, Operator::In | Operator::NotIn)
 }
 
-fn members(list: &Value) -> Set<'_> {
+fn members(list: &Value) -> ValueSet<'_> {
     let text = |member| match Value::literal(member).as_text(NULL_MEMBER) {
         Str::Known(text) => Some(text),
         Str::Computed(_) => None,
     };
-    let known = list.known.as_deref().and_then(Json::as_array);
-    known
+    list.known_list()
         .and_then(|all| all.iter().map(text).collect())
-        .map_or(Set::Members(list), Set::Known)
+        .map_or(ValueSet::Members(list), ValueSet::Known)
 }
 
-/// `answer` of the set that a string spells. One that spells none makes every operator false.
-fn with_parsed(text: &Str, operator: Operator, answer: &dyn Fn(&Set) -> Test) -> Test {
+/// Reads a string as a range, a JSON list or one member, and gives `answer` of that set. Every
+/// operator is false for a string that is none of them.
+fn with_parsed(text: &Str, operator: Operator, answer: &dyn Fn(&ValueSet) -> Test) -> Test {
     let Str::Known(source) = text else {
-        let single = Test::from(!is_deprecated(operator)) & answer(&Set::Single(text.clone()));
+        let single = Test::from(!is_deprecated(operator)) & answer(&ValueSet::Single(text.clone()));
         return text.matches(STRUCTURED).choose(Test::unknown(), single);
     };
-    let listed = || serde_json::from_str(source).ok().map(Set::Known);
+    let listed = || serde_json::from_str(source).ok().map(ValueSet::Known);
     let set = match Term::range(source) {
         _ if is_deprecated(operator) => listed(),
-        Some(range) => Some(Set::Range(Box::new(range))),
+        Some(range) => Some(ValueSet::Range(Box::new(range))),
         None if serde_json::from_str::<serde::de::IgnoredAny>(source).is_ok() => listed(),
-        None => Some(Set::Single(text.clone())),
+        None => Some(ValueSet::Single(text.clone())),
     };
     set.map_or(FALSE, |set| answer(&set))
 }

@@ -2,7 +2,7 @@
 
 use super::Untranslatable;
 use super::code::{Code, TRUE, Test, code};
-use super::reads::Path;
+use super::reads::FieldPath;
 use super::value::{ANY, Value};
 
 #[derive(Clone)]
@@ -14,7 +14,7 @@ pub(super) struct Term {
     pub(super) errs: Test,
     /// For a boolean made of others: when it is not true, and when it is not false.
     pub(super) verdicts: Option<(Test, Test)>,
-    /// For a run of plain selections: the errors of its start, and the run as an optional.
+    /// For a path such as `a.b.c`: the errors of `a`, and the optional `a.?b.?c`.
     pub(super) run: Option<(Test, Code)>,
     /// Whether, if it is a list, its order is the engine's. That of a map's keys is not.
     pub(super) is_ordered: Test,
@@ -60,18 +60,20 @@ impl Term {
             .map_or_else(plainly, |verdicts| verdicts.1)
     }
 
-    /// With what `parts`, any of which it may be or hold, say of it.
+    /// For a value that is or holds any of `parts`: it takes over their paths and their order.
     pub(super) fn made_of<'t>(mut self, parts: impl IntoIterator<Item = &'t Self> + Clone) -> Self {
-        self.value.paths = Path::union(parts.clone().into_iter().map(|part| &part.value));
+        self.value.paths = FieldPath::union(parts.clone().into_iter().map(|part| &part.value));
         self.is_ordered = Test::all(parts.into_iter().map(|part| part.is_ordered.clone()));
         self
     }
 
+    /// The code, or unknown where the order of the list may differ from the engine's.
     pub(super) fn in_order(&self) -> Code {
         self.is_ordered
             .pick(self.value.code.clone(), Code::unknown())
     }
 
+    /// Fails for an optional.
     pub(super) fn plain(self) -> Result<Self, Untranslatable> {
         match self.is_optional {
             true => Err("it keeps an optional value in a list, a map or one branch".into()),

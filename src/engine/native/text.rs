@@ -72,6 +72,7 @@ impl Str {
         call!("{}.matches({})", self.code(), Code::string(regex))
     }
 
+    /// Whether this matches the glob `pattern`.
     pub(super) fn fits(&self, pattern: &str) -> Test {
         let text = match self {
             Self::Known(text) => return glob::matches(pattern, text).into(),
@@ -79,10 +80,10 @@ impl Str {
         };
         let core = pattern.trim_matches('*');
         let method = match (pattern.starts_with('*'), pattern.ends_with('*')) {
-            (false, false) if !core.contains(['*', '?']) => return self.equals(&pattern.into()),
+            (false, false) if !glob::has_wildcard(core) => return self.equals(&pattern.into()),
             _ if core.is_empty() => return TRUE,
             (true, _) | (_, true) if core == "?" => return text.is("!=", "''"),
-            _ if core.contains(['*', '?']) => return self.matches(&glob_regex(pattern)),
+            _ if glob::has_wildcard(core) => return self.matches(&glob_regex(pattern)),
             (true, true) => "contains",
             (true, false) => "endsWith",
             (false, _) => "startsWith",
@@ -98,7 +99,7 @@ impl Str {
 
     pub(super) fn has_wildcard(&self) -> Test {
         match self {
-            Self::Known(text) => text.contains(['*', '?']).into(),
+            Self::Known(text) => glob::has_wildcard(text).into(),
             Self::Computed(text) => call!("{text}.contains('*')") | call!("{text}.contains('?')"),
         }
     }

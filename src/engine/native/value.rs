@@ -6,8 +6,9 @@ use std::rc::Rc;
 use serde_json::Value as Json;
 
 use super::code::{Code, FALSE, TRUE, Test, call, code};
-use super::reads::Path;
-use super::text::Str;
+use super::reads::FieldPath;
+use super::text::{Str, symbol};
+use crate::policy::Relation;
 
 /// A set of JSON types.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,15 +48,16 @@ type Arm<'a> = (Types, &'a dyn Fn(&Value) -> Test);
 pub(super) struct Value {
     pub(super) code: Code,
     pub(super) types: Types,
+    /// The value itself, if it is a constant.
     pub(super) known: Option<Rc<Json>>,
     /// The same as an optional, if it is a field: empty where the field is missing.
     optional: Option<Code>,
     pub(super) layout: Layout,
     /// The fields of the new object that it may be.
-    pub(super) paths: Vec<Path>,
+    pub(super) paths: Vec<FieldPath>,
 }
 
-/// How a list differs from the one that it stands for.
+/// How a CEL list differs from the JMESPath list that it stands for.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Layout {
     /// Kubernetes 1.30 cannot flatten a list, so its elements stay this many lists further down.
@@ -125,14 +127,27 @@ impl Value {
         }
     }
 
-    /// The same value, spelt another way.
-    pub(super) fn spelt(&self, code: Code) -> Self {
+    /// The same value, given by another expression.
+    pub(super) fn with_code(&self, code: Code) -> Self {
         Self {
             code,
             known: None,
             optional: None,
             ..self.clone()
         }
+    }
+
+    pub(super) fn known_str(&self) -> Option<&str> {
+        self.known.as_deref()?.as_str()
+    }
+
+    pub(super) fn known_list(&self) -> Option<&[Json]> {
+        self.known.as_deref()?.as_array().map(Vec::as_slice)
+    }
+
+    /// For two values that are numbers.
+    pub(super) fn compare_numbers(&self, relation: Relation, other: &Self) -> Test {
+        code!("double({})", self.code).is(symbol(relation), code!("double({})", other.code))
     }
 
     pub(super) fn may_be(&self, types: Types) -> bool {
@@ -178,7 +193,7 @@ impl Value {
     pub(super) fn bind(&self, test: impl FnOnce(&Self) -> Test) -> Test {
         match self.known {
             Some(_) => test(self),
-            None => self.code.bind(|bound| test(&self.spelt(bound.clone()))),
+            None => self.code.bind(|bound| test(&self.with_code(bound.clone()))),
         }
     }
 
@@ -188,10 +203,12 @@ impl Value {
             return make(self);
         }
         let variable = Code::fresh();
-        let made = make(&self.spelt(variable.clone()));
+        let made = make(&self.with_code(variable.clone()));
         match made.known {
             Some(_) => made,
-            None => made.spelt(code!("[{}].map({variable}, {})[0]", self.code, made.code).part()),
+            None => {
+                made.with_code(code!("[{}].map({variable}, {})[0]", self.code, made.code).part())
+            }
         }
     }
 
@@ -210,12 +227,16 @@ impl Value {
                 inner_depth: own.inner_depth.max(other.inner_depth),
                 is_unordered: own.is_unordered || other.is_unordered,
             },
-            paths: Path::union([then, otherwise]),
+            paths: FieldPath::union([then, otherwise]),
             ..Self::new(
                 test.pick(then.deepened(depth).code, otherwise.deepened(depth).code),
                 then.types | otherwise.types,
             )
         }
+    }
+
+    pub(super) fn or_null_unless(&self, test: &Test) -> Self {
+        Self::choose(test, self, &Self::null())
     }
 
     /// Null where it is missing, or this is no map.
@@ -260,17 +281,15 @@ impl Value {
 
     /// For a value that is a string.
     pub(super) fn text(&self) -> Str {
-        match self.known.as_deref() {
-            Some(Json::String(text)) => text.as_str().into(),
-            _ => Str::Computed(self.code.clone()),
-        }
+        self.known_str()
+            .map_or_else(|| Str::Computed(self.code.clone()), Str::from)
     }
 
     /// A scalar as text, with `null` for null. Other types, and floats, are unknown.
     pub(super) fn as_text(&self, null: &str) -> Str {
         match self.known.as_deref() {
             Some(Json::Null) => return null.into(),
-            // Every notation agrees on a modest fraction.
+            // Go and CEL print a fraction of this size alike.
             Some(plain)
                 if self.may_be(BOOL | INT)
                     || plain

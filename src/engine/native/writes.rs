@@ -2,32 +2,26 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json};
 
 use super::code::Test;
-use super::kinds::Site;
-use super::reads::{ANYWHERE, Extent, Path};
+use super::kinds::KindSet;
+use super::reads::{ANYWHERE, Extent, FieldPath};
 use super::value::{LIST, MAP, Value};
 use crate::expr::cel::{Fold, Node};
 use crate::expr::glob::Glob;
 use crate::expr::template::Form;
 use crate::k8s::attributes::Operation;
-use crate::k8s::pod_controllers::pod_path;
+use crate::k8s::forecast::DEFAULTING_INPUTS;
+use crate::k8s::pod_controllers::{CONTAINER_LISTS, pod_path};
+use crate::k8s::pointer::unescape;
 use crate::policy::{
     Anchor, Draft, DraftKey, JsonPatch, Loop, Mutation, PatchOperation, PatchType, PointerPart,
     Selected, Text,
 };
 
-pub(super) const CONTAINERS: [&str; 3] = ["containers", "initContainers", "ephemeralContainers"];
-/// Fields from which the server derives others in the same map.
-#[rustfmt::skip]
-const DERIVING: [&str; 11] = [
-    "limits", "requests", "hostNetwork", "serviceAccount", "serviceAccountName", "priorityClassName",
-    "automountServiceAccountToken", "runtimeClassName", "stringData", "clusterIP", "sessionAffinity",
-];
-
 #[derive(Clone, PartialEq)]
-pub(super) enum Step {
+pub(super) enum WriteStep {
     Key(String),
     /// Any element that a list has already.
     Each,
@@ -35,25 +29,25 @@ pub(super) enum Step {
 
 /// A field that may be set, changed or removed, with all beneath it.
 #[derive(Clone, Default)]
-pub(super) struct Write(Vec<Step>);
+pub(super) struct FieldWrite(Vec<WriteStep>);
 
-impl Write {
+impl FieldWrite {
     pub(super) fn key(&self, key: &str) -> Self {
-        self.and(Step::Key(key.to_owned()))
+        self.and(WriteStep::Key(key.to_owned()))
     }
 
-    fn and(&self, step: Step) -> Self {
+    fn and(&self, step: WriteStep) -> Self {
         Self([self.0.as_slice(), &[step]].concat())
     }
 
     fn keys(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|step| match step {
-            Step::Key(key) => Some(key.as_str()),
-            Step::Each => None,
+            WriteStep::Key(key) => Some(key.as_str()),
+            WriteStep::Each => None,
         })
     }
 
-    /// With what the server derives from the field.
+    /// Widens to the enclosing map if the server derives other fields from this one.
     fn widened(mut self) -> Self {
         let keys: Vec<&str> = self.keys().collect();
         let is_data = |key: &&str| matches!(*key, "labels" | "annotations" | "data");
@@ -61,7 +55,7 @@ impl Write {
         let first = keys
             .iter()
             .take_while(|key| !is_data(key))
-            .position(|key| DERIVING.contains(key));
+            .position(|key| DEFAULTING_INPUTS.contains(key));
         if let Some(kept) = first.or(is_service_type.then_some(1)) {
             self.0.truncate(self.length_of(kept + 1) - 1);
         }
@@ -70,14 +64,10 @@ impl Write {
 
     /// How many steps hold the first `count` keys.
     fn length_of(&self, count: usize) -> usize {
-        let keys = self
-            .0
-            .iter()
-            .enumerate()
-            .filter(|(_, step)| **step != Step::Each);
-        keys.take(count)
-            .last()
-            .map_or(0, |(position, _)| position + 1)
+        let ends = (1..)
+            .zip(&self.0)
+            .filter(|(_, step)| **step != WriteStep::Each);
+        ends.take(count).last().map_or(0, |(end, _)| end)
     }
 
     fn show(&self) -> String {
@@ -89,24 +79,24 @@ impl Write {
 }
 
 /// A mutate rule.
-pub(super) struct Mutator<'s> {
+pub(super) struct MutateRule<'s> {
     pub(super) selected: Selected<'s>,
-    writes: Vec<Write>,
+    writes: Vec<FieldWrite>,
 }
 
-/// How a mutate rule bears on a validate rule.
-pub(super) enum Clash {
+/// How a mutate rule can affect what a validate rule reads.
+pub(super) enum Conflict {
     /// It may write this field, which the other reads.
     Field(String),
-    /// It may only create maps whose absence matters: so not where they all exist.
+    /// It may only create these maps, each given with the test that it exists already.
     Parents(Vec<(String, Test)>),
 }
 
-impl<'s> Mutator<'s> {
+impl<'s> MutateRule<'s> {
     pub(super) fn of(selected: Selected<'s>) -> Option<Self> {
         let Selected { policy, rule, .. } = selected;
         let mutation = rule.body.mutation()?;
-        let mut finder = Finder {
+        let mut finder = WriteFinder {
             has_pods: !rule.pod_template.is_empty()
                 || rule
                     .matches
@@ -117,26 +107,20 @@ impl<'s> Mutator<'s> {
         finder.mutation(mutation, None);
         if matches!(mutation, Mutation::Cel(_)) {
             // Its patches are moved into the template as they are applied.
-            let template = rule.pod_template.iter().cloned().map(Step::Key);
-            finder
-                .writes
-                .iter_mut()
-                .for_each(|write| drop(write.0.splice(..0, template.clone())));
+            for FieldWrite(steps) in &mut finder.writes {
+                steps.splice(..0, rule.pod_template.iter().cloned().map(WriteStep::Key));
+            }
         }
-        let writes = finder.writes.into_iter().map(Write::widened).collect();
+        let writes = finder.writes.into_iter().map(FieldWrite::widened).collect();
         policy.admission().then_some(Self { selected, writes })
     }
 
-    pub(super) fn may_run_at(&self, site: &Site, operations: &BTreeSet<Operation>) -> bool {
-        let own = super::rule::operations(self.selected.rule);
+    pub(super) fn may_run_at(&self, targets: &KindSet, operations: &BTreeSet<Operation>) -> bool {
+        let rule = self.selected.rule;
+        let own = super::rule::operations(rule);
         own.intersection(operations)
-            .any(|operation| *operation != Operation::Delete)
-            && self
-                .selected
-                .rule
-                .matches
-                .kinds()
-                .any(|kind| site.meets(kind))
+            .any(|it| *it != Operation::Delete)
+            && rule.matches.kinds().any(|kind| targets.overlaps(kind))
     }
 
     /// The only namespaces in which it runs, if it names any.
@@ -155,51 +139,53 @@ impl<'s> Mutator<'s> {
         }
     }
 
-    pub(super) fn clash(&self, reads: &BTreeSet<(Path, Extent)>, object: &Value) -> Clash {
+    pub(super) fn conflict(
+        &self,
+        reads: &BTreeSet<(FieldPath, Extent)>,
+        object: &Value,
+    ) -> Conflict {
         let mut parents = Vec::new();
         for write in &self.writes {
-            for (Path(read), extent) in reads {
+            for (FieldPath(read), extent) in reads {
                 let is_anywhere = read.first().is_some_and(|key| key == ANYWHERE);
-                if !is_anywhere
-                    && !write
-                        .keys()
-                        .zip(read)
-                        .all(|(written, read)| written == read)
-                {
+                let overlaps = write.keys().zip(read).all(|(a, b)| a == b);
+                if !is_anywhere && !overlaps {
                     continue;
                 }
                 if is_anywhere || *extent == Extent::Content || write.keys().count() <= read.len() {
-                    return Clash::Field(write.show());
+                    return Conflict::Field(write.show());
                 }
                 let (parent, rest) = write.0.split_at(write.length_of(read.len()));
                 let shown = read.join(".");
                 if !read.is_empty()
-                    && rest.first() != Some(&Step::Each)
+                    && rest.first() != Some(&WriteStep::Each)
                     && parents.iter().all(|(seen, _)| *seen != shown)
                 {
                     parents.push((shown, exists(object, parent)));
                 }
             }
         }
-        Clash::Parents(parents)
+        Conflict::Parents(parents)
     }
 }
 
-fn exists(value: &Value, steps: &[Step]) -> Test {
+fn exists(value: &Value, steps: &[WriteStep]) -> Test {
     match steps.split_first() {
         None => value.is(MAP),
-        Some((Step::Key(key), rest)) => exists(&value.field(key), rest),
-        Some((Step::Each, rest)) => !value.is(LIST) | value.all(|element| exists(element, rest)),
+        Some((WriteStep::Key(key), rest)) => exists(&value.field(key), rest),
+        Some((WriteStep::Each, rest)) => {
+            !value.is(LIST) | value.all(|element| exists(element, rest))
+        }
     }
 }
 
-struct Finder {
+struct WriteFinder {
     /// Whether lists of containers merge by name, rather than being replaced.
     has_pods: bool,
-    writes: Vec<Write>,
+    writes: Vec<FieldWrite>,
 }
 
-impl Finder {
+impl WriteFinder {
     fn mutation(&mut self, mutation: &Mutation, each: Option<&Loop>) {
         match mutation {
             Mutation::ForEach(loops) => {
@@ -207,21 +193,21 @@ impl Finder {
                     .iter()
                     .for_each(|entry| self.mutation(&entry.mutation, Some(&entry.each)));
             }
-            Mutation::Merge(draft) => self.merge(&sketch(draft), Write::default(), each),
+            Mutation::Merge(draft) => self.merge(&outline(draft), FieldWrite::default(), each),
             Mutation::Cel(mutation) => {
                 for (kind, patch) in &mutation.patches {
                     match kind {
                         PatchType::ApplyConfiguration => {
-                            self.configuration(patch.tree(), Write::default())
+                            self.configuration(patch.tree(), FieldWrite::default())
                         }
                         PatchType::Json => self.operations(patch.tree()),
                     }
                 }
             }
-            Mutation::Json(JsonPatch::Computed(_)) => self.writes.push(Write::default()),
+            Mutation::Json(JsonPatch::Computed(_)) => self.writes.push(FieldWrite::default()),
             Mutation::Json(JsonPatch::Operations(operations)) => {
                 for PatchOperation { op, path, from, .. } in operations {
-                    let op = sketch(op);
+                    let op = outline(op);
                     let from = from.as_ref().filter(|_| op != "copy");
                     let pointers = [path].into_iter().chain(from).filter(|_| op != "test");
                     self.writes
@@ -231,7 +217,7 @@ impl Finder {
         }
     }
 
-    fn configuration(&mut self, node: &Node, at: Write) {
+    fn configuration(&mut self, node: &Node, at: FieldWrite) {
         match node {
             Node::Constant(Json::Object(fields)) if !fields.is_empty() => {
                 fields.iter().for_each(|(key, field)| {
@@ -277,8 +263,9 @@ impl Finder {
             Node::Map(entries) => {
                 let may_be_pointer = |key: &Node| !matches!(key, Node::Constant(Json::String(key)) if !is_pointer(key));
                 let pointers = entries.iter().filter(|(key, ..)| may_be_pointer(key));
-                self.writes
-                    .extend(pointers.map(|(_, path, _)| written_by(&spelling(path), |_, _| false)));
+                self.writes.extend(
+                    pointers.map(|(_, path, _)| written_by(&known_text(path), |_, _| false)),
+                );
             }
             Node::List(items) => items.iter().for_each(|(item, _)| self.operations(item)),
             Node::Conditional(operands) => operands
@@ -289,11 +276,11 @@ impl Finder {
                 call.arguments.iter().for_each(|side| self.operations(side))
             }
             Node::Loop(repeat) if repeat.fold == Fold::List => self.operations(&repeat.step),
-            _ => self.writes.push(Write::default()),
+            _ => self.writes.push(FieldWrite::default()),
         }
     }
 
-    fn merge(&mut self, patch: &Json, at: Write, each: Option<&Loop>) {
+    fn merge(&mut self, patch: &Json, at: FieldWrite, each: Option<&Loop>) {
         match patch {
             Json::Object(fields) if fields.keys().all(|key| !key.contains(['*', '?', '$'])) => {
                 for (key, field) in fields {
@@ -311,7 +298,7 @@ impl Finder {
             Json::Array(entries) if self.edits_containers(entries, &at, each) => {
                 for mut entry in entries.iter().cloned() {
                     entry.as_object_mut().map(|fields| fields.remove("name"));
-                    self.merge(&entry, at.and(Step::Each), each);
+                    self.merge(&entry, at.and(WriteStep::Each), each);
                 }
             }
             _ => self.writes.push(at),
@@ -319,36 +306,32 @@ impl Finder {
     }
 
     /// Whether `entries` patch containers that are there, and add none.
-    fn edits_containers(&self, entries: &[Json], at: &Write, each: Option<&Loop>) -> bool {
+    fn edits_containers(&self, entries: &[Json], at: &FieldWrite, each: Option<&Loop>) -> bool {
         let names_one = |entry: &Json| {
-            let mut keys = entry
-                .as_object()
-                .into_iter()
-                .flat_map(|fields| fields.keys());
+            let mut keys = entry.as_object().into_iter().flat_map(Map::keys);
             keys.any(|key| Anchor::parse(key).is_some())
-                || entry.get("name").is_some_and(|name| name == ELEMENT_NAME) && walks(each, at)
+                || entry.get("name").is_some_and(|name| name == ELEMENT_NAME)
+                    && iterates_over(each, at)
         };
+        let list = at.keys().last().unwrap_or_default();
         self.has_pods
-            && at
-                .keys()
-                .last()
-                .is_some_and(|key| CONTAINERS.contains(&key))
+            && CONTAINER_LISTS.contains(&list)
             && !entries.is_empty()
             && entries.iter().all(names_one)
     }
 }
 
-/// A string, with a control character for each part that is computed.
-fn spelling(node: &Node) -> String {
+/// The text of a string expression, with NUL for each part that is computed.
+fn known_text(node: &Node) -> String {
     match node {
         Node::Constant(Json::String(text)) => text.clone(),
-        Node::Call(call) if call.name == "_+_" => call.arguments.iter().map(spelling).collect(),
+        Node::Call(call) if call.name == "_+_" => call.arguments.iter().map(known_text).collect(),
         _ => "\0".to_owned(),
     }
 }
 
 /// Whether the loop is over the list at `at`.
-fn walks(each: Option<&Loop>, at: &Write) -> bool {
+fn iterates_over(each: Option<&Loop>, at: &FieldWrite) -> bool {
     let wanted = || ["request", "object"].into_iter().chain(at.keys());
     each.is_some_and(
         |each| matches!(each.list.reads().paths.as_slice(), [path] if path.iter().eq(wanted())),
@@ -362,22 +345,22 @@ fn reads_only(text: &Text, path: &[&str]) -> bool {
 }
 
 /// The shape of a patch, in which a key with a variable is a wildcard.
-fn sketch(draft: &Draft) -> Json {
+fn outline(draft: &Draft) -> Json {
     match draft {
         Draft::Fixed(value) => value.clone(),
         Draft::Variable(text, _) if reads_only(text, &["element", "name"]) => ELEMENT_NAME.into(),
         Draft::Variable(..) => Json::Null,
-        Draft::List(items) => items.iter().map(sketch).collect(),
+        Draft::List(items) => items.iter().map(outline).collect(),
         Draft::Map(fields) => (fields.iter())
             .map(|(key, field)| match key {
-                DraftKey::Fixed(key) => (key.as_str(), sketch(field)),
+                DraftKey::Fixed(key) => (key.as_str(), outline(field)),
                 DraftKey::Variable(..) => ("*", Json::Null),
             })
             .collect(),
     }
 }
 
-fn pointer(parts: &[PointerPart], each: Option<&Loop>) -> Write {
+fn pointer(parts: &[PointerPart], each: Option<&Loop>) -> FieldWrite {
     const INDEX: &str = "\u{1}";
     let text = |part: &PointerPart| match part {
         PointerPart::Fixed(text) => text.clone(),
@@ -385,27 +368,28 @@ fn pointer(parts: &[PointerPart], each: Option<&Loop>) -> Write {
         PointerPart::Variable(_) => "\0".to_owned(),
     };
     let whole: String = parts.iter().map(text).collect();
-    written_by(&whole, |at, segment| segment == INDEX && walks(each, at))
+    written_by(&whole, |at, segment| {
+        segment == INDEX && iterates_over(each, at)
+    })
 }
 
-/// What a JSON pointer may write. From a segment that is not plain on, that is all of its parent.
-fn written_by(pointer: &str, is_element: impl Fn(&Write, &str) -> bool) -> Write {
-    let mut at = Write::default();
-    let mut segments = pointer
-        .strip_prefix('/')
-        .into_iter()
-        .flat_map(|rest| rest.split('/'))
-        .peekable();
+/// What a JSON pointer may write. At an index or a computed segment, that is the whole parent.
+fn written_by(pointer: &str, is_element: impl Fn(&FieldWrite, &str) -> bool) -> FieldWrite {
+    let mut at = FieldWrite::default();
+    let Some(rest) = pointer.strip_prefix('/') else {
+        return at;
+    };
+    let mut segments = rest.split('/').peekable();
     while let Some(segment) = segments.next() {
         if is_element(&at, segment) && segments.peek().is_some() {
-            at = at.and(Step::Each);
+            at = at.and(WriteStep::Each);
         } else if segment == "-"
             || segment.parse::<i64>().is_ok()
             || segment.contains(char::is_control)
         {
             break;
         } else {
-            at = at.key(&segment.replace("~1", "/").replace("~0", "~"));
+            at = at.key(&unescape(segment));
         }
     }
     at

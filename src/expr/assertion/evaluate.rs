@@ -39,7 +39,7 @@ impl fmt::Display for Expected<'_> {
     }
 }
 
-type Found<'t> = Result<Option<Mismatch<'t>>, EvalError>;
+type FirstMismatch<'t> = Result<Option<Mismatch<'t>>, EvalError>;
 
 fn differs<'t>(expected: Expected<'t>, actual: &Value) -> Mismatch<'t> {
     Mismatch {
@@ -49,25 +49,25 @@ fn differs<'t>(expected: Expected<'t>, actual: &Value) -> Mismatch<'t> {
     }
 }
 
-fn within(found: Found<'_>, step: impl fmt::Display) -> Found<'_> {
+fn within(found: FirstMismatch<'_>, step: impl fmt::Display) -> FirstMismatch<'_> {
     Ok(found?.map(|mismatch| Mismatch {
         path: format!("{step}{}", mismatch.path),
         ..mismatch
     }))
 }
 
-fn first<'t>(mut parts: impl Iterator<Item = Found<'t>>) -> Found<'t> {
+fn first<'t>(mut parts: impl Iterator<Item = FirstMismatch<'t>>) -> FirstMismatch<'t> {
     parts.find_map(Result::transpose).transpose()
 }
 
 /// `outer` with one more name, if there is one.
-struct Bound<'b> {
+struct BoundScope<'b> {
     name: Option<&'b str>,
     value: &'b Value,
     outer: &'b dyn Scope,
 }
 
-impl Scope for Bound<'_> {
+impl Scope for BoundScope<'_> {
     fn variable(&self, name: &str) -> Result<Option<&Value>, EvalError> {
         match self.name == Some(name) {
             true => Ok(Some(self.value)),
@@ -88,7 +88,7 @@ impl Tree {
         subject: &Value,
         bound: &dyn Scope,
         budget: &Budget,
-    ) -> Found<'_> {
+    ) -> FirstMismatch<'_> {
         budget.spend(1)?;
         let unmet = match (self, subject) {
             (Self::Map(branches), Value::Null) if branches.is_empty() => Some(Expected::Presence),
@@ -125,7 +125,7 @@ impl Branch {
         subject: &Value,
         bound: &dyn Scope,
         budget: &Budget,
-    ) -> Found<'_> {
+    ) -> FirstMismatch<'_> {
         match &self.projection {
             Projection::Field(name) => {
                 let found = match subject.get(name) {
@@ -142,9 +142,9 @@ impl Branch {
         }
     }
 
-    fn beneath(&self, value: &Value, outer: &dyn Scope, budget: &Budget) -> Found<'_> {
+    fn beneath(&self, value: &Value, outer: &dyn Scope, budget: &Budget) -> FirstMismatch<'_> {
         let name = self.binding.as_deref();
-        let outer = &Bound { name, value, outer };
+        let outer = &BoundScope { name, value, outer };
         let Some(index_name) = &self.each else {
             return self.tree.mismatch(value, outer, budget);
         };
@@ -152,7 +152,7 @@ impl Branch {
             let (name, value) = (Some(index_name.as_str()), &index);
             let found = self
                 .tree
-                .mismatch(element, &Bound { name, value, outer }, budget);
+                .mismatch(element, &BoundScope { name, value, outer }, budget);
             within(found, format_args!("[{index}]"))
         };
         match value {

@@ -2,10 +2,8 @@
 
 use std::cmp::Ordering;
 
-use super::{
-    types::no_overload,
-    value::{List, Val, error},
-};
+use super::types::no_overload;
+use super::value::{List, Val, error};
 use crate::expr::{Budget, EvalError};
 
 /// Values of different types are unequal, except numbers.

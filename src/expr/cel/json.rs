@@ -3,10 +3,8 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use super::{
-    library::to_text,
-    value::{Val, error},
-};
+use super::library::to_text;
+use super::value::{Val, error};
 use crate::expr::{Budget, EvalError};
 use crate::k8s::number;
 

@@ -1,21 +1,19 @@
 //! Recognises the calls that bind variables.
 
-use cel::{
-    IdedExpr,
-    common::ast::{CallExpr, Expr},
-};
+use cel::IdedExpr;
+use cel::common::ast::{CallExpr, Expr};
 
 use super::tree::Fold;
 
 #[derive(Clone, Copy)]
-pub(super) enum Form {
+pub(super) enum MacroKind {
     Fold(Fold),
     Bind,
     OptMap { flat: bool },
 }
 
 pub(super) struct Macro<'t> {
-    pub(super) form: Form,
+    pub(super) form: MacroKind,
     /// What the names are bound from: a range, an optional, or the value in `cel.bind`.
     pub(super) subject: &'t IdedExpr,
     pub(super) names: Vec<&'t str>,
@@ -29,25 +27,25 @@ impl<'t> Macro<'t> {
         let target = call.target.as_deref()?;
         let count = call.args.len();
         let (form, names) = match (call.func_name.as_str(), count) {
-            ("all", 2 | 3) => (Form::Fold(Fold::All), count - 1),
-            ("exists", 2 | 3) => (Form::Fold(Fold::Exists), count - 1),
-            ("exists_one" | "existsOne", 2 | 3) => (Form::Fold(Fold::ExistsOne), count - 1),
-            ("filter", 2) => (Form::Fold(Fold::Filter), 1),
-            ("map", 2 | 3) => (Form::Fold(Fold::List), 1),
-            ("sortBy", 2) => (Form::Fold(Fold::SortBy), 1),
-            ("transformList", 3 | 4) => (Form::Fold(Fold::List), 2),
-            ("transformMap", 3 | 4) => (Form::Fold(Fold::Map), 2),
-            ("transformMapEntry", 3 | 4) => (Form::Fold(Fold::Entries), 2),
-            ("optMap", 2) => (Form::OptMap { flat: false }, 1),
-            ("optFlatMap", 2) => (Form::OptMap { flat: true }, 1),
+            ("all", 2 | 3) => (MacroKind::Fold(Fold::All), count - 1),
+            ("exists", 2 | 3) => (MacroKind::Fold(Fold::Exists), count - 1),
+            ("exists_one" | "existsOne", 2 | 3) => (MacroKind::Fold(Fold::ExistsOne), count - 1),
+            ("filter", 2) => (MacroKind::Fold(Fold::Filter), 1),
+            ("map", 2 | 3) => (MacroKind::Fold(Fold::List), 1),
+            ("sortBy", 2) => (MacroKind::Fold(Fold::SortBy), 1),
+            ("transformList", 3 | 4) => (MacroKind::Fold(Fold::List), 2),
+            ("transformMap", 3 | 4) => (MacroKind::Fold(Fold::Map), 2),
+            ("transformMapEntry", 3 | 4) => (MacroKind::Fold(Fold::Entries), 2),
+            ("optMap", 2) => (MacroKind::OptMap { flat: false }, 1),
+            ("optFlatMap", 2) => (MacroKind::OptMap { flat: true }, 1),
             ("bind", 3) if matches!(&target.expr, Expr::Ident(name) if name == "cel") => {
-                (Form::Bind, 1)
+                (MacroKind::Bind, 1)
             }
             _ => return None,
         };
         let (names, rest) = call.args.split_at_checked(names)?;
         let (subject, body) = match form {
-            Form::Bind => rest.split_first()?,
+            MacroKind::Bind => rest.split_first()?,
             _ => (target, rest),
         };
         let names = names.iter().map(|argument| match &argument.expr {

@@ -49,6 +49,19 @@ pub(crate) enum Global {
     Exceptions,
 }
 
+impl Global {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Object => "object",
+            Self::OldObject => "oldObject",
+            Self::Request => "request",
+            Self::NamespaceObject => "namespaceObject",
+            Self::Params => "params",
+            Self::Exceptions => "exceptions",
+        }
+    }
+}
+
 /// A call of `resource.Get`, `resource.List` or `resource.Post`.
 #[derive(Debug, Default)]
 pub(crate) struct ResourceCall<'a> {

@@ -2,10 +2,8 @@
 
 use std::{fmt, thread};
 
-use cel::{
-    IdedExpr,
-    common::ast::{Expr, SourceInfo},
-};
+use cel::IdedExpr;
+use cel::common::ast::{Expr, SourceInfo};
 
 use crate::k8s::support::excerpt;
 

@@ -1,15 +1,11 @@
 //! The paths that an expression reads, and moving them into a pod template.
 
-use cel::{
-    IdedExpr,
-    common::ast::{EntryExpr, Expr, IdedEntryExpr},
-};
+use cel::IdedExpr;
+use cel::common::ast::{EntryExpr, Expr, IdedEntryExpr};
 
-use super::{
-    CompileError,
-    macros::Macro,
-    parse::{Parsed, with_tree},
-};
+use super::CompileError;
+use super::macros::Macro;
+use super::parse::{Parsed, with_tree};
 
 /// A variable and the plain field selections that follow it.
 #[derive(Debug, PartialEq)]

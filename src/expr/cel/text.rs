@@ -1,19 +1,19 @@
 //! Writes a compiled expression as text again, for an explanation.
 
-use super::tree::{Access, Call, Fold, Loop, Node};
-use super::{Environment, Global};
+use super::Environment;
+use super::tree::{Access, Call, Loop, Node};
 
 const MAX_PATHS: usize = 8;
 
-/// Where a value lies.
+/// The path to a value, as an explanation shows it.
 #[derive(Clone, Default)]
-pub(super) struct Place {
+pub(super) struct ValuePath {
     pub(super) text: String,
     /// The variable and the fields that lead to it. Empty if the value is computed.
     pub(super) keys: Vec<String>,
 }
 
-impl Place {
+impl ValuePath {
     fn computed(text: String) -> Self {
         Self {
             text,
@@ -31,7 +31,7 @@ impl Place {
     }
 
     /// The places of the key and the value of one member. A key is data, so it is not quoted.
-    pub(super) fn turn(&self, index: usize, is_list: bool) -> [Self; 2] {
+    pub(super) fn iteration(&self, index: usize, is_list: bool) -> [Self; 2] {
         if is_list {
             let item = self.child(&format!("[{index}]"), &index.to_string());
             return [Self::computed(index.to_string()), item];
@@ -40,18 +40,18 @@ impl Place {
     }
 }
 
-pub(super) struct Speller<'a> {
+pub(super) struct Printer<'a> {
     environment: &'a Environment,
     /// The macros' variables, outermost first.
-    locals: Vec<Place>,
-    /// How many of them have a value. The others are bound within what is being spelt.
+    locals: Vec<ValuePath>,
+    /// How many of them have a value. The others are bound within what is being printed.
     bound: usize,
-    /// The longest paths that were met and that have one value.
-    pub(super) paths: Vec<(&'a Node, Place)>,
+    /// The complete paths printed so far whose values can be read for the explanation.
+    pub(super) paths: Vec<(&'a Node, ValuePath)>,
 }
 
-impl<'a> Speller<'a> {
-    pub(super) fn new(environment: &'a Environment, locals: &[Place]) -> Self {
+impl<'a> Printer<'a> {
+    pub(super) fn new(environment: &'a Environment, locals: &[ValuePath]) -> Self {
         Self {
             environment,
             locals: locals.to_vec(),
@@ -60,28 +60,21 @@ impl<'a> Speller<'a> {
         }
     }
 
-    pub(super) fn place(&mut self, node: &'a Node) -> Place {
+    pub(super) fn place(&mut self, node: &'a Node) -> ValuePath {
         match node {
             Node::Fallback { operands, .. } => operands.first().and_then(|it| self.path(it)),
             _ => self.path(node),
         }
-        .unwrap_or_else(|| Place::computed(self.operand(node)))
+        .unwrap_or_else(|| ValuePath::computed(self.operand(node)))
     }
 
-    fn path(&self, node: &Node) -> Option<Place> {
-        let root = |name: &str| Place {
+    fn path(&self, node: &Node) -> Option<ValuePath> {
+        let root = |name: &str| ValuePath {
             text: name.to_owned(),
             keys: vec![name.to_owned()],
         };
         Some(match node {
-            Node::Global(name) => root(match name {
-                Global::Object => "object",
-                Global::OldObject => "oldObject",
-                Global::Request => "request",
-                Global::NamespaceObject => "namespaceObject",
-                Global::Params => "params",
-                Global::Exceptions => "exceptions",
-            }),
+            Node::Global(global) => root(global.name()),
             Node::Variable(position) => {
                 let (name, _) = self.environment.variables.get(*position)?;
                 root("variables").child(&format!(".{name}"), name)
@@ -110,13 +103,13 @@ impl<'a> Speller<'a> {
         })
     }
 
-    pub(super) fn spell(&mut self, node: &'a Node) -> String {
+    pub(super) fn print(&mut self, node: &'a Node) -> String {
         if let Some(place) = self.path(node) {
             let text = match node {
                 Node::Select(.., Access::Test) => format!("has({})", place.text),
                 _ => place.text.clone(),
             };
-            // Beneath a macro of this very part, a variable's distance is no longer the same.
+            // Inside a macro that is being printed, a local's index is not the evaluator's.
             let can_be_read = self.locals.len() == self.bound || !uses_local(node);
             let is_new = self.paths.iter().all(|(_, known)| known.text != place.text);
             if can_be_read && is_new && self.paths.len() < MAX_PATHS {
@@ -141,17 +134,15 @@ impl<'a> Speller<'a> {
             Node::Select(operand, field, _) => format!("{}.{field}", self.operand(operand)),
             Node::Index(operands, _) => {
                 let [operand, key] = &**operands;
-                format!("{}[{}]", self.operand(operand), self.spell(key))
+                format!("{}[{}]", self.operand(operand), self.print(key))
             }
             Node::List(items) => format!("[{}]", self.list(items.iter().map(|(item, _)| item))),
             Node::Map(entries) => {
                 let entry = |(key, value, _): &'a (Node, Node, bool)| {
-                    format!("{}: {}", self.spell(key), self.spell(value))
+                    format!("{}: {}", self.print(key), self.print(value))
                 };
-                format!(
-                    "{{{}}}",
-                    Vec::from_iter(entries.iter().map(entry)).join(", ")
-                )
+                let entries = Vec::from_iter(entries.iter().map(entry));
+                format!("{{{}}}", entries.join(", "))
             }
             Node::Logic { decisive, operands } => {
                 let [left, right] = operands.each_ref().map(|side| self.operand(side));
@@ -165,7 +156,7 @@ impl<'a> Speller<'a> {
             Node::Fallback { unwrap, operands } => {
                 let [subject, fallback] = &**operands;
                 let name = if *unwrap { "orValue" } else { "or" };
-                format!("{}.{name}({})", self.operand(subject), self.spell(fallback))
+                format!("{}.{name}({})", self.operand(subject), self.print(fallback))
             }
             Node::Bind(operands) => {
                 let [value, body] = &**operands;
@@ -173,12 +164,8 @@ impl<'a> Speller<'a> {
             }
             Node::OptMap { flat, operands } => {
                 let [subject, body] = &**operands;
-                self.with_locals(
-                    if *flat { "optFlatMap" } else { "optMap" },
-                    subject,
-                    1,
-                    &[body],
-                )
+                let name = if *flat { "optFlatMap" } else { "optMap" };
+                self.with_locals(name, subject, 1, &[body])
             }
             Node::Loop(repeat) => self.repeat(repeat),
             Node::Call(call) => self.call(call),
@@ -187,28 +174,19 @@ impl<'a> Speller<'a> {
 
     fn operand(&mut self, node: &'a Node) -> String {
         let is_infix = match node {
-            Node::Call(call) => infix(call).is_some(),
+            Node::Call(call) => call.infix().is_some(),
             _ => matches!(node, Node::Logic { .. } | Node::Conditional(_)),
         };
-        let text = self.spell(node);
+        let text = self.print(node);
         if is_infix { format!("({text})") } else { text }
     }
 
     fn list(&mut self, nodes: impl Iterator<Item = &'a Node>) -> String {
-        Vec::from_iter(nodes.map(|node| self.spell(node))).join(", ")
+        Vec::from_iter(nodes.map(|node| self.print(node))).join(", ")
     }
 
     fn repeat(&mut self, repeat: &'a Loop) -> String {
-        let name = match repeat.fold {
-            Fold::All => "all",
-            Fold::Exists => "exists",
-            Fold::ExistsOne => "exists_one",
-            Fold::Filter => "filter",
-            Fold::List => "map",
-            Fold::SortBy => "sortBy",
-            Fold::Map => "transformMap",
-            Fold::Entries => "transformMapEntry",
-        };
+        let name = repeat.fold.name();
         let body: Vec<&Node> = repeat.filter.iter().chain([&repeat.step]).collect();
         self.with_locals(name, &repeat.range, 1 + usize::from(repeat.pairs), &body)
     }
@@ -218,14 +196,14 @@ impl<'a> Speller<'a> {
         let (subject, outer) = (self.operand(of), self.locals.len());
         let names: Vec<String> = (outer..outer + count).map(|n| format!("x{n}")).collect();
         self.locals
-            .extend(names.iter().cloned().map(Place::computed));
+            .extend(names.iter().cloned().map(ValuePath::computed));
         let body = self.list(body.iter().copied());
         self.locals.truncate(outer);
         format!("{subject}.{name}({}, {body})", names.join(", "))
     }
 
     fn call(&mut self, call: &'a Call) -> String {
-        match (infix(call), call.arguments.as_slice()) {
+        match (call.infix(), call.arguments.as_slice()) {
             (Some(sign), [left, right]) => {
                 format!("{} {sign} {}", self.operand(left), self.operand(right))
             }
@@ -233,12 +211,8 @@ impl<'a> Speller<'a> {
                 format!("{}{}", call.name.trim_matches('_'), self.operand(only))
             }
             (_, [receiver, rest @ ..]) if call.is_method() => {
-                format!(
-                    "{}.{}({})",
-                    self.operand(receiver),
-                    call.name,
-                    self.list(rest.iter())
-                )
+                let receiver = self.operand(receiver);
+                format!("{receiver}.{}({})", call.name, self.list(rest.iter()))
             }
             (_, []) if call.name.starts_with('@') => call.name.replace('@', ""),
             (_, all) => format!("{}({})", call.name, self.list(all.iter())),
@@ -246,14 +220,7 @@ impl<'a> Speller<'a> {
     }
 }
 
-fn infix(call: &Call) -> Option<&str> {
-    match call.name {
-        "@in" => Some("in"),
-        name => name.strip_prefix('_')?.strip_suffix('_'),
-    }
-}
-
-/// Of a path.
+/// Whether the path `node` mentions a macro's variable.
 fn uses_local(node: &Node) -> bool {
     match node {
         Node::Select(operand, ..) => uses_local(operand),

@@ -2,11 +2,9 @@
 
 use serde_json::Value;
 
-use super::{
-    Global,
-    library::{Function, Pattern},
-    types::Type,
-};
+use super::Global;
+use super::library::{Function, Pattern};
+use super::types::Type;
 
 #[derive(Debug)]
 pub(crate) enum Node {
@@ -113,6 +111,22 @@ pub(crate) enum Fold {
     Entries,
 }
 
+impl Fold {
+    /// The macro that has this fold.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::All => "all",
+            Self::Exists => "exists",
+            Self::ExistsOne => "exists_one",
+            Self::Filter => "filter",
+            Self::List => "map",
+            Self::SortBy => "sortBy",
+            Self::Map => "transformMap",
+            Self::Entries => "transformMapEntry",
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Call {
     pub(crate) name: &'static str,
@@ -125,6 +139,14 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// The sign of a binary operator.
+    pub(crate) fn infix(&self) -> Option<&'static str> {
+        match self.name {
+            "@in" => Some("in"),
+            name => name.strip_prefix('_')?.strip_suffix('_'),
+        }
+    }
+
     pub(crate) fn is_method(&self) -> bool {
         self.overloads.iter().any(|function| function.method)
     }

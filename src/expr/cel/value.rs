@@ -15,7 +15,7 @@ const MAX_DEPTH: usize = 100;
 /// What one element of a built list or map costs, for its memory and the time to copy it.
 pub(super) const ELEMENT_STEPS: usize = 7;
 
-pub(super) type Outcome<'a> = Result<Val<'a>, EvalError>;
+pub(super) type ValResult<'a> = Result<Val<'a>, EvalError>;
 
 pub(super) fn error(message: impl Into<String>) -> EvalError {
     EvalError::Other(message.into())
@@ -67,30 +67,30 @@ impl<'a> Val<'a> {
         Self::String(Text::Shared(text.into()))
     }
 
-    pub(super) fn list(items: Vec<Self>) -> Outcome<'a> {
+    pub(super) fn list(items: Vec<Self>) -> ValResult<'a> {
         let deepest = items.iter().map(Self::depth).max();
         Ok(Self::List(List::Built(Built::new(items, deepest)?)))
     }
 
     /// A list of `items`, each paid for before it is kept.
     pub(super) fn collect(
-        items: impl IntoIterator<Item = Outcome<'a>>,
+        items: impl IntoIterator<Item = ValResult<'a>>,
         budget: &Budget,
-    ) -> Outcome<'a> {
+    ) -> ValResult<'a> {
         let paid = items
             .into_iter()
             .map(|item| budget.spend_items(ELEMENT_STEPS).and(item));
         Self::list(paid.collect::<Result<_, _>>()?)
     }
 
-    pub(super) fn map(entries: BTreeMap<Key<'a>, Self>, budget: &Budget) -> Outcome<'a> {
+    pub(super) fn map(entries: BTreeMap<Key<'a>, Self>, budget: &Budget) -> ValResult<'a> {
         // The first entry allocates a whole tree node.
         budget.spend_items(40 + entries.len() * ELEMENT_STEPS)?;
         let deepest = entries.values().map(Self::depth).max();
         Ok(Self::Map(Map::Built(Built::new(entries, deepest)?)))
     }
 
-    pub(super) fn optional(value: Option<Self>) -> Outcome<'a> {
+    pub(super) fn optional(value: Option<Self>) -> ValResult<'a> {
         let deepest = value.as_ref().map(Self::depth);
         let built = value.map(|value| Built::new(value, deepest));
         Ok(Self::Optional(built.transpose()?))

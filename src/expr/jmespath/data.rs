@@ -24,7 +24,7 @@ pub(crate) enum Data<'a> {
 }
 
 /// A [`Data`] by its JSON type, however it is held.
-pub(super) enum Shape<'d, 'a> {
+pub(super) enum DataRef<'d, 'a> {
     Null,
     Bool(bool),
     Number(&'d Number),
@@ -93,32 +93,32 @@ impl<'a> Data<'a> {
         self.as_list().map(List::iter)
     }
 
-    pub(super) fn shape(&self) -> Shape<'_, 'a> {
+    pub(super) fn by_type(&self) -> DataRef<'_, 'a> {
         match self {
-            Self::Borrowed(Value::Null) => Shape::Null,
-            Self::Borrowed(Value::Bool(flag)) => Shape::Bool(*flag),
-            Self::Borrowed(Value::Number(number)) => Shape::Number(number),
-            Self::Borrowed(Value::String(text)) => Shape::Text(text),
-            Self::Borrowed(Value::Array(items)) => Shape::List(List::Borrowed(items)),
-            Self::Borrowed(Value::Object(entries)) => Shape::Map(Map::Borrowed(entries)),
-            Self::Number(number) => Shape::Number(number),
-            Self::Str(text) => Shape::Text(text),
-            Self::String(text) => Shape::Text(text),
-            Self::List(items) => Shape::List(List::Built(items)),
-            Self::Map(entries) => Shape::Map(Map::Built(entries)),
+            Self::Borrowed(Value::Null) => DataRef::Null,
+            Self::Borrowed(Value::Bool(flag)) => DataRef::Bool(*flag),
+            Self::Borrowed(Value::Number(number)) => DataRef::Number(number),
+            Self::Borrowed(Value::String(text)) => DataRef::Text(text),
+            Self::Borrowed(Value::Array(items)) => DataRef::List(List::Borrowed(items)),
+            Self::Borrowed(Value::Object(entries)) => DataRef::Map(Map::Borrowed(entries)),
+            Self::Number(number) => DataRef::Number(number),
+            Self::Str(text) => DataRef::Text(text),
+            Self::String(text) => DataRef::Text(text),
+            Self::List(items) => DataRef::List(List::Built(items)),
+            Self::Map(entries) => DataRef::Map(Map::Built(entries)),
         }
     }
 
     pub(super) fn as_str(&self) -> Option<&str> {
-        match self.shape() {
-            Shape::Text(text) => Some(text),
+        match self.by_type() {
+            DataRef::Text(text) => Some(text),
             _ => None,
         }
     }
 
     pub(super) fn as_f64(&self) -> Option<f64> {
-        match self.shape() {
-            Shape::Number(number) => number.as_f64(),
+        match self.by_type() {
+            DataRef::Number(number) => number.as_f64(),
             _ => None,
         }
     }
@@ -140,39 +140,39 @@ impl<'a> Data<'a> {
     }
 
     pub(super) fn type_name(&self) -> &'static str {
-        match self.shape() {
-            Shape::Null => "null",
-            Shape::Bool(_) => "boolean",
-            Shape::Number(_) => "number",
-            Shape::Text(_) => "string",
-            Shape::List(_) => "array",
-            Shape::Map(_) => "object",
+        match self.by_type() {
+            DataRef::Null => "null",
+            DataRef::Bool(_) => "boolean",
+            DataRef::Number(_) => "number",
+            DataRef::Text(_) => "string",
+            DataRef::List(_) => "array",
+            DataRef::Map(_) => "object",
         }
     }
 
     /// False, null and empty values are false. Zero is true.
     pub(super) fn is_true(&self) -> bool {
-        match self.shape() {
-            Shape::Null => false,
-            Shape::Bool(flag) => flag,
-            Shape::Number(_) => true,
-            Shape::Text(text) => !text.is_empty(),
-            Shape::List(list) => list.len() > 0,
-            Shape::Map(map) => map.len() > 0,
+        match self.by_type() {
+            DataRef::Null => false,
+            DataRef::Bool(flag) => flag,
+            DataRef::Number(_) => true,
+            DataRef::Text(text) => !text.is_empty(),
+            DataRef::List(list) => list.len() > 0,
+            DataRef::Map(map) => map.len() > 0,
         }
     }
 
     pub(super) fn equals(&self, other: &Self, budget: &Budget) -> Result<bool, EvalError> {
         budget.spend(1)?;
-        Ok(match (self.shape(), other.shape()) {
-            (Shape::Null, Shape::Null) => true,
-            (Shape::Bool(left), Shape::Bool(right)) => left == right,
-            (Shape::Number(left), Shape::Number(right)) => number::equal(left, right),
-            (Shape::Text(left), Shape::Text(right)) if left.len() == right.len() => {
+        Ok(match (self.by_type(), other.by_type()) {
+            (DataRef::Null, DataRef::Null) => true,
+            (DataRef::Bool(left), DataRef::Bool(right)) => left == right,
+            (DataRef::Number(left), DataRef::Number(right)) => number::equal(left, right),
+            (DataRef::Text(left), DataRef::Text(right)) if left.len() == right.len() => {
                 budget.spend_bytes(left.len())?;
                 left == right
             }
-            (Shape::List(left), Shape::List(right)) if left.len() == right.len() => {
+            (DataRef::List(left), DataRef::List(right)) if left.len() == right.len() => {
                 for (left, right) in left.iter().zip(right.iter()) {
                     if !left.equals(&right, budget)? {
                         return Ok(false);
@@ -180,7 +180,7 @@ impl<'a> Data<'a> {
                 }
                 true
             }
-            (Shape::Map(left), Shape::Map(right)) if left.len() == right.len() => {
+            (DataRef::Map(left), DataRef::Map(right)) if left.len() == right.len() => {
                 left.is_subset(right, budget)?
             }
             _ => false,

@@ -7,16 +7,14 @@ use std::borrow::Cow;
 use jmespath::ast::Comparator;
 use serde_json::Value;
 
-use super::{
-    data::{Data, Entries, List},
-    functions::Arguments,
-    tree::{Call, Key, Node, Position, Projection},
-};
+use super::data::{Data, Entries, List};
+use super::functions::Arguments;
+use super::tree::{Call, Key, Node, Position, Projection};
 use crate::expr::{Budget, EvalError, Scope};
 use crate::k8s::member::member;
 
 /// Why a node has no value. The first two can become null further out.
-pub(super) enum Stop<'a> {
+pub(super) enum NodeError<'a> {
     Missing(Cow<'a, str>),
     /// A function refused its arguments.
     Refused(String),
@@ -24,23 +22,23 @@ pub(super) enum Stop<'a> {
     Fatal(EvalError),
 }
 
-impl From<EvalError> for Stop<'_> {
+impl From<EvalError> for NodeError<'_> {
     fn from(error: EvalError) -> Self {
         Self::Fatal(error)
     }
 }
 
-impl From<Stop<'_>> for EvalError {
-    fn from(stop: Stop<'_>) -> Self {
+impl From<NodeError<'_>> for EvalError {
+    fn from(stop: NodeError<'_>) -> Self {
         match stop {
-            Stop::Missing(key) => Self::MissingKey(key.into_owned()),
-            Stop::Refused(cause) => Self::Other(cause),
-            Stop::Fatal(error) => error,
+            NodeError::Missing(key) => Self::MissingKey(key.into_owned()),
+            NodeError::Refused(cause) => Self::Other(cause),
+            NodeError::Fatal(error) => error,
         }
     }
 }
 
-type Outcome<'a> = Result<Data<'a>, Stop<'a>>;
+type NodeResult<'a> = Result<Data<'a>, NodeError<'a>>;
 /// The value of `@`. `None` is the scope, whose variables are loaded only when they are named.
 type Current<'c, 'a> = Option<&'c Data<'a>>;
 
@@ -51,13 +49,15 @@ pub(super) struct Evaluator<'e, 'a> {
 }
 
 impl<'a> Evaluator<'_, 'a> {
-    pub(super) fn evaluate(&self, node: &'a Node, current: Current<'_, 'a>) -> Outcome<'a> {
+    pub(super) fn evaluate(&self, node: &'a Node, current: Current<'_, 'a>) -> NodeResult<'a> {
         self.budget.spend(1)?;
         match node {
             Node::Current => current.map_or_else(|| self.whole_scope(), |data| Ok(data.clone())),
             Node::Literal(value) => Ok(value.into()),
             Node::Slot(slot) => Ok(self.slot(*slot).clone()),
-            Node::Field(name) => self.field(name, current)?.ok_or(Stop::Missing(name.into())),
+            Node::Field(name) => self
+                .field(name, current)?
+                .ok_or(NodeError::Missing(name.into())),
             Node::Follow(slot) => self.follow(self.slot(*slot), current),
             Node::Index(position) => Ok(element(current, self.position(*position))),
             Node::Slice(bounds) => self.slice(bounds, current),
@@ -79,18 +79,22 @@ impl<'a> Evaluator<'_, 'a> {
         }
     }
 
-    fn or_null(&self, node: &'a Node, current: Current<'_, 'a>) -> Outcome<'a> {
+    fn or_null(&self, node: &'a Node, current: Current<'_, 'a>) -> NodeResult<'a> {
         if let (Node::Field(name), Some(Data::Borrowed(Value::Object(map)))) = (node, current) {
             self.budget.spend(1)?;
             return Ok(member(map, name).map_or(Data::NULL, Data::Borrowed));
         }
         match self.evaluate(node, current) {
-            Err(Stop::Missing(_)) => Ok(Data::NULL),
+            Err(NodeError::Missing(_)) => Ok(Data::NULL),
             other => other,
         }
     }
 
-    fn each(&self, nodes: &'a [Node], current: Current<'_, 'a>) -> Result<Vec<Data<'a>>, Stop<'a>> {
+    fn each(
+        &self,
+        nodes: &'a [Node],
+        current: Current<'_, 'a>,
+    ) -> Result<Vec<Data<'a>>, NodeError<'a>> {
         let mut values = Vec::with_capacity(nodes.len());
         for node in nodes {
             values.push(self.or_null(node, current)?);
@@ -100,9 +104,9 @@ impl<'a> Evaluator<'_, 'a> {
 
     /// What stands before `[]`, `[?` or `.*`. Kyverno also forgives a function's refusal there,
     /// and policies such as `keys(absent)[?...]` rely on it.
-    fn collection(&self, node: &'a Node, current: Current<'_, 'a>) -> Outcome<'a> {
+    fn collection(&self, node: &'a Node, current: Current<'_, 'a>) -> NodeResult<'a> {
         match self.evaluate(node, current) {
-            Err(Stop::Missing(_) | Stop::Refused(_)) => Ok(Data::NULL),
+            Err(NodeError::Missing(_) | NodeError::Refused(_)) => Ok(Data::NULL),
             other => other,
         }
     }
@@ -118,7 +122,7 @@ impl<'a> Evaluator<'_, 'a> {
         }
     }
 
-    fn whole_scope(&self) -> Outcome<'a> {
+    fn whole_scope(&self) -> NodeResult<'a> {
         let mut entries = Entries::new();
         self.budget.spend_map(0)?;
         for name in self.scope.names() {
@@ -137,7 +141,7 @@ impl<'a> Evaluator<'_, 'a> {
         })
     }
 
-    fn follow(&self, step: &Data<'a>, current: Current<'_, 'a>) -> Outcome<'a> {
+    fn follow(&self, step: &Data<'a>, current: Current<'_, 'a>) -> NodeResult<'a> {
         self.budget.spend_bytes(step.as_str().map_or(0, str::len))?;
         if let Some(steps) = step.elements() {
             let mut reached = current.cloned();
@@ -149,12 +153,12 @@ impl<'a> Evaluator<'_, 'a> {
         match step.as_str() {
             Some(name) => self
                 .field(name, current)?
-                .ok_or_else(|| Stop::Missing(name.to_owned().into())),
+                .ok_or_else(|| NodeError::Missing(name.to_owned().into())),
             None => Ok(element(current, step.as_f64().unwrap_or_default() as i64)),
         }
     }
 
-    fn chain(&self, mut steps: &'a [Node], current: Current<'_, 'a>) -> Outcome<'a> {
+    fn chain(&self, mut steps: &'a [Node], current: Current<'_, 'a>) -> NodeResult<'a> {
         let mut reached = None;
         // Most chains begin with fields of a document, and those need no `Data` between them.
         let mut place = match (current, steps) {
@@ -164,13 +168,13 @@ impl<'a> Evaluator<'_, 'a> {
                 steps = rest;
                 let variable = self.scope.variable(name)?;
                 reached = variable.map(Data::Borrowed);
-                Some(variable.ok_or_else(|| Stop::Missing(name.into()))?)
+                Some(variable.ok_or_else(|| NodeError::Missing(name.into()))?)
             }
             _ => None,
         };
         while let (Some(Value::Object(map)), [Node::Field(name), rest @ ..]) = (place, steps) {
             self.budget.spend(1)?;
-            let found = member(map, name).ok_or_else(|| Stop::Missing(name.into()))?;
+            let found = member(map, name).ok_or_else(|| NodeError::Missing(name.into()))?;
             (place, steps, reached) = (Some(found), rest, Some(found.into()));
         }
         for step in steps {
@@ -179,11 +183,11 @@ impl<'a> Evaluator<'_, 'a> {
         Ok(reached.unwrap_or(Data::NULL))
     }
 
-    fn pipe(&self, [left, right]: &'a [Node; 2], current: Current<'_, 'a>) -> Outcome<'a> {
+    fn pipe(&self, [left, right]: &'a [Node; 2], current: Current<'_, 'a>) -> NodeResult<'a> {
         self.or_null(right, Some(&self.or_null(left, current)?))
     }
 
-    fn or(&self, [left, right]: &'a [Node; 2], current: Current<'_, 'a>) -> Outcome<'a> {
+    fn or(&self, [left, right]: &'a [Node; 2], current: Current<'_, 'a>) -> NodeResult<'a> {
         let left = self.or_null(left, current)?;
         if left.is_true() {
             Ok(left)
@@ -192,7 +196,7 @@ impl<'a> Evaluator<'_, 'a> {
         }
     }
 
-    fn and(&self, [left, right]: &'a [Node; 2], current: Current<'_, 'a>) -> Outcome<'a> {
+    fn and(&self, [left, right]: &'a [Node; 2], current: Current<'_, 'a>) -> NodeResult<'a> {
         let left = self.or_null(left, current)?;
         if left.is_true() {
             self.evaluate(right, current)
@@ -206,7 +210,7 @@ impl<'a> Evaluator<'_, 'a> {
         comparator: &Comparator,
         [left, right]: &'a [Node; 2],
         current: Current<'_, 'a>,
-    ) -> Outcome<'a> {
+    ) -> NodeResult<'a> {
         let (left, right) = (self.or_null(left, current)?, self.or_null(right, current)?);
         let holds = match (comparator, left.as_f64().zip(right.as_f64())) {
             (Comparator::Equal, _) => left.equals(&right, self.budget)?,
@@ -220,14 +224,14 @@ impl<'a> Evaluator<'_, 'a> {
         Ok(holds.into())
     }
 
-    fn slice(&self, bounds: &[Option<Position>; 3], current: Current<'_, 'a>) -> Outcome<'a> {
+    fn slice(&self, bounds: &[Option<Position>; 3], current: Current<'_, 'a>) -> NodeResult<'a> {
         let Some(list) = current.and_then(Data::as_list) else {
             return Ok(Data::NULL);
         };
         let [start, stop, step] = bounds.map(|bound| bound.map(|bound| self.position(bound)));
         let (length, step) = (list.len() as i64, step.unwrap_or(1));
         let (first, last) = match step {
-            0 => return Err(Stop::Refused("a slice's step cannot be 0".to_owned())),
+            0 => return Err(NodeError::Refused("a slice's step cannot be 0".to_owned())),
             1.. => (0, length),
             _ => (length - 1, -1),
         };
@@ -241,7 +245,7 @@ impl<'a> Evaluator<'_, 'a> {
             .collect())
     }
 
-    fn flatten(&self, inner: &'a Node, current: Current<'_, 'a>) -> Outcome<'a> {
+    fn flatten(&self, inner: &'a Node, current: Current<'_, 'a>) -> NodeResult<'a> {
         let outer = self.collection(inner, current)?;
         let Some(list) = outer.as_list() else {
             return Ok(Data::NULL);
@@ -259,8 +263,8 @@ impl<'a> Evaluator<'_, 'a> {
         &self,
         list: List<'_, 'a>,
         flattens: bool,
-        mut each: impl FnMut(Data<'a>) -> Result<(), Stop<'a>>,
-    ) -> Result<(), Stop<'a>> {
+        mut each: impl FnMut(Data<'a>) -> Result<(), NodeError<'a>>,
+    ) -> Result<(), NodeError<'a>> {
         if flattens {
             self.budget.spend_items(list.len())?;
         }
@@ -276,7 +280,7 @@ impl<'a> Evaluator<'_, 'a> {
         Ok(())
     }
 
-    fn values(&self, inner: &'a Node, current: Current<'_, 'a>) -> Outcome<'a> {
+    fn values(&self, inner: &'a Node, current: Current<'_, 'a>) -> NodeResult<'a> {
         let data = self.collection(inner, current)?;
         let Some(map) = data.as_map() else {
             return Ok(Data::NULL);
@@ -285,7 +289,7 @@ impl<'a> Evaluator<'_, 'a> {
         Ok(map.values().collect())
     }
 
-    fn project(&self, projection: &'a Projection, current: Current<'_, 'a>) -> Outcome<'a> {
+    fn project(&self, projection: &'a Projection, current: Current<'_, 'a>) -> NodeResult<'a> {
         // The items of `a[].b` are visited where they lie, and the flat list is never built.
         let (data, flattens) = match (&projection.list, &projection.filter) {
             (Node::Flatten(inner), _) => {
@@ -317,7 +321,7 @@ impl<'a> Evaluator<'_, 'a> {
         Ok(Data::List(results.into()))
     }
 
-    fn map(&self, written: &'a [(Key, Node)], current: Current<'_, 'a>) -> Outcome<'a> {
+    fn map(&self, written: &'a [(Key, Node)], current: Current<'_, 'a>) -> NodeResult<'a> {
         self.budget.spend_map(0)?;
         let mut entries = Entries::new();
         for (key, value) in written {
@@ -330,10 +334,10 @@ impl<'a> Evaluator<'_, 'a> {
         Ok(entries.into())
     }
 
-    fn call(&self, call: &'a Call, current: Current<'_, 'a>) -> Outcome<'a> {
+    fn call(&self, call: &'a Call, current: Current<'_, 'a>) -> NodeResult<'a> {
         let expression = |item: &Data<'a>| match &call.expression {
             Some(expression) => Ok(self.or_null(expression, Some(item))?),
-            None => Ok(Data::NULL),
+            None => Ok(item.clone()),
         };
         let arguments = Arguments {
             values: &self.each(&call.arguments, current)?,
@@ -342,11 +346,11 @@ impl<'a> Evaluator<'_, 'a> {
             budget: self.budget,
         };
         (call.function.run)(&arguments).map_err(|error| match error {
-            EvalError::Other(cause) => Stop::Refused(format!(
+            EvalError::Other(cause) => NodeError::Refused(format!(
                 "JMESPath function '{}': {cause}",
                 call.function.name
             )),
-            limit => Stop::Fatal(limit),
+            limit => NodeError::Fatal(limit),
         })
     }
 }

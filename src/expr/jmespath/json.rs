@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::Number;
 
-use super::data::{Data, Shape};
+use super::data::{Data, DataRef};
 use crate::expr::{Budget, EvalError};
 
 pub(super) fn to_string(data: &Data<'_>, budget: &Budget) -> Result<String, EvalError> {
@@ -14,12 +14,12 @@ pub(super) fn to_string(data: &Data<'_>, budget: &Budget) -> Result<String, Eval
 }
 
 fn write(data: &Data<'_>, out: &mut String, budget: &Budget) -> Result<(), EvalError> {
-    match data.shape() {
-        Shape::Null => budget.append(out, "null"),
-        Shape::Bool(flag) => budget.append(out, if flag { "true" } else { "false" }),
-        Shape::Number(value) => budget.append(out, &number(value)),
-        Shape::Text(text) => budget.append(out, &quoted(text)),
-        Shape::List(list) => {
+    match data.by_type() {
+        DataRef::Null => budget.append(out, "null"),
+        DataRef::Bool(flag) => budget.append(out, if flag { "true" } else { "false" }),
+        DataRef::Number(value) => budget.append(out, &number(value)),
+        DataRef::Text(text) => budget.append(out, &quoted(text)),
+        DataRef::List(list) => {
             out.push('[');
             for (index, item) in list.iter().enumerate() {
                 out.extend((index > 0).then_some(','));
@@ -27,7 +27,7 @@ fn write(data: &Data<'_>, out: &mut String, budget: &Budget) -> Result<(), EvalE
             }
             budget.append(out, "]")
         }
-        Shape::Map(map) => {
+        DataRef::Map(map) => {
             out.push('{');
             for (index, entry) in map.entries(budget).enumerate() {
                 let (key, item) = entry?;

@@ -5,12 +5,10 @@ use std::{mem, sync::Arc};
 use jmespath::{ErrorReason, JmespathError, ast::Ast};
 use serde_json::Value;
 
-use super::{
-    functions::{self, Takes},
-    prepare::{Prepared, slot_of_index, slot_of_name},
-    slot::Slot,
-    tree::{Call, Key, Node, Position, Projection},
-};
+use super::functions::{self, Takes};
+use super::prepare::{Prepared, slot_of_index, slot_of_name};
+use super::slot::Slot;
+use super::tree::{Call, Key, Node, Position, Projection};
 use crate::expr::re2;
 use crate::k8s::support::excerpt;
 

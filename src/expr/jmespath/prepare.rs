@@ -3,15 +3,11 @@
 //! That parser recurses without limit and knows nothing of nested variables. It also refuses some
 //! text that Go's accepts: loose commas, `-0`, indexes past 32 bits, and `\\'` in a raw string.
 
-use super::{
-    json,
-    lex::{self, Kind, Token},
-    slot::Slot,
-};
-use crate::expr::{
-    ParseError,
-    template::{self, Part},
-};
+use super::json;
+use super::lex::{self, Kind, Token};
+use super::slot::Slot;
+use crate::expr::ParseError;
+use crate::expr::template::{self, Part};
 
 const MAX_BYTES: usize = 64 << 10;
 const MAX_DEPTH: usize = 128;

@@ -1,9 +1,7 @@
 //! The paths that an expression reads from its root: listing them, and redirecting them.
 
-use super::{
-    lex::{self, Kind},
-    tree::Node,
-};
+use super::lex::{self, Kind};
+use super::tree::Node;
 use crate::expr::template::{self, MAX_NESTING};
 
 /// Adds the leading field paths of `node`, whose current value is the root.

@@ -4,10 +4,8 @@
 use serde_json::Value;
 
 use super::{data::Data, json};
-use crate::expr::{
-    Budget, EvalError, Scope,
-    template::{Part, join},
-};
+use crate::expr::template::{Part, join};
+use crate::expr::{Budget, EvalError, Scope};
 
 /// A token with variables in it, by where it stands.
 #[derive(Debug)]

@@ -15,10 +15,8 @@ use serde_json::Value;
 pub(crate) use braces::variables;
 pub(crate) use value::{Entry as ValueEntry, Node as ValueNode, ValueTemplate};
 
-use super::{
-    Budget, EvalError, ParseError, Scope,
-    jmespath::{self, Expression},
-};
+use super::jmespath::{self, Expression};
+use super::{Budget, EvalError, ParseError, Scope};
 use braces::Mark;
 
 /// How many variables may lie one inside another.

@@ -37,12 +37,12 @@ pub(crate) struct Field {
     /// `None` for an inline struct, whose fields JSON shows in the parent.
     pub(crate) name: Option<&'static str>,
     pub(crate) omit_zero: bool,
-    pub(crate) shape: Shape,
+    pub(crate) wrapper: Wrapper,
     pub(crate) item: Item,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Shape {
+pub(crate) enum Wrapper {
     Plain,
     Pointer,
     List,
@@ -109,7 +109,7 @@ pub(crate) fn have_same_fields(api_versions: [&str; 2], name: &str) -> bool {
     // Only a schema contains itself, and that has one version.
     fn are_alike(a: &Message, b: &Message, depth: u8) -> bool {
         let is_alike = |(a, b): (&Field, &Field)| {
-            (a.name, a.omit_zero, a.shape) == (b.name, b.omit_zero, b.shape)
+            (a.name, a.omit_zero, a.wrapper) == (b.name, b.omit_zero, b.wrapper)
                 && match (a.item, b.item) {
                     (Item::Leaf(a), Item::Leaf(b)) => a == b,
                     (Item::Message(a), Item::Message(b)) => depth > 0 && are_alike(a, b, depth - 1),
@@ -150,14 +150,14 @@ impl Message {
     fn field(&self, line: &'static str) -> Option<Field> {
         let mut words = line.split(' ');
         let (number, name, written) = (words.next()?, words.next()?, words.next()?);
-        let (shape, item) = [
-            ("*", Shape::Pointer),
-            ("[]", Shape::List),
-            ("{}", Shape::Map),
+        let (wrapper, item) = [
+            ("*", Wrapper::Pointer),
+            ("[]", Wrapper::List),
+            ("{}", Wrapper::Map),
         ]
         .into_iter()
-        .find_map(|(prefix, shape)| Some((shape, written.strip_prefix(prefix)?)))
-        .unwrap_or((Shape::Plain, written));
+        .find_map(|(prefix, wrapper)| Some((wrapper, written.strip_prefix(prefix)?)))
+        .unwrap_or((Wrapper::Plain, written));
         let item = match Leaf::named(item) {
             Some(leaf) => Item::Leaf(leaf),
             None => {
@@ -170,7 +170,7 @@ impl Message {
             number: number.parse().ok()?,
             name: Some(name.trim_end_matches('?')).filter(|name| *name != "-"),
             omit_zero: name.ends_with('?'),
-            shape,
+            wrapper,
             item,
         })
     }
@@ -194,7 +194,7 @@ mod tests {
             for inline in fields.iter().filter(|field| field.name.is_none()) {
                 let is_struct = matches!(inline.item, Item::Message(_));
                 assert!(
-                    is_struct && inline.shape == Shape::Plain,
+                    is_struct && inline.wrapper == Wrapper::Plain,
                     "{}",
                     message.name
                 );

@@ -1,14 +1,12 @@
 //! Reads the YAML and JSON files that people hand us, as kubectl would.
 
-use std::{
-    borrow::Cow,
-    collections::HashSet,
-    fmt,
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::Value;
 use walkdir::WalkDir;
@@ -185,22 +183,12 @@ fn parse_whole(name: &str, bytes: &[u8]) -> Result<Vec<Document>, ReadError> {
         // YAML in flow style starts like JSON.
         Some(Err(error)) => yaml::parse_all(&text).map_err(|_| {
             let cause = error.to_string();
-            at(
-                error.line(),
-                error.column(),
-                cause
-                    .split(" at line ")
-                    .next()
-                    .unwrap_or_default()
-                    .to_owned(),
-            )
+            let cause = cause.split(" at line ").next().unwrap_or_default();
+            at(error.line(), error.column(), cause.to_owned())
         })?,
         None => yaml::parse_all(&text).map_err(|error| {
-            at(
-                error.line,
-                error.column,
-                format!("{}{}", error.cause, hint(&text, error.line)),
-            )
+            let cause = format!("{}{}", error.cause, hint(&text, error.line));
+            at(error.line, error.column, cause)
         })?,
     };
     let file: Arc<str> = name.into();

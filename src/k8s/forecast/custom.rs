@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::uncertain_fields::{FIELD_COST, Notes};
+use super::uncertain_fields::{FIELD_COST, FieldMarker};
 use super::{Definition, Unforeseen};
 use crate::k8s::openapi::Shape;
 
@@ -10,22 +10,22 @@ use crate::k8s::openapi::Shape;
 pub(super) fn body(
     object: &mut Map<String, Value>,
     definition: &Definition,
-    notes: &mut Notes,
+    marker: &mut FieldMarker,
 ) -> Result<(), Unforeseen> {
     let root = definition.schema.root();
     let has_default = |(_, field): (&str, Shape<'_>)| field.default_value().is_some();
     if root.is_special() || root.field("metadata").properties().any(has_default) {
         return Err(Unforeseen);
     }
-    map(object, root, notes, false)?;
+    map(object, root, marker, false)?;
     if definition.has_status_subresource {
         object.remove("status");
-        notes.mark_field("status");
+        marker.mark_field("status");
     }
     Ok(())
 }
 
-/// The same for a whole object, carrying on where the result is not sure.
+/// The same for a whole object, without failing where the result is uncertain.
 pub(super) fn fill_defaults(object: &mut Map<String, Value>, definition: &Definition) {
     let status = definition.has_status_subresource.then_some("status");
     let untouched = ["apiVersion", "kind", "metadata"].into_iter().chain(status);
@@ -33,7 +33,7 @@ pub(super) fn fill_defaults(object: &mut Map<String, Value>, definition: &Defini
     let root = definition.schema.root();
     if !root.is_special() {
         // It does not fail when it is lenient.
-        let _ = map(object, root, &mut Notes::default(), true);
+        let _ = map(object, root, &mut FieldMarker::default(), true);
     }
     for (name, value) in kept {
         object.remove(name);
@@ -41,11 +41,11 @@ pub(super) fn fill_defaults(object: &mut Map<String, Value>, definition: &Defini
     }
 }
 
-/// An undeclared `shape` lies beneath a place that keeps unknown fields.
+/// `shape` is undeclared beneath a field with `x-kubernetes-preserve-unknown-fields`.
 fn map(
     members: &mut Map<String, Value>,
     shape: Shape<'_>,
-    notes: &mut Notes,
+    marker: &mut FieldMarker,
     is_lenient: bool,
 ) -> Result<(), Unforeseen> {
     if is_lenient {
@@ -60,14 +60,14 @@ fn map(
             .filter(|_| !members.contains_key(name))
         {
             if !is_lenient {
-                notes.spend(FIELD_COST + 8 * default.to_string().len())?;
+                marker.spend(FIELD_COST + 8 * default.to_string().len())?;
             }
             members.insert(name.to_owned(), default.clone());
         }
     }
     members.iter_mut().try_for_each(|(name, member)| {
-        notes.beneath(name.clone(), |notes| {
-            value(member, shape.field(name), notes, is_lenient)
+        marker.beneath(name.clone(), |marker| {
+            value(member, shape.field(name), marker, is_lenient)
         })
     })
 }
@@ -75,15 +75,17 @@ fn map(
 fn value(
     held: &mut Value,
     shape: Shape<'_>,
-    notes: &mut Notes,
+    marker: &mut FieldMarker,
     is_lenient: bool,
 ) -> Result<(), Unforeseen> {
     match held {
-        _ if !is_sure(held, shape) => notes.mark_uncertain(),
-        Value::Object(members) => map(members, shape, notes, is_lenient)?,
+        _ if !is_sure(held, shape) => marker.mark_uncertain(),
+        Value::Object(members) => map(members, shape, marker, is_lenient)?,
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
-                notes.beneath(index, |notes| value(item, shape.item(), notes, is_lenient))?;
+                marker.beneath(index, |marker| {
+                    value(item, shape.item(), marker, is_lenient)
+                })?;
             }
         }
         Value::Null | Value::Bool(_) | Value::Number(_) | Value::String(_) => {}
@@ -100,7 +102,7 @@ fn is_sure(held: &Value, shape: Shape<'_>) -> bool {
             Value::Number(number) => {
                 number.is_i64() || number.as_f64().is_some_and(|n| n.fract() != 0.0)
             }
-            // A list hands down to its items that it keeps unknown fields.
+            // Items inherit `x-kubernetes-preserve-unknown-fields`, which is not modelled.
             Value::Array(_) => {
                 !shape.is_declared() || shape.keeps_unknown() != shape.item().is_declared()
             }

@@ -5,16 +5,16 @@
 
 use serde_json::Value;
 
-use super::typed::Walk;
-use super::uncertain_fields::{Notes, UncertainFields};
-use super::{Definition, custom, kinds};
+use super::typed::Defaulter;
+use super::uncertain_fields::{FieldMarker, UncertainFields};
+use super::{Definition, custom, kinds, pod};
 use crate::k8s::built_in;
 use crate::k8s::pointer::text;
 
 /// Kinds that are not modelled as a whole, but that hold a Pod template, which is.
 const TEMPLATE_HOLDERS: [&str; 2] = ["v1.PodTemplate", "v1.ReplicationController"];
 
-/// Its status, and what storage adds to its metadata, stay as they are. Returns the places that
+/// Its status, and what storage adds to its metadata, stay as they are. Returns the fields that
 /// the server may still change, if they are known.
 pub(crate) fn fill_defaults(
     object: &mut Value,
@@ -23,18 +23,22 @@ pub(crate) fn fill_defaults(
     let kind = built_in::kind(text(object, "/apiVersion"), text(object, "/kind")).filter(|kind| {
         (kinds::MODELLED.iter().chain(&TEMPLATE_HOLDERS)).any(|it| *it == kind.name)
     });
-    let (fields, mut notes) = (object.as_object_mut()?, Notes::default());
-    // None of these fails when it is lenient, except by leaving undone what does not apply.
+    let (fields, mut marker) = (object.as_object_mut()?, FieldMarker::default());
+    // A lenient walk fails only on a part that it cannot default, which then stays as it is.
     match (kind, definition) {
-        (Some(kind), _) => drop(Walk::lenient(&mut notes).body(fields, kind)),
+        (Some(kind), _) => drop(Defaulter::lenient(&mut marker).body(fields, kind)),
         (None, Some(definition)) => custom::fill_defaults(fields, definition),
         (None, None) => return None,
     }
     if let Some(Value::Object(metadata)) = fields.get_mut("metadata")
         && let Some(message) = built_in::message("meta.k8s.io/v1", "ObjectMeta")
     {
-        let _ = Walk::lenient(&mut Notes::default()).fields(metadata, message);
+        let _ = Defaulter::lenient(&mut FieldMarker::default()).fields(metadata, message);
     }
-    let _ = kinds::finish(kind?.name, object, &mut notes);
-    notes.into_uncertain().ok()
+    let kind = kind?.name;
+    let _ = kinds::finish(kind, object, &mut marker);
+    if let Some(spec @ Value::Object(_)) = object.get_mut("spec").filter(|_| kind == "v1.Pod") {
+        pod::fill_usual_values(spec);
+    }
+    marker.into_uncertain().ok()
 }

@@ -2,6 +2,19 @@
 //!
 //! A field that is not named here is stored as it was decoded.
 
+/// The second field of each pair, when it is absent, gets its default from the first.
+pub(crate) const DERIVED_DEFAULTS: [(&str, &str); 3] = [
+    ("image", "imagePullPolicy"),
+    ("limits", "requests"),
+    ("port", "targetPort"),
+];
+/// Fields that decide what defaulting and admission do to others in the same map.
+#[rustfmt::skip]
+pub(crate) const DEFAULTING_INPUTS: [&str; 11] = [
+    "limits", "requests", "hostNetwork", "serviceAccount", "serviceAccountName", "priorityClassName",
+    "automountServiceAccountToken", "runtimeClassName", "stringData", "clusterIP", "sessionAffinity",
+];
+
 #[derive(Clone, Copy)]
 pub(super) enum FieldBehavior {
     /// Defaults to this JSON.

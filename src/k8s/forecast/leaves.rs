@@ -9,8 +9,8 @@ use crate::k8s::quantity::Quantity;
 
 const SUFFIXES: [&str; 10] = ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"];
 
-/// Rewrites `value`, and says whether the result is sure.
-pub(super) fn settle(value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> {
+/// Rewrites `value` into its canonical form, and says whether the result is certain.
+pub(super) fn canonicalize(value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> {
     let is_int32 = |value: &Value| value.as_i64().is_some_and(|n| i32::try_from(n).is_ok());
     let fits = match leaf {
         Leaf::Bool => value.is_boolean(),
@@ -69,7 +69,7 @@ pub(super) fn guess_quantity(value: &mut Value) {
     }
 }
 
-/// `None` where it depends on whether the server can parse an odd reference.
+/// The default `imagePullPolicy`. `None` where it depends on whether the server can parse an odd reference.
 pub(super) fn pull_policy(image: &str) -> Option<&'static str> {
     let (named, digest) = image.split_once('@').unzip();
     let named = named.unwrap_or(image);
@@ -85,12 +85,8 @@ pub(super) fn pull_policy(image: &str) -> Option<&'static str> {
 }
 
 fn is_plain_name(name: &str) -> bool {
-    let is_word = |word: &str| {
-        !word.is_empty()
-            && word
-                .bytes()
-                .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
-    };
+    let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+    let is_word = |word: &str| !word.is_empty() && word.bytes().all(is_plain);
     let path = match name
         .split_once(':')
         .and_then(|(host, rest)| Some((host, rest.split_once('/')?)))

@@ -8,6 +8,7 @@ mod defaults;
 mod field_defaults;
 mod kinds;
 mod leaves;
+mod pod;
 #[cfg(test)]
 mod tests;
 mod typed;
@@ -19,9 +20,11 @@ use super::built_in;
 use crate::k8s::built_in::Message;
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::text;
+use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA};
 pub(crate) use defaults::fill_defaults;
-pub(crate) use kinds::JOB_LABELS;
-use uncertain_fields::{Notes, Step};
+pub(crate) use field_defaults::{DEFAULTING_INPUTS, DERIVED_DEFAULTS};
+pub(crate) use pod::token_volume;
+use uncertain_fields::FieldMarker;
 pub(crate) use uncertain_fields::{UncertainFields, first_difference};
 
 /// The newest Kubernetes 1.x whose defaults were compared with ours.
@@ -87,28 +90,28 @@ impl Model<'_> {
         stored: Option<&Value>,
     ) -> Result<Forecast, Unforeseen> {
         let fields = object.as_object_mut().ok_or(Unforeseen)?;
-        let (mut notes, is_newer) = (Notes::default(), self.is_newer());
+        let (mut marker, is_newer) = (FieldMarker::default(), self.is_newer());
         let types = ["apiVersion", "kind"].map(|name| fields.remove_entry(name));
         let mut metadata = fields.remove("metadata").ok_or(Unforeseen)?;
-        notes.beneath("metadata", |notes| {
-            own_metadata(&mut metadata, stored, is_newer, notes)
+        marker.beneath("metadata", |marker| {
+            forecast_metadata(&mut metadata, stored, is_newer, marker)
         })?;
         match self {
             Self::BuiltIn { message, .. } => {
                 fields.remove("status");
-                notes.mark_field("status");
-                typed::Walk::new(&mut notes, is_newer).body(fields, message)?;
+                marker.mark_field("status");
+                typed::Defaulter::new(&mut marker, is_newer).body(fields, message)?;
             }
-            Self::Custom(definition) => custom::body(fields, definition, &mut notes)?,
+            Self::Custom(definition) => custom::body(fields, definition, &mut marker)?,
         }
         fields.extend(types.into_iter().flatten());
         fields.insert("metadata".to_owned(), metadata);
         if let Self::BuiltIn { message, .. } = self {
-            kinds::finish(message.name, &mut object, &mut notes)?;
+            kinds::finish(message.name, &mut object, &mut marker)?;
         }
         Ok(Forecast {
             object,
-            uncertain: notes.into_uncertain()?,
+            uncertain: marker.into_uncertain()?,
         })
     }
 }
@@ -136,14 +139,12 @@ pub(crate) fn with_defaults(mut object: Value) -> Value {
     object
 }
 
-fn own_metadata(
+fn forecast_metadata(
     metadata: &mut Value,
     stored: Option<&Value>,
     is_newer: bool,
-    notes: &mut Notes,
+    marker: &mut FieldMarker,
 ) -> Result<(), Unforeseen> {
-    const FIXED: [&str; 3] = ["uid", "creationTimestamp", "resourceVersion"];
-    const CHANGING: [&str; 3] = ["generation", "managedFields", "selfLink"];
     const DELETION: [&str; 2] = ["deletionTimestamp", "deletionGracePeriodSeconds"];
 
     let fields: &mut Map<String, Value> = metadata.as_object_mut().ok_or(Unforeseen)?;
@@ -152,24 +153,24 @@ fn own_metadata(
     if (DELETION.iter()).any(|name| fields.contains_key(*name) || old(name).is_some()) {
         return Err(Unforeseen);
     }
-    for name in FIXED.into_iter().chain(CHANGING) {
+    for name in FIXED_METADATA.into_iter().chain(CHANGING_METADATA) {
         fields.remove(name);
     }
     let message = built_in::message("meta.k8s.io/v1", "ObjectMeta").ok_or(Unforeseen)?;
-    typed::Walk::new(notes, is_newer).fields(fields, message)?;
-    // The walk marks it as in a template, where its absence depends on the release.
-    notes.acquit(&Step::from("creationTimestamp"));
-    for name in FIXED {
+    typed::Defaulter::new(marker, is_newer).fields(fields, message)?;
+    // The walk marks this for a template's sake, where releases differ on null or absent.
+    marker.mark_certain("creationTimestamp");
+    for name in FIXED_METADATA {
         match old(name) {
             Some(value) => drop(fields.insert(name.to_owned(), value.clone())),
-            None => notes.mark_field(name),
+            None => marker.mark_field(name),
         }
     }
-    for name in CHANGING {
-        notes.mark_field(name);
+    for name in CHANGING_METADATA {
+        marker.mark_field(name);
     }
     if !fields.contains_key("name") {
-        notes.mark_field("name");
+        marker.mark_field("name");
     }
     // The server drops repeated owners.
     if fields
@@ -177,7 +178,7 @@ fn own_metadata(
         .and_then(|owners| owners.get(1))
         .is_some()
     {
-        notes.mark_field("ownerReferences");
+        marker.mark_field("ownerReferences");
     }
     Ok(())
 }

@@ -101,7 +101,7 @@ fn a_quantity_is_sure_only_where_its_spelling_is() {
         (r#""62.5Ki""#, None),
     ] {
         let mut value: Value = serde_json::from_str(sent).unwrap();
-        let is_sure = leaves::settle(&mut value, built_in::Leaf::Quantity).unwrap();
+        let is_sure = leaves::canonicalize(&mut value, built_in::Leaf::Quantity).unwrap();
         assert_eq!(value.as_str().filter(|_| is_sure), expected, "{sent}");
     }
 }

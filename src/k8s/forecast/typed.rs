@@ -3,42 +3,42 @@
 use serde_json::{Map, Value};
 
 use super::field_defaults::{self, FieldBehavior};
-use super::uncertain_fields::{FIELD_COST, Notes};
+use super::uncertain_fields::{FIELD_COST, FieldMarker};
 use super::{Unforeseen, kinds, leaves};
-use crate::k8s::built_in::{Field, Item, Leaf, Message, Shape};
+use crate::k8s::built_in::{Field, Item, Leaf, Message, Wrapper};
 use crate::k8s::member::member;
 
-pub(super) struct Walk<'a> {
-    notes: &'a mut Notes,
+pub(super) struct Defaulter<'a> {
+    marker: &'a mut FieldMarker,
     is_newer: bool,
-    /// Whether to pass over what is not foreseen and carry on, when nothing is sure anyway.
+    /// Whether to skip what is not modelled instead of failing, as offline commands need.
     is_lenient: bool,
 }
 
-impl<'a> Walk<'a> {
-    pub(super) fn new(notes: &'a mut Notes, is_newer: bool) -> Self {
+impl<'a> Defaulter<'a> {
+    pub(super) fn new(marker: &'a mut FieldMarker, is_newer: bool) -> Self {
         Self {
-            notes,
+            marker,
             is_newer,
             is_lenient: false,
         }
     }
 
-    pub(super) fn lenient(notes: &'a mut Notes) -> Self {
+    pub(super) fn lenient(marker: &'a mut FieldMarker) -> Self {
         Self {
-            notes,
+            marker,
             is_newer: false,
             is_lenient: true,
         }
     }
 
-    fn forgive<T: Default>(&self, outcome: Result<T, Unforeseen>) -> Result<T, Unforeseen> {
+    fn tolerate<T: Default>(&self, outcome: Result<T, Unforeseen>) -> Result<T, Unforeseen> {
         outcome.or_else(|cause| self.is_lenient.then(T::default).ok_or(cause))
     }
 
     fn spend(&mut self) -> Result<(), Unforeseen> {
-        let spent = self.notes.spend(FIELD_COST);
-        self.forgive(spent)
+        let spent = self.marker.spend(FIELD_COST);
+        self.tolerate(spent)
     }
 
     /// A whole object, less its type, metadata and status.
@@ -69,18 +69,18 @@ impl<'a> Walk<'a> {
         skipped: &[&str],
     ) -> Result<(), Unforeseen> {
         self.spend()?;
-        let prepared = kinds::prepare(message.name, object, self.notes);
-        self.forgive(prepared)?;
+        let prepared = kinds::prepare(message.name, object, self.marker);
+        self.tolerate(prepared)?;
         if self.is_lenient {
             kinds::guess(message.name, object);
         }
         let mut known = 0;
         each_field(message, &mut |name, field, behavior| {
             if !skipped.contains(&name) {
-                self.notes.enter(name);
+                self.marker.enter(name);
                 let is_there = self.field(object, name, field, behavior);
-                known += usize::from(self.forgive(is_there)?);
-                self.notes.leave();
+                known += usize::from(self.tolerate(is_there)?);
+                self.marker.leave();
             }
             Ok(())
         })?;
@@ -90,6 +90,7 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
+    /// A newer server may default fields that our table lacks.
     fn mark_unknown(&mut self, message: &'static Message, also: &[&'static str]) {
         if self.is_newer {
             let mut known = also.to_vec();
@@ -98,7 +99,7 @@ impl<'a> Walk<'a> {
                 known.push(name);
                 Ok(())
             });
-            self.notes.mark_all_but(known);
+            self.marker.mark_all_but(known);
         }
     }
 
@@ -122,12 +123,12 @@ impl<'a> Walk<'a> {
             (Some(FieldBehavior::ServerManaged), _)
             | (Some(FieldBehavior::Gated), true)
             | (Some(FieldBehavior::Filled), false) => {
-                self.notes.mark_uncertain();
+                self.marker.mark_uncertain();
                 return Ok(is_set);
             }
             // What is gated today may be given a default once it is not.
             (Some(FieldBehavior::Gated | FieldBehavior::Unmodelled), false) if self.is_newer => {
-                self.notes.mark_uncertain();
+                self.marker.mark_uncertain();
                 return Ok(false);
             }
             (_, true) => None,
@@ -143,22 +144,23 @@ impl<'a> Walk<'a> {
             return Ok(false);
         }
         let value = object.get_mut(name).ok_or(Unforeseen)?;
-        match (field.shape, value) {
-            (Shape::Plain | Shape::Pointer, value) => self.item(value, field.item)?,
-            (Shape::List, Value::Array(items)) => {
+        match (field.wrapper, value) {
+            (Wrapper::Plain | Wrapper::Pointer, value) => self.item(value, field.item)?,
+            (Wrapper::List, Value::Array(items)) => {
                 for (index, item) in items.iter_mut().enumerate() {
-                    self.notes.enter(index);
+                    self.marker.enter(index);
                     self.item(item, field.item)?;
-                    self.notes.leave();
+                    self.marker.leave();
                 }
             }
-            (Shape::Map, Value::Object(members)) => {
+            (Wrapper::Map, Value::Object(members)) => {
                 for (key, value) in members {
                     let Item::Leaf(leaf) = field.item else {
                         return Err(Unforeseen);
                     };
                     if !self.leaf(value, leaf)? {
-                        self.notes.beneath(key.clone(), Notes::mark_uncertain);
+                        self.marker
+                            .beneath(key.clone(), FieldMarker::mark_uncertain);
                     }
                 }
             }
@@ -169,20 +171,20 @@ impl<'a> Walk<'a> {
 
     /// What JSON shows for a field that is not set.
     fn zero(&mut self, field: &Field) -> Option<Value> {
-        match (field.shape, field.item) {
+        match (field.wrapper, field.item) {
             // Null before 1.34, and left out since.
-            (Shape::Plain, Item::Leaf(Leaf::Time)) => {}
+            (Wrapper::Plain, Item::Leaf(Leaf::Time)) => {}
             _ if field.omit_zero => return None,
-            (Shape::Plain, Item::Message(_)) => return Some(Map::new().into()),
-            (Shape::Plain, Item::Leaf(Leaf::String)) => return Some("".into()),
-            (Shape::Plain, Item::Leaf(Leaf::Quantity)) => return Some("0".into()),
-            (Shape::Plain, Item::Leaf(Leaf::Int32 | Leaf::Int64 | Leaf::IntOrString)) => {
+            (Wrapper::Plain, Item::Message(_)) => return Some(Map::new().into()),
+            (Wrapper::Plain, Item::Leaf(Leaf::String)) => return Some("".into()),
+            (Wrapper::Plain, Item::Leaf(Leaf::Quantity)) => return Some("0".into()),
+            (Wrapper::Plain, Item::Leaf(Leaf::Int32 | Leaf::Int64 | Leaf::IntOrString)) => {
                 return Some(0.into());
             }
             // Null or empty, by how it was sent and stored.
             _ => {}
         }
-        self.notes.mark_uncertain();
+        self.marker.mark_uncertain();
         None
     }
 
@@ -190,11 +192,11 @@ impl<'a> Walk<'a> {
         match item {
             Item::Message(message) => match value {
                 Value::Object(fields) => self.fields(fields, message),
-                _ => self.forgive(Err(Unforeseen)),
+                _ => self.tolerate(Err(Unforeseen)),
             },
             Item::Leaf(leaf) => {
                 if !self.leaf(value, leaf)? {
-                    self.notes.mark_uncertain();
+                    self.marker.mark_uncertain();
                 }
                 Ok(())
             }
@@ -203,7 +205,7 @@ impl<'a> Walk<'a> {
 
     /// Whether the result is sure.
     fn leaf(&self, value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> {
-        let is_sure = self.forgive(leaves::settle(value, leaf))?;
+        let is_sure = self.tolerate(leaves::canonicalize(value, leaf))?;
         if !is_sure && self.is_lenient && leaf == Leaf::Quantity {
             leaves::guess_quantity(value);
         }
@@ -232,13 +234,13 @@ fn each_field(message: &'static Message, visit: &mut Visit<'_>) -> Result<(), Un
 
 /// Whether the server cannot tell `value` from a field that was left out.
 fn is_unset(value: &Value, field: &Field) -> bool {
-    match (field.shape, field.item, value) {
+    match (field.wrapper, field.item, value) {
         (_, _, Value::Null) => true,
-        (Shape::List, _, Value::Array(items)) => items.is_empty(),
-        (Shape::Map, _, Value::Object(members)) => members.is_empty(),
-        (Shape::Plain, Item::Leaf(Leaf::String), _) => value == "",
-        (Shape::Plain, Item::Leaf(Leaf::Bool), _) => value == false,
-        (Shape::Plain, Item::Leaf(Leaf::Int32 | Leaf::Int64), _) => value.as_i64() == Some(0),
+        (Wrapper::List, _, Value::Array(items)) => items.is_empty(),
+        (Wrapper::Map, _, Value::Object(members)) => members.is_empty(),
+        (Wrapper::Plain, Item::Leaf(Leaf::String), _) => value == "",
+        (Wrapper::Plain, Item::Leaf(Leaf::Bool), _) => value == false,
+        (Wrapper::Plain, Item::Leaf(Leaf::Int32 | Leaf::Int64), _) => value.as_i64() == Some(0),
         _ => false,
     }
 }

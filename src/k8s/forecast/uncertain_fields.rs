@@ -1,4 +1,4 @@
-//! The places where a forecast may be wrong, and whether a rule reads one.
+//! The fields where a forecast may be wrong, and whether a rule reads one.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -9,57 +9,57 @@ use super::Unforeseen;
 use crate::k8s::reads::Reads;
 
 const MAX_COST: usize = 1 << 20;
-/// What a field that the walk adds is taken to cost.
+/// The estimated size of a field that defaulting adds, in bytes.
 pub(super) const FIELD_COST: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Step {
+pub(super) enum Segment {
     Field(Cow<'static, str>),
     Item(usize),
 }
 
-impl From<&'static str> for Step {
+impl From<&'static str> for Segment {
     fn from(name: &'static str) -> Self {
         Self::Field(name.into())
     }
 }
 
-impl From<String> for Step {
+impl From<String> for Segment {
     fn from(name: String) -> Self {
         Self::Field(name.into())
     }
 }
 
-impl From<usize> for Step {
+impl From<usize> for Segment {
     fn from(index: usize) -> Self {
         Self::Item(index)
     }
 }
 
-/// Its parent is sure to exist.
+/// A field that the server may set, change or remove. Its parent is certain to exist.
 #[derive(PartialEq)]
 struct UncertainField {
-    path: Vec<Step>,
-    /// With these, the place is a map that may only gain members under other names.
-    sure_members: Option<Vec<Step>>,
+    path: Vec<Segment>,
+    /// If set, the field is a map in which these members are certain, and others may be added.
+    sure_members: Option<Vec<Segment>>,
 }
 
 #[derive(Default)]
 pub(crate) struct UncertainFields(Vec<UncertainField>);
 
 impl UncertainFields {
-    /// The uncertain places that `object` lacks, and that are read by name.
+    /// The uncertain fields that `object` lacks, and that are read by name.
     pub(crate) fn unfilled(&self, object: &Value, reads: &Reads) -> impl Iterator<Item = String> {
         let is_unfilled = move |entry: &&UncertainField| {
             let (mut value, mut places) = (Some(object), vec![reads]);
             for step in &entry.path {
                 let above = places.into_iter();
                 (value, places) = match step {
-                    Step::Item(index) => (
+                    Segment::Item(index) => (
                         value.and_then(|value| value.get(index)),
                         above.filter_map(Reads::each).collect(),
                     ),
-                    Step::Field(name) => {
+                    Segment::Field(name) => {
                         let named = above.flat_map(Reads::fields).filter(|(it, _)| it == name);
                         let value = value.and_then(|value| value.get(&**name));
                         (value, named.map(|(_, reads)| reads).collect())
@@ -72,7 +72,7 @@ impl UncertainFields {
         unfilled.map(|entry| dotted(&entry.path))
     }
 
-    /// An uncertain place that is read, as a dotted path.
+    /// An uncertain field that is read, as a dotted path.
     pub(crate) fn first_in(&self, reads: &Reads) -> Option<String> {
         let found = self
             .0
@@ -81,8 +81,8 @@ impl UncertainFields {
         Some(dotted(&found.path))
     }
 
-    /// The places that were thought certain, and where `actual` is not as `forecast` had it. One item of
-    /// a list stands for all.
+    /// The fields that were thought certain but differ between `forecast` and `actual`. Every list
+    /// index in them is 0, since rules read all items alike.
     pub(crate) fn surprises(&self, forecast: &Value, actual: &Value) -> Self {
         let [forecast, actual] = [forecast, actual].map(|object| {
             let mut object = object.clone();
@@ -96,7 +96,7 @@ impl UncertainFields {
         found
     }
 
-    fn add_differences(&mut self, path: &mut Vec<Step>, a: Option<&Value>, b: Option<&Value>) {
+    fn add_differences(&mut self, path: &mut Vec<Segment>, a: Option<&Value>, b: Option<&Value>) {
         let mut beneath = |step, a, b| {
             path.push(step);
             self.add_differences(path, a, b);
@@ -110,7 +110,7 @@ impl UncertainFields {
                 }
             }
             (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() => {
-                (a.iter().zip(b)).for_each(|(a, b)| beneath(Step::Item(0), Some(a), Some(b)));
+                (a.iter().zip(b)).for_each(|(a, b)| beneath(Segment::Item(0), Some(a), Some(b)));
             }
             _ => self.0.push(UncertainField {
                 path: path.clone(),
@@ -132,18 +132,18 @@ impl UncertainFields {
         true
     }
 
-    /// As a dotted path.
+    /// The first field, as a dotted path.
     pub(crate) fn first(&self) -> Option<String> {
         self.0.first().map(|entry| dotted(&entry.path))
     }
 
-    /// Whether a change lies in an uncertain place, or in a list that holds one. A changed list is
+    /// Whether a change lies in an uncertain field, or in a list that holds one. A changed list is
     /// carried over item by item, with whatever the server had added to them.
     pub(crate) fn meet_change(&self, before: &Value, after: &Value) -> bool {
         let places = self.0.iter().filter_map(|entry| {
             let names = entry.path.iter().map_while(|step| match step {
-                Step::Field(name) => Some(&**name),
-                Step::Item(_) => None,
+                Segment::Field(name) => Some(&**name),
+                Segment::Item(_) => None,
             });
             let names: Vec<&str> = names.collect();
             (names.len() < entry.path.len() || entry.sure_members.is_none()).then_some(names)
@@ -160,17 +160,17 @@ impl UncertainFields {
 }
 
 impl UncertainField {
-    fn erase(&self, rest: &[Step], value: &mut Value) {
+    fn erase(&self, rest: &[Segment], value: &mut Value) {
         match (rest, value, &self.sure_members) {
-            ([Step::Field(name)], Value::Object(members), None) => drop(members.remove(&**name)),
+            ([Segment::Field(name)], Value::Object(members), None) => drop(members.remove(&**name)),
             ([], Value::Object(members), Some(sure)) => {
                 members.retain(|name, _| sure.iter().any(|step| step.is_named(name)))
             }
             ([], value, _) => *value = Value::Null,
             ([step, rest @ ..], value, _) => {
                 let beneath = match step {
-                    Step::Field(name) => value.get_mut(&**name),
-                    Step::Item(index) => value.get_mut(index),
+                    Segment::Field(name) => value.get_mut(&**name),
+                    Segment::Item(index) => value.get_mut(index),
                 };
                 beneath
                     .into_iter()
@@ -179,7 +179,7 @@ impl UncertainField {
         }
     }
 
-    fn is_read(&self, rest: &[Step], reads: &Reads) -> bool {
+    fn is_read(&self, rest: &[Segment], reads: &Reads) -> bool {
         if reads.is_whole() {
             return true;
         }
@@ -195,30 +195,30 @@ impl UncertainField {
     }
 }
 
-impl Step {
+impl Segment {
     fn is_named(&self, wanted: &str) -> bool {
         matches!(self, Self::Field(name) if name == wanted)
     }
 }
 
-fn dotted(path: &[Step]) -> String {
+fn dotted(path: &[Segment]) -> String {
     let steps = path.iter().map(|step| match step {
-        Step::Field(name) => format!(".{name}"),
-        Step::Item(index) => format!("[{index}]"),
+        Segment::Field(name) => format!(".{name}"),
+        Segment::Item(index) => format!("[{index}]"),
     });
     steps.collect::<String>().trim_start_matches('.').to_owned()
 }
 
-/// A place that is read, and where the two differ.
+/// The first field in `reads` at which the two objects differ.
 pub(crate) fn first_difference(a: &Value, b: &Value, reads: &Reads) -> Option<String> {
     let mut path = difference(Some(a), Some(b), reads)?;
     path.reverse();
     Some(dotted(&path))
 }
 
-/// Innermost step first.
-fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec<Step>> {
-    let within = |mut path: Vec<Step>, step: Step| {
+/// The path comes out reversed, so that nothing is allocated unless there is a difference.
+fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec<Segment>> {
+    let within = |mut path: Vec<Segment>, step: Segment| {
         path.push(step);
         path
     };
@@ -246,17 +246,17 @@ fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec
 
 /// Collects uncertain fields while an object is walked.
 #[derive(Default)]
-pub(super) struct Notes {
-    path: Vec<Step>,
+pub(super) struct FieldMarker {
+    path: Vec<Segment>,
     uncertain: Vec<UncertainField>,
-    /// In bytes, roughly: what the walk has added to the object, and these notes.
+    /// In bytes, roughly: what the walk has added to the object, and these marks.
     cost: usize,
 }
 
-impl Notes {
+impl FieldMarker {
     pub(super) fn beneath<T>(
         &mut self,
-        step: impl Into<Step>,
+        step: impl Into<Segment>,
         work: impl FnOnce(&mut Self) -> T,
     ) -> T {
         self.enter(step);
@@ -265,7 +265,7 @@ impl Notes {
         outcome
     }
 
-    pub(super) fn enter(&mut self, step: impl Into<Step>) {
+    pub(super) fn enter(&mut self, step: impl Into<Segment>) {
         self.path.push(step.into());
     }
 
@@ -273,7 +273,7 @@ impl Notes {
         self.path.pop();
     }
 
-    /// Marks the present place as uncertain, and all beneath it.
+    /// Marks the current field as uncertain, and all beneath it.
     pub(super) fn mark_uncertain(&mut self) {
         self.note(None);
     }
@@ -282,16 +282,23 @@ impl Notes {
         self.beneath(name, Self::mark_uncertain);
     }
 
-    /// The present place is a map that may gain members other than `sure`.
-    pub(super) fn mark_all_but(&mut self, sure: impl IntoIterator<Item = impl Into<Step>>) {
+    /// The server may fill in those of `names` that `parent` lacks.
+    pub(super) fn mark_absent(&mut self, parent: &Value, names: &[&'static str]) {
+        for name in names.iter().filter(|name| parent.get(name).is_none()) {
+            self.mark_field(name);
+        }
+    }
+
+    /// The current field is a map that may gain members other than `sure`.
+    pub(super) fn mark_all_but(&mut self, sure: impl IntoIterator<Item = impl Into<Segment>>) {
         self.note(Some(sure.into_iter().map(Into::into).collect()));
     }
 
     /// The server may add members to the map `name` of `parent`.
     pub(super) fn mark_additions(&mut self, parent: &Value, name: &'static str) {
-        self.beneath(name, |notes| match members(parent, name) {
-            Some(members) => notes.mark_all_but(members.keys().cloned()),
-            None => notes.mark_uncertain(),
+        self.beneath(name, |marker| match members(parent, name) {
+            Some(members) => marker.mark_all_but(members.keys().cloned()),
+            None => marker.mark_uncertain(),
         });
     }
 
@@ -299,22 +306,22 @@ impl Notes {
     pub(super) fn mark_keys(&mut self, parent: &Value, name: &'static str, keys: &[&'static str]) {
         let has_others = members(parent, name)
             .is_some_and(|members| members.keys().any(|key| !keys.contains(&key.as_str())));
-        self.beneath(name, |notes| match has_others {
-            true => keys.iter().for_each(|key| notes.mark_field(key)),
-            false => notes.mark_uncertain(),
+        self.beneath(name, |marker| match has_others {
+            true => keys.iter().for_each(|key| marker.mark_field(key)),
+            false => marker.mark_uncertain(),
         });
     }
 
-    /// Makes one field of the present place certain again.
-    pub(super) fn acquit(&mut self, field: &Step) {
-        let here = self.path.as_slice();
+    /// Makes one field of the current field certain again.
+    pub(super) fn mark_certain(&mut self, name: &'static str) {
+        let (field, here) = (&Segment::from(name), self.path.as_slice());
         (self.uncertain).retain(|entry| entry.path.split_last() != Some((field, here)));
     }
 
-    fn note(&mut self, sure_members: Option<Vec<Step>>) {
-        let size = |step: &Step| match step {
-            Step::Field(Cow::Owned(name)) => size_of::<Step>() + name.len(),
-            _ => size_of::<Step>(),
+    fn note(&mut self, sure_members: Option<Vec<Segment>>) {
+        let size = |step: &Segment| match step {
+            Segment::Field(Cow::Owned(name)) => size_of::<Segment>() + name.len(),
+            _ => size_of::<Segment>(),
         };
         let steps = self.path.iter().chain(sure_members.iter().flatten());
         if self.spend(steps.map(size).sum()).is_ok() {
@@ -323,7 +330,7 @@ impl Notes {
         }
     }
 
-    /// Two bytes of a body can ask for a struct full of defaults.
+    /// Bounds memory: a `{}` in the body can expand to a struct full of defaults.
     pub(super) fn spend(&mut self, bytes: usize) -> Result<(), Unforeseen> {
         self.cost = self.cost.saturating_add(bytes);
         if self.cost > MAX_COST {

@@ -3,8 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::error::{Cause, ProtobufError};
-use super::wire::{self, Payload, Records};
-use crate::k8s::built_in::{Field, Item, Leaf, Message, Role, Shape};
+use super::wire::{self, Records, WireValue};
+use crate::k8s::built_in::{Field, Item, Leaf, Message, Role, Wrapper};
 
 /// Only the schema of a CustomResourceDefinition can nest without end.
 const MAX_DEPTH: usize = 100;
@@ -58,22 +58,22 @@ impl Decoder {
             if field.omit_zero {
                 return Ok(None);
             }
-            if field.shape != Shape::Plain || matches!(field.item, Item::Leaf(Leaf::Bytes)) {
+            if field.wrapper != Wrapper::Plain || matches!(field.item, Item::Leaf(Leaf::Bytes)) {
                 self.count()?;
                 return Ok(Some(Value::Null));
             }
         }
-        let value = match field.shape {
-            Shape::Plain | Shape::Pointer => self.item(field.item, records)?,
-            Shape::List => self.list(field.item, records)?,
-            Shape::Map => self.map(field.item, records)?,
+        let value = match field.wrapper {
+            Wrapper::Plain | Wrapper::Pointer => self.item(field.item, records)?,
+            Wrapper::List => self.list(field.item, records)?,
+            Wrapper::Map => self.map(field.item, records)?,
         };
         let omitted = field.omit_zero
-            && match field.shape {
-                Shape::Plain => value == self.zero(field.item)?,
-                Shape::List => value.as_array().is_some_and(Vec::is_empty),
+            && match field.wrapper {
+                Wrapper::Plain => value == self.zero(field.item)?,
+                Wrapper::List => value.as_array().is_some_and(Vec::is_empty),
                 // A pointer to zero is not the same as no pointer, and a sent map has an entry.
-                Shape::Pointer | Shape::Map => false,
+                Wrapper::Pointer | Wrapper::Map => false,
             };
         Ok((!omitted).then_some(value))
     }
@@ -103,7 +103,7 @@ impl Decoder {
         let mut list = Vec::new();
         for &payload in &records.0 {
             match (item, payload) {
-                (Item::Leaf(leaf), Payload::Bytes(packed)) if leaf.may_be_packed() => {
+                (Item::Leaf(leaf), WireValue::Bytes(packed)) if leaf.may_be_packed() => {
                     for payload in wire::unpack(packed) {
                         list.push(self.item(item, &Records(vec![payload?]))?);
                     }

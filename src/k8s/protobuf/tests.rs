@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use prost::encoding::{WireType, encode_key, encode_varint};
 use serde_json::json;
 
-use super::wire::Payload;
+use super::wire::WireValue;
 use super::*;
 use crate::k8s::built_in::Leaf;
 
@@ -66,7 +66,7 @@ fn crd_with_schema(records: &[Vec<u8>]) -> Vec<u8> {
 }
 
 fn leaf(leaf: Leaf, occurrences: &[Vec<u8>]) -> Result<Value, String> {
-    let payloads = occurrences.iter().map(|bytes| Payload::Bytes(bytes));
+    let payloads = occurrences.iter().map(|bytes| WireValue::Bytes(bytes));
     let decoded = leaf.decode(&Records(payloads.collect()));
     decoded.map_err(|cause| cause.to_string())
 }

@@ -8,13 +8,13 @@ use super::error::Cause;
 
 pub(super) struct Record<'a> {
     pub(super) number: u32,
-    pub(super) payload: Payload<'a>,
+    pub(super) payload: WireValue<'a>,
     /// The whole record as it was sent.
     pub(super) encoded: &'a [u8],
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Payload<'a> {
+pub(super) enum WireValue<'a> {
     Varint(u64),
     Fixed64([u8; 8]),
     /// No Kubernetes field has this form.
@@ -22,7 +22,7 @@ pub(super) enum Payload<'a> {
     Bytes(&'a [u8]),
 }
 
-impl<'a> Payload<'a> {
+impl<'a> WireValue<'a> {
     pub(super) fn bytes(self) -> Result<&'a [u8], Cause> {
         match self {
             Self::Bytes(bytes) => Ok(bytes),
@@ -52,7 +52,7 @@ impl<'a> Payload<'a> {
 
 /// Every occurrence of one field, in order. Of a scalar the last counts, and none means zero.
 #[derive(Clone, Default)]
-pub(super) struct Records<'a>(pub(super) Vec<Payload<'a>>);
+pub(super) struct Records<'a>(pub(super) Vec<WireValue<'a>>);
 
 impl<'a> Records<'a> {
     /// Sorts out a message whose fields are numbered from 1 to `N`.
@@ -91,15 +91,15 @@ impl<'a> Records<'a> {
     }
 
     pub(super) fn last_bytes(&self) -> Result<&'a [u8], Cause> {
-        self.last(Payload::bytes)
+        self.last(WireValue::bytes)
     }
 
     pub(super) fn last_text(&self) -> Result<&'a str, Cause> {
-        self.last(Payload::text)
+        self.last(WireValue::text)
     }
 
     pub(super) fn last_int64(&self) -> Result<i64, Cause> {
-        self.last(Payload::integer)
+        self.last(WireValue::integer)
     }
 
     /// Protobuf keeps the low bits of a number that is too large.
@@ -108,10 +108,10 @@ impl<'a> Records<'a> {
     }
 
     pub(super) fn last_double(&self) -> Result<f64, Cause> {
-        self.last(Payload::double)
+        self.last(WireValue::double)
     }
 
-    fn last<T: Default>(&self, read: fn(Payload<'a>) -> Result<T, Cause>) -> Result<T, Cause> {
+    fn last<T: Default>(&self, read: fn(WireValue<'a>) -> Result<T, Cause>) -> Result<T, Cause> {
         self.0.iter().try_fold(T::default(), |_, next| read(*next))
     }
 }
@@ -122,8 +122,10 @@ pub(super) fn read(bytes: &[u8]) -> impl Iterator<Item = Result<Record<'_>, Caus
 }
 
 /// The items of a packed list of integers or booleans.
-pub(super) fn unpack(bytes: &[u8]) -> impl Iterator<Item = Result<Payload<'_>, Cause>> {
-    until_empty(bytes, |rest| decode_varint(rest).ok().map(Payload::Varint))
+pub(super) fn unpack(bytes: &[u8]) -> impl Iterator<Item = Result<WireValue<'_>, Cause>> {
+    until_empty(bytes, |rest| {
+        decode_varint(rest).ok().map(WireValue::Varint)
+    })
 }
 
 pub(super) fn append(message: &mut Vec<u8>, number: u32, bytes: &[u8]) {
@@ -152,12 +154,12 @@ fn next_record<'a>(rest: &mut &'a [u8]) -> Option<Record<'a>> {
     let start = *rest;
     let (number, wire_type) = decode_key(rest).ok()?;
     let payload = match wire_type {
-        WireType::Varint => Payload::Varint(decode_varint(rest).ok()?),
-        WireType::SixtyFourBit => Payload::Fixed64(rest.split_off(..8)?.try_into().ok()?),
-        WireType::ThirtyTwoBit => rest.split_off(..4).map(|_| Payload::Fixed32)?,
+        WireType::Varint => WireValue::Varint(decode_varint(rest).ok()?),
+        WireType::SixtyFourBit => WireValue::Fixed64(rest.split_off(..8)?.try_into().ok()?),
+        WireType::ThirtyTwoBit => rest.split_off(..4).map(|_| WireValue::Fixed32)?,
         WireType::LengthDelimited => {
             let length = usize::try_from(decode_varint(rest).ok()?).ok()?;
-            Payload::Bytes(rest.split_off(..length)?)
+            WireValue::Bytes(rest.split_off(..length)?)
         }
         WireType::StartGroup | WireType::EndGroup => return None,
     };

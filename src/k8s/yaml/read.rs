@@ -8,11 +8,9 @@ use serde_saphyr::granit_parser::{
     ErrorKind, Event, Marker, Options, Parser, ScalarStyle, ScanError, StrInput, Tag,
 };
 
-use super::{
-    YamlError,
-    repair::Repair,
-    scalar::{self, Plain},
-};
+use super::YamlError;
+use super::repair::Repair;
+use super::scalar::{self, Plain};
 
 /// The same as for JSON.
 const MAX_DEPTH: usize = 128;
@@ -26,7 +24,7 @@ pub(super) fn documents(text: &str) -> Result<Vec<(usize, Value)>, YamlError> {
     let mut options = Options::default();
     options.set_emit_comments(false);
     options.block_scalar_eof_without_line_feed = true;
-    let mut reader = Reader {
+    let mut builder = ValueBuilder {
         events: Parser::new_from_str_with_options(text, options),
         at: Marker::new(0, 1, 0),
         anchors: HashMap::new(),
@@ -34,21 +32,21 @@ pub(super) fn documents(text: &str) -> Result<Vec<(usize, Value)>, YamlError> {
     };
     let mut documents = Vec::new();
     loop {
-        match reader.next()? {
+        match builder.next()? {
             Event::StreamEnd { .. } => return Ok(documents),
             event if event.is_node() => {
-                let line = reader.at.line();
-                let value = reader.node(event, 0)?;
+                let line = builder.at.line();
+                let value = builder.node(event, 0)?;
                 if !value.is_null() {
                     documents.push((line, value));
                 }
             }
-            _ => reader.anchors.clear(),
+            _ => builder.anchors.clear(),
         }
     }
 }
 
-struct Reader<'t> {
+struct ValueBuilder<'t> {
     events: Parser<'t, StrInput<'t>>,
     /// Where the latest event starts.
     at: Marker,
@@ -56,7 +54,7 @@ struct Reader<'t> {
     copied: usize,
 }
 
-impl<'t> Reader<'t> {
+impl<'t> ValueBuilder<'t> {
     fn next(&mut self) -> Result<Event<'t>, YamlError> {
         match self.events.next() {
             Some(Ok((event, span))) => {

@@ -4,13 +4,11 @@
 //! unless we only observe or are paused.
 
 mod body;
-pub(super) mod carry;
 mod connect;
 mod created;
 mod delete;
 mod exchange;
 mod handover;
-mod json_patched;
 mod local;
 mod mutation;
 mod observe;
@@ -18,10 +16,7 @@ mod payload;
 mod preview;
 #[cfg(test)]
 mod properties;
-mod retain;
-pub(super) mod server_generated;
 mod stored;
-mod strategic;
 mod write;
 
 use std::sync::Arc;

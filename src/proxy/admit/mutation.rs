@@ -5,14 +5,15 @@ use std::borrow::Cow;
 use http::StatusCode;
 use serde_json::Value;
 
-use super::carry::{self, Carried, Mode};
 use super::payload::Payload;
 use super::preview::Preview;
 use super::write::{Candidate, Write};
-use super::{retain, server_generated};
 use crate::k8s::attributes::Operation;
 use crate::k8s::openapi::Schema;
+use crate::k8s::patch::carry::{self, Carried, Mode};
+use crate::k8s::patch::retain;
 use crate::k8s::pointer::text;
+use crate::k8s::server_generated;
 use crate::proxy::classify::Action;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;

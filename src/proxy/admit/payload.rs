@@ -4,12 +4,12 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use serde_json::{Value, json};
 
+use super::body;
 use super::exchange::{JSON, Message};
-use super::json_patched::json_patched;
-use super::{body, strategic};
 use crate::k8s::openapi::Shape;
+use crate::k8s::patch::{apply, json, merge, strategic};
 use crate::k8s::pointer::text;
-use crate::k8s::{merge_patch, protobuf, yaml};
+use crate::k8s::{protobuf, yaml};
 use crate::proxy::classify::Action;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
@@ -158,10 +158,12 @@ impl Payload {
                 strategic::apply(base()?, patch, shape).map_err(body::unreadable)?
             }
             Self::Apply { configuration, .. } => match stored {
-                Some(stored) => strategic::overlay(stored.clone(), configuration, shape),
+                Some(stored) => apply::overlay(stored.clone(), configuration, shape),
                 None => configuration.clone(),
             },
-            Self::JsonPatch(operations) => json_patched(base()?, operations)?,
+            Self::JsonPatch(operations) => {
+                json::server::apply(base()?, operations).map_err(body::unreadable)?
+            }
         };
         body::require_object(object)
     }
@@ -180,7 +182,7 @@ impl Payload {
                 Self::JsonPatch(changes.chain([version]).collect())
             }
             (_, Some(stored)) => Self::MergePatch(pinned(
-                &merge_patch::between(stored, &object),
+                &merge::between(stored, &object),
                 Some(&Pin::to(Some(stored))),
             )),
         }

@@ -4,11 +4,10 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
-use super::carry::tests::schema;
-use super::carry::{Mode, carry};
-use super::json_patched::json_patched;
-use super::{body, retain, strategic};
-use crate::k8s::merge_patch;
+use super::body;
+use crate::k8s::patch::carry::tests::schema;
+use crate::k8s::patch::carry::{Mode, carry};
+use crate::k8s::patch::{apply, json, merge, retain, strategic};
 use crate::proxy::classify::Route;
 use crate::proxy::query::Query;
 
@@ -80,7 +79,7 @@ proptest! {
 
     #[test]
     fn a_merge_patch_between_two_objects_joins_them(mut before in object(), after in object()) {
-        let patch = merge_patch::between(&before, &after);
+        let patch = merge::between(&before, &after);
         json_patch::merge(&mut before, &patch);
         prop_assert_eq!(before, after);
     }
@@ -89,7 +88,7 @@ proptest! {
     fn any_patch_leaves_an_object_or_an_error(stored in object(), other in object(), patch in patch()) {
         let schema = schema();
         prop_assert!(strategic::apply(stored.clone(), &patch, schema.root()).map_or(true, |patched| patched.is_object()));
-        let mut result = strategic::overlay(stored.clone(), &patch, schema.root());
+        let mut result = apply::overlay(stored.clone(), &patch, schema.root());
         carry(&stored, &other, &mut result, schema.root(), Mode::Apply);
         retain::additions(&patch, &other, &stored, &mut result, schema.root());
         prop_assert!(result.is_object());
@@ -102,7 +101,7 @@ proptest! {
         path in joined(&["containers", "name", "0", "-", "-1", "-0", "-99999999999999999999", "~", "~1", ""], "/"),
         from in joined(&["containers", "0", "-1"], "/"),
     ) {
-        let patched = json_patched(stored.clone(), &[json!({"op": op, "path": path, "from": from, "value": null})]);
+        let patched = json::server::apply(stored.clone(), &[json!({"op": op, "path": path, "from": from, "value": null})]);
         prop_assert!(op != "test" || patched.map_or(true, |patched| patched == stored));
     }
 

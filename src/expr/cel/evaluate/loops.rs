@@ -3,28 +3,24 @@
 use std::collections::BTreeMap;
 
 use super::{Evaluator, Local, Locals};
-use crate::expr::{
-    EvalError,
-    cel::{
-        compare,
-        tree::{Fold, Loop},
-        types::Type,
-        value::{Key, Outcome, Val, error},
-    },
-};
+use crate::expr::EvalError;
+use crate::expr::cel::compare;
+use crate::expr::cel::tree::{Fold, Loop};
+use crate::expr::cel::types::Type;
+use crate::expr::cel::value::{Key, Val, ValResult, error};
 
 /// What binding the variables costs, beside the nodes of the step.
-const TURN_STEPS: u64 = 8;
+const ITERATION_STEPS: u64 = 8;
 
-/// One turn of a loop that its filter let through.
-struct Turn<'a> {
+/// One iteration that the loop's filter let through.
+struct Iteration<'a> {
     /// The first variable.
     first: Val<'a>,
     step: Val<'a>,
 }
 
 impl<'a> Evaluator<'a> {
-    pub(super) fn run_loop(&self, repeat: &'a Loop, locals: Locals<'_, 'a>) -> Outcome<'a> {
+    pub(super) fn run_loop(&self, repeat: &'a Loop, locals: Locals<'_, 'a>) -> ValResult<'a> {
         let turn = |(first, second)| self.turn(repeat, first, second, locals).transpose();
         match self.evaluate(&repeat.range, locals)? {
             Val::Map(entries) => self.fold(repeat.fold, &mut entries.iter().filter_map(turn)),
@@ -51,8 +47,8 @@ impl<'a> Evaluator<'a> {
         first: Val<'a>,
         second: Val<'a>,
         locals: Locals<'_, 'a>,
-    ) -> Result<Option<Turn<'a>>, EvalError> {
-        self.budget.spend(TURN_STEPS)?;
+    ) -> Result<Option<Iteration<'a>>, EvalError> {
+        self.budget.spend(ITERATION_STEPS)?;
         let outer = Local::ready(&first, locals);
         let inner = Local::ready(&second, Some(&outer));
         let locals = Some(if repeat.pairs { &inner } else { &outer });
@@ -62,14 +58,14 @@ impl<'a> Evaluator<'a> {
             return Ok(None);
         }
         let step = self.evaluate(&repeat.step, locals)?;
-        Ok(Some(Turn { first, step }))
+        Ok(Some(Iteration { first, step }))
     }
 
     fn fold(
         &self,
         fold: Fold,
-        turns: &mut dyn Iterator<Item = Result<Turn<'a>, EvalError>>,
-    ) -> Outcome<'a> {
+        turns: &mut dyn Iterator<Item = Result<Iteration<'a>, EvalError>>,
+    ) -> ValResult<'a> {
         match fold {
             Fold::All | Fold::Exists => {
                 self.any_is(fold == Fold::Exists, turns.map(|turn| turn?.step.as_bool()))
@@ -97,8 +93,8 @@ impl<'a> Evaluator<'a> {
     fn fold_map(
         &self,
         fold: Fold,
-        turns: &mut dyn Iterator<Item = Result<Turn<'a>, EvalError>>,
-    ) -> Outcome<'a> {
+        turns: &mut dyn Iterator<Item = Result<Iteration<'a>, EvalError>>,
+    ) -> ValResult<'a> {
         let mut entries = BTreeMap::new();
         let mut insert = |(key, value)| match entries.insert(Key::new(key, self.budget)?, value) {
             None => Ok(()),

@@ -3,22 +3,18 @@
 mod loops;
 mod reasons;
 
-use std::{
-    cell::{Cell, OnceCell},
-    collections::BTreeMap,
-};
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeMap;
 
 use serde_json::Value;
 
 pub(crate) use self::reasons::Reading;
-use super::{
-    Environment, Expression, Global, Host,
-    json::to_json,
-    library::Arguments,
-    tree::{Access, Call, Node},
-    types::no_overload,
-    value::{ELEMENT_STEPS, Key, Outcome, Text, Val, error, no_such_key},
-};
+use super::json::to_json;
+use super::library::Arguments;
+use super::tree::{Access, Call, Node};
+use super::types::no_overload;
+use super::value::{ELEMENT_STEPS, Key, Text, Val, ValResult, error, no_such_key};
+use super::{Environment, Expression, Global, Host};
 use crate::expr::{Budget, EvalError};
 
 /// What visiting a node costs. With the budget's size, this sets how soon a runaway stops.
@@ -31,7 +27,7 @@ pub(crate) struct Evaluator<'a> {
     environment: &'a Environment,
     host: &'a dyn Host,
     budget: &'a Budget,
-    variables: Vec<OnceCell<Outcome<'a>>>,
+    variables: Vec<OnceCell<ValResult<'a>>>,
     object: Cell<Option<&'a Value>>,
 }
 
@@ -39,18 +35,18 @@ pub(crate) struct Evaluator<'a> {
 type Locals<'l, 'a> = Option<&'l Local<'l, 'a>>;
 
 struct Local<'l, 'a> {
-    binding: Binding<'l, 'a>,
+    binding: LocalValue<'l, 'a>,
     outer: Locals<'l, 'a>,
 }
 
-enum Binding<'l, 'a> {
+enum LocalValue<'l, 'a> {
     Ready(&'l Val<'a>),
-    Lazy(&'a Node, &'l OnceCell<Outcome<'a>>),
+    Lazy(&'a Node, &'l OnceCell<ValResult<'a>>),
 }
 
 impl<'l, 'a> Local<'l, 'a> {
     fn ready(value: &'l Val<'a>, outer: Locals<'l, 'a>) -> Self {
-        let binding = Binding::Ready(value);
+        let binding = LocalValue::Ready(value);
         Self { binding, outer }
     }
 }
@@ -87,7 +83,7 @@ impl<'a> Evaluator<'a> {
         self.evaluate(node, locals)?.as_bool()
     }
 
-    fn evaluate(&self, node: &'a Node, locals: Locals<'_, 'a>) -> Outcome<'a> {
+    fn evaluate(&self, node: &'a Node, locals: Locals<'_, 'a>) -> ValResult<'a> {
         self.budget.spend(NODE_STEPS)?;
         match node {
             Node::Constant(value) => Ok(Val::from(value)),
@@ -115,28 +111,28 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn global(&self, name: Global) -> Outcome<'a> {
+    fn global(&self, name: Global) -> ValResult<'a> {
         match self.object.get() {
             Some(object) if name == Global::Object => Ok(Val::from(object)),
             _ => self.host.global(name).map(Val::from),
         }
     }
 
-    fn variable(&self, position: usize) -> Outcome<'a> {
+    fn variable(&self, position: usize) -> ValResult<'a> {
         let declared = self.environment.variables.get(position);
         let ((_, variable), cell) = (declared.zip(self.variables.get(position)))
             .ok_or_else(|| error("the variable is not available here"))?;
         (cell.get_or_init(|| self.evaluate(&variable.node, None))).clone()
     }
 
-    fn local(&self, distance: usize, locals: Locals<'_, 'a>) -> Outcome<'a> {
+    fn local(&self, distance: usize, locals: Locals<'_, 'a>) -> ValResult<'a> {
         self.budget.spend_items(distance / 4)?;
         let local = std::iter::successors(locals, |local| local.outer)
             .nth(distance)
             .ok_or_else(|| error("the variable is not available here"))?;
         match local.binding {
-            Binding::Ready(value) => Ok(value.clone()),
-            Binding::Lazy(node, cell) => {
+            LocalValue::Ready(value) => Ok(value.clone()),
+            LocalValue::Lazy(node, cell) => {
                 (cell.get_or_init(|| self.evaluate(node, local.outer))).clone()
             }
         }
@@ -148,7 +144,7 @@ impl<'a> Evaluator<'a> {
         field: &'a str,
         access: Access,
         locals: Locals<'_, 'a>,
-    ) -> Outcome<'a> {
+    ) -> ValResult<'a> {
         let key = Val::String(Text::Borrowed(field));
         self.member(&self.evaluate(operand, locals)?, &key, access)
     }
@@ -158,7 +154,7 @@ impl<'a> Evaluator<'a> {
         [operand, key]: &'a [Node; 2],
         access: Access,
         locals: Locals<'_, 'a>,
-    ) -> Outcome<'a> {
+    ) -> ValResult<'a> {
         let container = self.evaluate(operand, locals)?;
         if matches!(container, Val::Optional(None)) {
             return Ok(container);
@@ -167,7 +163,7 @@ impl<'a> Evaluator<'a> {
     }
 
     /// Once a path has met an optional, every later step is optional too.
-    fn member(&self, container: &Val<'a>, key: &Val<'_>, access: Access) -> Outcome<'a> {
+    fn member(&self, container: &Val<'a>, key: &Val<'_>, access: Access) -> ValResult<'a> {
         let found = match container {
             Val::Map(entries) => entries.get(key, self.budget)?,
             Val::List(items) => {
@@ -207,7 +203,7 @@ impl<'a> Evaluator<'a> {
         })
     }
 
-    fn list(&self, items: &'a [(Node, bool)], locals: Locals<'_, 'a>) -> Outcome<'a> {
+    fn list(&self, items: &'a [(Node, bool)], locals: Locals<'_, 'a>) -> ValResult<'a> {
         self.budget.spend_items((items.len() + 2) * ELEMENT_STEPS)?;
         let mut values = Vec::with_capacity(items.len());
         for (item, optional) in items {
@@ -216,7 +212,7 @@ impl<'a> Evaluator<'a> {
         Val::list(values)
     }
 
-    fn map(&self, entries: &'a [(Node, Node, bool)], locals: Locals<'_, 'a>) -> Outcome<'a> {
+    fn map(&self, entries: &'a [(Node, Node, bool)], locals: Locals<'_, 'a>) -> ValResult<'a> {
         let mut values = BTreeMap::new();
         for (key, value, optional) in entries {
             let key = Key::new(self.evaluate(key, locals)?, self.budget)?;
@@ -234,7 +230,7 @@ impl<'a> Evaluator<'a> {
         &self,
         decisive: bool,
         tests: impl Iterator<Item = Result<bool, EvalError>>,
-    ) -> Outcome<'a> {
+    ) -> ValResult<'a> {
         let mut first_error = None;
         for test in tests {
             match test {
@@ -254,7 +250,7 @@ impl<'a> Evaluator<'a> {
         &self,
         [condition, then, otherwise]: &'a [Node; 3],
         locals: Locals<'_, 'a>,
-    ) -> Outcome<'a> {
+    ) -> ValResult<'a> {
         let branch = if self.test(condition, locals)? {
             then
         } else {
@@ -268,7 +264,7 @@ impl<'a> Evaluator<'a> {
         unwrap: bool,
         [subject, fallback]: &'a [Node; 2],
         locals: Locals<'_, 'a>,
-    ) -> Outcome<'a> {
+    ) -> ValResult<'a> {
         match self.evaluate(subject, locals)? {
             Val::Optional(None) => self.evaluate(fallback, locals),
             Val::Optional(Some(built)) if unwrap => Ok(built.contents.clone()),
@@ -277,9 +273,9 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn bind(&self, [value, body]: &'a [Node; 2], outer: Locals<'_, 'a>) -> Outcome<'a> {
+    fn bind(&self, [value, body]: &'a [Node; 2], outer: Locals<'_, 'a>) -> ValResult<'a> {
         let cell = OnceCell::new();
-        let binding = Binding::Lazy(value, &cell);
+        let binding = LocalValue::Lazy(value, &cell);
         self.evaluate(body, Some(&Local { binding, outer }))
     }
 
@@ -288,7 +284,7 @@ impl<'a> Evaluator<'a> {
         flat: bool,
         [subject, body]: &'a [Node; 2],
         locals: Locals<'_, 'a>,
-    ) -> Outcome<'a> {
+    ) -> ValResult<'a> {
         let subject = self.evaluate(subject, locals)?;
         let Some(value) = subject.as_optional()? else {
             return Ok(Val::NONE);
@@ -301,7 +297,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn call(&self, call: &'a Call, locals: Locals<'_, 'a>) -> Outcome<'a> {
+    fn call(&self, call: &'a Call, locals: Locals<'_, 'a>) -> ValResult<'a> {
         let value = |node| self.evaluate(node, locals);
         match call.arguments.as_slice() {
             [only] => self.dispatch(call, &[value(only)?]),
@@ -310,7 +306,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn dispatch(&self, call: &Call, values: &[Val<'a>]) -> Outcome<'a> {
+    fn dispatch(&self, call: &Call, values: &[Val<'a>]) -> ValResult<'a> {
         let types = || values.iter().map(Val::kind);
         let function = (call
             .overloads

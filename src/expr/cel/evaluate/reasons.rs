@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Evaluator, Local, Locals};
 use crate::expr::cel::json::to_json;
-use crate::expr::cel::text::{Place, Speller};
+use crate::expr::cel::text::{Printer, ValuePath};
 use crate::expr::cel::tree::{Access, Fold, Loop, Node};
 use crate::expr::cel::value::{Val, error};
 use crate::expr::cel::{Expression, Global, Host, HttpCall, ResourceCall};
@@ -79,19 +79,19 @@ impl<'a> Evaluator<'a> {
             }
         }
         let mut reasons = Vec::new();
-        // With the clock in it, an expression need not come out the same twice.
+        // An expression that reads the clock may be true this time.
         if again.test(&expression.root, None) != Ok(true) {
-            again.blame(&expression.root, None, &[], &mut reasons);
+            again.explain(&expression.root, None, &[], &mut reasons);
         }
         reasons
     }
 
     /// Goes down to the parts that gave `node` its truth value. `places` are those of `locals`.
-    fn blame(
+    fn explain(
         &self,
         node: &'a Node,
         locals: Locals<'_, 'a>,
-        places: &[Place],
+        places: &[ValuePath],
         out: &mut Vec<Reason>,
     ) {
         if out.len() >= MAX_REASONS {
@@ -103,24 +103,24 @@ impl<'a> Evaluator<'a> {
                 let agrees = |operand: &&'a Node| self.test(operand, locals) == Ok(holds);
                 let count = if holds == *decisive { 1 } else { 2 };
                 for operand in operands.iter().filter(agrees).take(count) {
-                    self.blame(operand, locals, places, out);
+                    self.explain(operand, locals, places, out);
                 }
                 return;
             }
             (Node::Call(call), Some(_)) if call.name == "!_" => {
                 let operands = call.arguments.iter();
-                return operands.for_each(|operand| self.blame(operand, locals, places, out));
+                return operands.for_each(|operand| self.explain(operand, locals, places, out));
             }
             (Node::Conditional(operands), Some(_)) => {
                 let [condition, then, otherwise] = &**operands;
                 let is_met = self.test(condition, locals) == Ok(true);
-                self.blame(condition, locals, places, out);
-                return self.blame(if is_met { then } else { otherwise }, locals, places, out);
+                self.explain(condition, locals, places, out);
+                return self.explain(if is_met { then } else { otherwise }, locals, places, out);
             }
             (Node::Variable(position), Some(holds)) => {
                 let inner = self.environment.variable(*position);
                 if let Some(inner) = inner.filter(|inner| self.test(inner, None) == Ok(holds)) {
-                    return self.blame(inner, None, &[], out);
+                    return self.explain(inner, None, &[], out);
                 }
             }
             (Node::Constant(_), _) => return,
@@ -129,16 +129,16 @@ impl<'a> Evaluator<'a> {
                     (repeat.fold, holds),
                     (Fold::All, false) | (Fold::Exists, true)
                 ) && self
-                    .blame_turn(repeat, holds, locals, places, out)
+                    .explain_iteration(repeat, holds, locals, places, out)
                     .is_some() =>
             {
                 return;
             }
             _ => {}
         }
-        let mut speller = Speller::new(self.environment, places);
-        let text = speller.spell(node);
-        let read = |(node, place): (&'a Node, Place)| {
+        let mut printer = Printer::new(self.environment, places);
+        let text = printer.print(node);
+        let read = |(node, place): (&'a Node, ValuePath)| {
             let value = match node {
                 Node::Select(operand, field, Access::Test) => {
                     self.select(operand, field, Access::Required, locals)
@@ -154,7 +154,7 @@ impl<'a> Evaluator<'a> {
                 value: value.and_then(|value| to_json(&value, self.budget).ok()),
             }
         };
-        let readings = speller.paths.into_iter().map(read).collect();
+        let readings = printer.paths.into_iter().map(read).collect();
         out.push(Reason {
             text,
             holds,
@@ -162,32 +162,36 @@ impl<'a> Evaluator<'a> {
         });
     }
 
-    /// Goes into the first turn that settled an `all` or an `exists`.
-    fn blame_turn(
+    /// Goes into the first iteration that decided an `all` or an `exists`.
+    fn explain_iteration(
         &self,
         repeat: &'a Loop,
         holds: bool,
         locals: Locals<'_, 'a>,
-        places: &[Place],
+        places: &[ValuePath],
         out: &mut Vec<Reason>,
     ) -> Option<()> {
-        let range = Speller::new(self.environment, places).place(&repeat.range);
-        let (turns, is_list): (Vec<_>, _) = match self.evaluate(&repeat.range, locals).ok()? {
+        let range = Printer::new(self.environment, places).place(&repeat.range);
+        let (members, is_list): (Vec<_>, _) = match self.evaluate(&repeat.range, locals).ok()? {
             Val::Map(entries) => (entries.iter().collect(), false),
             Val::List(items) => ((0_usize..).map(Val::from).zip(items.iter()).collect(), true),
             _ => return None,
         };
-        turns.iter().enumerate().find_map(|(index, (key, value))| {
-            let outer = Local::ready(if is_list && !repeat.pairs { value } else { key }, locals);
-            let inner = Local::ready(value, Some(&outer));
-            let locals = Some(if repeat.pairs { &inner } else { &outer });
-            (self.test(&repeat.step, locals) == Ok(holds)).then(|| {
-                let [of_key, of_value] = range.turn(index, is_list);
-                let mut places = places.to_vec();
-                places.extend((repeat.pairs || !is_list).then_some(of_key));
-                places.extend((repeat.pairs || is_list).then_some(of_value));
-                self.blame(&repeat.step, locals, &places, out);
+        members
+            .iter()
+            .enumerate()
+            .find_map(|(index, (key, value))| {
+                let outer =
+                    Local::ready(if is_list && !repeat.pairs { value } else { key }, locals);
+                let inner = Local::ready(value, Some(&outer));
+                let locals = Some(if repeat.pairs { &inner } else { &outer });
+                (self.test(&repeat.step, locals) == Ok(holds)).then(|| {
+                    let [of_key, of_value] = range.iteration(index, is_list);
+                    let mut places = places.to_vec();
+                    places.extend((repeat.pairs || !is_list).then_some(of_key));
+                    places.extend((repeat.pairs || is_list).then_some(of_value));
+                    self.explain(&repeat.step, locals, &places, out);
+                })
             })
-        })
     }
 }

@@ -2,24 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Arguments, Function, Opaque, global, lookups::LOOKUP_STEPS, method};
-use crate::expr::{
-    EvalError,
-    cel::{
-        Global,
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-};
+use crate::expr::EvalError;
+use crate::expr::cel::Global;
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Val, ValResult, error};
+use crate::k8s::pointer::text;
 
 const NARROW: &[T] = &[T::ResourceCheck, T::String];
 const DECISION: &[T] = &[T::Decision];
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    global("@authorizer", &[], T::Authorizer, |_| Ok(Check::default().at(T::Authorizer))),
+    global("@authorizer", &[], T::Authorizer, |_| Ok(AccessCheck::default().at(T::Authorizer))),
     global("@requestResource", &[], T::ResourceCheck, request_resource).weighing(80),
     method("serviceAccount", &[T::Authorizer, T::String, T::String], T::Authorizer, service_account).weighing(8),
     method("path", &[T::Authorizer, T::String], T::PathCheck, |a| required(a, "path", T::PathCheck)).weighing(8),
@@ -33,21 +30,21 @@ pub(super) const FUNCTIONS: &[Function] = &[
     method("check", NARROW, T::Decision, |a| decide(a, "resourceAttributes")),
     method("check", &[T::PathCheck, T::String], T::Decision, |a| decide(a, "nonResourceAttributes")),
     method("allowed", DECISION, T::Bool, |a| Ok(Val::Bool(a.decision(0)?.get("allowed") == Some(&Value::Bool(true))))),
-    method("reason", DECISION, T::String, |a| Ok(Val::text(text_at(a.decision(0)?, "/reason")))),
-    method("errored", DECISION, T::Bool, |a| Ok(Val::Bool(!text_at(a.decision(0)?, "/evaluationError").is_empty()))),
-    method("error", DECISION, T::String, |a| Ok(Val::text(text_at(a.decision(0)?, "/evaluationError")))),
+    method("reason", DECISION, T::String, |a| Ok(Val::text(text(a.decision(0)?, "/reason")))),
+    method("errored", DECISION, T::Bool, |a| Ok(Val::Bool(!text(a.decision(0)?, "/evaluationError").is_empty()))),
+    method("error", DECISION, T::String, |a| Ok(Val::text(text(a.decision(0)?, "/evaluationError")))),
 ];
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(in crate::expr::cel) struct Check {
+pub(in crate::expr::cel) struct AccessCheck {
     /// The namespace and name of who is asked about, when that is not the caller.
     service_account: Option<(String, String)>,
     attributes: BTreeMap<&'static str, String>,
 }
 
-impl Check {
+impl AccessCheck {
     fn at<'a>(self, stage: T) -> Val<'a> {
-        Val::opaque(Opaque::Check(stage, self))
+        Val::opaque(Opaque::AccessCheck(stage, self))
     }
 
     pub(super) fn byte_length(&self) -> usize {
@@ -62,34 +59,27 @@ impl Check {
     }
 }
 
-fn text_at<'v>(value: &'v Value, pointer: &str) -> &'v str {
-    value
-        .pointer(pointer)
-        .and_then(Value::as_str)
-        .unwrap_or_default()
-}
-
-fn so_far(a: &Arguments<'_, '_>) -> Result<Check, EvalError> {
+fn check_so_far(a: &Arguments<'_, '_>) -> Result<AccessCheck, EvalError> {
     match a.opaque(0)? {
-        Opaque::Check(_, check) => Ok(check.clone()),
+        Opaque::AccessCheck(_, check) => Ok(check.clone()),
         _ => Err(a.value(0).is_not(T::Authorizer)),
     }
 }
 
-fn set<'a>(a: &Arguments<'_, 'a>, attribute: &'static str, stage: T) -> Outcome<'a> {
-    let mut check = so_far(a)?;
+fn set<'a>(a: &Arguments<'_, 'a>, attribute: &'static str, stage: T) -> ValResult<'a> {
+    let mut check = check_so_far(a)?;
     check.attributes.insert(attribute, a.text(1)?.to_owned());
     Ok(check.at(stage))
 }
 
-fn required<'a>(a: &Arguments<'_, 'a>, attribute: &'static str, stage: T) -> Outcome<'a> {
+fn required<'a>(a: &Arguments<'_, 'a>, attribute: &'static str, stage: T) -> ValResult<'a> {
     if a.text(1)?.trim().is_empty() {
         return Err(error(format!("{attribute} must not be empty")));
     }
     set(a, attribute, stage)
 }
 
-fn service_account<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn service_account<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (namespace, name) = (a.text(1)?, a.text(2)?);
     if [namespace, name]
         .iter()
@@ -97,12 +87,12 @@ fn service_account<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     {
         return Err(error("invalid service account namespace or name"));
     }
-    let mut check = so_far(a)?;
+    let mut check = check_so_far(a)?;
     check.service_account = Some((namespace.to_owned(), name.to_owned()));
     Ok(check.at(T::Authorizer))
 }
 
-fn request_resource<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn request_resource<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let request = a.host.global(Global::Request)?;
     let sources = [
         ("group", "/resource/group"),
@@ -111,49 +101,35 @@ fn request_resource<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
         ("namespace", "/namespace"),
         ("name", "/name"),
     ];
-    let check = Check {
+    let check = AccessCheck {
         service_account: None,
         attributes: sources
-            .map(|(name, at)| (name, text_at(request, at).to_owned()))
+            .map(|(name, at)| (name, text(request, at).to_owned()))
             .into(),
     };
     Ok(check.at(T::ResourceCheck))
 }
 
-fn decide<'a>(a: &Arguments<'_, 'a>, field: &str) -> Outcome<'a> {
-    let mut check = so_far(a)?;
+fn decide<'a>(a: &Arguments<'_, 'a>, field: &str) -> ValResult<'a> {
+    let mut check = check_so_far(a)?;
     check.attributes.insert("verb", a.text(1)?.to_owned());
     let attributes = check.attributes.into_iter().map(|(name, text)| match name {
         "fieldSelector" | "labelSelector" => (name, json!({ "rawSelector": text })),
         _ => (name, Value::from(text)),
     });
-    let mut spec = match check.service_account {
-        Some((namespace, name)) => serde_json::Map::from_iter([
-            (
-                "user".to_owned(),
-                json!(format!("system:serviceaccount:{namespace}:{name}")),
-            ),
-            (
-                "groups".to_owned(),
-                json!([
-                    "system:serviceaccounts",
-                    format!("system:serviceaccounts:{namespace}")
-                ]),
-            ),
-        ]),
-        None => {
-            let user = a.host.global(Global::Request)?.get("userInfo");
-            let fields = [
-                ("user", "username"),
-                ("uid", "uid"),
-                ("groups", "groups"),
-                ("extra", "extra"),
-            ];
-            (fields.into_iter())
-                .filter_map(|(to, from)| Some((to.to_owned(), user?.get(from)?.clone())))
-                .collect()
-        }
+    let user = match check.service_account {
+        Some((namespace, name)) => &json!({
+            "username": format!("system:serviceaccount:{namespace}:{name}"),
+            "groups": ["system:serviceaccounts", format!("system:serviceaccounts:{namespace}")],
+        }),
+        None => (a.host.global(Global::Request)?.get("userInfo")).unwrap_or(&Value::Null),
     };
+    let copied = |name: &str| {
+        let value = user.get(if name == "user" { "username" } else { name })?;
+        Some((name.to_owned(), value.clone()))
+    };
+    let fields = ["user", "uid", "groups", "extra"];
+    let mut spec: Map<_, _> = fields.into_iter().filter_map(copied).collect();
     spec.insert(field.to_owned(), attributes.collect());
     a.budget.spend(LOOKUP_STEPS)?;
     Ok(Val::opaque(Opaque::Decision(

@@ -4,7 +4,7 @@ use super::{Arguments, Function, Opaque, global, overflow, time};
 use crate::expr::EvalError;
 use crate::expr::cel::compare;
 use crate::expr::cel::types::{Type as T, no_overload};
-use crate::expr::cel::value::{Outcome, Val, error};
+use crate::expr::cel::value::{Val, ValResult, error};
 use crate::k8s::duration;
 
 #[rustfmt::skip]
@@ -31,7 +31,7 @@ fn unconvertible(value: &Val<'_>, target: &str) -> EvalError {
     }
 }
 
-fn to_bool<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_bool<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     match (a.value(0), a.text(0).unwrap_or_default()) {
         (Val::Bool(value), _) => Ok(Val::Bool(*value)),
         (_, "1" | "t" | "T" | "true" | "True" | "TRUE") => Ok(Val::Bool(true)),
@@ -40,7 +40,7 @@ fn to_bool<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     }
 }
 
-fn to_int<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_int<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let value = a.value(0);
     Ok(Val::Int(match value {
         Val::Int(number) | Val::Duration(number) => *number,
@@ -55,7 +55,7 @@ fn to_int<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     }))
 }
 
-fn to_uint<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_uint<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let value = a.value(0);
     Ok(Val::Uint(match value {
         Val::Uint(number) => *number,
@@ -69,7 +69,7 @@ fn to_uint<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     }))
 }
 
-fn to_double<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_double<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let number = match a.value(0) {
         // Digits that round to infinity are out of range, whereas "Inf" is allowed.
         Val::String(text) => (text.parse::<f64>().ok())
@@ -81,7 +81,7 @@ fn to_double<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
         .ok_or_else(|| unconvertible(a.value(0), "double"))
 }
 
-fn to_duration<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_duration<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let length = match a.value(0) {
         Val::Duration(length) => Some(*length),
         Val::String(text) => duration::parse(text),
@@ -92,7 +92,7 @@ fn to_duration<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
         .ok_or_else(|| unconvertible(a.value(0), "duration"))
 }
 
-fn to_timestamp<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_timestamp<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     match a.value(0) {
         same @ Val::Timestamp(..) => Ok(same.clone()),
         Val::Int(seconds) => time::from_epoch(*seconds),

@@ -2,29 +2,21 @@
 
 use std::io::Read;
 
-use base64::{
-    Engine, alphabet,
-    engine::{DecodePaddingMode, GeneralPurpose, general_purpose::PAD},
-};
-use flate2::{
-    Compression,
-    read::{GzEncoder, MultiGzDecoder},
-};
+use base64::engine::general_purpose::PAD;
+use base64::engine::{DecodePaddingMode, GeneralPurpose};
+use base64::{Engine, alphabet};
+use flate2::Compression;
+use flate2::read::{GzEncoder, MultiGzDecoder};
 use md5::Md5;
 use serde_json::Value;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use super::{Arguments, Function, global};
-use crate::expr::{
-    Budget, EvalError,
-    cel::{
-        json::to_json,
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-    jmespath,
-};
+use crate::expr::cel::json::to_json;
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Val, ValResult, error};
+use crate::expr::{Budget, EvalError, jmespath};
 
 const TEXT: &[T] = &[T::String];
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -55,36 +47,40 @@ pub(super) const KYVERNO: &[Function] = &[
 ];
 
 /// Kyverno gives both languages these functions, so CEL calls the JMESPath one.
-pub(super) fn borrowed_function<'a>(a: &Arguments<'_, 'a>, call: &str, text: &str) -> Outcome<'a> {
+pub(super) fn borrowed_function<'a>(
+    a: &Arguments<'_, 'a>,
+    call: &str,
+    text: &str,
+) -> ValResult<'a> {
     a.budget.spend(500)?;
     let call = jmespath::Expression::parse(call).map_err(|cause| error(cause.to_string()))?;
     a.adopt(call.search(&Value::from(text), a.budget)?.into_value())
 }
 
-fn base64_decode<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn base64_decode<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let bytes = BASE64.decode(a.text(0)?.replace(['\r', '\n'], ""));
     Ok(Val::Bytes(
         bytes.map_err(|_| error("the text is not base64"))?.into(),
     ))
 }
 
-fn marshal<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn marshal<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let value = to_json(a.value(0), a.budget)?;
     // An escape makes a character up to six times as long.
     (0..6).try_for_each(|_| a.budget.spend_copy(&value))?;
     Ok(Val::text(value.to_string()))
 }
 
-fn digest<'a, D: Digest>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn digest<'a, D: Digest>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     Ok(Val::text(hex::encode(D::digest(a.text(0)?))))
 }
 
-fn compress<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn compress<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let encoder = GzEncoder::new(a.text(0)?.as_bytes(), Compression::default());
     Ok(Val::Bytes(read_all(encoder, a.budget)?.into()))
 }
 
-fn decompress<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn decompress<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let bytes = read_all(MultiGzDecoder::new(a.bytes(0)?), a.budget)?;
     Ok(Val::text(String::from_utf8_lossy(&bytes)))
 }

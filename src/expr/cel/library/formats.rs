@@ -3,10 +3,9 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 
 use super::{Arguments, Function, Opaque, global, method, time, url};
-use crate::expr::cel::{
-    types::Type as T,
-    value::{Outcome, Val},
-};
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Val, ValResult};
+use crate::k8s::support::{is_dns_label, is_dns_word};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::expr::cel) struct Format {
@@ -35,10 +34,10 @@ macro_rules! formats {
 }
 
 formats! {
-    "dns1123Label", "a DNS label: up to 63 of a-z, 0-9 and inner '-'", is_label;
+    "dns1123Label", "a DNS label: up to 63 of a-z, 0-9 and inner '-'", is_dns_label;
     "dns1123Subdomain", "a DNS name: up to 253 of a-z, 0-9 and inner '-' and '.'", is_subdomain;
     "dns1035Label", "a DNS label that starts with a letter", is_letter_label;
-    "dns1123LabelPrefix", "the start of a DNS label", |text| is_label(&completed(text));
+    "dns1123LabelPrefix", "the start of a DNS label", |text| is_dns_label(&completed(text));
     "dns1123SubdomainPrefix", "the start of a DNS name", |text| is_subdomain(&completed(text));
     "dns1035LabelPrefix", "the start of a DNS label that starts with a letter", |text| is_letter_label(&completed(text));
     "qualifiedName", "a name of up to 63 characters, after an optional DNS name and '/'", is_qualified_name;
@@ -56,7 +55,7 @@ fn named<'a>(name: &str) -> Option<Val<'a>> {
 }
 
 /// None for a valid text, else the list of what is wrong with it.
-fn validate<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn validate<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let format = a.format(0)?;
     if (format.holds)(a.text(1)?) {
         return Ok(Val::NONE);
@@ -66,22 +65,8 @@ fn validate<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     ))
 }
 
-fn is_word(text: &str, plain: fn(char) -> bool, inner: &str) -> bool {
-    text.starts_with(plain)
-        && text.ends_with(plain)
-        && text.chars().all(|c| plain(c) || inner.contains(c))
-}
-
-fn is_dns_word(text: &str) -> bool {
-    is_word(text, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-")
-}
-
-fn is_label(text: &str) -> bool {
-    text.len() <= 63 && is_dns_word(text)
-}
-
 fn is_letter_label(text: &str) -> bool {
-    is_label(text) && text.starts_with(|c: char| c.is_ascii_lowercase())
+    is_dns_label(text) && text.starts_with(|c: char| c.is_ascii_lowercase())
 }
 
 fn is_subdomain(text: &str) -> bool {
@@ -97,7 +82,11 @@ fn completed(prefix: &str) -> String {
 }
 
 fn is_name(text: &str) -> bool {
-    text.len() <= 63 && is_word(text, |c| c.is_ascii_alphanumeric(), "-_.")
+    let plain = |c: char| c.is_ascii_alphanumeric();
+    text.len() <= 63
+        && text.starts_with(plain)
+        && text.ends_with(plain)
+        && text.chars().all(|c| plain(c) || "-_.".contains(c))
 }
 
 fn is_qualified_name(text: &str) -> bool {

@@ -2,7 +2,7 @@
 
 use super::{Arguments, Function, Opaque, global, method};
 use crate::expr::cel::types::Type as T;
-use crate::expr::cel::value::{Outcome, Val, error};
+use crate::expr::cel::value::{Val, ValResult, error};
 use crate::k8s::image::Image;
 
 const IMAGE: &[T] = &[T::Image];
@@ -21,7 +21,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     method("identifier", IMAGE, T::String, identifier),
 ];
 
-fn parse<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn parse<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let mut image = Image::parse(a.text(0)?).map_err(|cause| error(cause.to_string()))?;
     if matches!(image.registry.as_str(), "docker.io" | DOCKER_HUB) {
         DOCKER_HUB.clone_into(&mut image.registry);
@@ -32,7 +32,7 @@ fn parse<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(Val::opaque(Opaque::Image(image)))
 }
 
-fn identifier<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn identifier<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let Image { tag, digest, .. } = a.image(0)?;
     Ok(Val::text(
         if digest.is_empty() { tag } else { digest }.as_str(),

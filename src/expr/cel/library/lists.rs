@@ -3,14 +3,10 @@
 use std::{cmp::Ordering, collections::BTreeMap};
 
 use super::{Arguments, Function, global, method, overflow};
-use crate::expr::{
-    Budget, EvalError,
-    cel::{
-        compare,
-        types::{Type as T, no_overload},
-        value::{ELEMENT_STEPS, Key, List, Outcome, Val, error, no_such_key},
-    },
-};
+use crate::expr::cel::compare;
+use crate::expr::cel::types::{Type as T, no_overload};
+use crate::expr::cel::value::{ELEMENT_STEPS, Key, List, Val, ValResult, error, no_such_key};
+use crate::expr::{Budget, EvalError};
 
 const ONE: &[T] = &[T::List];
 const TWO: &[T] = &[T::List, T::List];
@@ -45,11 +41,11 @@ pub(super) const KYVERNO: &[Function] = &[
 fn position<'a>(
     a: &Arguments<'_, 'a>,
     items: impl Iterator<Item = (usize, Val<'a>)>,
-) -> Outcome<'a> {
+) -> ValResult<'a> {
     Ok(compare::find(items, a.value(1), a.budget)?.map_or(Val::Int(-1), Val::from))
 }
 
-fn is_sorted<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn is_sorted<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let items = a.list(0)?;
     for (left, right) in items.iter().zip(items.iter().skip(1)) {
         if compare::order(&left, &right, a.budget)?.is_gt() {
@@ -60,7 +56,7 @@ fn is_sorted<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
 }
 
 /// The first element that no other is `beyond`.
-pub(super) fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> Outcome<'a> {
+pub(super) fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> ValResult<'a> {
     let mut items = a.list(0)?.iter();
     let first = items
         .next()
@@ -74,7 +70,7 @@ pub(super) fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> Outcome<'a
     })
 }
 
-fn sum<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn sum<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let mut items = a.list(0)?.iter();
     a.budget.spend_items(2 * items.len())?;
     let first = items.next().unwrap_or(Val::Int(0));
@@ -95,7 +91,7 @@ fn sum<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     })
 }
 
-fn slice<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn slice<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (items, start, end) = (a.list(0)?, a.int(1)?, a.int(2)?);
     match (usize::try_from(start), usize::try_from(end)) {
         (Ok(start), Ok(end)) if start <= end && end <= items.len() => Val::collect(
@@ -109,7 +105,7 @@ fn slice<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     }
 }
 
-fn flatten<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn flatten<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let levels = u64::try_from(a.optional_int(1).unwrap_or(1))
         .map_err(|_| error("level must be non-negative"))?;
     let mut flat = Vec::new();
@@ -133,7 +129,7 @@ fn flatten_into<'a>(
     Ok(())
 }
 
-fn distinct<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn distinct<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let mut kept = Vec::new();
     for item in a.list(0)?.iter() {
         if compare::find(kept.iter().cloned().enumerate(), &item, a.budget)?.is_none() {
@@ -143,7 +139,7 @@ fn distinct<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     Val::list(kept)
 }
 
-fn sort<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn sort<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let items = a.list(0)?;
     a.budget.spend_items(items.len() * 2 * ELEMENT_STEPS)?;
     compare::sort(
@@ -172,7 +168,7 @@ fn includes(a: &Arguments<'_, '_>, set: usize, members: usize) -> Result<bool, E
     Ok(!any_membership_is(false, a, set, members)?)
 }
 
-fn zip_fields<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn zip_fields<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let field = |item: &Val<'a>, name| match item {
         Val::Map(entries) => (entries.get(name, a.budget)?).ok_or_else(|| no_such_key(name)),
         other => Err(other.is_not(T::Map)),

@@ -3,15 +3,11 @@
 use serde_json::Value;
 
 use super::{Arguments, Function, Opaque, global, method};
-use crate::expr::{
-    EvalError,
-    cel::{
-        HttpCall, ResourceCall,
-        json::to_json,
-        types::Type::{self, Dyn, HttpClient, Map, String as Text},
-        value::{Outcome, Val},
-    },
-};
+use crate::expr::EvalError;
+use crate::expr::cel::json::to_json;
+use crate::expr::cel::types::Type::{self, Dyn, HttpClient, Map, String as Text};
+use crate::expr::cel::value::{Val, ValResult};
+use crate::expr::cel::{HttpCall, ResourceCall};
 
 /// Waiting is not counted in steps, so a lookup costs enough to allow a rule about a hundred.
 pub(super) const LOOKUP_STEPS: u64 = 40_000;
@@ -55,7 +51,7 @@ pub(super) const GLOBAL_CONTEXT: &[Function] = &[
 fn ask<'a>(
     a: &Arguments<'_, 'a>,
     lookup: impl FnOnce() -> Result<Value, EvalError>,
-) -> Outcome<'a> {
+) -> ValResult<'a> {
     a.budget.spend(LOOKUP_STEPS)?;
     a.adopt(lookup()?)
 }
@@ -85,26 +81,26 @@ fn collection<'c>(
     })
 }
 
-fn get<'c, 'a>(a: &Arguments<'c, 'a>, namespace: Option<&'c str>, last: usize) -> Outcome<'a> {
+fn get<'c, 'a>(a: &Arguments<'c, 'a>, namespace: Option<&'c str>, last: usize) -> ValResult<'a> {
     let mut call = collection(a, namespace)?;
     call.name = Some(a.text(last)?);
     ask(a, || a.host.resource(&call))
 }
 
-fn list<'c, 'a>(a: &Arguments<'c, 'a>, namespace: Option<&'c str>, last: usize) -> Outcome<'a> {
+fn list<'c, 'a>(a: &Arguments<'c, 'a>, namespace: Option<&'c str>, last: usize) -> ValResult<'a> {
     let mut call = collection(a, namespace)?;
     call.labels = pairs(a, last)?;
     ask(a, || a.host.resource(&call))
 }
 
-fn post<'c, 'a>(a: &Arguments<'c, 'a>, namespace: Option<&'c str>, last: usize) -> Outcome<'a> {
+fn post<'c, 'a>(a: &Arguments<'c, 'a>, namespace: Option<&'c str>, last: usize) -> ValResult<'a> {
     let mut call = collection(a, namespace)?;
     call.body = Some(to_json(a.value(last), a.budget)?);
     ask(a, || a.host.resource(&call))
 }
 
 /// The arguments are an optional client, the URL, a body if `posts`, and optional headers.
-fn http<'a>(a: &Arguments<'_, 'a>, posts: bool) -> Outcome<'a> {
+fn http<'a>(a: &Arguments<'_, 'a>, posts: bool) -> ValResult<'a> {
     let url = usize::from(a.value(0).kind() == Type::HttpClient);
     let call = HttpCall {
         url: a.text(url)?.to_owned(),

@@ -3,14 +3,10 @@
 use std::cmp::Ordering;
 
 use super::{Arguments, Function, global, lists, overflow};
-use crate::expr::{
-    EvalError,
-    cel::{
-        compare,
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-};
+use crate::expr::EvalError;
+use crate::expr::cel::compare;
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Val, ValResult, error};
 
 const DOUBLE: &[T] = &[T::Double];
 const INTS: &[T] = &[T::Int, T::Int];
@@ -58,7 +54,7 @@ fn number(value: &Val<'_>) -> Result<f64, EvalError> {
 }
 
 /// Of one number, or of a list of them, which is how several arguments arrive.
-fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> Outcome<'a> {
+fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> ValResult<'a> {
     let found = match a.value(0) {
         Val::List(_) => lists::extreme(a, beyond)?,
         single => single.clone(),
@@ -67,7 +63,7 @@ fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> Outcome<'a> {
 }
 
 /// Bits that leave are lost, and an int's sign is not extended.
-fn shift<'a>(a: &Arguments<'_, 'a>, operation: fn(u64, u32) -> u64) -> Outcome<'a> {
+fn shift<'a>(a: &Arguments<'_, 'a>, operation: fn(u64, u32) -> u64) -> ValResult<'a> {
     let places = u32::try_from(a.int(1)?.min(64)).map_err(|_| error("negative offset"))?;
     Ok(match a.value(0) {
         Val::Int(bits) => Val::Int(operation(bits.cast_unsigned(), places).cast_signed()),
@@ -75,7 +71,7 @@ fn shift<'a>(a: &Arguments<'_, 'a>, operation: fn(u64, u32) -> u64) -> Outcome<'
     })
 }
 
-fn round_to_places<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn round_to_places<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (value, places) = (number(a.value(0))?, a.int(1)?);
     // A negative power of ten is inexact, so those places divide by the positive one.
     let unit = 10_f64.powi(places.unsigned_abs().min(308) as i32);

@@ -19,13 +19,12 @@ mod url;
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use serde_json::Value;
 
-use super::{
-    Dialect, Host,
-    types::Type,
-    value::{List, Map, Outcome, Val, error},
-};
+use super::types::Type;
+use super::value::{List, Map, Val, ValResult, error};
+use super::{Dialect, Host};
 use crate::expr::{Budget, EvalError};
 use crate::k8s::image::Image;
 use crate::k8s::quantity::Quantity;
@@ -82,7 +81,7 @@ const ALIASES: &[(&str, &str)] = &[
 ];
 const NEEDS_REGISTRY: [&str; 2] = ["image.GetMetadata", "image.getMetadata"];
 
-type Body = for<'a> fn(&Arguments<'_, 'a>) -> Outcome<'a>;
+type Implementation = for<'a> fn(&Arguments<'_, 'a>) -> ValResult<'a>;
 
 /// One overload.
 #[derive(Debug)]
@@ -96,14 +95,14 @@ pub(super) struct Function {
     pub(super) pattern: Option<usize>,
     /// Steps for the call, and for each 16 bytes of text in its arguments.
     weight: usize,
-    body: Body,
+    body: Implementation,
 }
 
 const fn global(
     name: &'static str,
     parameters: &'static [Type],
     result: Type,
-    body: Body,
+    body: Implementation,
 ) -> Function {
     Function {
         name,
@@ -120,7 +119,7 @@ const fn method(
     name: &'static str,
     parameters: &'static [Type],
     result: Type,
-    body: Body,
+    body: Implementation,
 ) -> Function {
     Function {
         method: true,
@@ -146,7 +145,7 @@ impl Function {
     }
 
     /// Pays for one pass over the arguments' text. The body pays for whatever more it does.
-    pub(super) fn call<'a>(&self, arguments: &Arguments<'_, 'a>) -> Outcome<'a> {
+    pub(super) fn call<'a>(&self, arguments: &Arguments<'_, 'a>) -> ValResult<'a> {
         let bytes: usize = arguments.values.iter().map(Val::byte_length).sum();
         (arguments.budget).spend_bytes((bytes + 16).saturating_mul(self.weight))?;
         (self.body)(arguments)
@@ -200,13 +199,13 @@ pub(super) enum Opaque {
     Semver(semver::Version),
     Url(url::Url),
     Ip(IpAddr),
-    Cidr(network::Cidr),
+    Cidr(IpNet),
     Format(formats::Format),
     Image(Image),
     /// The CA bundle.
     HttpClient(String),
     /// A stage of an access check, and the SubjectAccessReview's spec so far.
-    Check(Type, authorizer::Check),
+    AccessCheck(Type, authorizer::AccessCheck),
     /// A SubjectAccessReview's status.
     Decision(Value),
 }
@@ -222,7 +221,7 @@ impl Opaque {
             Self::Format(_) => Type::Format,
             Self::Image(_) => Type::Image,
             Self::HttpClient(_) => Type::HttpClient,
-            Self::Check(stage, _) => *stage,
+            Self::AccessCheck(stage, _) => *stage,
             Self::Decision(_) => Type::Decision,
         }
     }
@@ -234,7 +233,7 @@ impl Opaque {
             Self::Url(url) => url.byte_length(),
             Self::Image(image) => image.registry.len() + image.path.len(),
             Self::HttpClient(bundle) => bundle.len(),
-            Self::Check(_, check) => check.byte_length(),
+            Self::AccessCheck(_, check) => check.byte_length(),
             Self::Decision(_) => 256,
             Self::Quantity(_) | Self::Ip(_) | Self::Cidr(_) | Self::Format(_) => 0,
         }
@@ -291,7 +290,7 @@ impl<'c, 'a> Arguments<'c, 'a> {
     opaque_accessor!(semver -> semver::Version, Semver);
     opaque_accessor!(url -> url::Url, Url);
     opaque_accessor!(ip -> IpAddr, Ip);
-    opaque_accessor!(cidr -> network::Cidr, Cidr);
+    opaque_accessor!(cidr -> IpNet, Cidr);
     opaque_accessor!(format -> formats::Format, Format);
     opaque_accessor!(image -> Image, Image);
     opaque_accessor!(decision -> Value, Decision);
@@ -304,13 +303,13 @@ impl<'c, 'a> Arguments<'c, 'a> {
     }
 
     /// Pays for the memory of a value from outside, which stays until evaluation ends.
-    fn adopt(&self, value: Value) -> Outcome<'a> {
+    fn adopt(&self, value: Value) -> ValResult<'a> {
         self.budget.spend_copy(&value)?;
         Ok(Val::from(self.host.keep(value)))
     }
 
     /// A list of copies of `pieces`.
-    fn texts<'t>(&self, pieces: impl IntoIterator<Item = &'t str>) -> Outcome<'a> {
+    fn texts<'t>(&self, pieces: impl IntoIterator<Item = &'t str>) -> ValResult<'a> {
         let copy =
             |piece: &str| (self.budget.spend_bytes(64 + piece.len())).map(|()| Val::text(piece));
         Val::collect(pieces.into_iter().map(copy), self.budget)

@@ -1,15 +1,13 @@
 //! IP addresses and CIDR ranges.
 
-use std::{fmt, net::IpAddr};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 
 use super::{Arguments, Function, Opaque, global, method};
-use crate::expr::{
-    EvalError,
-    cel::{
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-};
+use crate::expr::EvalError;
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Val, error};
 
 const TEXT: &[T] = &[T::String];
 const IP: &[T] = &[T::Ip];
@@ -28,50 +26,22 @@ pub(super) const FUNCTIONS: &[Function] = &[
     method("isGlobalUnicast", IP, T::Bool, |a| Ok(Val::Bool(is_global_unicast(a.ip(0)?)))),
 
     global("cidr", TEXT, T::Cidr, |a| Ok(Val::opaque(Opaque::Cidr(range(a, 0)?)))).weighing(16),
-    global("isCIDR", TEXT, T::Bool, |a| Ok(Val::Bool(Cidr::parse(a.text(0)?).is_some()))).weighing(16),
-    method("containsIP", &[T::Cidr, T::Dyn], T::Bool, |a| Ok(Val::Bool(a.cidr(0)?.contains(address(a, 1)?)))).weighing(16),
-    method("containsCIDR", &[T::Cidr, T::Dyn], T::Bool, contains_range).weighing(16),
-    method("ip", CIDR, T::Ip, |a| Ok(Val::opaque(Opaque::Ip(a.cidr(0)?.address)))),
-    method("masked", CIDR, T::Cidr, |a| Ok(Val::opaque(Opaque::Cidr(a.cidr(0)?.masked())))),
-    method("prefixLength", CIDR, T::Int, |a| Ok(Val::Int(a.cidr(0)?.prefix.into()))),
+    global("isCIDR", TEXT, T::Bool, |a| Ok(Val::Bool(parse_range(a.text(0)?).is_some()))).weighing(16),
+    method("containsIP", &[T::Cidr, T::Dyn], T::Bool, |a| Ok(Val::Bool(a.cidr(0)?.contains(&address(a, 1)?)))).weighing(16),
+    method("containsCIDR", &[T::Cidr, T::Dyn], T::Bool, |a| Ok(Val::Bool(a.cidr(0)?.contains(&range(a, 1)?)))).weighing(16),
+    method("ip", CIDR, T::Ip, |a| Ok(Val::opaque(Opaque::Ip(a.cidr(0)?.addr())))),
+    method("masked", CIDR, T::Cidr, |a| Ok(Val::opaque(Opaque::Cidr(a.cidr(0)?.trunc())))),
+    method("prefixLength", CIDR, T::Int, |a| Ok(Val::Int(a.cidr(0)?.prefix_len().into()))),
 ];
 
-/// An address, whose host bits may be set, and a prefix length.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::expr::cel) struct Cidr {
-    address: IpAddr,
-    prefix: u32,
-}
-
-impl Cidr {
-    fn parse(text: &str) -> Option<Self> {
-        let (address, length) = text.split_once('/')?;
-        let (address, prefix) = (parse_address(address)?, length.parse::<u32>().ok()?);
-        let longest = if address.is_ipv4() { 32 } else { 128 };
-        (prefix <= longest && prefix.to_string() == length).then_some(Self { address, prefix })
-    }
-
-    fn masked(self) -> Self {
-        let address = match self.address {
-            IpAddr::V4(address) => {
-                IpAddr::V4((address.to_bits() & !u32::MAX.unbounded_shr(self.prefix)).into())
-            }
-            IpAddr::V6(address) => {
-                IpAddr::V6((address.to_bits() & !u128::MAX.unbounded_shr(self.prefix)).into())
-            }
-        };
-        Self { address, ..self }
-    }
-
-    fn contains(self, address: IpAddr) -> bool {
-        Self { address, ..self }.masked() == self.masked()
-    }
-}
-
-impl fmt::Display for Cidr {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}/{}", self.address, self.prefix)
-    }
+/// The address keeps its host bits.
+fn parse_range(text: &str) -> Option<IpNet> {
+    let (address, length) = text.split_once('/')?;
+    let prefix = length
+        .parse::<u8>()
+        .ok()
+        .filter(|it| it.to_string() == length)?;
+    IpNet::new(parse_address(address)?, prefix).ok()
 }
 
 /// Kubernetes refuses IPv4 addresses in IPv6 form, which programs read in different ways.
@@ -91,18 +61,11 @@ fn address(a: &Arguments<'_, '_>, position: usize) -> Result<IpAddr, EvalError> 
     }
 }
 
-fn range(a: &Arguments<'_, '_>, position: usize) -> Result<Cidr, EvalError> {
+fn range(a: &Arguments<'_, '_>, position: usize) -> Result<IpNet, EvalError> {
     match a.value(position) {
-        Val::String(text) => Cidr::parse(text).ok_or_else(|| error("the text is not a CIDR range")),
+        Val::String(text) => parse_range(text).ok_or_else(|| error("the text is not a CIDR range")),
         _ => a.cidr(position).copied(),
     }
-}
-
-fn contains_range<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
-    let (outer, inner) = (a.cidr(0)?, range(a, 1)?);
-    Ok(Val::Bool(
-        outer.prefix <= inner.prefix && outer.contains(inner.address),
-    ))
 }
 
 fn is_link_local_multicast(address: &IpAddr) -> bool {

@@ -5,14 +5,10 @@ use std::cmp::Ordering;
 use cel::common::ast::operators::*;
 
 use super::{Arguments, Function, global, method, overflow, time};
-use crate::expr::{
-    EvalError,
-    cel::{
-        compare,
-        types::{Type as T, no_overload},
-        value::{Outcome, Val, error},
-    },
-};
+use crate::expr::EvalError;
+use crate::expr::cel::compare;
+use crate::expr::cel::types::{Type as T, no_overload};
+use crate::expr::cel::value::{Val, ValResult, error};
 
 const INTS: &[T] = &[T::Int, T::Int];
 const UINTS: &[T] = &[T::Uint, T::Uint];
@@ -74,24 +70,24 @@ fn equal(a: &Arguments<'_, '_>) -> Result<bool, EvalError> {
     compare::equal(a.value(0), a.value(1), a.budget)
 }
 
-fn ordered<'a>(a: &Arguments<'_, 'a>, holds: fn(Ordering) -> bool) -> Outcome<'a> {
+fn ordered<'a>(a: &Arguments<'_, 'a>, holds: fn(Ordering) -> bool) -> ValResult<'a> {
     compare::order(a.value(0), a.value(1), a.budget).map(|order| Val::Bool(holds(order)))
 }
 
-fn ints<'a>(a: &Arguments<'_, 'a>, operation: fn(i64, i64) -> Option<i64>) -> Outcome<'a> {
+fn ints<'a>(a: &Arguments<'_, 'a>, operation: fn(i64, i64) -> Option<i64>) -> ValResult<'a> {
     operation(a.int(0)?, a.int(1)?)
         .map(Val::Int)
         .ok_or_else(overflow)
 }
 
-fn uints<'a>(a: &Arguments<'_, 'a>, operation: fn(u64, u64) -> Option<u64>) -> Outcome<'a> {
+fn uints<'a>(a: &Arguments<'_, 'a>, operation: fn(u64, u64) -> Option<u64>) -> ValResult<'a> {
     let result = operation(a.uint(0)?, a.uint(1)?);
     result
         .map(Val::Uint)
         .ok_or_else(|| error("unsigned integer overflow"))
 }
 
-fn durations<'a>(a: &Arguments<'_, 'a>, operation: fn(i64, i64) -> Option<i64>) -> Outcome<'a> {
+fn durations<'a>(a: &Arguments<'_, 'a>, operation: fn(i64, i64) -> Option<i64>) -> ValResult<'a> {
     operation(a.duration(0)?, a.duration(1)?)
         .map(Val::Duration)
         .ok_or_else(overflow)
@@ -104,7 +100,7 @@ fn divisor(a: &Arguments<'_, '_>, operation: &str) -> Result<(), EvalError> {
     }
 }
 
-fn size<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn size<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     Ok(Val::from(match a.value(0) {
         Val::String(text) => text.chars().count(),
         Val::Bytes(bytes) => bytes.len(),
@@ -124,7 +120,7 @@ fn is_zero(value: &Val<'_>) -> bool {
     }
 }
 
-fn present_values<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn present_values<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let items = a.list(0)?;
     a.budget.spend_items(items.len())?;
     let values =

@@ -7,7 +7,7 @@ use semver::{BuildMetadata, Version};
 use super::{Arguments, Function, Opaque, global, method, overflow};
 use crate::expr::EvalError;
 use crate::expr::cel::types::Type as T;
-use crate::expr::cel::value::{Outcome, Val, error};
+use crate::expr::cel::value::{Val, ValResult, error};
 use crate::k8s::quantity::Quantity;
 
 const TEXT: &[T] = &[T::String];
@@ -52,20 +52,20 @@ fn order(a: &Arguments<'_, '_>) -> Result<Ordering, EvalError> {
     }
 }
 
-fn parse_quantity<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn parse_quantity<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let quantity =
         Quantity::parse(a.text(0)?).ok_or_else(|| error("the text is not a quantity"))?;
     Ok(Val::opaque(Opaque::Quantity(quantity)))
 }
 
-fn sign<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn sign<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     Ok(Val::Int(a.quantity(0)?.cmp(&Quantity::from(0)) as i64))
 }
 
 fn arithmetic<'a>(
     a: &Arguments<'_, 'a>,
     operation: fn(Quantity, Quantity) -> Option<Quantity>,
-) -> Outcome<'a> {
+) -> ValResult<'a> {
     let right = match a.value(1) {
         Val::Int(number) => Quantity::from(*number),
         _ => *a.quantity(1)?,
@@ -74,7 +74,7 @@ fn arithmetic<'a>(
     Ok(Val::opaque(Opaque::Quantity(result)))
 }
 
-fn parse_version<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn parse_version<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let text = a.text(0)?;
     let parsed = match a.value(1) {
         Val::Bool(true) => Version::parse(&normalized(text)),

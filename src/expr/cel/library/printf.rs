@@ -1,21 +1,17 @@
 //! `'%s'.format([...])`.
 
 use super::{Arguments, strings::quote, to_text};
-use crate::expr::{
-    Budget, EvalError,
-    cel::{
-        types::Type,
-        value::{Outcome, Val, error},
-    },
-};
+use crate::expr::cel::types::Type;
+use crate::expr::cel::value::{Val, ValResult, error};
+use crate::expr::{Budget, EvalError};
 
 const DEFAULT_PRECISION: usize = 6;
 /// What formatting one value costs.
 const VALUE_STEPS: u64 = 40;
 
-pub(super) fn format<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+pub(super) fn format<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (mut rest, mut values) = (a.text(0)?, a.list(1)?.iter());
-    let mut out = Output {
+    let mut out = Formatter {
         text: String::new(),
         budget: a.budget,
     };
@@ -51,12 +47,12 @@ fn precision(clause: &str) -> Result<(usize, &str), EvalError> {
     Ok((digits.into(), rest))
 }
 
-struct Output<'b> {
+struct Formatter<'b> {
     text: String,
     budget: &'b Budget,
 }
 
-impl Output<'_> {
+impl Formatter<'_> {
     fn push(&mut self, piece: &str) -> Result<(), EvalError> {
         self.budget.append(&mut self.text, piece)
     }

@@ -5,14 +5,9 @@ use std::{borrow::Cow, sync::Arc};
 use regex::{Captures, Regex};
 
 use super::{Arguments, Function, encodings::borrowed_function, global, method, strings::limit};
-use crate::expr::{
-    EvalError,
-    cel::{
-        types::Type as T,
-        value::{Outcome, Val, error},
-    },
-    re2,
-};
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Val, ValResult, error};
+use crate::expr::{EvalError, re2};
 
 const TWO: &[T] = &[T::String, T::String];
 
@@ -97,16 +92,16 @@ fn each_match<'c>(
     Ok(())
 }
 
-fn matches<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn matches<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     Ok(Val::Bool(pattern(a)?.regex.is_match(a.text(0)?)))
 }
 
-fn find<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn find<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let found = pattern(a)?.regex.find(a.text(0)?);
     Ok(Val::text(found.map_or("", |found| found.as_str())))
 }
 
-fn find_all<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn find_all<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let mut found = Vec::new();
     each_match(a, limit(a, 2), |captures| {
         found.push(captures.get_match().as_str());
@@ -138,16 +133,16 @@ fn extracted<'c>(a: &Arguments<'c, '_>, count: usize) -> Result<Vec<&'c str>, Ev
     Ok(found)
 }
 
-fn extract<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn extract<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     Val::optional(extracted(a, 1)?.pop().map(Val::text))
 }
 
-fn extract_all<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn extract_all<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     a.texts(extracted(a, usize::MAX)?)
 }
 
 /// In the replacement, `\1` is a group and `\\` a backslash.
-fn replace<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn replace<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (text, replacement) = (a.text(0)?, a.text(2)?);
     let (mut result, mut done) = (String::new(), 0);
     each_match(a, limit(a, 3), |captures| {

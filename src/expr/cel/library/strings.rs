@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::{Arguments, Function, global, method, printf};
-use crate::expr::{
-    EvalError,
-    cel::{
-        types::Type as T,
-        value::{Key, Outcome, Text, Val, error},
-    },
-};
+use crate::expr::EvalError;
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Key, Text, Val, ValResult, error};
+use crate::k8s::attributes::service_account;
+use crate::k8s::pointer;
 
 const ONE: &[T] = &[T::String];
 const TWO: &[T] = &[T::String, T::String];
@@ -39,7 +37,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     method("join", &[T::List, T::String], T::String, join).weighing(4),
     method("format", &[T::String, T::List], T::String, printf::format).weighing(12),
     global("strings.quote", ONE, T::String, |a| Ok(Val::text(quote(a.text(0)?)))).weighing(8),
-    global("jsonpatch.escapeKey", ONE, T::String, |a| Ok(Val::text(a.text(0)?.replace('~', "~0").replace('/', "~1")))).weighing(24),
+    global("jsonpatch.escapeKey", ONE, T::String, |a| Ok(Val::text(pointer::escape(a.text(0)?)))).weighing(24),
 ];
 
 #[rustfmt::skip]
@@ -55,12 +53,12 @@ fn cut(text: &str, position: i64) -> Result<(&str, &str), EvalError> {
         .ok_or_else(|| error(format!("index out of range: {position}")))
 }
 
-fn char_at<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn char_at<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (_, rest) = cut(a.text(0)?, a.int(1)?)?;
     Ok(Val::text(rest.chars().take(1).collect::<String>()))
 }
 
-fn substring<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn substring<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let text = a.text(0)?;
     let head = a
         .optional_int(2)
@@ -84,7 +82,7 @@ fn search_start(text: &str, from: i64, wanted: &str) -> Result<Option<usize>, Ev
     }
 }
 
-fn index_of<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn index_of<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (text, wanted) = (a.text(0)?, a.text(1)?);
     let start = search_start(text, a.optional_int(2).unwrap_or(0), wanted)?;
     Ok(position(
@@ -93,7 +91,7 @@ fn index_of<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     ))
 }
 
-fn last_index_of<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn last_index_of<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (text, wanted) = (a.text(0)?, a.text(1)?);
     let start = (a.optional_int(2)).map_or(Ok(Some(text.len())), |from| {
         search_start(text, from, wanted)
@@ -110,7 +108,7 @@ pub(super) fn limit(a: &Arguments<'_, '_>, position: usize) -> usize {
     count.unwrap_or(usize::MAX)
 }
 
-fn replace<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn replace<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (text, new) = (a.text(0)?, a.text(2)?);
     let (mut result, mut done) = (String::new(), 0);
     for (at, old) in text.match_indices(a.text(1)?).take(limit(a, 3)) {
@@ -124,7 +122,7 @@ fn replace<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(Val::text(result))
 }
 
-fn split<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn split<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (text, separator, count) = (a.text(0)?, a.text(1)?, limit(a, 2));
     if separator.is_empty() && count > 0 {
         // Rust also finds the empty separator at both ends; Go does not.
@@ -134,7 +132,7 @@ fn split<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     a.texts(text.splitn(count, separator))
 }
 
-fn join<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn join<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let separator = a.values.get(1).map_or(Ok(""), Val::as_str)?;
     let mut result = String::new();
     for (position, item) in a.list(0)?.iter().enumerate() {
@@ -161,11 +159,8 @@ pub(super) fn quote(text: &str) -> String {
 }
 
 /// Both fields are empty for any other user.
-fn parse_service_account<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
-    let account = a.text(0)?.strip_prefix("system:serviceaccount:");
-    let (namespace, name) = account
-        .and_then(|rest| rest.split_once(':'))
-        .unwrap_or_default();
+fn parse_service_account<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
+    let (namespace, name) = service_account(a.text(0)?).unwrap_or_default();
     let fields = [("Name", name), ("Namespace", namespace)]
         .map(|(field, text)| (Key::String(Text::Borrowed(field)), Val::text(text)));
     Val::map(BTreeMap::from(fields), a.budget)

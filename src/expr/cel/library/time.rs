@@ -1,16 +1,15 @@
 //! Timestamps and durations.
 
-use jiff::{
-    Timestamp,
-    civil::DateTime,
-    fmt::temporal::Pieces,
-    tz::{Offset, TimeZone},
-};
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::{Offset, TimeZone};
 
 use super::{Arguments, Function, global, method, overflow};
 use crate::expr::EvalError;
 use crate::expr::cel::types::Type as T;
-use crate::expr::cel::value::{Outcome, Val, error};
+use crate::expr::cel::value::{Val, ValResult, error};
+use crate::expr::time::cron;
 use crate::k8s::duration::SECOND;
 
 /// The start of year 1, in nanoseconds: the earliest timestamp, and what Go truncates from.
@@ -60,7 +59,7 @@ fn parts(value: &Val<'_>) -> Result<(Timestamp, Offset), EvalError> {
     }
 }
 
-fn at<'a>(nanoseconds: i128, offset: Offset) -> Outcome<'a> {
+fn at<'a>(nanoseconds: i128, offset: Offset) -> ValResult<'a> {
     (YEAR_ONE..=Timestamp::MAX.as_nanosecond())
         .contains(&nanoseconds)
         .then(|| Timestamp::from_nanosecond(nanoseconds).ok())
@@ -69,7 +68,7 @@ fn at<'a>(nanoseconds: i128, offset: Offset) -> Outcome<'a> {
         .ok_or_else(|| error("timestamp overflow"))
 }
 
-pub(super) fn from_epoch<'a>(seconds: i64) -> Outcome<'a> {
+pub(super) fn from_epoch<'a>(seconds: i64) -> ValResult<'a> {
     at(i128::from(seconds) * i128::from(SECOND), Offset::UTC)
 }
 
@@ -91,21 +90,21 @@ pub(super) fn parse<'a>(text: &str) -> Option<Val<'a>> {
     at(text.parse::<Timestamp>().ok()?.as_nanosecond(), offset).ok()
 }
 
-pub(super) fn shifted<'a>(value: &Val<'a>, nanoseconds: i128) -> Outcome<'a> {
+pub(super) fn shifted<'a>(value: &Val<'a>, nanoseconds: i128) -> ValResult<'a> {
     let (instant, offset) = parts(value)?;
     at(instant.as_nanosecond() + nanoseconds, offset)
 }
 
-pub(super) fn between<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+pub(super) fn between<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let length = parts(a.value(0))?.0.as_nanosecond() - parts(a.value(1))?.0.as_nanosecond();
     length.try_into().map(Val::Duration).map_err(|_| overflow())
 }
 
-fn units<'a>(a: &Arguments<'_, 'a>, unit: i64) -> Outcome<'a> {
+fn units<'a>(a: &Arguments<'_, 'a>, unit: i64) -> ValResult<'a> {
     Ok(Val::Int(a.duration(0)? / unit))
 }
 
-fn field<'a>(a: &Arguments<'_, 'a>, read: fn(DateTime) -> i16) -> Outcome<'a> {
+fn field<'a>(a: &Arguments<'_, 'a>, read: fn(DateTime) -> i16) -> ValResult<'a> {
     let zone = match a.values.get(1) {
         Some(name) => zone(name.as_str()?).ok_or_else(|| error("unknown time zone"))?,
         None => TimeZone::UTC,
@@ -128,7 +127,7 @@ fn zone(name: &str) -> Option<TimeZone> {
         .map(TimeZone::fixed)
 }
 
-fn truncate<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn truncate<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let since_year_one = parts(a.value(0))?.0.as_nanosecond() - YEAR_ONE;
     shifted(
         a.value(0),
@@ -136,12 +135,7 @@ fn truncate<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     )
 }
 
-fn to_cron<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_cron<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (instant, offset) = parts(a.value(0))?;
-    Ok(Val::text(
-        offset
-            .to_datetime(instant)
-            .strftime("%-M %-H %-d %-m %w")
-            .to_string(),
-    ))
+    Ok(Val::text(cron(offset.to_datetime(instant))))
 }

@@ -6,10 +6,8 @@ use std::collections::BTreeMap;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 
 use super::{Arguments, Function, Opaque, global, method};
-use crate::expr::cel::{
-    types::Type as T,
-    value::{Key, Outcome, Val, error},
-};
+use crate::expr::cel::types::Type as T;
+use crate::expr::cel::value::{Key, Val, ValResult, error};
 
 const URL: &[T] = &[T::Url];
 #[rustfmt::skip]
@@ -112,7 +110,7 @@ fn split_port(host: &str) -> (&str, &str) {
         .unwrap_or((host, ""))
 }
 
-fn parse<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn parse<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let text = a.text(0)?;
     // Kubernetes checks the text with its fragment, and then splits it without.
     let before_fragment = text.split('#').next().filter(|_| is_url(text));
@@ -122,7 +120,7 @@ fn parse<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(Val::opaque(Opaque::Url(url)))
 }
 
-fn query<'a>(a: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn query<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let mut values = BTreeMap::<Key<'a>, Vec<Val<'a>>>::new();
     let pairs = a.url(0)?.query.split('&');
     for pair in pairs.filter(|pair| !pair.contains(';') && well_escaped(pair)) {

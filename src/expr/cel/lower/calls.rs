@@ -1,19 +1,15 @@
 //! Operators, macros and function calls.
 
-use cel::{
-    IdedExpr,
-    common::ast::{CallExpr, Expr, LiteralValue, operators},
-};
+use cel::IdedExpr;
+use cel::common::ast::{CallExpr, Expr, LiteralValue, operators};
 use serde_json::Value;
 
 use super::{Local, Lowered, Lowering, above, combine, selected, suggestion};
-use crate::expr::cel::{
-    library::{self, Function, Pattern},
-    macros::{Form, Macro},
-    reads::plain_path,
-    tree::{Access, Call, Fold, Loop, Node, Typed},
-    types::{Type, no_overload},
-};
+use crate::expr::cel::library::{self, Function, Pattern};
+use crate::expr::cel::macros::{Macro, MacroKind};
+use crate::expr::cel::reads::plain_path;
+use crate::expr::cel::tree::{Access, Call, Fold, Loop, Node, Typed};
+use crate::expr::cel::types::{Type, no_overload};
 
 impl<'t> Lowering<'t> {
     pub(super) fn call(&mut self, at: &'t IdedExpr, call: &'t CallExpr) -> Lowered {
@@ -189,10 +185,10 @@ impl<'t> Lowering<'t> {
     fn expand(&mut self, at: &IdedExpr, call: &Macro<'t>) -> Lowered {
         let subject = self.lower(call.subject)?;
         let (allowed, step, result): (&[Type], _, _) = match call.form {
-            Form::Bind => (&[Type::Dyn], Type::Dyn, Type::Dyn),
-            Form::OptMap { flat: false } => (&[Type::Optional], Type::Dyn, Type::Optional),
-            Form::OptMap { flat: true } => (&[Type::Optional], Type::Optional, Type::Optional),
-            Form::Fold(fold) => {
+            MacroKind::Bind => (&[Type::Dyn], Type::Dyn, Type::Dyn),
+            MacroKind::OptMap { flat: false } => (&[Type::Optional], Type::Dyn, Type::Optional),
+            MacroKind::OptMap { flat: true } => (&[Type::Optional], Type::Optional, Type::Optional),
+            MacroKind::Fold(fold) => {
                 let (step, result) = signature(fold);
                 (&[Type::List, Type::Map], step, result)
             }
@@ -202,7 +198,7 @@ impl<'t> Lowering<'t> {
             return Err(self.parsed.error(at, cause));
         }
         let (kind, depth) = match call.form {
-            Form::Bind => (subject.kind, subject.depth + 1),
+            MacroKind::Bind => (subject.kind, subject.depth + 1),
             _ => (Type::Dyn, 0),
         };
         let outer = self.locals.len();
@@ -215,15 +211,14 @@ impl<'t> Lowering<'t> {
         let (filter, step) = (filter.transpose()?, self.expecting(last, step)?);
         self.locals.truncate(outer);
         Ok(match call.form {
-            Form::Bind => {
+            MacroKind::Bind => {
                 let kind = step.kind;
                 combine([subject, step], kind, Node::Bind)
             }
-            Form::OptMap { flat } => combine([subject, step], result, |operands| Node::OptMap {
-                flat,
-                operands,
+            MacroKind::OptMap { flat } => combine([subject, step], result, |operands| {
+                Node::OptMap { flat, operands }
             }),
-            Form::Fold(fold) => Typed {
+            MacroKind::Fold(fold) => Typed {
                 kind: result,
                 depth: above([&subject, &step].into_iter().chain(&filter)) + 1,
                 node: Node::Loop(Box::new(Loop {

@@ -1,16 +1,12 @@
 //! Scalars, lists, maps, and the `Object{}` and `JSONPatch{}` of mutations.
 
-use cel::{
-    IdedExpr,
-    common::ast::{EntryExpr, IdedEntryExpr, ListExpr, LiteralValue, StructExpr},
-};
+use cel::IdedExpr;
+use cel::common::ast::{EntryExpr, IdedEntryExpr, ListExpr, LiteralValue, StructExpr};
 use serde_json::{Number, Value};
 
 use super::{Lowered, Lowering, above};
-use crate::expr::cel::{
-    tree::{Node, Typed},
-    types::Type,
-};
+use crate::expr::cel::tree::{Node, Typed};
+use crate::expr::cel::types::Type;
 
 impl<'t> Lowering<'t> {
     pub(super) fn literal(&self, at: &IdedExpr, literal: &LiteralValue) -> Lowered {

@@ -6,13 +6,11 @@ mod literals;
 use cel::{IdedExpr, common::ast::Expr};
 use serde_json::Value;
 
-use super::{
-    CompileError, Dialect, Environment, Global,
-    parse::{MAX_DEPTH, Parsed, too_deep, with_tree},
-    reads::plain_path,
-    tree::{Access, Node, Typed},
-    types::Type,
-};
+use super::parse::{MAX_DEPTH, Parsed, too_deep, with_tree};
+use super::reads::plain_path;
+use super::tree::{Access, Node, Typed};
+use super::types::Type;
+use super::{CompileError, Dialect, Environment, Global};
 
 type Lowered = Result<Typed, CompileError>;
 
@@ -84,37 +82,28 @@ impl<'t> Lowering<'t> {
                 depth: local.depth + 1,
             });
         }
-        let kubernetes = self.environment.dialect == Dialect::Kubernetes;
-        let global = match name.trim_start_matches('.') {
-            "object" => Global::Object,
-            "oldObject" => Global::OldObject,
-            "request" => Global::Request,
-            "namespaceObject" => Global::NamespaceObject,
-            "params" if kubernetes => Global::Params,
-            "exceptions" if !kubernetes => Global::Exceptions,
-            "authorizer" if kubernetes => {
+        use Global::{Exceptions, NamespaceObject, Object, OldObject, Params, Request};
+        let (name, common) = (
+            name.trim_start_matches('.'),
+            [Object, OldObject, Request, NamespaceObject],
+        );
+        let is_kubernetes = self.environment.dialect == Dialect::Kubernetes;
+        let own = if is_kubernetes { Params } else { Exceptions };
+        if let Some(global) = common.into_iter().chain([own]).find(|it| it.name() == name) {
+            return Ok(Typed::leaf(Node::Global(global), Type::Dyn));
+        }
+        let cause = match name {
+            "authorizer" if is_kubernetes => {
                 return self.function(at, "@authorizer", None, Vec::new());
             }
-            "variables" => {
-                return Err(self
-                    .parsed
-                    .error(at, "`variables` needs a name: variables.<name>"));
-            }
-            name => {
-                let known = [
-                    "object",
-                    "oldObject",
-                    "request",
-                    "namespaceObject",
-                    "variables",
-                ];
-                let locals = self.locals.iter().map(|local| local.name);
-                let hint = suggestion(name, known.into_iter().chain(locals));
-                let cause = format!("undeclared reference to '{name}'{hint}");
-                return type_name(name).ok_or_else(|| self.parsed.error(at, cause));
+            "variables" => "`variables` needs a name: variables.<name>".to_owned(),
+            _ => {
+                let known = common.map(Global::name).into_iter().chain(["variables"]);
+                let hint = suggestion(name, known.chain(self.locals.iter().map(|it| it.name)));
+                format!("undeclared reference to '{name}'{hint}")
             }
         };
-        Ok(Typed::leaf(Node::Global(global), Type::Dyn))
+        type_name(name).ok_or_else(|| self.parsed.error(at, cause))
     }
 
     fn select(

@@ -4,15 +4,15 @@ use std::{borrow::Cow, sync::Arc};
 
 use regex::Regex;
 
-use super::{Outcome, refusal};
+use super::{CallResult, refusal};
 use crate::expr::jmespath::data::{Data, List, Map};
 use crate::expr::{Budget, EvalError, re2};
 use crate::k8s::number;
 
 pub(in crate::expr::jmespath) struct Arguments<'c, 'a> {
     pub(in crate::expr::jmespath) values: &'c [Data<'a>],
-    /// Applies the `&expression` argument.
-    pub(in crate::expr::jmespath) expression: &'c dyn Fn(&Data<'a>) -> Outcome<'a>,
+    /// Applies the `&expression` argument, or gives the value itself if the function has none.
+    pub(in crate::expr::jmespath) expression: &'c dyn Fn(&Data<'a>) -> CallResult<'a>,
     pub(in crate::expr::jmespath) regex: Option<&'c Arc<Regex>>,
     pub(in crate::expr::jmespath) budget: &'c Budget,
 }
@@ -84,7 +84,7 @@ impl<'c, 'a> Arguments<'c, 'a> {
     }
 
     /// A string result that is at most a few times the size of the arguments.
-    pub(super) fn output(&self, text: impl ToString) -> Outcome<'a> {
+    pub(super) fn output(&self, text: impl ToString) -> CallResult<'a> {
         let text = text.to_string();
         self.budget.spend_text(size_of::<String>() + text.len())?;
         Ok(text.into())

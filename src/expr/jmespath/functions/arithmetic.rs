@@ -1,6 +1,6 @@
 //! Functions of numbers, and arithmetic on quantities and durations.
 
-use super::{Arguments, Function, Outcome, number, refusal};
+use super::{Arguments, CallResult, Function, number, refusal};
 use crate::expr::EvalError;
 use crate::expr::jmespath::Data;
 use crate::k8s::duration;
@@ -49,7 +49,7 @@ impl Operand {
             })
     }
 
-    fn write(self) -> Outcome<'static> {
+    fn write(self) -> CallResult<'static> {
         match self {
             Number(value) => number(value),
             Amount(quantity) => Ok(quantity.to_string().into()),
@@ -77,7 +77,7 @@ impl Operand {
 fn binary<'a>(
     call: &Arguments<'_, 'a>,
     operation: fn(Operand, Operand) -> Calculated,
-) -> Outcome<'a> {
+) -> CallResult<'a> {
     operation(
         Operand::read(call.any(0), call)?,
         Operand::read(call.any(1), call)?,
@@ -159,7 +159,7 @@ fn modulo(left: Operand, right: Operand) -> Calculated {
     remainder.ok_or_else(|| refusal("the operands must be whole"))
 }
 
-fn sum<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn sum<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let mut operands = call.list(0)?.iter().map(|item| Operand::read(&item, call));
     let first = operands
         .next()
@@ -169,7 +169,7 @@ fn sum<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
         .write()
 }
 
-fn average<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn average<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let list = call.list(0)?;
     match list.iter().map(|item| item.as_f64()).sum::<Option<f64>>() {
         None => Err(refusal("it averages only numbers")),
@@ -178,14 +178,14 @@ fn average<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     }
 }
 
-fn round<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn round<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let places =
         u8::try_from(call.integer(1)?).map_err(|_| refusal("the places must be from 0 to 255"))?;
     let shift = 10_f64.powi(places.into());
     number((call.number(0)? * shift).round() / shift)
 }
 
-fn to_number<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_number<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     Ok(match call.any(0) {
         data if data.as_f64().is_some() => data.clone(),
         data if data.as_str().is_some() => {

@@ -2,11 +2,9 @@
 
 use std::{borrow::Cow, cmp::Ordering};
 
-use super::{Arguments, Function, Outcome, Takes, refusal};
-use crate::expr::{
-    EvalError,
-    jmespath::data::{Data, Entries, Shape},
-};
+use super::{Arguments, CallResult, Function, Takes, refusal};
+use crate::expr::EvalError;
+use crate::expr::jmespath::data::{Data, DataRef, Entries};
 
 pub(super) const FUNCTIONS: &[Function] = &[
     Function::new("contains", 2, contains),
@@ -29,52 +27,36 @@ pub(super) const FUNCTIONS: &[Function] = &[
             .collect()
     })
     .taking(Takes::ExpressionAt(0)),
-    Function::new("max", 1, |call| {
-        Ok(first_by(keyed(call, &itself)?, Ordering::Greater))
-    }),
-    Function::new("max_by", 2, |call| {
-        Ok(first_by(keyed(call, call.expression)?, Ordering::Greater))
-    })
-    .taking(Takes::ExpressionAt(1)),
+    Function::new("max", 1, |call| extreme(call, Ordering::Greater)),
+    Function::new("max_by", 2, |call| extreme(call, Ordering::Greater))
+        .taking(Takes::ExpressionAt(1)),
     Function::variadic("merge", merge),
-    Function::new("min", 1, |call| {
-        Ok(first_by(keyed(call, &itself)?, Ordering::Less))
-    }),
-    Function::new("min_by", 2, |call| {
-        Ok(first_by(keyed(call, call.expression)?, Ordering::Less))
-    })
-    .taking(Takes::ExpressionAt(1)),
+    Function::new("min", 1, |call| extreme(call, Ordering::Less)),
+    Function::new("min_by", 2, |call| extreme(call, Ordering::Less)).taking(Takes::ExpressionAt(1)),
     Function::variadic("not_null", |call| {
-        Ok(call
-            .values
-            .iter()
-            .find(|value| !value.is_null())
-            .cloned()
-            .unwrap_or(Data::NULL))
+        let first = call.values.iter().find(|value| !value.is_null());
+        Ok(first.cloned().unwrap_or(Data::NULL))
     }),
     Function::new("object_from_lists", 2, object_from_lists),
     Function::new("reverse", 1, reverse),
-    Function::new("sort", 1, |call| Ok(sorted(keyed(call, &itself)?))),
-    Function::new("sort_by", 2, |call| {
-        Ok(sorted(keyed(call, call.expression)?))
-    })
-    .taking(Takes::ExpressionAt(1)),
+    Function::new("sort", 1, sort),
+    Function::new("sort_by", 2, sort).taking(Takes::ExpressionAt(1)),
     Function::new("to_array", 1, to_array),
     Function::new("type", 1, |call| Ok(Data::Str(call.any(0).type_name()))),
     Function::new("values", 1, |call| Ok(call.map(0)?.values().collect())),
 ];
 
-fn contains<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn contains<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let wanted = call.any(1);
-    match call.any(0).shape() {
-        Shape::Text(_) => {
+    match call.any(0).by_type() {
+        DataRef::Text(_) => {
             let text = call.string(0)?;
             Ok(wanted
                 .as_str()
                 .is_some_and(|part| text.contains(part))
                 .into())
         }
-        Shape::List(list) => {
+        DataRef::List(list) => {
             for item in list.iter() {
                 if item.equals(wanted, call.budget)? {
                     return Ok(true.into());
@@ -86,19 +68,19 @@ fn contains<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     }
 }
 
-fn length<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
-    match call.any(0).shape() {
-        Shape::Text(_) => Ok(call.string(0)?.chars().count().into()),
-        Shape::List(list) => Ok(list.len().into()),
-        Shape::Map(map) => Ok(map.len().into()),
+fn length<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
+    match call.any(0).by_type() {
+        DataRef::Text(_) => Ok(call.string(0)?.chars().count().into()),
+        DataRef::List(list) => Ok(list.len().into()),
+        DataRef::Map(map) => Ok(map.len().into()),
         _ => Err(call.mismatch(0, "a string, an array or an object")),
     }
 }
 
-fn lookup<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
-    let found = match call.any(0).shape() {
-        Shape::Map(map) => map.get(call.string(1)?),
-        Shape::List(list) => call
+fn lookup<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
+    let found = match call.any(0).by_type() {
+        DataRef::Map(map) => map.get(call.string(1)?),
+        DataRef::List(list) => call
             .integer(1)?
             .try_into()
             .ok()
@@ -108,19 +90,19 @@ fn lookup<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(found.unwrap_or(Data::NULL))
 }
 
-fn items<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn items<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     call.string(1).and(call.string(2))?;
-    let pair = |key: Data<'a>, value: Data<'a>| -> Outcome<'a> {
+    let pair = |key: Data<'a>, value: Data<'a>| -> CallResult<'a> {
         call.budget.spend_map(0)?;
         let name = |index| call.any(index).to_text(call.budget);
         Ok(Entries::from([(name(1)?, key), (name(2)?, value)]).into())
     };
-    match call.any(0).shape() {
-        Shape::Map(map) => map
+    match call.any(0).by_type() {
+        DataRef::Map(map) => map
             .entries(call.budget)
             .map(|entry| entry.and_then(|(key, value)| pair(key.into(), value)))
             .collect(),
-        Shape::List(list) => list
+        DataRef::List(list) => list
             .iter()
             .enumerate()
             .map(|(index, value)| pair(index.into(), value))
@@ -129,7 +111,7 @@ fn items<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     }
 }
 
-fn merge<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn merge<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     call.budget.spend_map(0)?;
     let mut merged = Entries::new();
     for index in 0..call.values.len() {
@@ -140,13 +122,13 @@ fn merge<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(merged.into())
 }
 
-fn object_from_lists<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn object_from_lists<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     call.budget.spend_map(0)?;
     let values = call.list(1)?;
     let mut entries = Entries::new();
     for (index, key) in call.list(0)?.iter().enumerate() {
-        let key: Cow<'a, str> = match key.shape() {
-            Shape::Text(_) | Shape::Bool(_) | Shape::Number(_) => key.to_text(call.budget)?,
+        let key: Cow<'a, str> = match key.by_type() {
+            DataRef::Text(_) | DataRef::Bool(_) | DataRef::Number(_) => key.to_text(call.budget)?,
             _ => return Err(refusal("keys must be strings, numbers or booleans")),
         };
         call.budget.spend_bytes(key.len())?;
@@ -155,15 +137,15 @@ fn object_from_lists<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(entries.into())
 }
 
-fn reverse<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
-    match call.any(0).shape() {
-        Shape::Text(_) => call.output(call.string(0)?.chars().rev().collect::<String>()),
-        Shape::List(_) => Ok(call.list(0)?.iter().rev().collect()),
+fn reverse<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
+    match call.any(0).by_type() {
+        DataRef::Text(_) => call.output(call.string(0)?.chars().rev().collect::<String>()),
+        DataRef::List(_) => Ok(call.list(0)?.iter().rev().collect()),
         _ => Err(call.mismatch(0, "an array or a string")),
     }
 }
 
-fn to_array<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_array<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     Ok(match call.any(0) {
         list if list.as_list().is_some() => list.clone(),
         other => [other.clone()].into_iter().collect(),
@@ -176,18 +158,11 @@ struct Keyed<'a> {
     item: Data<'a>,
 }
 
-fn itself<'a>(item: &Data<'a>) -> Outcome<'a> {
-    Ok(item.clone())
-}
-
 /// The first argument's elements, with keys that are all numbers or all strings.
-fn keyed<'a>(
-    call: &Arguments<'_, 'a>,
-    key: &dyn Fn(&Data<'a>) -> Outcome<'a>,
-) -> Result<Vec<Keyed<'a>>, EvalError> {
+fn keyed<'a>(call: &Arguments<'_, 'a>) -> Result<Vec<Keyed<'a>>, EvalError> {
     let mut all: Vec<Keyed<'a>> = Vec::new();
     for item in call.list(0)?.iter() {
-        let key = key(&item)?;
+        let key = (call.expression)(&item)?;
         let kind = all.first().map_or(&key, |first| &first.key).type_name();
         if key.type_name() != kind || !matches!(kind, "number" | "string") {
             return Err(refusal("it orders either numbers or strings"));
@@ -207,20 +182,18 @@ fn order(left: &Keyed<'_>, right: &Keyed<'_>) -> Ordering {
         .then_with(|| left.key.as_str().cmp(&right.key.as_str()))
 }
 
-fn sorted(mut all: Vec<Keyed<'_>>) -> Data<'_> {
+fn sort<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
+    let mut all = keyed(call)?;
     all.sort_by(order);
-    all.into_iter().map(|keyed| keyed.item).collect()
+    Ok(all.into_iter().map(|keyed| keyed.item).collect())
 }
 
 /// The first element that no other exceeds in `direction`.
-fn first_by(all: Vec<Keyed<'_>>, direction: Ordering) -> Data<'_> {
-    all.into_iter()
-        .reduce(|best, next| {
-            if order(&next, &best) == direction {
-                next
-            } else {
-                best
-            }
-        })
-        .map_or(Data::NULL, |best| best.item)
+fn extreme<'a>(call: &Arguments<'_, 'a>, direction: Ordering) -> CallResult<'a> {
+    let better = |best, next| match order(&next, &best) == direction {
+        true => next,
+        false => best,
+    };
+    let best = keyed(call)?.into_iter().reduce(better);
+    Ok(best.map_or(Data::NULL, |best| best.item))
 }

@@ -21,15 +21,15 @@ pub(super) use arguments::Arguments;
 use super::Data;
 use crate::expr::EvalError;
 
-type Outcome<'a> = Result<Data<'a>, EvalError>;
-type Run = for<'a> fn(&Arguments<'_, 'a>) -> Outcome<'a>;
+type CallResult<'a> = Result<Data<'a>, EvalError>;
+type Implementation = for<'a> fn(&Arguments<'_, 'a>) -> CallResult<'a>;
 
 #[derive(Debug)]
 pub(crate) struct Function {
     pub(crate) name: &'static str,
     arity: RangeInclusive<usize>,
     pub(super) takes: Takes,
-    pub(super) run: Run,
+    pub(super) run: Implementation,
 }
 
 /// Which arguments are compiled at load.
@@ -42,7 +42,7 @@ pub(super) enum Takes {
 }
 
 impl Function {
-    const fn new(name: &'static str, arity: usize, run: Run) -> Self {
+    const fn new(name: &'static str, arity: usize, run: Implementation) -> Self {
         Self {
             name,
             arity: arity..=arity,
@@ -51,7 +51,7 @@ impl Function {
         }
     }
 
-    const fn variadic(name: &'static str, run: Run) -> Self {
+    const fn variadic(name: &'static str, run: Implementation) -> Self {
         Self {
             arity: 1..=usize::MAX,
             ..Self::new(name, 1, run)
@@ -104,7 +104,7 @@ fn refusal(cause: impl Into<String>) -> EvalError {
     EvalError::Other(cause.into())
 }
 
-fn number(value: f64) -> Outcome<'static> {
+fn number(value: f64) -> CallResult<'static> {
     crate::k8s::number::from_f64(value)
         .map(Data::Number)
         .ok_or_else(|| refusal("the result is not a finite number"))

@@ -1,11 +1,9 @@
 //! Whether a URL points outside the machine and its private networks.
 
-use std::{
-    net::{IpAddr, ToSocketAddrs},
-    sync::mpsc,
-    thread,
-    time::Duration,
-};
+use std::net::{IpAddr, ToSocketAddrs};
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use url::{Host, Url};
 

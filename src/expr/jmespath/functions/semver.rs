@@ -45,22 +45,15 @@ fn compare(version: &Version, bound: &str) -> Option<Ordering> {
     if let Ok(bound) = Version::parse(bound) {
         return Some(version.cmp_precedence(&bound));
     }
-    let (first, next) = match bound.split('.').collect::<Vec<_>>().as_slice() {
-        [major, "x"] | [major, "x", "x"] => {
-            let major: u64 = major.parse().ok()?;
-            (
-                Version::new(major, 0, 0),
-                Version::new(major.checked_add(1)?, 0, 0),
-            )
+    let at = |major, minor| Version::new(major, minor, 0);
+    let (major, rest) = bound.split_once('.')?;
+    let major: u64 = major.parse().ok()?;
+    let (first, next) = match rest {
+        "x" | "x.x" => (at(major, 0), at(major.checked_add(1)?, 0)),
+        _ => {
+            let minor: u64 = rest.strip_suffix(".x")?.parse().ok()?;
+            (at(major, minor), at(major, minor.checked_add(1)?))
         }
-        [major, minor, "x"] => {
-            let (major, minor) = (major.parse().ok()?, minor.parse::<u64>().ok()?);
-            (
-                Version::new(major, minor, 0),
-                Version::new(major, minor.checked_add(1)?, 0),
-            )
-        }
-        _ => return None,
     };
     Some(match version.cmp_precedence(&next) {
         Ordering::Less => version.cmp_precedence(&first).min(Ordering::Equal),

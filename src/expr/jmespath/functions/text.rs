@@ -2,7 +2,7 @@
 
 use rand::RngExt;
 
-use super::{Arguments, Function, Outcome, Takes, number, refusal};
+use super::{Arguments, CallResult, Function, Takes, number, refusal};
 use crate::expr::jmespath::Data;
 use crate::expr::{glob, re2};
 use crate::k8s::image::Image;
@@ -75,7 +75,7 @@ fn lower(character: char) -> char {
     character.to_lowercase().next().unwrap_or(character)
 }
 
-fn equal_fold<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn equal_fold<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let folded = |index| {
         call.string(index)
             .map(|text| text.chars().map(upper).map(lower))
@@ -83,13 +83,13 @@ fn equal_fold<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(folded(0)?.eq(folded(1)?).into())
 }
 
-fn image_normalize<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn image_normalize<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let image =
         Image::parse(call.string(0)?).map_err(|_| call.mismatch(0, "an image reference"))?;
     call.output(image.reference())
 }
 
-fn join<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn join<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let separator = call.string(0)?;
     let mut joined = String::new();
     for (index, item) in call.list(1)?.iter().enumerate() {
@@ -120,7 +120,7 @@ fn canonical_path(path: &str) -> String {
     format!("{root}{}", kept.join("/"))
 }
 
-fn pattern_match<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn pattern_match<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let (pattern, text) = (call.string(0)?, call.text(1)?);
     if pattern.contains('?') {
         call.budget
@@ -129,7 +129,7 @@ fn pattern_match<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(glob::matches(pattern, &text).into())
 }
 
-fn random<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn random<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let pattern = call.string(0)?;
     if pattern.is_empty() {
         return Err(refusal("the regular expression is empty"));
@@ -150,7 +150,7 @@ fn random<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     Ok(rand::rng().sample::<String, _>(&generator).into())
 }
 
-fn regex_replace<'a>(call: &Arguments<'_, 'a>, expand: bool) -> Outcome<'a> {
+fn regex_replace<'a>(call: &Arguments<'_, 'a>, expand: bool) -> CallResult<'a> {
     let (regex, text, replacement) = (call.regex()?, call.text(1)?, call.text(2)?);
     let references = if expand {
         replacement.matches('$').count()
@@ -183,7 +183,7 @@ fn regex_replace<'a>(call: &Arguments<'_, 'a>, expand: bool) -> Outcome<'a> {
 }
 
 /// A negative `count` replaces every occurrence.
-fn replace<'a>(call: &Arguments<'_, 'a>, count: f64) -> Outcome<'a> {
+fn replace<'a>(call: &Arguments<'_, 'a>, count: f64) -> CallResult<'a> {
     let (text, old, new) = (call.string(0)?, call.string(1)?, call.string(2)?);
     let count = usize::try_from(count as i64).unwrap_or(usize::MAX);
     let count = text.matches(old).take(count).count();
@@ -194,7 +194,7 @@ fn replace<'a>(call: &Arguments<'_, 'a>, count: f64) -> Outcome<'a> {
     Ok(text.replacen(old, new, count).into())
 }
 
-fn split<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn split<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let (text, separator) = (call.string(0)?, call.string(1)?);
     text.split(separator)
         .filter(|piece| !(piece.is_empty() && separator.is_empty()))
@@ -202,13 +202,13 @@ fn split<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
         .collect()
 }
 
-fn to_boolean<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn to_boolean<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let flag = call.string(0)?.to_ascii_lowercase().parse::<bool>();
     flag.map(Data::from)
         .map_err(|_| refusal("the string is neither true nor false"))
 }
 
-fn trim<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn trim<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let mut set: Vec<char> = call.string(1)?.chars().collect();
     set.sort_unstable();
     call.output(
@@ -217,7 +217,7 @@ fn trim<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     )
 }
 
-fn trim_prefix<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn trim_prefix<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let text = call.string(0)?;
     call.output(text.strip_prefix(call.string(1)?).unwrap_or(text))
 }

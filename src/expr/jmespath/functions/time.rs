@@ -1,8 +1,8 @@
 //! Functions of times, which are RFC 3339 strings unless a layout is given.
 
-use super::{Arguments, Function, Outcome, refusal};
+use super::{Arguments, CallResult, Function, refusal};
 use crate::expr::EvalError;
-use crate::expr::time::{RFC_3339, Time};
+use crate::expr::time::{RFC_3339, Time, cron};
 use crate::k8s::duration;
 
 pub(super) const FUNCTIONS: &[Function] = &[
@@ -27,7 +27,9 @@ pub(super) const FUNCTIONS: &[Function] = &[
     Function::new("time_now_utc", 0, |_| write(Time::now().utc())),
     Function::new("time_parse", 2, parse),
     Function::new("time_since", 3, since),
-    Function::new("time_to_cron", 1, to_cron),
+    Function::new("time_to_cron", 1, |call| {
+        call.output(cron(time(call, 0)?.clock()))
+    }),
     Function::new("time_truncate", 2, |call| {
         write(time(call, 0)?.truncate(length(call, 1)?))
     }),
@@ -59,7 +61,7 @@ fn elapsed(call: &Arguments<'_, '_>, from: usize, to: usize) -> Result<i64, Eval
     Ok(time(call, to)?.since(time(call, from)?))
 }
 
-fn write(time: Option<Time>) -> Outcome<'static> {
+fn write(time: Option<Time>) -> CallResult<'static> {
     Ok(time
         .ok_or_else(|| refusal("the time is out of range"))?
         .to_string()
@@ -67,7 +69,7 @@ fn write(time: Option<Time>) -> Outcome<'static> {
 }
 
 /// A layout that is an integer means seconds since 1970.
-fn parse<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn parse<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let layout = call.string(0)?;
     if layout.parse::<i64>().is_err() {
         return write(Some(read(call, 1, layout)?));
@@ -79,7 +81,7 @@ fn parse<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
     write(Time::from_epoch(seconds))
 }
 
-fn since<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn since<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let layout = Some(call.string(0)?)
         .filter(|layout| !layout.is_empty())
         .unwrap_or(RFC_3339);
@@ -89,16 +91,4 @@ fn since<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
         read(call, 2, layout)?
     };
     call.output(duration::format(end.since(read(call, 1, layout)?)))
-}
-
-fn to_cron<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
-    let at = time(call, 0)?.clock();
-    let fields = [
-        at.minute(),
-        at.hour(),
-        at.day(),
-        at.month(),
-        at.weekday().to_sunday_zero_offset(),
-    ];
-    call.output(fields.map(|field| field.to_string()).join(" "))
 }

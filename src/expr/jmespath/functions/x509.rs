@@ -10,7 +10,7 @@ use x509_parser::{
     public_key::PublicKey,
 };
 
-use super::{Arguments, Function, Outcome, refusal};
+use super::{Arguments, CallResult, Function, refusal};
 use crate::expr::time::Time;
 
 /// Writing a number in decimal takes quadratic time, so the whole structure is kept small.
@@ -18,7 +18,7 @@ const MAX_DER_BYTES: usize = 64 << 10;
 
 pub(super) const FUNCTIONS: &[Function] = &[Function::new("x509_decode", 1, decode)];
 
-fn decode<'a>(call: &Arguments<'_, 'a>) -> Outcome<'a> {
+fn decode<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     let (_, pem) = parse_x509_pem(call.string(0)?.trim().as_bytes())
         .map_err(|_| refusal("the string is not PEM"))?;
     let der = pem.contents.as_slice();
@@ -75,14 +75,11 @@ fn certificate(certificate: &X509Certificate<'_>) -> Option<Value> {
 
 fn request(request: &X509CertificationRequest<'_>) -> Option<Value> {
     let info = &request.certification_request_info;
-    let extensions =
-        info.iter_attributes()
-            .find_map(|attribute| match attribute.parsed_attribute() {
-                ParsedCriAttribute::ExtensionRequest(request) => {
-                    Some(request.extensions.as_slice())
-                }
-                _ => None,
-            });
+    let mut attributes = info.iter_attributes().map(|it| it.parsed_attribute());
+    let extensions = attributes.find_map(|attribute| match attribute {
+        ParsedCriAttribute::ExtensionRequest(request) => Some(request.extensions.as_slice()),
+        _ => None,
+    });
     let mut fields = common(
         &info.subject,
         &info.subject_pki,

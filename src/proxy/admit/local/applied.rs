@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 use crate::k8s::openapi::Shape;
+use crate::k8s::patch::carry::identity;
 use crate::k8s::pointer::{items, text};
-use crate::proxy::admit::carry::identity;
 
 const LAST_APPLIED: &str =
     "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration";

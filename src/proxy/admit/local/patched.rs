@@ -1,12 +1,12 @@
-//! The patches that we apply exactly as the server does. Its handling of the others has quirks.
+//! Recognises the patches that we are sure to apply exactly as the server does. Others are previewed.
 
 use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
 use crate::k8s::openapi::Shape;
+use crate::k8s::patch::strategic::{DIRECTIVE, RETAIN_KEYS, SET_ORDER};
 use crate::k8s::pointer::text;
-use crate::proxy::admit::strategic::{DIRECTIVE, RETAIN_KEYS, SET_ORDER};
 
 pub(super) fn is_plain_operation(operation: &Value) -> bool {
     let path = text(operation, "/path");
@@ -130,7 +130,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::proxy::admit::carry::tests::schema;
+    use crate::k8s::patch::carry::tests::schema;
 
     #[test]
     fn a_repeated_key_is_uncertain_even_deep_in_a_new_value() {

@@ -5,30 +5,15 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-use super::{Edit, Matcher};
-use crate::engine::patch::{Allowance, PatchError};
+use super::{Edit, PatternTest};
+use crate::k8s::patch::strategic::DIRECTIVE;
+use crate::k8s::patch::{PatchBudget, PatchError};
+use crate::policy::Anchor;
 
-const DIRECTIVE: &str = "$patch";
-
-#[derive(Clone, Copy, PartialEq)]
-enum Anchor {
-    /// `(key)`
-    Condition,
-    /// `<(key)`
-    Global,
-    /// `+(key)`
-    Addition,
-}
-
+/// In a patch, the anchors that only validation has are part of a plain key.
 fn anchor(key: &str) -> Option<(Anchor, &str)> {
-    let (mark, name) = key.trim().strip_suffix(')')?.split_once('(')?;
-    let anchor = match mark {
-        "" => Anchor::Condition,
-        "<" => Anchor::Global,
-        "+" => Anchor::Addition,
-        _ => return None,
-    };
-    (!name.is_empty()).then_some((anchor, name))
+    use Anchor::{AddIfAbsent, Conditional, Global};
+    Anchor::parse(key).filter(|(anchor, _)| matches!(anchor, Conditional | Global | AddIfAbsent))
 }
 
 fn anchored(map: &Map<String, Value>, wanted: Anchor) -> impl Iterator<Item = (&str, &Value)> {
@@ -51,7 +36,7 @@ fn holds_anchor(patch: &Value, wanted: fn(Anchor) -> bool) -> bool {
 /// The additions directly inside a condition, which turn it into a test for its key alone.
 fn additions_in(condition: &Value) -> impl Iterator<Item = (&str, &Value)> {
     let map = condition.as_object().into_iter();
-    map.flat_map(|map| anchored(map, Anchor::Addition))
+    map.flat_map(|map| anchored(map, Anchor::AddIfAbsent))
 }
 
 fn as_text(value: &Value) -> Cow<'_, Value> {
@@ -61,43 +46,44 @@ fn as_text(value: &Value) -> Cow<'_, Value> {
     }
 }
 
-enum Stop {
+/// Why a part of the patch is not applied.
+enum Abort {
     ConditionFalse,
     GlobalFalse,
     Failed(PatchError),
 }
 
-impl From<PatchError> for Stop {
+impl From<PatchError> for Abort {
     fn from(error: PatchError) -> Self {
         Self::Failed(error)
     }
 }
 
 /// `None` is a part of the patch that has nothing to write.
-type Resolved<'a> = Result<Option<Edit<'a>>, Stop>;
+type Resolved<'a> = Result<Option<Edit<'a>>, Abort>;
 
 pub(super) fn resolve<'a>(
     patch: &'a Value,
     resource: &Value,
-    matches: Matcher,
+    matches: PatternTest,
 ) -> Result<Option<Edit<'a>>, PatchError> {
-    let mut allowance = Allowance::new();
-    allowance.place(patch, 0)?;
+    let mut budget = PatchBudget::new();
+    budget.place(patch, 0)?;
     let mut resolver = Resolver {
         matches,
-        allowance,
+        budget,
         additions: HashMap::new(),
     };
     match resolver.value(patch, Some(resource)) {
         Ok(edit) => Ok(edit),
-        Err(Stop::ConditionFalse | Stop::GlobalFalse) => Ok(None),
-        Err(Stop::Failed(error)) => Err(error),
+        Err(Abort::ConditionFalse | Abort::GlobalFalse) => Ok(None),
+        Err(Abort::Failed(error)) => Err(error),
     }
 }
 
 struct Resolver<'m> {
-    matches: Matcher<'m>,
-    allowance: Allowance,
+    matches: PatternTest<'m>,
+    budget: PatchBudget,
     /// Whether each `+()` adds, by its place in the patch. Kyverno decides that on the first
     /// element that a template examines, and reuses the answer for the rest.
     additions: HashMap<*const Value, bool>,
@@ -115,7 +101,7 @@ impl Resolver<'_> {
 
     fn map<'a>(&mut self, patch: &'a Map<String, Value>, resource: Option<&Value>) -> Resolved<'a> {
         let field = |name: &str| resource.and_then(|resource| resource.get(name));
-        let mut written: Vec<_> = anchored(patch, Anchor::Addition)
+        let mut written: Vec<_> = anchored(patch, Anchor::AddIfAbsent)
             .filter(|(name, value)| {
                 let decision = self.additions.entry(std::ptr::from_ref(*value));
                 *decision.or_insert_with(|| field(name).is_none())
@@ -123,8 +109,8 @@ impl Resolver<'_> {
             .collect();
         let mut fields = Vec::new();
         for (kind, stop) in [
-            (Anchor::Global, Stop::GlobalFalse),
-            (Anchor::Condition, Stop::ConditionFalse),
+            (Anchor::Global, Abort::GlobalFalse),
+            (Anchor::Conditional, Abort::ConditionFalse),
         ] {
             for (name, pattern) in anchored(patch, kind) {
                 let Some(found) = field(name).filter(|found| self.satisfies(pattern, found)) else {
@@ -157,7 +143,7 @@ impl Resolver<'_> {
         &mut self,
         written: impl Iterator<Item = (&'a str, &'a Value)>,
         resource: Option<&Value>,
-    ) -> Result<Vec<(&'a str, Edit<'a>)>, Stop> {
+    ) -> Result<Vec<(&'a str, Edit<'a>)>, Abort> {
         let mut fields = Vec::new();
         for (name, value) in written {
             let edit = self.value(value, resource.and_then(|resource| resource.get(name)))?;
@@ -198,13 +184,13 @@ impl Resolver<'_> {
     }
 
     /// An entry with a global anchor only tests. An empty list passes; a missing one does not.
-    fn require_some_element(&mut self, entry: &Value, list: Option<&[Value]>) -> Result<(), Stop> {
+    fn require_some_element(&mut self, entry: &Value, list: Option<&[Value]>) -> Result<(), Abort> {
         let mut verdict = Ok(());
-        for element in list.ok_or(Stop::GlobalFalse)? {
+        for element in list.ok_or(Abort::GlobalFalse)? {
             match self.value(entry, Some(element)) {
                 Ok(_) => return Ok(()),
-                Err(Stop::ConditionFalse) => {}
-                Err(Stop::GlobalFalse) => verdict = Err(Stop::GlobalFalse),
+                Err(Abort::ConditionFalse) => {}
+                Err(Abort::GlobalFalse) => verdict = Err(Abort::GlobalFalse),
                 Err(failed) => return Err(failed),
             }
         }
@@ -215,20 +201,20 @@ impl Resolver<'_> {
         &mut self,
         template: &'a Value,
         list: &[Value],
-    ) -> Result<Vec<(usize, Edit<'a>)>, Stop> {
+    ) -> Result<Vec<(usize, Edit<'a>)>, Abort> {
         let mut edits = Vec::new();
         for (index, element) in list.iter().enumerate() {
             let mut edit = match self.value(template, Some(element)) {
                 Ok(Some(edit)) if element.get("name").is_some() => edit,
-                Ok(_) | Err(Stop::ConditionFalse) => continue,
+                Ok(_) | Err(Abort::ConditionFalse) => continue,
                 Err(stop) => return Err(stop),
             };
-            self.allowance.place(template, 0)?;
+            self.budget.place(template, 0)?;
             if let Edit::Map { fields, replace } = &mut edit {
                 // The element keeps its own name, whatever the template says.
                 fields.retain(|(key, _)| *key != "name");
                 if *replace {
-                    return Err(Stop::Failed(PatchError::Malformed(
+                    return Err(Abort::Failed(PatchError::Malformed(
                         "`$patch: replace` cannot be used in a list entry that has anchors; name the element instead".to_owned(),
                     )));
                 }

@@ -5,15 +5,16 @@ use std::mem::discriminant;
 
 use serde_json::{Map, Value};
 
+use super::PatchError;
 use super::carry::identity;
 use crate::k8s::openapi::Shape;
 
-pub(super) const DIRECTIVE: &str = "$patch";
-pub(super) const RETAIN_KEYS: &str = "$retainKeys";
-pub(super) const SET_ORDER: &str = "$setElementOrder/";
+pub(crate) const DIRECTIVE: &str = "$patch";
+pub(crate) const RETAIN_KEYS: &str = "$retainKeys";
+pub(crate) const SET_ORDER: &str = "$setElementOrder/";
 const DELETE_MEMBERS: &str = "$deleteFromPrimitiveList/";
 
-pub(super) fn apply(original: Value, patch: &Value, shape: Shape<'_>) -> Result<Value, String> {
+pub(crate) fn apply(original: Value, patch: &Value, shape: Shape<'_>) -> Result<Value, PatchError> {
     match (original, patch) {
         (original, Value::Object(patch)) => {
             let original = match original {
@@ -29,33 +30,6 @@ pub(super) fn apply(original: Value, patch: &Value, shape: Shape<'_>) -> Result<
     }
 }
 
-/// Lays an apply's configuration over the stored object, removing nothing.
-pub(super) fn overlay(stored: Value, configuration: &Value, shape: Shape<'_>) -> Value {
-    match (stored, configuration, shape.list_keys()) {
-        (Value::Object(mut fields), Value::Object(applied), _) if !shape.is_atomic() => {
-            for (key, value) in applied {
-                let target = fields.entry(key).or_insert(Value::Null);
-                *target = overlay(target.take(), value, shape.field(key));
-            }
-            Value::Object(fields)
-        }
-        (Value::Array(mut items), Value::Array(applied), Some(keys)) => {
-            let places = positions(&items, |item| identity(item, keys, shape).to_string());
-            for value in applied {
-                match places
-                    .get(&identity(value, keys, shape).to_string())
-                    .and_then(|place| items.get_mut(*place))
-                {
-                    Some(target) => *target = overlay(target.take(), value, shape.item()),
-                    None => items.push(value.clone()),
-                }
-            }
-            Value::Array(items)
-        }
-        _ => configuration.clone(),
-    }
-}
-
 fn directive(value: &Value) -> Option<&str> {
     value.get(DIRECTIVE)?.as_str()
 }
@@ -64,12 +38,16 @@ fn merge_map(
     mut fields: Map<String, Value>,
     patch: &Map<String, Value>,
     shape: Shape<'_>,
-) -> Result<Map<String, Value>, String> {
+) -> Result<Map<String, Value>, PatchError> {
     match patch.get(DIRECTIVE).map(Value::as_str) {
         None => {}
         Some(Some("replace")) => fields.clear(),
         Some(Some("delete")) => return Ok(Map::new()),
-        Some(_) => return Err(format!("{DIRECTIVE} in a map is replace or delete")),
+        Some(_) => {
+            return Err(PatchError::Malformed(format!(
+                "{DIRECTIVE} in a map is replace or delete"
+            )));
+        }
     }
     if let Some(Value::Array(kept)) = patch.get(RETAIN_KEYS) {
         let kept: HashSet<&str> = kept.iter().filter_map(Value::as_str).collect();
@@ -110,7 +88,7 @@ fn merge_map(
     Ok(fields)
 }
 
-/// A value that meets nothing to merge with loses its nulls, and each map that has a directive.
+/// A new value, less its nulls and each map that has a directive, as the server inserts it.
 /// List items that share a key stay apart, as a TCP and a UDP port must.
 fn inserted(value: &Value) -> Option<Value> {
     match value {
@@ -125,8 +103,8 @@ fn inserted(value: &Value) -> Option<Value> {
     }
 }
 
-/// Where each identity first stands.
-fn positions<'a>(
+/// The index of the first item with each identity.
+pub(super) fn positions<'a>(
     items: impl IntoIterator<Item = &'a Value>,
     identify: impl Fn(&Value) -> String,
 ) -> HashMap<String, usize> {
@@ -142,7 +120,7 @@ fn merge_list(
     patch: &[Value],
     order: Option<&[Value]>,
     shape: Shape<'_>,
-) -> Result<Vec<Value>, String> {
+) -> Result<Vec<Value>, PatchError> {
     // A new list is only put in order.
     let (mut items, is_new) = match original {
         Value::Array(items) => (items, false),
@@ -168,7 +146,9 @@ fn merge_list(
     let mut places = stored_order.clone();
     for change in &changes {
         if let Some(key) = keys.iter().find(|key| change.get(key).is_none()) {
-            return Err(format!("a list item lacks its merge key {key:?}"));
+            return Err(PatchError::Malformed(format!(
+                "a list item lacks its merge key {key:?}"
+            )));
         }
         let place = *places.entry(identify(change)).or_insert(items.len());
         match items.get_mut(place).filter(|_| !is_new) {

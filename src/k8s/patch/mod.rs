@@ -1,7 +1,10 @@
-//! The patch languages of mutations, as pure functions over JSON.
+//! Kubernetes' patch formats, as pure functions over JSON, and the limits that they share.
 
 pub(crate) mod apply;
+pub(crate) mod carry;
 pub(crate) mod json;
+pub(crate) mod merge;
+pub(crate) mod retain;
 pub(crate) mod strategic;
 
 use serde_json::Value;
@@ -29,21 +32,21 @@ pub(crate) enum PatchError {
     TooDeep,
 }
 
-/// What is left of one patch's limits.
-struct Allowance(usize);
+/// The bytes that one patch may still add.
+pub(crate) struct PatchBudget(usize);
 
-impl Allowance {
-    fn new() -> Self {
+impl PatchBudget {
+    pub(crate) fn new() -> Self {
         Self(MAX_GROWTH)
     }
 
-    fn spend(&mut self, bytes: usize) -> Result<(), PatchError> {
+    pub(crate) fn spend(&mut self, bytes: usize) -> Result<(), PatchError> {
         self.0 = self.0.checked_sub(bytes).ok_or(PatchError::TooLarge)?;
         Ok(())
     }
 
     /// Pays for placing a copy of `value` beneath `depth` parents.
-    fn place(&mut self, value: &Value, depth: usize) -> Result<(), PatchError> {
+    pub(crate) fn place(&mut self, value: &Value, depth: usize) -> Result<(), PatchError> {
         if depth > MAX_DEPTH {
             return Err(PatchError::TooDeep);
         }
@@ -62,7 +65,7 @@ impl Allowance {
     }
 }
 
-fn describe(value: &Value) -> &'static str {
+pub(crate) fn describe(value: &Value) -> &'static str {
     match value {
         Value::Null => "null",
         Value::Bool(_) => "a boolean",

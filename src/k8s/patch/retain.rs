@@ -6,7 +6,7 @@ use super::carry::identity;
 use crate::k8s::openapi::Shape;
 
 /// Puts into `result` what `replayed` adds to `previewed` and `stored` still has.
-pub(super) fn additions(
+pub(crate) fn additions(
     previewed: &Value,
     replayed: &Value,
     stored: &Value,
@@ -16,15 +16,15 @@ pub(super) fn additions(
     keep(Some(previewed), replayed, stored, result, shape, false);
 }
 
-/// `is_note` holds within labels and annotations. They record who and when, so there the stored
-/// value counts even if the replay's differs.
-fn keep(
-    previewed: Option<&Value>,
+/// `is_label` holds within labels and annotations. They often record who created the object and
+/// when, so there the stored value is kept even if the rule would now give another.
+fn keep<'a>(
+    previewed: Option<&'a Value>,
     replayed: &Value,
-    stored: &Value,
+    stored: &'a Value,
     result: &mut Value,
     shape: Shape<'_>,
-    is_note: bool,
+    is_label: bool,
 ) {
     if previewed == Some(replayed) {
         return;
@@ -36,15 +36,13 @@ fn keep(
                     continue;
                 };
                 let previewed = previewed.and_then(|previewed| previewed.get(key));
-                let (shape, holds_notes) = (
-                    shape.field(key),
-                    matches!(key.as_str(), "labels" | "annotations"),
-                );
+                let shape = shape.field(key);
+                let holds_labels = matches!(key.as_str(), "labels" | "annotations");
                 if let Some(target) = result.get_mut(key) {
-                    keep(previewed, added, held, target, shape, holds_notes);
+                    keep(previewed, added, held, target, shape, holds_labels);
                 } else if previewed.is_none() {
                     result.extend(
-                        restored(added, held, shape, is_note, holds_notes)
+                        restored(added, held, shape, is_label, holds_labels)
                             .map(|value| (key.clone(), value)),
                     );
                 }
@@ -57,19 +55,11 @@ fn keep(
             for (position, added) in replayed.iter().enumerate() {
                 let wanted = identity(added, keys, shape);
                 let is_same = |item: &Value| identity(item, keys, shape) == wanted;
-                let among =
-                    |list: &Value| list.as_array()?.iter().find(|item| is_same(item)).cloned();
+                let among = |list: &'a Value| list.as_array()?.iter().find(|item| is_same(item));
                 let Some(held) = among(stored) else { continue };
                 let previewed = previewed.and_then(among);
                 match result.iter_mut().find(|item| is_same(item)) {
-                    Some(target) => keep(
-                        previewed.as_ref(),
-                        added,
-                        &held,
-                        target,
-                        shape.item(),
-                        false,
-                    ),
+                    Some(target) => keep(previewed, added, held, target, shape.item(), false),
                     None if previewed.is_none() => {
                         result.insert(position.min(result.len()), added.clone())
                     }
@@ -86,18 +76,18 @@ fn restored(
     added: &Value,
     held: &Value,
     shape: Shape<'_>,
-    is_note: bool,
-    holds_notes: bool,
+    is_label: bool,
+    holds_labels: bool,
 ) -> Option<Value> {
     let empty = match added {
-        _ if is_note => return Some(held.clone()),
+        _ if is_label => return Some(held.clone()),
         _ if added == held => return Some(added.clone()),
         Value::Object(_) => Value::Object(Map::new()),
         Value::Array(_) => Value::Array(Vec::new()),
         _ => return None,
     };
     let mut part = empty.clone();
-    keep(None, added, held, &mut part, shape, holds_notes);
+    keep(None, added, held, &mut part, shape, holds_labels);
     (part != empty).then_some(part)
 }
 

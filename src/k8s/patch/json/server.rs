@@ -1,20 +1,31 @@
-//! Applies a caller's JSON patch as kube-apiserver does.
+//! Applies a caller's JSON patch as kube-apiserver does: a negative index counts from the end,
+//! `replace` can add a key to a map, and `test` takes a missing value for null.
 
 use serde_json::{Value, json};
 
-use super::body;
+use crate::k8s::patch::MAX_DEPTH;
 use crate::k8s::pointer::text;
-use crate::proxy::refusal::{MAX_BODY, Refusal};
 
 /// The server's own limit.
 const MAX_OPERATIONS: usize = 10_000;
-const MAX_DEPTH: usize = 128;
+/// How much JSON one patch may add or copy: twice the server's limit on a request.
+const MAX_COPIED_BYTES: usize = 6 << 20;
 
-pub(super) fn json_patched(mut object: Value, operations: &[Value]) -> Result<Value, Refusal> {
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum JsonPatchError {
+    #[error("a JSON patch has at most {MAX_OPERATIONS} operations")]
+    TooManyOperations,
+    #[error("the JSON patch makes the object too large or too deep")]
+    TooLarge,
+    #[error(transparent)]
+    Malformed(#[from] serde_json::Error),
+    #[error(transparent)]
+    Failed(#[from] json_patch::PatchError),
+}
+
+pub(crate) fn apply(mut object: Value, operations: &[Value]) -> Result<Value, JsonPatchError> {
     if operations.len() > MAX_OPERATIONS {
-        return Err(body::unreadable(format!(
-            "a JSON patch has at most {MAX_OPERATIONS} operations"
-        )));
+        return Err(JsonPatchError::TooManyOperations);
     }
     let mut copied = 0;
     for operation in operations {
@@ -28,11 +39,10 @@ pub(super) fn json_patched(mut object: Value, operations: &[Value]) -> Result<Va
         };
         // Each copy can double the object, and each move can nest it deeper.
         copied += source.map_or(0, |value| value.to_string().len());
-        if copied > 2 * MAX_BODY || path.matches('/').count() + source.map_or(0, depth) > MAX_DEPTH
+        if copied > MAX_COPIED_BYTES
+            || path.matches('/').count() + source.map_or(0, depth) > MAX_DEPTH
         {
-            return Err(body::unreadable(
-                "the JSON patch makes the object too large or too deep",
-            ));
+            return Err(JsonPatchError::TooLarge);
         }
         let has_parent_map = || {
             object
@@ -40,7 +50,6 @@ pub(super) fn json_patched(mut object: Value, operations: &[Value]) -> Result<Va
                 .is_some_and(Value::is_object)
         };
         let kind = match text(&operation, "/op") {
-            // The server lets `replace` add a key to a map, and tests an absent key against null.
             "replace" if has_parent_map() => "add",
             "test"
                 if operation.get("value") == Some(&Value::Null)
@@ -52,8 +61,8 @@ pub(super) fn json_patched(mut object: Value, operations: &[Value]) -> Result<Va
         };
         let resolved = json!({"op": kind, "path": path, "from": from});
         json_patch::merge(&mut operation, &resolved);
-        let operation = serde_json::from_value(operation).map_err(body::unreadable)?;
-        json_patch::patch_unsafe(&mut object, &[operation]).map_err(body::unreadable)?;
+        let operation = serde_json::from_value(operation)?;
+        json_patch::patch_unsafe(&mut object, &[operation])?;
     }
     Ok(object)
 }
@@ -103,7 +112,7 @@ mod tests {
             {"op": "add", "path": "/list/-1", "value": 3},
             {"op": "remove", "path": "/list/-3"},
         ]);
-        let patched = json_patched(json!({"list": [1, 2]}), operations.as_array().unwrap());
+        let patched = apply(json!({"list": [1, 2]}), operations.as_array().unwrap());
         assert_eq!(patched.unwrap(), json!({"list": [2, 3], "new": null}));
     }
 
@@ -112,6 +121,6 @@ mod tests {
         let doubling: Vec<Value> = (0..64)
             .map(|n| json!({"op": "copy", "from": "", "path": format!("/{n}")}))
             .collect();
-        assert!(json_patched(json!({}), &doubling).is_err());
+        assert!(apply(json!({}), &doubling).is_err());
     }
 }

@@ -1,4 +1,7 @@
 //! `patchStrategicMerge`: anchors are resolved against the resource, and what is left is merged.
+//!
+//! Despite the name, Kyverno's merge is not the API server's (`k8s::patch::strategic`): it orders
+//! lists differently, matches on every list key, and has other directives.
 
 mod merge;
 mod resolve;
@@ -7,11 +10,11 @@ mod tests;
 
 use serde_json::Value;
 
-use super::{PatchError, describe};
 use crate::k8s::merge_schema::{self, Schema};
+use crate::k8s::patch::{PatchError, describe};
 
 /// Whether a resource value (second) satisfies a validate pattern (first).
-type Matcher<'a> = &'a dyn Fn(&Value, &Value) -> bool;
+type PatternTest<'a> = &'a dyn Fn(&Value, &Value) -> bool;
 
 /// A patch with no anchors left in it.
 enum Edit<'a> {
@@ -40,7 +43,7 @@ pub(crate) fn apply_with_template(
     resource: &Value,
     patch: &Value,
     template: &[&str],
-    matches: Matcher,
+    matches: PatternTest,
 ) -> Result<Option<Value>, PatchError> {
     if !patch.is_object() {
         let found = describe(patch);

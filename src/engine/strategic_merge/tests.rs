@@ -1,8 +1,8 @@
 use serde_json::{Value, json};
 
 use super::apply_with_template;
-use crate::engine::patch::PatchError;
 use crate::expr::glob;
+use crate::k8s::patch::PatchError;
 
 /// The part of the validate matcher that these patches need.
 fn matches(pattern: &Value, value: &Value) -> bool {

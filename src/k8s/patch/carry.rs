@@ -1,23 +1,16 @@
 //! Repeats the change between two objects on a third, matching list items by their merge keys.
 //!
-//! The third is the caller's body, which lacks the defaults and made-up values of the other two.
+//! The third is the caller's body, which lacks the defaults and generated values of the other two.
 
 use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Map, Value};
 
+use crate::k8s::forecast::DERIVED_DEFAULTS;
 use crate::k8s::openapi::Shape;
 
-/// The server derives the second field from the first when it is absent. A webhook changes the
-/// first only after that, so the second keeps its value there and must do so here.
-const DERIVED_DEFAULTS: [(&str, &str); 3] = [
-    ("image", "imagePullPolicy"),
-    ("limits", "requests"),
-    ("port", "targetPort"),
-];
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
+pub(crate) enum Mode {
     /// The target is a whole object.
     Whole,
     /// The target is an apply's configuration, and should gain no field that it need not own.
@@ -25,41 +18,41 @@ pub(super) enum Mode {
 }
 
 #[derive(Clone)]
-enum Step {
+enum KeyedStep {
     Field(String),
     /// The fields that identify a list item, or the item itself in a set.
     Item(Value),
 }
 
-/// What carrying could not do.
+/// The parts of a change that could not be repeated.
 #[derive(Default)]
-pub(super) struct Carried {
-    /// Places that the change removes, and that an apply's configuration never named.
-    unowned_removals: Vec<Vec<Step>>,
+pub(crate) struct Carried {
+    /// Fields that the change removes, and that an apply's configuration never named.
+    unowned_removals: Vec<Vec<KeyedStep>>,
 }
 
 impl Carried {
     /// A stored field that should have gone, and is still in `result`.
-    pub(super) fn not_removed(&self, stored: &Value, result: &Value) -> Option<String> {
+    pub(crate) fn not_removed(&self, stored: &Value, result: &Value) -> Option<String> {
         let mut removals = self.unowned_removals.iter();
         let kept =
             removals.find(|path| find(stored, path).is_some() && find(result, path).is_some())?;
         let shown = kept.iter().map(|step| match step {
-            Step::Field(name) => format!(".{name}"),
-            Step::Item(identity) => format!("[{identity}]"),
+            KeyedStep::Field(name) => format!(".{name}"),
+            KeyedStep::Item(identity) => format!("[{identity}]"),
         });
         Some(shown.collect())
     }
 }
 
-fn find<'a>(root: &'a Value, path: &[Step]) -> Option<&'a Value> {
+fn find<'a>(root: &'a Value, path: &[KeyedStep]) -> Option<&'a Value> {
     path.iter().try_fold(root, |value, step| match step {
-        Step::Field(name) => value.get(name),
-        Step::Item(Value::Object(keys)) => value.as_array()?.iter().find(|item| {
+        KeyedStep::Field(name) => value.get(name),
+        KeyedStep::Item(Value::Object(keys)) => value.as_array()?.iter().find(|item| {
             keys.iter()
                 .all(|(key, wanted)| item.get(key) == Some(wanted))
         }),
-        Step::Item(member) => value.as_array()?.iter().find(|item| *item == member),
+        KeyedStep::Item(member) => value.as_array()?.iter().find(|item| *item == member),
     })
 }
 
@@ -68,7 +61,7 @@ pub(crate) fn into_manifest(before: &Value, after: &Value, manifest: &mut Value,
     carry(before, after, manifest, shape, Mode::Apply);
 }
 
-pub(super) fn carry(
+pub(crate) fn carry(
     before: &Value,
     after: &Value,
     onto: &mut Value,
@@ -85,7 +78,7 @@ pub(super) fn carry(
 }
 
 /// The key fields of a list item, with the defaults that a body may leave out.
-pub(super) fn identity(item: &Value, keys: &[String], list: Shape<'_>) -> Value {
+pub(crate) fn identity(item: &Value, keys: &[String], list: Shape<'_>) -> Value {
     if keys.is_empty() {
         return item.clone();
     }
@@ -101,10 +94,10 @@ pub(super) fn identity(item: &Value, keys: &[String], list: Shape<'_>) -> Value 
     Value::Object(keys.iter().filter_map(field).collect())
 }
 
-/// Hands out a list's items by identity, and those that share one in their order.
-struct Index<T>(HashMap<String, VecDeque<(usize, T)>>);
+/// A list's items by identity. Items that share one are taken in their order.
+struct ItemsByKey<T>(HashMap<String, VecDeque<(usize, T)>>);
 
-impl<T: std::borrow::Borrow<Value>> Index<T> {
+impl<T: std::borrow::Borrow<Value>> ItemsByKey<T> {
     fn new(items: impl IntoIterator<Item = T>, keys: &[String], list: Shape<'_>) -> Self {
         let mut index: HashMap<String, VecDeque<(usize, T)>> = HashMap::new();
         for (position, item) in items.into_iter().enumerate() {
@@ -129,7 +122,7 @@ impl<T: std::borrow::Borrow<Value>> Index<T> {
 
 struct Carrier {
     mode: Mode,
-    path: Vec<Step>,
+    path: Vec<KeyedStep>,
     carried: Carried,
 }
 
@@ -145,13 +138,11 @@ impl Carrier {
             (Value::Object(before), Value::Object(after), _) if !shape.is_atomic() => {
                 self.map(before, after, Map::new(), shape)
             }
-            (Value::Array(before), Value::Array(after), onto) => {
-                let onto = if let Value::Array(items) = onto {
-                    items
-                } else {
-                    Vec::new()
-                };
-                Value::Array(self.list(before, after, onto, shape))
+            (Value::Array(before), Value::Array(after), Value::Array(onto)) => {
+                self.list(before, after, onto, shape).into()
+            }
+            (Value::Array(before), Value::Array(after), _) => {
+                self.list(before, after, Vec::new(), shape).into()
             }
             _ => after.clone(),
         };
@@ -166,7 +157,7 @@ impl Carrier {
     ) -> Value {
         for key in before.keys().filter(|key| !after.contains_key(*key)) {
             let was_named = onto.remove(key).is_some();
-            self.note_removal(Step::Field(key.clone()), was_named);
+            self.note_removal(KeyedStep::Field(key.clone()), was_named);
         }
         for (key, new) in after
             .iter()
@@ -174,12 +165,17 @@ impl Carrier {
         {
             let target = onto.entry(key).or_insert(Value::Null);
             match before.get(key) {
-                Some(old) => {
-                    self.beneath(Step::Field(key.clone()), old, new, target, shape.field(key))
-                }
+                Some(old) => self.beneath(
+                    KeyedStep::Field(key.clone()),
+                    old,
+                    new,
+                    target,
+                    shape.field(key),
+                ),
                 None => new.clone_into(target),
             }
         }
+        // A webhook runs after defaulting, so its change to a source field leaves the derived one.
         for (source, derived) in DERIVED_DEFAULTS {
             if let Some(value) = after
                 .get(derived)
@@ -208,10 +204,8 @@ impl Carrier {
             }
             return onto;
         };
-        let (mut olds, mut targets) = (
-            Index::new(before, keys, shape),
-            Index::new(onto, keys, shape),
-        );
+        let mut olds = ItemsByKey::new(before, keys, shape);
+        let mut targets = ItemsByKey::new(onto, keys, shape);
         let mut merged = Vec::new();
         for new in after {
             let identity = identity(new, keys, shape);
@@ -222,13 +216,19 @@ impl Carrier {
                 (Some(old), None) if self.mode == Mode::Apply => (old, identity.clone()),
                 _ => (new, new.clone()),
             };
-            self.beneath(Step::Item(identity), old, new, &mut target, shape.item());
+            self.beneath(
+                KeyedStep::Item(identity),
+                old,
+                new,
+                &mut target,
+                shape.item(),
+            );
             merged.push(target);
         }
         for old in olds.rest() {
             let identity = identity(old, keys, shape);
             let was_named = targets.take(&identity).is_some();
-            self.note_removal(Step::Item(identity), was_named);
+            self.note_removal(KeyedStep::Item(identity), was_named);
         }
         merged.extend(targets.rest());
         merged
@@ -236,7 +236,7 @@ impl Carrier {
 
     fn beneath(
         &mut self,
-        step: Step,
+        step: KeyedStep,
         before: &Value,
         after: &Value,
         onto: &mut Value,
@@ -247,7 +247,7 @@ impl Carrier {
         self.path.pop();
     }
 
-    fn note_removal(&mut self, step: Step, was_named: bool) {
+    fn note_removal(&mut self, step: KeyedStep, was_named: bool) {
         if self.mode == Mode::Apply && !was_named {
             self.carried
                 .unowned_removals
@@ -257,13 +257,13 @@ impl Carrier {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use serde_json::json;
 
     use super::*;
     use crate::k8s::openapi::Schema;
 
-    pub(in crate::proxy::admit) fn schema() -> Schema {
+    pub(crate) fn schema() -> Schema {
         let ports = json!({
             "x-kubernetes-patch-strategy": "merge",
             "x-kubernetes-patch-merge-key": "port",

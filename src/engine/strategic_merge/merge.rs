@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Map, Value};
 
 use super::Edit;
-use crate::engine::patch::{Allowance, PatchError, describe};
-use crate::k8s::merge_schema::Schema;
+use crate::k8s::merge_schema::{Schema, key_default};
+use crate::k8s::patch::{PatchBudget, PatchError, describe};
 
 /// The value that `edit` leaves in place of `current`; `None` is absence.
 pub(super) fn merge(
@@ -14,12 +14,12 @@ pub(super) fn merge(
     edit: &Edit,
     schema: Schema,
 ) -> Result<Option<Value>, PatchError> {
-    Merger(Allowance::new()).value(current, edit, schema)
+    EditMerger(PatchBudget::new()).value(current, edit, schema)
 }
 
-struct Merger(Allowance);
+struct EditMerger(PatchBudget);
 
-impl Merger {
+impl EditMerger {
     fn value(
         &mut self,
         current: Option<Value>,
@@ -206,7 +206,7 @@ fn first_key(element: &Value, keys: &[&str]) -> Option<String> {
 
 fn other_keys_agree(entry: &Value, element: &Value, keys: &[&str]) -> bool {
     keys.iter().skip(1).all(|key| {
-        let default = (*key == "protocol").then_some("TCP");
+        let default = key_default(key).and_then(Value::as_str);
         let [ours, theirs] =
             [entry, element].map(|side| side.get(key).and_then(Value::as_str).or(default));
         ours.zip(theirs).is_none_or(|(ours, theirs)| ours == theirs)

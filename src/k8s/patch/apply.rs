@@ -1,11 +1,59 @@
 //! Merges an apply configuration into an object, by the rules of server-side apply.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use super::{Allowance, PatchError, describe};
-use crate::k8s::merge_schema::{Schema, UNKNOWN};
+use super::carry::identity;
+use super::strategic::positions;
+use super::{PatchBudget, PatchError, describe};
+use crate::k8s::diff::is_named_list;
+use crate::k8s::merge_schema::{CUSTOM_RESOURCE, Schema, key_default};
+use crate::k8s::openapi::{self, Shape};
+use crate::k8s::pointer::{items, text};
+
+/// Lays a caller's configuration over the stored object. Nothing is removed, since field ownership
+/// is not known here, and nothing is refused: that is left to the server.
+pub(crate) fn overlay(stored: Value, configuration: &Value, shape: Shape<'_>) -> Value {
+    overlay_with(stored, configuration, shape, None)
+}
+
+/// The same with no schema: two lists merge if each of their items has a name of its own.
+pub(crate) fn overlay_by_name(stored: &Value, configuration: &Value) -> Value {
+    let (unknown, name) = (openapi::Schema::default(), ["name".to_owned()]);
+    overlay_with(stored.clone(), configuration, unknown.root(), Some(&name))
+}
+
+fn overlay_with(
+    stored: Value,
+    configuration: &Value,
+    shape: Shape<'_>,
+    name: Option<&[String]>,
+) -> Value {
+    let guessed = name.filter(|_| is_named_list(&stored) && is_named_list(configuration));
+    match (stored, configuration, shape.list_keys().or(guessed)) {
+        (Value::Object(mut fields), Value::Object(applied), _) if !shape.is_atomic() => {
+            for (key, value) in applied {
+                let target = fields.entry(key).or_insert(Value::Null);
+                *target = overlay_with(target.take(), value, shape.field(key), name);
+            }
+            Value::Object(fields)
+        }
+        (Value::Array(mut items), Value::Array(applied), Some(keys)) => {
+            let identify = |item: &Value| identity(item, keys, shape).to_string();
+            let indexes = positions(&items, identify);
+            for value in applied {
+                let index = indexes.get(&identify(value));
+                match index.and_then(|index| items.get_mut(*index)) {
+                    Some(item) => *item = overlay_with(item.take(), value, shape.item(), name),
+                    None => items.push(value.clone()),
+                }
+            }
+            Value::Array(items)
+        }
+        _ => configuration.clone(),
+    }
+}
 
 pub(crate) struct Options<'o> {
     /// Whether a list with no merge key may lose the elements that it has.
@@ -14,36 +62,31 @@ pub(crate) struct Options<'o> {
     pub(crate) custom_schema: &'o dyn Fn() -> Result<&'o Value, PatchError>,
 }
 
+/// Merges a MutatingPolicy's `ApplyConfiguration`, in which null removes a field.
 pub(crate) fn merge(object: &Value, patch: &Value, options: &Options) -> Result<Value, PatchError> {
-    Allowance::new().place(patch, 0)?;
+    PatchBudget::new().place(patch, 0)?;
     let built_in = Schema::built_in(object);
-    let mut merger = Merger {
+    let mut merger = ApplyMerger {
         options,
         is_custom: built_in.is_none(),
         path: Vec::new(),
     };
     let mut merged = object.clone();
-    merger.value(&mut merged, patch, built_in.unwrap_or(UNKNOWN))?;
+    merger.value(&mut merged, patch, built_in.unwrap_or(CUSTOM_RESOURCE))?;
     Ok(merged)
 }
 
-/// How the elements of a list are told apart.
-enum Identity<'s> {
-    /// They are not: the list is one value.
-    None,
-    Itself,
-    /// Each field, with the value that it has when it is left out.
-    Keys(Vec<(&'s str, Option<Value>)>),
-}
+/// The fields that identify a list's elements, each with its default. A set has none.
+type ListKeys<'s> = Vec<(&'s str, Option<&'s Value>)>;
 
-struct Merger<'m, 'o> {
+struct ApplyMerger<'m, 'o> {
     options: &'m Options<'o>,
     is_custom: bool,
     /// The fields above the value being merged. `None` is an element of a list.
     path: Vec<Option<&'m str>>,
 }
 
-impl<'m, 'o> Merger<'m, 'o> {
+impl<'m> ApplyMerger<'m, '_> {
     fn value(
         &mut self,
         current: &mut Value,
@@ -62,7 +105,7 @@ impl<'m, 'o> Merger<'m, 'o> {
                 Ok(())
             }
             (current, _) => Err(PatchError::Mismatch {
-                path: self.place(),
+                path: self.pointer(),
                 patch: describe(patch),
                 resource: describe(current),
             }),
@@ -97,21 +140,20 @@ impl<'m, 'o> Merger<'m, 'o> {
         entries: &'m [Value],
         schema: Schema,
     ) -> Result<(), PatchError> {
-        let identity = self.identity(schema)?;
-        if matches!(identity, Identity::None) {
+        let Some(keys) = self.list_keys(schema)? else {
             if !(self.options.replaces_lists || current.is_empty() || current == entries) {
                 return Err(PatchError::Malformed(format!(
                     "the list at {} is atomic, so its elements would be lost; use a JSONPatch, or set \
                      evaluation.useServerSideApply",
-                    self.place()
+                    self.pointer()
                 )));
             }
             *current = entries.to_vec();
             return Ok(());
-        }
+        };
         let mut positions: HashMap<String, Vec<usize>> = HashMap::new();
         for (position, element) in current.iter().enumerate() {
-            if let Some(key) = identity.of(element) {
+            if let Some(key) = key_of(element, &keys) {
                 positions.entry(key).or_default().push(position);
             }
         }
@@ -119,10 +161,13 @@ impl<'m, 'o> Merger<'m, 'o> {
         self.path.push(None);
         for entry in entries {
             let keyless = || {
-                PatchError::Malformed(format!("the entry at {} lacks its merge key", self.place()))
+                PatchError::Malformed(format!(
+                    "the entry at {} lacks its merge key",
+                    self.pointer()
+                ))
             };
             let found = positions
-                .entry(identity.of(entry).ok_or_else(keyless)?)
+                .entry(key_of(entry, &keys).ok_or_else(keyless)?)
                 .or_default();
             if found.is_empty() {
                 found.push(current.len());
@@ -144,26 +189,18 @@ impl<'m, 'o> Merger<'m, 'o> {
         Ok(())
     }
 
-    fn identity(&self, schema: Schema) -> Result<Identity<'o>, PatchError> {
-        Ok(match (schema, self.path.as_slice()) {
-            (Schema::Set, _) | (_, [Some("metadata"), Some("finalizers")]) => Identity::Itself,
-            (_, [Some("metadata"), Some("ownerReferences")]) => Identity::Keys(vec![("uid", None)]),
-            (Schema::Keyed(keys, _), _) => {
-                let default = |key| (key == "protocol").then(|| Value::from("TCP"));
-                Identity::Keys(keys.iter().map(|&key| (key, default(key))).collect())
-            }
-            _ if self.is_custom => {
-                let list = self
-                    .path
-                    .iter()
-                    .try_fold((self.options.custom_schema)()?, beneath);
-                list.map_or(Identity::None, declared_identity)
-            }
-            _ => Identity::None,
+    /// `None` for an atomic list.
+    fn list_keys(&self, schema: Schema) -> Result<Option<ListKeys<'m>>, PatchError> {
+        let with_default = |key: &&'static str| (*key, key_default(key));
+        Ok(match schema {
+            Schema::Set => Some(Vec::new()),
+            Schema::Keyed(keys, _) => Some(keys.iter().map(with_default).collect()),
+            _ if self.is_custom => declared_keys((self.options.custom_schema)()?, &self.path),
+            _ => None,
         })
     }
 
-    fn place(&self) -> String {
+    fn pointer(&self) -> String {
         self.path
             .iter()
             .map(|step| format!("/{}", step.unwrap_or("*")))
@@ -171,65 +208,46 @@ impl<'m, 'o> Merger<'m, 'o> {
     }
 }
 
-impl Identity<'_> {
-    fn of(&self, element: &Value) -> Option<String> {
-        let Self::Keys(keys) = self else {
-            return Some(element.to_string());
-        };
-        let parts = keys
-            .iter()
-            .map(|(key, default)| element.get(key).or(default.as_ref()).cloned());
-        parts
-            .collect::<Option<Value>>()
-            .map(|parts| parts.to_string())
+/// The keys of the list at `path`. The schema is read in place: it arrives as JSON with each
+/// request, and parsing all of it into an [`openapi::Schema`] would cost more than the merge.
+fn declared_keys<'s>(root: &'s Value, path: &[Option<&str>]) -> Option<ListKeys<'s>> {
+    let property = |schema: &'s Value, name: &str| schema.get("properties")?.get(name);
+    let list = path.iter().try_fold(root, |schema, step| match step {
+        Some(name) => property(schema, name).or_else(|| schema.get("additionalProperties")),
+        None => schema.get("items"),
+    })?;
+    let default = |key: &str| property(list.get("items")?, key)?.get("default");
+    let keys = items(list, "/x-kubernetes-list-map-keys").iter();
+    let keys = keys.filter_map(Value::as_str);
+    match text(list, "/x-kubernetes-list-type") {
+        "map" => Some(keys.map(|key| (key, default(key))).collect()),
+        "set" => Some(Vec::new()),
+        _ => None,
     }
+}
+
+/// `None` if the element lacks a key that has no default.
+fn key_of(element: &Value, keys: &ListKeys) -> Option<String> {
+    if keys.is_empty() {
+        return Some(element.to_string());
+    }
+    let parts = keys
+        .iter()
+        .map(|(key, default)| element.get(key).or(*default).cloned());
+    Some(parts.collect::<Option<Value>>()?.to_string())
 }
 
 fn is_scalar(value: &Value) -> bool {
     !value.is_object() && !value.is_array()
 }
 
-fn beneath<'s>(schema: &'s Value, step: &Option<&str>) -> Option<&'s Value> {
-    let Some(field) = step else {
-        return schema.get("items");
-    };
-    let declared = schema
-        .get("properties")
-        .and_then(|fields| fields.get(field));
-    declared.or_else(|| schema.get("additionalProperties"))
-}
-
-fn declared_identity(list: &Value) -> Identity<'_> {
-    let keys = list
-        .get("x-kubernetes-list-map-keys")
-        .and_then(Value::as_array);
-    let keys = keys.into_iter().flatten().filter_map(Value::as_str);
-    let default = |key| {
-        list.pointer("/items/properties")?
-            .get(key)?
-            .get("default")
-            .cloned()
-    };
-    match list.get("x-kubernetes-list-type").and_then(Value::as_str) {
-        Some("map") => Identity::Keys(keys.map(|key| (key, default(key))).collect()),
-        Some("set") => Identity::Itself,
-        _ => Identity::None,
-    }
-}
-
-/// The elements that the patch `named` take its order, and the others keep their places. So a new
-/// element comes last, unless the patch puts it before one of the first `held`.
+/// Puts the elements at the indexes `named` in that order; the others keep their places. So a new
+/// element (from index `held` on) comes last, unless the patch lists it before an existing one.
 fn reordered(elements: Vec<Value>, held: usize, named: &[usize]) -> Vec<Value> {
-    let mut is_named = vec![false; elements.len()];
-    for &position in named {
-        is_named
-            .get_mut(position)
-            .into_iter()
-            .for_each(|flag| *flag = true);
-    }
+    let is_named: HashSet<&usize> = named.iter().collect();
     let (mut order, mut waiting) = (Vec::new(), named.iter().copied());
-    for (position, is_named) in is_named.into_iter().enumerate().take(held) {
-        if !is_named {
+    for position in 0..held {
+        if !is_named.contains(&position) {
             order.push(position);
             continue;
         }

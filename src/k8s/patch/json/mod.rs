@@ -1,8 +1,9 @@
-//! `patchesJson6902`, with Kyverno's three leniencies: `add` creates missing parents, `remove` of
-//! something absent succeeds, and a negative index counts from the end.
+//! JSON patches (RFC 6902) as Kyverno applies them: a negative index counts from the end, and `test`
+//! takes a missing value for null. [`server`] has the API server's departures from the standard.
 //!
 //! Each operation is rewritten into a strict one, which the `json-patch` crate applies.
 
+pub(crate) mod server;
 #[cfg(test)]
 mod tests;
 
@@ -10,24 +11,25 @@ use json_patch::jsonptr::{Pointer, PointerBuf};
 use json_patch::{AddOperation, PatchOperation, RemoveOperation, ReplaceOperation};
 use serde_json::{Map, Value};
 
-use super::{Allowance, MAX_DEPTH, PatchError, describe};
+use super::PatchError::Malformed;
+use super::{MAX_DEPTH, PatchBudget, PatchError, describe};
 
 /// How many nulls `add` may put in a list to reach the index of a missing parent.
 const MAX_PADDING: usize = 1024;
 
-/// Applies a list of operations, whose variables are already expanded: all of them or none.
+/// Applies a rule's `patchesJson6902`, whose variables are already expanded: all of it or none.
+/// Here `add` creates missing parents, and `remove` of something absent succeeds.
 pub(crate) fn apply(resource: &Value, operations: &Value) -> Result<Value, PatchError> {
     let operations = operations.as_array().ok_or_else(|| {
         let found = describe(operations);
-        PatchError::Malformed(format!(
+        Malformed(format!(
             "patchesJson6902 must be a list of operations, not {found}"
         ))
     })?;
     patch(resource, operations, true)
 }
 
-/// The same with no missing parent created and no absent path removed, as for a MutatingPolicy.
-/// `None` when a `test` fails.
+/// Applies a MutatingPolicy's patch, which has neither of those leniencies. `None` when a `test` fails.
 pub(crate) fn apply_strictly(
     resource: &Value,
     operations: &[Value],
@@ -47,19 +49,18 @@ fn patch(resource: &Value, operations: &[Value], is_lenient: bool) -> Result<Val
     let mut patcher = Patcher {
         is_lenient,
         document: resource.clone(),
-        allowance: Allowance::new(),
+        budget: PatchBudget::new(),
     };
     for (index, operation) in operations.iter().enumerate() {
-        patcher
-            .apply(operation)
-            .map_err(|error| PatchError::Operation {
-                index,
-                problem: error.to_string(),
-            })?;
+        let failed = |error: PatchError| PatchError::Operation {
+            index,
+            problem: error.to_string(),
+        };
+        patcher.apply(operation).map_err(failed)?;
     }
     if !patcher.document.is_object() {
         let found = describe(&patcher.document);
-        return Err(PatchError::Malformed(format!(
+        return Err(Malformed(format!(
             "the patch replaces the whole resource with {found}"
         )));
     }
@@ -69,7 +70,7 @@ fn patch(resource: &Value, operations: &[Value], is_lenient: bool) -> Result<Val
 struct Patcher {
     is_lenient: bool,
     document: Value,
-    allowance: Allowance,
+    budget: PatchBudget,
 }
 
 impl Patcher {
@@ -79,7 +80,7 @@ impl Patcher {
         let value = || {
             operation
                 .get("value")
-                .ok_or_else(|| PatchError::Malformed(format!("{name} needs a `value`")))
+                .ok_or_else(|| Malformed(format!("{name} needs a `value`")))
         };
         match name {
             "add" if self.is_lenient => {
@@ -95,7 +96,7 @@ impl Patcher {
             "replace" => {
                 let (path, _) = require(&self.document, path)?;
                 let value = value()?.clone();
-                self.allowance.place(&value, path.count())?;
+                self.budget.place(&value, path.count())?;
                 self.strict(PatchOperation::Replace(ReplaceOperation { path, value }))
             }
             "copy" | "move" => {
@@ -103,9 +104,7 @@ impl Patcher {
                 let value = value.clone();
                 if name == "move" {
                     if path.starts_with(&from) && *path != *from {
-                        return Err(PatchError::Malformed(format!(
-                            "cannot move {from} into itself"
-                        )));
+                        return Err(Malformed(format!("cannot move {from} into itself")));
                     }
                     self.strict(PatchOperation::Remove(RemoveOperation { path: from }))?;
                 }
@@ -116,16 +115,16 @@ impl Patcher {
                 // The values stay out of the message: they may be a Secret's.
                 (found == value()?)
                     .then_some(())
-                    .ok_or_else(|| PatchError::Malformed(format!("the test of {path} failed")))
+                    .ok_or_else(|| Malformed(format!("the test of {path} failed")))
             }
-            other => Err(PatchError::Malformed(format!(
+            other => Err(Malformed(format!(
                 "unknown op {other:?}; use add, remove, replace, move, copy or test"
             ))),
         }
     }
 
     fn add(&mut self, path: &Pointer, value: Value) -> Result<(), PatchError> {
-        self.allowance.place(&value, path.count())?;
+        self.budget.place(&value, path.count())?;
         let Some((parent, last)) = path.split_back() else {
             return self.strict(PatchOperation::Add(AddOperation {
                 path: PointerBuf::new(),
@@ -142,7 +141,7 @@ impl Patcher {
                     index => position(index, items.len() + 1),
                 };
                 strict.push_back(index.ok_or_else(|| {
-                    PatchError::Malformed(format!(
+                    Malformed(format!(
                         "cannot add at {path}: the list's length is {}",
                         items.len()
                     ))
@@ -172,26 +171,26 @@ impl Patcher {
                         index => position(index, items.len().max(1)).or_else(|| index.parse().ok()),
                     };
                     let missing = || {
-                        PatchError::Malformed(format!(
+                        Malformed(format!(
                             "cannot add at {path}: the list has no element {segment}"
                         ))
                     };
                     let index = index.ok_or_else(missing)?;
-                    pad(items, index.saturating_add(1), &mut self.allowance)?;
+                    pad(items, index.saturating_add(1), &mut self.budget)?;
                     reached.push_back(index);
                     items.get_mut(index).ok_or_else(missing)?
                 }
                 other => return Err(not_a_parent(path, other)),
             };
             if node.is_null() {
-                self.allowance
+                self.budget
                     .spend(size_of::<Value>() + segment.encoded().len())?;
                 *node = if next.encoded() == "-" || next.encoded().parse::<i64>().is_ok() {
                     let mut items = Vec::new();
                     pad(
                         &mut items,
                         next.encoded().parse().unwrap_or(0),
-                        &mut self.allowance,
+                        &mut self.budget,
                     )?;
                     Value::Array(items)
                 } else {
@@ -207,20 +206,19 @@ impl Patcher {
 
     fn strict(&mut self, operation: PatchOperation) -> Result<(), PatchError> {
         // No undo is needed: after a failure the whole copy is dropped.
-        json_patch::patch_unsafe(&mut self.document, &[operation]).map_err(|error| {
-            PatchError::Malformed(format!("{:?}: {}", error.path.as_str(), error.kind))
-        })
+        json_patch::patch_unsafe(&mut self.document, &[operation])
+            .map_err(|error| Malformed(format!("{:?}: {}", error.path.as_str(), error.kind)))
     }
 }
 
-fn pad(items: &mut Vec<Value>, length: usize, allowance: &mut Allowance) -> Result<(), PatchError> {
+fn pad(items: &mut Vec<Value>, length: usize, budget: &mut PatchBudget) -> Result<(), PatchError> {
     let missing = length.saturating_sub(items.len());
     if missing > MAX_PADDING {
-        return Err(PatchError::Malformed(format!(
+        return Err(Malformed(format!(
             "the index is more than {MAX_PADDING} past the end of its list"
         )));
     }
-    allowance.spend(missing * size_of::<Value>())?;
+    budget.spend(missing * size_of::<Value>())?;
     items.resize(items.len() + missing, Value::Null);
     Ok(())
 }
@@ -251,12 +249,11 @@ fn find<'a>(document: &'a Value, path: &Pointer) -> Option<(PointerBuf, &'a Valu
 }
 
 fn require<'a>(document: &'a Value, path: &Pointer) -> Result<(PointerBuf, &'a Value), PatchError> {
-    find(document, path)
-        .ok_or_else(|| PatchError::Malformed(format!("the resource has nothing at {path}")))
+    find(document, path).ok_or_else(|| Malformed(format!("the resource has nothing at {path}")))
 }
 
 fn not_a_parent(path: &Pointer, found: &Value) -> PatchError {
-    PatchError::Malformed(format!(
+    Malformed(format!(
         "cannot add at {path}: the path leads through {}",
         describe(found)
     ))
@@ -264,13 +261,13 @@ fn not_a_parent(path: &Pointer, found: &Value) -> PatchError {
 
 fn text<'a>(operation: &'a Value, field: &str) -> Result<&'a str, PatchError> {
     let found = operation.get(field).and_then(Value::as_str);
-    found.ok_or_else(|| PatchError::Malformed(format!("`{field}` must be given, as a string")))
+    found.ok_or_else(|| Malformed(format!("`{field}` must be given, as a string")))
 }
 
 fn pointer<'a>(operation: &'a Value, field: &str) -> Result<&'a Pointer, PatchError> {
     let written = text(operation, field)?;
     let pointer = Pointer::parse(written).map_err(|_| {
-        PatchError::Malformed(format!(
+        Malformed(format!(
             "`{field}` {written:?} must start with / and spell a key's ~ as ~0 and its / as ~1"
         ))
     })?;
