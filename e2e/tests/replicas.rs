@@ -121,6 +121,51 @@ fn the_lease_is_handed_over_on_sigterm_and_runs_out_after_a_kill() {
 }
 
 #[test]
+fn metrics_show_which_replica_runs_each_controller() {
+    let lab = Lab::new();
+    let home = lab.home();
+    let mut first = replica(&lab, &home, "of-the-first").start();
+    first.logged(LEADS);
+    let second = replica(&lab, &home, "of-the-second").start();
+    let running = |proxy: &Proxy| {
+        let page = proxy.metrics();
+        ["canary", "registration", "native-policies", "scan"].map(|name| {
+            let line = format!("kubegate_controller_running{{controller=\"{name}\"}} 1");
+            page.contains(&line)
+        })
+    };
+    eventually("the leader runs all", || running(&first) == [true; 4]);
+    eventually("the follower runs only its canary", || {
+        running(&second) == [true, false, false, false]
+    });
+    first.terminate();
+    assert!(first.exit_status().success());
+    eventually("the follower takes over", || running(&second) == [true; 4]);
+}
+
+#[test]
+fn parts_that_follow_one_collection_share_a_watch() {
+    let plane = Plane::start(&[]);
+    plane.install_crds();
+    let lab = Lab::on(&plane);
+    let watches = || {
+        let page = lab.direct.get("/metrics").bytes;
+        let line = str::from_utf8(&page).unwrap().lines().find(|line| {
+            line.starts_with("apiserver_longrunning_requests{")
+                && line.contains("\"mutatingwebhookconfigurations\"")
+                && line.contains("\"WATCH\"")
+        });
+        let count = line.unwrap().rsplit(' ').next().unwrap();
+        count.parse::<u32>().unwrap()
+    };
+    let before = watches();
+    // The proxy follows them to predict mutation, and the leader to restore its own.
+    let _proxy = lab.enforce(TALLY);
+    let most = (0..5).map(|_| watches()).max();
+    assert_eq!(most, Some(before + 1));
+}
+
+#[test]
 fn a_leader_that_is_cut_off_steps_down_and_returns_as_a_follower() {
     let lab = Lab::new().proxy_only();
     let home = lab.home();

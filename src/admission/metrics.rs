@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use prometheus_client::encoding::{EncodeLabelSet, text};
 use prometheus_client::metrics::counter::Counter;
@@ -27,13 +27,34 @@ struct RuleLabels {
     outcome: &'static str,
 }
 
+type Histograms = Family<Labels<1>, Histogram, fn() -> Histogram>;
+
+struct DecisionDurations(Histograms);
+
+impl Default for DecisionDurations {
+    fn default() -> Self {
+        let buckets = || Histogram::new(exponential_buckets(0.0005, 2.0, 16));
+        Self(Family::new_with_constructor(buckets))
+    }
+}
+
+struct ReconcileDurations(Histograms);
+
+impl Default for ReconcileDurations {
+    fn default() -> Self {
+        let buckets = || Histogram::new(exponential_buckets(0.01, 10.0, 5));
+        Self(Family::new_with_constructor(buckets))
+    }
+}
+
+#[derive(Default)]
 pub(crate) struct Metrics {
     registry: Registry,
     requests: Family<Labels<3>, Counter>,
     decisions: Family<RuleLabels, Counter>,
     /// The series in `decisions`, so that those of a removed policy can go with it.
     decided_rules: Mutex<HashSet<RuleLabels>>,
-    latency: Family<Labels<1>, Histogram, fn() -> Histogram>,
+    latency: DecisionDurations,
     previews: Counter,
     local_decisions: Counter,
     previewed_writes: Family<Labels<1>, Counter>,
@@ -55,137 +76,126 @@ pub(crate) struct Metrics {
     sync_age: Gauge<f64, AtomicU64>,
     /// Since when each kind of policy has not been followed.
     unsynced: Mutex<BTreeMap<PolicyKind, Instant>>,
+    reconciles: Family<Labels<2>, Counter>,
+    reconcile_durations: ReconcileDurations,
+    queue_depths: Family<Labels<1>, Gauge>,
+    running_controllers: Family<Labels<1>, Gauge>,
+}
+
+/// One controller's series.
+#[derive(Clone)]
+pub(crate) struct ControllerMetrics {
+    successes: Counter,
+    errors: Counter,
+    durations: Histogram,
+    pub(crate) queue_depth: Gauge,
+    running: Gauge,
+}
+
+impl ControllerMetrics {
+    pub(crate) fn reconciled(&self, succeeded: bool, took: Duration) {
+        if succeeded {
+            &self.successes
+        } else {
+            &self.errors
+        }
+        .inc();
+        self.durations.observe(took.as_secs_f64());
+    }
+
+    /// Counts the controller as running until this is dropped.
+    pub(crate) fn running(&self) -> impl Drop + use<> {
+        struct Running(ControllerMetrics);
+        impl Drop for Running {
+            fn drop(&mut self) {
+                self.0.running.dec();
+                self.0.queue_depth.set(0);
+            }
+        }
+        self.running.inc();
+        Running(self.clone())
+    }
 }
 
 impl Metrics {
     pub(crate) fn new() -> Self {
-        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+        fn add(registry: &mut Registry, metric: &(impl Metric + Clone), name: &str, help: &str) {
             registry.register(name, help, metric.clone());
-            metric
         }
-        let mut registry = Registry::with_prefix("kubegate");
-        let r = &mut registry;
-        let buckets: fn() -> Histogram = || Histogram::new(exponential_buckets(0.0005, 2.0, 16));
-        Self {
-            requests: add(r, "requests", "Judged requests", Family::default()),
-            decisions: add(r, "decisions", "Rule results", Family::default()),
-            latency: add(
-                r,
-                "decision_duration_seconds",
-                "Time taken by a judged request",
-                Family::new_with_constructor(buckets),
-            ),
-            previews: add(
-                r,
-                "previews",
-                "Dry runs sent to learn what a write would store",
-                Counter::default(),
-            ),
-            local_decisions: add(
-                r,
-                "local_decisions",
-                "Writes decided without a preview",
-                Counter::default(),
-            ),
-            previewed_writes: add(
-                r,
-                "previewed_writes",
-                "Writes that needed a preview",
-                Family::default(),
-            ),
-            forecast_misses: add(
-                r,
-                "forecast_misses",
-                "Writes stored otherwise than a local decision foresaw",
-                Counter::default(),
-            ),
-            policies: add(r, "policies", "Policies loaded", Family::default()),
-            files_broken: add(
-                r,
-                "policy_files_broken",
-                "1 while --policies fails to reload",
-                Gauge::default(),
-            ),
-            crds_lost: add(
-                r,
-                "policy_crds_lost",
-                "Policy CRDs that were deleted and are not back",
-                Gauge::default(),
-            ),
-            policies_lost: add(
-                r,
-                "policies_lost",
-                "1 while none is left of the cluster's policies",
-                Gauge::default(),
-            ),
-            first_start_held: add(
-                r,
-                "first_start_held",
-                "1 while rules that cannot run hold the first start back",
-                Gauge::default(),
-            ),
-            sync_age: add(
-                r,
-                "policy_sync_age_seconds",
-                "Time for which policy changes have not been followed",
-                Gauge::default(),
-            ),
-            unreported: add(
-                r,
-                "reporting_dropped",
-                "Events and report updates that were given up",
-                Family::default(),
-            ),
-            webhook_reachable: add(
-                r,
-                "webhook_reachable",
-                "1 while the API server reaches the webhook",
-                Family::default(),
-            ),
-            observed: add(
-                r,
-                "observed_requests",
-                "Requests by what enforcing would have done",
-                Family::default(),
-            ),
-            observed_decisions: add(
-                r,
-                "observed_decisions",
-                "Rule results that changed nothing",
-                Family::default(),
-            ),
-            disagreements: add(
-                r,
-                "observed_disagreements",
-                "Observed requests that the API server answered otherwise",
-                Family::default(),
-            ),
-            paused: add(
-                r,
-                "paused",
-                "1 while enforcement is paused",
-                Gauge::default(),
-            ),
-            paused_until: add(
-                r,
-                "paused_until_timestamp_seconds",
-                "When the pause ends, or 0",
-                Gauge::default(),
-            ),
-            paused_requests: add(
-                r,
-                "paused_requests",
-                "Requests that passed unjudged during a pause",
-                Family::default(),
-            ),
-            decided_rules: Mutex::default(),
-            unsynced: Mutex::new(
-                PolicyKind::ALL
-                    .iter()
-                    .map(|kind| (*kind, Instant::now()))
-                    .collect(),
-            ),
-            registry,
+        let mut this = Self::default();
+        let r = this.registry.sub_registry_with_prefix("kubegate");
+        add(r, &this.requests, "requests", "Judged requests");
+        add(r, &this.decisions, "decisions", "Rule results");
+        let help = "Time taken by a judged request";
+        add(r, &this.latency.0, "decision_duration_seconds", help);
+        let help = "Dry runs sent to learn what a write would store";
+        add(r, &this.previews, "previews", help);
+        let help = "Writes decided without a preview";
+        add(r, &this.local_decisions, "local_decisions", help);
+        let help = "Writes that needed a preview";
+        add(r, &this.previewed_writes, "previewed_writes", help);
+        let help = "Writes stored otherwise than a local decision foresaw";
+        add(r, &this.forecast_misses, "forecast_misses", help);
+        let help = "Policies loaded";
+        add(r, &this.policies, "policies", help);
+        let help = "1 while --policies fails to reload";
+        add(r, &this.files_broken, "policy_files_broken", help);
+        let help = "Policy CRDs that were deleted and are not back";
+        add(r, &this.crds_lost, "policy_crds_lost", help);
+        let help = "1 while none is left of the cluster's policies";
+        add(r, &this.policies_lost, "policies_lost", help);
+        let help = "1 while rules that cannot run hold the first start back";
+        add(r, &this.first_start_held, "first_start_held", help);
+        let help = "Time for which policy changes have not been followed";
+        add(r, &this.sync_age, "policy_sync_age_seconds", help);
+        let help = "Events and report updates that were given up";
+        add(r, &this.unreported, "reporting_dropped", help);
+        let help = "1 while the API server reaches the webhook";
+        add(r, &this.webhook_reachable, "webhook_reachable", help);
+        let help = "Requests by what enforcing would have done";
+        add(r, &this.observed, "observed_requests", help);
+        let help = "Rule results that changed nothing";
+        add(r, &this.observed_decisions, "observed_decisions", help);
+        let help = "Observed requests that the API server answered otherwise";
+        add(r, &this.disagreements, "observed_disagreements", help);
+        let help = "1 while enforcement is paused";
+        add(r, &this.paused, "paused", help);
+        let help = "When the pause ends, or 0";
+        add(
+            r,
+            &this.paused_until,
+            "paused_until_timestamp_seconds",
+            help,
+        );
+        let help = "Requests that passed unjudged during a pause";
+        add(r, &this.paused_requests, "paused_requests", help);
+        let r = r.sub_registry_with_prefix("controller");
+        add(r, &this.reconciles, "reconciles", "Reconciliations");
+        let (name, help) = (
+            "reconcile_duration_seconds",
+            "Time taken by a reconciliation",
+        );
+        add(r, &this.reconcile_durations.0, name, help);
+        add(r, &this.queue_depths, "queue_depth", "Keys that wait");
+        let help = "How many of a controller run on this replica";
+        add(r, &this.running_controllers, "running", help);
+        let start = PolicyKind::ALL.iter().map(|kind| (*kind, Instant::now()));
+        locked(&this.unsynced).extend(start);
+        this
+    }
+
+    pub(crate) fn controller(&self, name: &'static str) -> ControllerMetrics {
+        let label = ("controller", name);
+        let count = |result| {
+            self.reconciles
+                .get_or_create_owned(&[label, ("result", result)])
+        };
+        ControllerMetrics {
+            successes: count("success"),
+            errors: count("error"),
+            durations: self.reconcile_durations.0.get_or_create_owned(&[label]),
+            queue_depth: self.queue_depths.get_or_create_owned(&[label]),
+            running: self.running_controllers.get_or_create_owned(&[label]),
         }
     }
 
@@ -207,6 +217,7 @@ impl Metrics {
         ];
         self.requests.get_or_create(&labels).inc();
         self.latency
+            .0
             .get_or_create(&[("path", path)])
             .observe(decision.elapsed.as_secs_f64());
         self.count_rules(&self.decisions, path, decision.results);

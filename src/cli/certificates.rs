@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::cluster::api::Api;
-use crate::controllers::certificates::{self, ClientCa, Shared};
+use crate::controllers::certificates::{self, ClientCa, GeneratedCertificate};
+use crate::controllers::runtime::Runtime;
 use crate::net::tls::files::{self, PemFile};
 use crate::net::tls::{Certificates, PemError, generated};
 
@@ -69,27 +70,23 @@ impl CertificateArgs {
     /// Loads and follows those that come from the cluster. `hosts` are our names from other flags.
     pub(super) async fn load_from_cluster(
         &self,
+        runtime: &mut Runtime,
         certificates: &Certificates,
         api: &Api,
         namespace: &str,
         hosts: &[String],
     ) -> Result<(), String> {
         if self.client_ca_from_cluster {
-            certificates::follow(ClientCa::new(
-                api.clone(),
-                Arc::clone(&certificates.clients),
-            ))
-            .await?;
+            let authority = ClientCa::new(api.clone(), Arc::clone(&certificates.clients));
+            certificates::start(runtime, authority).await?;
         }
         if self.generates() {
-            let serving = Arc::clone(&certificates.serving);
-            certificates::follow(Shared::new(
-                api.clone(),
-                namespace,
+            let (names, serving) = (
                 self.names(namespace, hosts),
-                serving,
-            ))
-            .await?;
+                Arc::clone(&certificates.serving),
+            );
+            let generated = GeneratedCertificate::new(api.clone(), namespace, names, serving);
+            certificates::start(runtime, generated).await?;
         }
         Ok(())
     }

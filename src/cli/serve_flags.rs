@@ -14,7 +14,7 @@ use super::reporting::ReportArgs;
 use crate::admission::backstop::Backstop;
 use crate::admission::metrics::Metrics;
 use crate::admission::pause::Switch;
-use crate::admission::policies::{self, ExceptionScope, Policies};
+use crate::admission::policies::{ExceptionScope, Policies};
 use crate::admission::webhook::{self, Address};
 use crate::cluster::api::Api;
 use crate::controllers::migration;
@@ -80,7 +80,7 @@ pub(super) struct WebhookArgs {
 pub(super) struct PolicyArgs {
     /// A file or folder of policies to enforce beside the cluster's, reloaded on change
     #[arg(long = "policies", value_name = "PATH")]
-    paths: Vec<PathBuf>,
+    pub(super) paths: Vec<PathBuf>,
     /// The namespace whose PolicyExceptions count, or * for all [default: none]
     #[arg(long, value_name = "NAME", value_parser = exception_scope)]
     exception_namespace: Option<ExceptionScope>,
@@ -146,8 +146,6 @@ impl PolicyArgs {
         let exceptions = self.exception_namespace.unwrap_or(ExceptionScope::Nowhere);
         let policies = Policies::new(options, exceptions, Arc::clone(&metrics));
         let policies = Arc::new(policies.selecting(self.judging.selector()));
-        policies::files::follow(&policies, self.paths)
-            .map_err(|error| format!("--policies: {error}"))?;
         let exclusions = Arc::new(self.judging.exclusions(own_namespace));
         let backstop = (self.backstop && !self.observe)
             .then(|| Arc::new(Backstop::new(own_namespace, Arc::clone(&exclusions))));

@@ -31,7 +31,7 @@ impl Unregister {
             for &collection in REGISTERED {
                 for object in owned::list(&api, collection, namespace).await? {
                     let name = text(&object, "/metadata/name");
-                    owned::delete(&api, collection, name).await?;
+                    api.delete(&collection.item(name), None).await?;
                     removed += &format!("deleted {}/{name}\n", collection.resource);
                 }
             }

@@ -1,14 +1,16 @@
 //! JSON requests under our own identity, bounded in time and size.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, header};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use tower::BoxError;
 
 use super::session::{Credential, Sessions, retry_after};
+use super::shared_watches::SharedWatches;
 use crate::k8s::collection::escape;
 use crate::k8s::pointer::text;
 use crate::k8s::yaml;
@@ -51,16 +53,38 @@ impl ApiError {
             Self::Unreachable(_) | Self::Unreadable { .. } => None,
         }
     }
+
+    /// Whether the same request may succeed in a moment.
+    pub(crate) fn is_transient(&self) -> bool {
+        match self {
+            Self::Refused { code, .. } => matches!(code, 409 | 410 | 429 | 500..),
+            Self::Busy { .. } | Self::Unreachable(_) => true,
+            Self::Unreadable { .. } => false,
+        }
+    }
+
+    /// Whether a create failed only because its namespace is gone or going.
+    pub(crate) fn is_namespace_gone(&self) -> bool {
+        match self {
+            Self::Refused { code: 403, message } => {
+                message.ends_with("because it is being terminated")
+            }
+            Self::Refused { code: 404, message } => message.starts_with("namespaces "),
+            _ => false,
+        }
+    }
 }
 
 #[derive(Clone)]
 pub(crate) struct Api {
     sessions: Sessions,
+    pub(super) watches: Arc<SharedWatches>,
 }
 
 impl Api {
     pub(crate) fn new(sessions: Sessions) -> Self {
-        Self { sessions }
+        let watches = Arc::default();
+        Self { sessions, watches }
     }
 
     /// For watches. It has our connections, and follows our credentials.
@@ -113,6 +137,28 @@ impl Api {
             path,
             next: Some(String::new()),
             limit: PAGE_SIZE,
+            resource_version: String::new(),
+        }
+    }
+
+    /// Every item of a list, each reduced by `keep` as its page arrives.
+    pub(crate) async fn list<T>(
+        &self,
+        path: String,
+        keep: impl Fn(Value) -> T,
+    ) -> Result<Vec<T>, ApiError> {
+        let (mut pages, mut found) = (self.pages(path), Vec::new());
+        while let Some(page) = pages.next().await? {
+            found.extend(page.into_iter().map(&keep));
+        }
+        Ok(found)
+    }
+
+    /// An object that is already gone is no error.
+    pub(crate) async fn delete(&self, path: &str, options: Option<&Value>) -> Result<(), ApiError> {
+        match self.send::<IgnoredAny>(Method::DELETE, path, options).await {
+            Err(error) if error.code() != Some(404) => Err(error),
+            _ => Ok(()),
         }
     }
 
@@ -214,7 +260,9 @@ pub(crate) struct Pages<'a> {
     api: &'a Api,
     path: String,
     next: Option<String>,
-    limit: usize,
+    pub(crate) limit: usize,
+    /// From which a watch goes on.
+    pub(crate) resource_version: String,
 }
 
 impl Pages<'_> {
@@ -232,6 +280,7 @@ impl Pages<'_> {
                 outcome => break outcome?,
             }
         };
+        text(&page, "/metadata/resourceVersion").clone_into(&mut self.resource_version);
         self.next = Some(text(&page, "/metadata/continue").to_owned()).filter(|t| !t.is_empty());
         Ok(Some(match page.get_mut("items").map(Value::take) {
             Some(Value::Array(items)) => items,

@@ -3,14 +3,14 @@
 //! Nothing is remembered unless every watch is running, so a broken or forbidden watch costs
 //! speed and never freshness. The watches start with the first read.
 
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use quick_cache::unsync::Cache;
 use tokio::sync::watch;
 
 use super::api::Api;
-use super::changes::{self, Change};
+use super::shared_watches::{Change, Subscription};
 use crate::k8s::collection::Collection;
 use crate::k8s::support::locked;
 
@@ -33,19 +33,19 @@ pub(super) struct WatchedCache<V> {
     api: Api,
     sources: &'static [Collection<'static>],
     stale: Stale,
-    started: Once,
-    shared: Arc<Shared<V>>,
+    subscriptions: OnceLock<Vec<Subscription>>,
+    shared: Arc<SharedEntries<V>>,
 }
 
-struct Shared<V> {
-    state: Mutex<State<V>>,
+struct SharedEntries<V> {
+    state: Mutex<CacheState<V>>,
     changed: watch::Sender<()>,
 }
 
-struct State<V> {
+struct CacheState<V> {
     entries: Cache<String, V>,
     /// The resources whose watch is not running.
-    blind: Vec<&'static str>,
+    unwatched: Vec<&'static str>,
     /// Counts evictions, so that a read which raced one is not remembered.
     epoch: u64,
     /// When an object last changed, or a read for `if_steady` failed.
@@ -59,13 +59,13 @@ impl<V: Clone + Send + 'static> WatchedCache<V> {
         stale: Stale,
         capacity: usize,
     ) -> Self {
-        let state = Mutex::new(State {
+        let state = Mutex::new(CacheState {
             entries: Cache::new(capacity),
-            blind: sources.iter().map(|source| source.resource).collect(),
+            unwatched: sources.iter().map(|source| source.resource).collect(),
             epoch: 0,
             disturbed: None,
         });
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SharedEntries {
             state,
             changed: watch::Sender::new(()),
         });
@@ -73,7 +73,7 @@ impl<V: Clone + Send + 'static> WatchedCache<V> {
             api,
             sources,
             stale,
-            started: Once::new(),
+            subscriptions: OnceLock::new(),
             shared,
         }
     }
@@ -104,7 +104,7 @@ impl<V: Clone + Send + 'static> WatchedCache<V> {
         let epoch = locked(&self.shared.state).epoch;
         let value = fetch.await?;
         let mut state = locked(&self.shared.state);
-        if state.epoch == epoch && state.blind.is_empty() {
+        if state.epoch == epoch && state.unwatched.is_empty() {
             state.entries.insert(key.to_owned(), value.clone());
         }
         Ok(value)
@@ -130,7 +130,7 @@ impl<V: Clone + Send + 'static> WatchedCache<V> {
 
     pub(super) fn is_steady(&self) -> bool {
         let state = locked(&self.shared.state);
-        state.blind.is_empty() && state.disturbed.is_none_or(|at| at.elapsed() > SERVER_LAG)
+        state.unwatched.is_empty() && state.disturbed.is_none_or(|at| at.elapsed() > SERVER_LAG)
     }
 
     pub(super) fn changes(&self) -> watch::Receiver<()> {
@@ -158,27 +158,26 @@ impl<V: Clone + Send + 'static> WatchedCache<V> {
     }
 
     pub(super) fn start(&self) {
-        self.started.call_once(|| {
-            for &source in self.sources {
-                let (shared, stale) = (Arc::clone(&self.shared), self.stale);
-                tokio::spawn(changes::follow(self.api.clone(), source, move |change| {
-                    shared.apply(source.resource, stale, &change);
-                }));
-            }
-        });
+        let subscribe = |source: &Collection<'static>| {
+            let (shared, resource, stale) = (Arc::clone(&self.shared), source.resource, self.stale);
+            (self.api).subscribe(*source, move |change| {
+                shared.apply(resource, stale, &change)
+            })
+        };
+        (self.subscriptions).get_or_init(|| self.sources.iter().map(subscribe).collect());
     }
 }
 
-impl<V> Shared<V> {
+impl<V> SharedEntries<V> {
     fn apply(&self, resource: &'static str, stale: Stale, change: &Change<'_>) {
         let mut state = locked(&self.state);
         match (change, stale) {
-            (Change::Lost, _) if state.blind.contains(&resource) => return,
+            (Change::Lost, _) if state.unwatched.contains(&resource) => return,
             (Change::Lost, _) => {
-                state.blind.push(resource);
+                state.unwatched.push(resource);
                 state.entries.clear();
             }
-            (Change::Following, _) => state.blind.retain(|blind| *blind != resource),
+            (Change::Following, _) => state.unwatched.retain(|unwatched| *unwatched != resource),
             (Change::Object { namespace, name }, Stale::ItsEntry) => {
                 state.entries.remove(&object_key(namespace, name));
             }

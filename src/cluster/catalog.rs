@@ -1,74 +1,120 @@
 //! Every resource that the server serves, from aggregated discovery.
 
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::Value;
 use tokio::sync::watch;
-use tokio::time::Instant;
 
-use super::Cluster;
 use super::api::{Api, ApiError};
 use crate::k8s::attributes::{Operation, Target, connects};
+use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
+use crate::k8s::reference::{ObjectReference, is_one_segment};
 
 const AGGREGATED: &str = "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList";
 
-/// Discovery lists a new definition a little after it appears.
-const DISCOVERY_LAG: Duration = Duration::from_secs(3);
-const DISCOVERY_POLL: Duration = Duration::from_millis(300);
-/// An upgrade of the server changes its resources without any event.
-const REFRESH: Duration = Duration::from_secs(60);
-
-/// A copy of the catalog, for a task that must act when it changes.
-pub(crate) struct Followed {
+/// The one copy that the controllers share. The `discovery` controller keeps it fresh.
+#[derive(Clone)]
+pub(crate) struct SharedCatalog {
     api: Api,
-    definitions: watch::Receiver<()>,
-    served: Vec<Served>,
-    fetched: Instant,
-    moving_until: Instant,
+    latest: watch::Sender<Option<Arc<Catalog>>>,
 }
 
-impl Followed {
-    pub(crate) fn new(cluster: &Cluster) -> Self {
+impl SharedCatalog {
+    pub(super) fn new(api: Api) -> Self {
+        let latest = watch::Sender::new(None);
+        Self { api, latest }
+    }
+
+    pub(crate) fn changes(&self) -> watch::Receiver<Option<Arc<Catalog>>> {
+        self.latest.subscribe()
+    }
+
+    pub(crate) async fn get(&self) -> Result<Arc<Catalog>, ApiError> {
+        let known = self.latest.borrow().clone();
+        match known {
+            Some(catalog) => Ok(catalog),
+            None => Ok(Arc::new(Catalog::new(fetch(&self.api).await?))),
+        }
+    }
+
+    pub(crate) async fn refresh(&self) -> Result<(), ApiError> {
+        let served = fetch(&self.api).await?;
+        if (self.latest.borrow().as_ref()).is_none_or(|known| known.served != served) {
+            (self.latest).send_replace(Some(Arc::new(Catalog::new(served))));
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct Catalog {
+    pub(crate) served: Vec<Served>,
+    pub(crate) listable: Vec<Listable>,
+}
+
+impl Catalog {
+    fn new(served: Vec<Served>) -> Self {
+        let mut listable: BTreeMap<(&str, &str), Listable> = BTreeMap::new();
+        for entry in &served {
+            if entry.subresource.is_empty() && entry.verbs.iter().any(|verb| verb == "list") {
+                (listable.entry((&entry.group, &entry.resource)))
+                    .and_modify(|known| known.versions.push(entry.version.clone()))
+                    .or_insert_with(|| Listable::of(&entry.target(Operation::Create)));
+            }
+        }
+        let listable = listable.into_values().collect();
+        Self { served, listable }
+    }
+
+    pub(crate) fn named(&self, group: &str, resource: &str) -> Option<&Listable> {
+        (self.listable.iter()).find(|it| it.group == group && it.resource == resource)
+    }
+
+    pub(crate) fn of_kind(&self, api_version: &str, kind: &str) -> Option<&Listable> {
+        let group = api_version.split_once('/').map_or("", |(group, _)| group);
+        (self.listable.iter()).find(|it| it.group == group && it.kind == kind)
+    }
+
+    /// `None` also for an object that cannot be where it is said to be.
+    pub(crate) fn of(&self, object: &ObjectReference) -> Option<&Listable> {
+        let found = self.of_kind(&object.api_version, &object.kind)?;
+        let fits = found.is_namespaced != object.namespace.is_empty();
+        (fits && is_one_segment(&object.name)).then_some(found)
+    }
+}
+
+/// A resource that holds objects, with all its versions.
+pub(crate) struct Listable {
+    pub(crate) group: String,
+    /// The preferred one first.
+    pub(crate) versions: Vec<String>,
+    pub(crate) resource: String,
+    pub(crate) kind: String,
+    pub(crate) is_namespaced: bool,
+}
+
+impl Listable {
+    pub(crate) fn of(target: &Target) -> Self {
         Self {
-            api: cluster.api.clone(),
-            definitions: cluster.discovery.changes(),
-            served: Vec::new(),
-            fetched: Instant::now(),
-            moving_until: Instant::now() + DISCOVERY_LAG,
+            group: target.group.clone(),
+            versions: vec![target.version.clone()],
+            resource: target.resource.clone(),
+            kind: target.kind.clone(),
+            is_namespaced: !target.object_namespace().is_empty(),
         }
     }
 
-    pub(crate) async fn get(&mut self) -> Result<&[Served], ApiError> {
-        if self.served.is_empty() {
-            self.served = fetch(&self.api).await?;
-        }
-        Ok(&self.served)
+    /// As kubectl names it: `pods`, `deployments.apps`.
+    pub(crate) fn title(&self) -> String {
+        let title = format!("{}.{}", self.resource, self.group);
+        title.trim_end_matches('.').to_owned()
     }
 
-    /// Returns once `get` has something new. It may be cancelled and called again.
-    pub(crate) async fn changed(&mut self) {
-        loop {
-            let pause = if self.fetched < self.moving_until {
-                DISCOVERY_POLL
-            } else {
-                REFRESH
-            };
-            tokio::select! {
-                biased;
-                () = tokio::time::sleep_until(self.fetched + pause) => {}
-                Ok(()) = self.definitions.changed() => {
-                    self.moving_until = Instant::now() + DISCOVERY_LAG;
-                    continue;
-                }
-            }
-            let fresh = fetch(&self.api).await;
-            self.fetched = Instant::now();
-            if let Some(fresh) = fresh.ok().filter(|fresh| *fresh != self.served) {
-                self.served = fresh;
-                return;
-            }
-        }
+    /// The whole cluster's objects at the preferred version.
+    pub(crate) fn collection(&self) -> Collection<'_> {
+        let version = self.versions.first().map_or("", String::as_str);
+        Collection::new(&self.group, version, &self.resource)
     }
 }
 

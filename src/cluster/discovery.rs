@@ -20,7 +20,7 @@ use crate::k8s::forecast::Definition;
 use crate::k8s::pointer::{items, text};
 use conversion_webhook::ConversionWebhook;
 
-const DEFINITIONS: Collection<'static> =
+pub(crate) const DEFINITIONS: Collection<'static> =
     Collection::new("apiextensions.k8s.io", "v1", "customresourcedefinitions");
 const API_SERVICES: Collection<'static> =
     Collection::new("apiregistration.k8s.io", "v1", "apiservices");

@@ -20,6 +20,7 @@ use super::owned::MANAGED_BY;
 use crate::cluster::heartbeat::Instance;
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
+use crate::k8s::support::Reminder;
 use precedence::Precedence;
 
 pub(crate) const LEASES: Collection<'static> =
@@ -34,10 +35,10 @@ const REMIND: Duration = Duration::from_secs(600);
 const HOLDER: &str = "/spec/holderIdentity";
 
 #[derive(Clone, PartialEq)]
-enum Role {
+enum ElectionState {
     Leader,
     /// It may not use the Lease, for the server's reason.
-    Barred(String),
+    Forbidden(String),
     /// It leaves the Lease to another process, for this reason.
     Yielding(String),
     /// With the leader's identity.
@@ -46,20 +47,40 @@ enum Role {
     Unknown(String),
 }
 
-impl Role {
+impl ElectionState {
     fn obstacle(&self) -> Option<String> {
         match self {
-            Self::Barred(error) => Some(format!("it may not use the Lease {NAME} ({error})")),
+            Self::Forbidden(error) => Some(format!("it may not use the Lease {NAME} ({error})")),
             Self::Yielding(reason) => Some(reason.clone()),
             Self::Leader | Self::Follower(_) | Self::Unknown(_) => None,
         }
     }
 }
 
+/// Whether this process may do the leader's work.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Leadership {
+    No,
+    /// It holds the Lease, and may count on that until then.
+    Until(Instant),
+    /// There is no election.
+    Unopposed,
+}
+
+impl Leadership {
+    pub(crate) fn holds(self) -> bool {
+        match self {
+            Self::No => false,
+            Self::Until(end) => Instant::now() < end,
+            Self::Unopposed => true,
+        }
+    }
+}
+
 pub(crate) struct Election {
     candidate: Candidate,
-    is_leader: watch::Receiver<bool>,
-    obstacle: watch::Receiver<Option<String>>,
+    /// Why this process does not take the Lease even when that is free.
+    pub(crate) obstacle: watch::Receiver<Option<String>>,
     /// A task of its own, so that busy work cannot delay a renewal.
     campaign: AbortOnDropHandle<()>,
 }
@@ -70,51 +91,24 @@ impl Election {
         api: Api,
         namespace: &str,
         instance: &Instance,
+        leadership: watch::Sender<Leadership>,
         ready: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        // The same for a process that restarts in the same place, and different otherwise.
-        let seat = instance.key();
         let candidate = Candidate {
             precedence: Precedence::new(api.clone(), namespace, instance.clone()),
             api,
             namespace: namespace.to_owned(),
-            identity: format!("{seat}_{:08x}", fastrand::u32(..)),
+            // The first part is the same for a process that restarts in the same place.
+            identity: format!("{}_{:08x}", instance.key(), fastrand::u32(..)),
             seen: None,
         };
-        let (sender, is_leader) = watch::channel(false);
         let (obstacles, obstacle) = watch::channel(None);
-        let campaign = candidate.clone().campaign(sender, obstacles);
+        let campaign = candidate.clone().campaign(leadership, obstacles);
         let campaign = AbortOnDropHandle::new(tokio::spawn(ready.then(|()| campaign)));
         Self {
             candidate,
-            is_leader,
             obstacle,
             campaign,
-        }
-    }
-
-    /// Why this process does not take the Lease even when that is free.
-    pub(crate) fn obstacle(&self) -> watch::Receiver<Option<String>> {
-        self.obstacle.clone()
-    }
-
-    /// Runs one of the two for ever, and drops it for the other whenever the role changes.
-    pub(crate) async fn run(&self, lead: impl AsyncFn(), follow: impl AsyncFn()) {
-        let mut is_leader = self.is_leader.clone();
-        loop {
-            let leads = *is_leader.borrow_and_update();
-            let work = async {
-                if leads {
-                    lead().await
-                } else {
-                    follow().await
-                }
-                std::future::pending::<()>().await;
-            };
-            tokio::select! {
-                () = work => {}
-                Ok(()) = is_leader.changed() => {}
-            }
         }
     }
 
@@ -145,40 +139,46 @@ struct Candidate {
 impl Candidate {
     async fn campaign(
         mut self,
-        is_leader: watch::Sender<bool>,
+        leadership: watch::Sender<Leadership>,
         obstacle: watch::Sender<Option<String>>,
     ) {
-        let (mut announced, mut tenure) = (None::<(Role, Instant)>, Instant::now());
+        let mut log = Reminder::new(REMIND);
         loop {
-            let (began, leads) = (Instant::now(), *is_leader.borrow());
-            let deadline = if leads { tenure } else { began + RENEW_WITHIN };
-            let role = match timeout_at(deadline, self.stand()).await {
-                Ok(Ok(role)) => Some(role),
+            let new_term = Instant::now() + RENEW_WITHIN;
+            let (leads, deadline) = match *leadership.borrow() {
+                Leadership::Until(end) => (true, end),
+                _ => (false, new_term),
+            };
+            let state = match timeout_at(deadline, self.stand()).await {
+                Ok(Ok(state)) => Some(state),
                 // Another replica wrote first, and the next look says which.
                 Ok(Err(error)) if error.code() == Some(409) => None,
                 Ok(Err(error)) if matches!(error.code(), Some(403 | 404)) => {
-                    Some(Role::Barred(error.to_string()))
+                    Some(ElectionState::Forbidden(error.to_string()))
                 }
-                Ok(Err(_)) if leads && Instant::now() + INTERVAL < tenure => None,
-                Ok(Err(error)) => Some(Role::Unknown(error.to_string())),
-                Err(_) => Some(Role::Unknown("it did not answer in time".to_owned())),
+                Ok(Err(_)) if leads && Instant::now() + INTERVAL < deadline => None,
+                Ok(Err(error)) => Some(ElectionState::Unknown(error.to_string())),
+                Err(_) => Some(ElectionState::Unknown(
+                    "it did not answer in time".to_owned(),
+                )),
             };
-            if let Some(role) = role {
-                let (led, leads) = (leads, role == Role::Leader);
-                tenure = began + RENEW_WITHIN;
-                is_leader.send_if_modified(|known| std::mem::replace(known, leads) != leads);
-                let reason = role.obstacle();
-                let is_news = announced.as_ref().is_none_or(|(known, since)| {
-                    *known != role || reason.is_some() && since.elapsed() > REMIND
+            if let Some(state) = state {
+                leadership.send_replace(match state {
+                    ElectionState::Leader => Leadership::Until(new_term),
+                    _ => Leadership::No,
                 });
+                let reason = state.obstacle();
+                let is_news = match reason {
+                    Some(_) => log.is_due(state.clone()),
+                    None => log.is_new(state.clone()),
+                };
                 obstacle.send_if_modified(|known| std::mem::replace(known, reason) != *known);
-                if led && matches!(role, Role::Yielding(_)) {
+                if leads && matches!(state, ElectionState::Yielding(_)) {
                     // At worst the Lease runs out by itself.
                     let _ = timeout(RELEASE_WITHIN, self.release()).await;
                 }
                 if is_news {
-                    announce(&role);
-                    announced = Some((role, Instant::now()));
+                    announce(&state);
                 }
             }
             sleep(INTERVAL).await;
@@ -186,17 +186,17 @@ impl Candidate {
     }
 
     /// Takes or renews the Lease, unless another replica holds it.
-    async fn stand(&mut self) -> Result<Role, ApiError> {
+    async fn stand(&mut self) -> Result<ElectionState, ApiError> {
         let leases = LEASES.within(&self.namespace);
         let Some(mut lease) = self.api.find::<Value>(&leases.item(NAME)).await? else {
             let mut lease = json!({"metadata": {"name": NAME, "labels": {MANAGED_BY: "kubegate"}}});
             if let Some(reason) = self.precedence.objection(&mut lease).await? {
-                return Ok(Role::Yielding(reason));
+                return Ok(ElectionState::Yielding(reason));
             }
             claim(&mut lease, &self.identity);
             self.seen = Some((Value::Null, Instant::now()));
             self.api.post(&leases.path(), &lease).await?;
-            return Ok(Role::Leader);
+            return Ok(ElectionState::Leader);
         };
         let spec = lease.get("spec").cloned().unwrap_or_default();
         let is_free = match &self.seen {
@@ -208,14 +208,14 @@ impl Candidate {
         }
         let holder = text(&lease, HOLDER);
         if !(is_free || holder.is_empty() || holder == self.identity) {
-            return Ok(Role::Follower(holder.to_owned()));
+            return Ok(ElectionState::Follower(holder.to_owned()));
         }
         if let Some(reason) = self.precedence.objection(&mut lease).await? {
-            return Ok(Role::Yielding(reason));
+            return Ok(ElectionState::Yielding(reason));
         }
         claim(&mut lease, &self.identity);
         self.replace(&lease).await?;
-        Ok(Role::Leader)
+        Ok(ElectionState::Leader)
     }
 
     async fn release(&self) -> Result<(), ApiError> {
@@ -255,31 +255,32 @@ fn claim(lease: &mut Value, identity: &str) {
 /// Spares a starting process the wait for its own predecessor, or for a leader that is long gone.
 /// A wrong clock costs one change of leader, since only the first look asks this.
 fn is_abandoned(lease: &Value, identity: &str, now: jiff::Timestamp) -> bool {
-    fn seat(identity: &str) -> Option<&str> {
-        identity.rsplit_once('_').map(|(seat, _)| seat)
+    fn instance(identity: &str) -> Option<&str> {
+        identity.rsplit_once('_').map(|(instance, _)| instance)
     }
     let renewed = text(lease, "/spec/renewTime").parse::<jiff::Timestamp>();
     let age = renewed.map(|renewed| Duration::try_from(now.duration_since(renewed)));
-    seat(text(lease, HOLDER)) == seat(identity) || matches!(age, Ok(Ok(age)) if age > DURATION)
+    instance(text(lease, HOLDER)) == instance(identity)
+        || matches!(age, Ok(Ok(age)) if age > DURATION)
 }
 
-fn announce(role: &Role) {
-    match role {
-        Role::Leader => info!(lease = NAME, "this replica leads"),
-        Role::Follower(leader) => info!(lease = NAME, leader, "another replica leads"),
-        Role::Barred(error) => error!(
+fn announce(state: &ElectionState) {
+    match state {
+        ElectionState::Leader => info!(lease = NAME, "this replica leads"),
+        ElectionState::Follower(leader) => info!(lease = NAME, leader, "another replica leads"),
+        ElectionState::Forbidden(error) => error!(
             lease = NAME,
             error,
             "may not use the Lease, so this replica cannot lead: it writes no status, registers no \
              webhook, installs no backstop and runs no scan. Create its namespace and grant the \
              right, or give --leader-elect=false to a process that is alone"
         ),
-        Role::Yielding(reason) => warn!(
+        ElectionState::Yielding(reason) => warn!(
             lease = NAME,
             reason,
             "this process serves its own clients, and leaves leading to another; give it a --namespace of its own to lead there"
         ),
-        Role::Unknown(error) => warn!(
+        ElectionState::Unknown(error) => warn!(
             lease = NAME,
             error, "cannot reach the Lease; status, registration and scans wait for a leader"
         ),

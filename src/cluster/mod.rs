@@ -4,9 +4,9 @@ pub(crate) mod access;
 pub(crate) mod api;
 mod cache;
 pub(crate) mod catalog;
-pub(crate) mod changes;
 pub(crate) mod connection;
 pub(crate) mod discovery;
+pub(crate) mod events;
 pub(crate) mod heartbeat;
 pub(crate) mod impersonation;
 pub(crate) mod kubeconfig;
@@ -16,10 +16,12 @@ pub(crate) mod mutators;
 pub(crate) mod notes;
 pub(crate) mod overrides;
 pub(crate) mod owned;
+pub(crate) mod queue;
 mod roles;
 pub(crate) mod schema;
 pub(crate) mod service_calls;
 pub(crate) mod session;
+pub(crate) mod shared_watches;
 pub(crate) mod version;
 pub(crate) mod watch;
 
@@ -27,6 +29,7 @@ use std::sync::Arc;
 
 use crate::k8s::collection::Collection;
 use api::Api;
+use catalog::SharedCatalog;
 use discovery::Discovery;
 use lookups::ClusterLookups;
 use mutators::Mutators;
@@ -38,6 +41,7 @@ use service_calls::AllowedUrl;
 pub(crate) struct Cluster {
     pub(crate) api: Api,
     pub(crate) discovery: Discovery,
+    pub(crate) catalog: SharedCatalog,
     pub(crate) schemas: Schemas,
     pub(crate) lookups: ClusterLookups,
     /// `None` where every write is to be previewed.
@@ -48,6 +52,7 @@ impl Cluster {
     pub(crate) fn new(api: Api, allowed_services: Vec<AllowedUrl>) -> Self {
         Self {
             discovery: Discovery::new(api.clone()),
+            catalog: SharedCatalog::new(api.clone()),
             schemas: Schemas::new(api.clone()),
             lookups: ClusterLookups::new(api.clone(), allowed_services),
             mutators: Some(Mutators::new(api.clone())),

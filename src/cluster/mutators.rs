@@ -161,21 +161,16 @@ impl Mutators {
     }
 
     async fn list(&self, source: Collection<'_>) -> Result<Vec<Mutator>, ApiError> {
-        let (mut pages, mut found) = (self.api.pages(source.path()), Vec::new());
-        while let Some(page) = pages.next().await? {
-            found.extend(page.iter().map(|object| {
-                let of_webhooks = items(object, "/webhooks")
-                    .iter()
-                    .flat_map(|hook| items(hook, "/rules"));
-                let rules =
-                    of_webhooks.chain(items(object, "/spec/matchConstraints/resourceRules"));
-                Mutator {
-                    name: text(object, "/metadata/name").to_owned(),
-                    rules: rules.cloned().collect(),
-                }
-            }));
-        }
-        Ok(found)
+        let read = |object: Value| {
+            let hooks = items(&object, "/webhooks").iter();
+            let rules = (hooks.flat_map(|hook| items(hook, "/rules")))
+                .chain(items(&object, "/spec/matchConstraints/resourceRules"));
+            Mutator {
+                name: text(&object, "/metadata/name").to_owned(),
+                rules: rules.cloned().collect(),
+            }
+        };
+        self.api.list(source.path(), read).await
     }
 }
 

@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 
 use http::Method;
 use serde_json::{Value, json};
-use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::api::{Api, ApiError};
-use super::changes;
 use crate::k8s::collection::{Collection, escape};
 use crate::k8s::pointer::text;
 
@@ -27,6 +24,11 @@ pub(crate) fn name_prefix(namespace: &str) -> String {
     }
 }
 
+/// Whether an object of this name may be ours.
+pub(crate) fn may_be_ours(name: &str) -> bool {
+    name.contains("kubegate")
+}
+
 /// Everything in `collection` that the installation in `namespace` owns.
 pub(crate) async fn list(
     api: &Api,
@@ -34,16 +36,8 @@ pub(crate) async fn list(
     namespace: &str,
 ) -> Result<Vec<Value>, ApiError> {
     let selector = format!("{MANAGED_BY}=kubegate,{INSTANCE}={namespace}");
-    let mut pages = api.pages(format!(
-        "{}?labelSelector={}",
-        collection.path(),
-        escape(&selector)
-    ));
-    let mut found = Vec::new();
-    while let Some(page) = pages.next().await? {
-        found.extend(page);
-    }
-    Ok(found)
+    let path = format!("{}?labelSelector={}", collection.path(), escape(&selector));
+    api.list(path, |object| object).await
 }
 
 /// False only if the ClusterRole of an installation in `namespace` is known not to exist.
@@ -55,62 +49,29 @@ pub(crate) async fn may_have_owner(api: &Api, namespace: &str) -> Result<bool, A
     }
 }
 
-pub(crate) async fn delete(
-    api: &Api,
-    collection: Collection<'_>,
-    name: &str,
-) -> Result<(), ApiError> {
-    match api
-        .send::<Value>(Method::DELETE, &collection.item(name), None)
-        .await
-    {
-        Err(error) if error.code() != Some(404) => Err(error),
-        _ => Ok(()),
-    }
-}
-
 /// All of our objects in one collection.
+#[derive(Clone)]
 pub(crate) struct Owned {
     api: Api,
     collection: Collection<'static>,
     namespace: String,
-    /// What we last wrote, and its `edition` then. The server's defaults rule out comparing content.
+    /// What we last wrote, and its `revision` then. The server's defaults rule out comparing content.
     written: BTreeMap<String, (Value, Value)>,
     has_had_owner: bool,
-    changes: watch::Receiver<()>,
-    _follower: AbortOnDropHandle<()>,
 }
 
 impl Owned {
     pub(crate) fn new(api: Api, collection: Collection<'static>, namespace: &str) -> Self {
-        let (changed, changes) = watch::channel(());
-        let follow = changes::follow(api.clone(), collection, move |change| {
-            if !matches!(change, changes::Change::Object { name, .. } if !name.contains("kubegate"))
-            {
-                changed.send_replace(());
-            }
-        });
-        let _follower = AbortOnDropHandle::new(tokio::spawn(follow));
         Self {
             api,
             collection,
             namespace: namespace.to_owned(),
             written: BTreeMap::new(),
             has_had_owner: false,
-            changes,
-            _follower,
         }
     }
 
-    /// Returns once one of ours may have been edited or deleted since the last `list`.
-    pub(crate) async fn disturbed(&mut self) {
-        if self.changes.changed().await.is_err() {
-            std::future::pending::<()>().await;
-        }
-    }
-
-    pub(crate) async fn list(&mut self) -> Result<Vec<Value>, ApiError> {
-        self.changes.mark_unchanged();
+    pub(crate) async fn list(&self) -> Result<Vec<Value>, ApiError> {
         list(&self.api, self.collection, &self.namespace).await
     }
 
@@ -129,23 +90,23 @@ impl Owned {
         let mut failures = Vec::new();
         for object in wanted {
             let name = name_of(&object);
-            let live = found.remove(&name).map(edition);
+            let live = found.remove(&name).map(revision);
             let outcome = match before.remove(&name) {
-                Some((last, edition)) if last == object && live.as_ref() == Some(&edition) => {
-                    Ok(edition)
+                Some((last, revision)) if last == object && live.as_ref() == Some(&revision) => {
+                    Ok(revision)
                 }
                 _ => self
                     .write(&name, object.clone())
                     .await
-                    .map(|stored| edition(&stored)),
+                    .map(|stored| revision(&stored)),
             };
             match outcome {
-                Ok(edition) => drop(self.written.insert(name, (object, edition))),
+                Ok(revision) => drop(self.written.insert(name, (object, revision))),
                 Err(error) => failures.push((name, error)),
             }
         }
         for name in found.into_keys() {
-            let outcome = delete(&self.api, self.collection, &name).await;
+            let outcome = self.api.delete(&self.collection.item(&name), None).await;
             failures.extend(outcome.err().map(|error| (name, error)));
         }
         failures
@@ -185,7 +146,7 @@ impl Owned {
 }
 
 /// Changes with every edit of the content, but not with the status.
-fn edition(object: &Value) -> Value {
+fn revision(object: &Value) -> Value {
     json!([
         object.pointer("/metadata/uid"),
         object.pointer("/metadata/generation")

@@ -7,10 +7,11 @@ use tracing::warn;
 
 use super::api::Api;
 use crate::k8s::pointer::text;
+use crate::k8s::support::Reminder;
 
 const OLDEST: (u32, u32) = (1, 30);
 const RETRY: Duration = Duration::from_secs(1);
-const ATTEMPTS_BETWEEN_WARNINGS: u64 = 30;
+const REMIND: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the API server is {0}; kubegate needs Kubernetes {major}.{minor} or later", major = OLDEST.0, minor = OLDEST.1)]
@@ -18,16 +19,15 @@ pub(crate) struct TooOldError(String);
 
 /// Waits for as long as the server is unreachable.
 pub(crate) async fn await_supported(api: &Api) -> Result<(), TooOldError> {
-    let mut attempts: u64 = 0;
+    let mut log = Reminder::new(REMIND);
     loop {
         match api.get::<Value>("/version").await {
             Ok(reply) => return check(text(&reply, "/gitVersion")),
-            Err(error) if attempts.is_multiple_of(ATTEMPTS_BETWEEN_WARNINGS) => {
+            Err(error) if log.is_due(()) => {
                 warn!(%error, "waiting for the API server; writes get 503 until it answers");
             }
             Err(_) => {}
         }
-        attempts += 1;
         tokio::time::sleep(RETRY).await;
     }
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::api::{Api, DEADLINE, USER_AGENT, root_cause};
-use crate::k8s::collection::{Collection, escape};
+use crate::k8s::collection::escape;
 use crate::k8s::pointer::text;
 
 /// The server ends each request after this long. Nothing else shows that a quiet one is alive.
@@ -20,7 +20,7 @@ const GRACE: Duration = Duration::from_secs(5);
 const OBJECTS: &str = "application/json";
 const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
-pub(crate) enum Event {
+pub(crate) enum WatchEvent {
     /// The server was heard, and had no change to tell. The first event is one of these.
     Alive,
     Applied(Value),
@@ -49,24 +49,24 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub(crate) fn of_objects(api: &Api, collection: Collection<'_>, since: String) -> Self {
+    pub(crate) fn of_objects(api: &Api, path: &str, since: &str) -> Self {
         Self {
             api: api.clone(),
-            path: collection.path(),
+            path: path.to_owned(),
             accept: OBJECTS,
-            resource_version: since,
+            resource_version: since.to_owned(),
             open: None,
         }
     }
 
-    pub(crate) fn of_metadata(api: &Api, collection: Collection<'_>, since: String) -> Self {
+    pub(crate) fn of_metadata(api: &Api, path: &str, since: &str) -> Self {
         Self {
             accept: METADATA_ONLY,
-            ..Self::of_objects(api, collection, since)
+            ..Self::of_objects(api, path, since)
         }
     }
 
-    pub(crate) async fn next(&mut self) -> Result<Event, WatchError> {
+    pub(crate) async fn next(&mut self) -> Result<WatchEvent, WatchError> {
         if let Some((mut lines, end)) = self.open.take() {
             let line = timeout_at(end.max(Instant::now()) + GRACE, lines.try_next()).await;
             let line = line.map_err(|_| self.silent())?;
@@ -91,18 +91,18 @@ impl Watch {
             .map_err(|error| failed(&error))?;
         let end = Instant::now() + Duration::from_secs(REQUEST_SECONDS);
         self.open = Some((Box::pin(body.lines()), end));
-        Ok(Event::Alive)
+        Ok(WatchEvent::Alive)
     }
 
-    fn read(&mut self, line: &str) -> Result<Event, WatchError> {
+    fn read(&mut self, line: &str) -> Result<WatchEvent, WatchError> {
         let mut event: Value = serde_json::from_str(line).map_err(|error| failed(&error))?;
         let object = event.get_mut("object").map(Value::take).unwrap_or_default();
         text(&object, "/metadata/resourceVersion").clone_into(&mut self.resource_version);
         match text(&event, "/type") {
             "ERROR" => Err(WatchError::Failed(text(&object, "/message").to_owned())),
-            "BOOKMARK" => Ok(Event::Alive),
-            "DELETED" => Ok(Event::Deleted(object)),
-            _ => Ok(Event::Applied(object)),
+            "BOOKMARK" => Ok(WatchEvent::Alive),
+            "DELETED" => Ok(WatchEvent::Deleted(object)),
+            _ => Ok(WatchEvent::Applied(object)),
         }
     }
 

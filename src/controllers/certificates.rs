@@ -8,15 +8,17 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::Method;
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
-use tracing::{info, warn};
+use tokio::time::sleep;
+use tracing::info;
 
-use crate::cluster::api::{Api, ApiError};
+use crate::cluster::api::Api;
 use crate::cluster::notes::Note;
 use crate::cluster::owned::MANAGED_BY;
+use crate::controllers::runtime::{
+    Controller, FailureLog, ReconcileError, Reconciled, Runtime, Trigger, Work, triggers,
+};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
-use crate::k8s::support::LastFailure;
 use crate::net::tls::clients::{Authority, Roots};
 use crate::net::tls::generated::Generated;
 use crate::net::tls::serving::ServingCertificate;
@@ -31,61 +33,36 @@ const CLIENT_CA: Note<'static> = Note {
     key: "client-ca-file",
 };
 const POLL: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_millis(500);
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum SourceError {
-    #[error(transparent)]
-    Api(#[from] ApiError),
-    #[error(transparent)]
-    Content(#[from] PemError),
-}
-
-impl SourceError {
-    /// Whether it takes a person to mend.
-    fn is_lasting(&self) -> bool {
-        match self {
-            Self::Api(error) => matches!(error.code(), Some(400..=404 | 422)),
-            Self::Content(_) => true,
-        }
+impl From<PemError> for ReconcileError {
+    fn from(error: PemError) -> Self {
+        Self::Other(error.to_string())
     }
 }
 
-/// Something to read again and again, and to put in force when it has changed.
-pub(crate) trait Source: Send + Sized + 'static {
-    /// Completes "cannot ...".
-    const JOB: &str;
-
-    fn refresh(&mut self) -> impl Future<Output = Result<(), SourceError>> + Send;
-}
-
-/// Returns once `source` is in force, and keeps following it. Only the first load can fail.
-pub(crate) async fn follow<S: Source>(mut source: S) -> Result<(), String> {
-    let mut failure = LastFailure::default();
-    let mut log = move |outcome: Result<(), SourceError>| {
-        if let Some(error) = failure.new_in(&outcome) {
-            warn!(error, "cannot {}", S::JOB);
+/// Returns once `controller` has put its certificate in force, and leaves it running. Only this first
+/// load can fail, and only for a cause that takes a person to mend.
+pub(crate) async fn start<C: Controller>(
+    runtime: &mut Runtime,
+    mut controller: C,
+) -> Result<(), String> {
+    let log = FailureLog::default();
+    while let Err(error) = controller.reconcile(&mut Work::default()).await {
+        match &error {
+            ReconcileError::Api(cause) if !matches!(cause.code(), Some(400..=404 | 422)) => {
+                log.failed(C::JOB, &error);
+                sleep(C::BACK_OFF.0).await;
+            }
+            _ => return Err(format!("cannot {}: {error}", C::JOB)),
         }
-    };
-    while let Err(error) = source.refresh().await {
-        if error.is_lasting() {
-            return Err(format!("cannot {}: {error}", S::JOB));
-        }
-        log(Err(error));
-        sleep(RETRY).await;
     }
-    tokio::spawn(async move {
-        loop {
-            sleep(POLL).await;
-            log(source.refresh().await);
-        }
-    });
+    runtime.spawn(controller);
     Ok(())
 }
 
 /// The generated certificate. Any replica may write it, and serves only what was stored: the
 /// server lets one of two writers win, and the other takes what it finds.
-pub(crate) struct Shared {
+pub(crate) struct GeneratedCertificate {
     api: Api,
     namespace: String,
     names: BTreeSet<String>,
@@ -93,7 +70,7 @@ pub(crate) struct Shared {
     in_use: Generated,
 }
 
-impl Shared {
+impl GeneratedCertificate {
     pub(crate) fn new(
         api: Api,
         namespace: &str,
@@ -109,7 +86,7 @@ impl Shared {
         }
     }
 
-    async fn reconcile(&mut self) -> Result<(), SourceError> {
+    async fn renew(&mut self) -> Result<(), ReconcileError> {
         let secrets = SECRETS.within(&self.namespace);
         let origin = format!("the Secret {}/{SECRET}", self.namespace);
         let stored: Option<Value> = self.api.find(&secrets.item(SECRET)).await?;
@@ -148,14 +125,16 @@ impl Shared {
     }
 }
 
-impl Source for Shared {
+impl Controller for GeneratedCertificate {
+    const NAME: &str = "certificate";
     const JOB: &str = "keep a generated certificate in the Secret kubegate-tls, which is needed without --tls-cert";
 
-    async fn refresh(&mut self) -> Result<(), SourceError> {
-        match self.reconcile().await {
-            Err(SourceError::Api(error)) if error.code() == Some(409) => self.reconcile().await,
-            outcome => outcome,
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        match self.renew().await {
+            Err(ReconcileError::Api(error)) if error.code() == Some(409) => self.renew().await?,
+            outcome => outcome?,
         }
+        Ok(Some(POLL))
     }
 }
 
@@ -201,10 +180,11 @@ impl ClientCa {
     }
 }
 
-impl Source for ClientCa {
+impl Controller for ClientCa {
+    const NAME: &str = "client-ca";
     const JOB: &str = "load --client-ca-from-cluster";
 
-    async fn refresh(&mut self) -> Result<(), SourceError> {
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
         let Note {
             namespace,
             name,
@@ -215,35 +195,40 @@ impl Source for ClientCa {
             bytes: CLIENT_CA.read(&self.api).await?.unwrap_or_default().into(),
         };
         if self.in_use.as_ref() == Some(&pem) {
-            return Ok(());
+            return Ok(Some(POLL));
         }
         // Unlike a file it is never seen half-written, so whatever it lacks was withdrawn.
         let roots = Roots::read(&pem).inspect_err(|_| self.authority.replace(Roots::default()));
         self.in_use = roots.is_ok().then_some(pem);
         self.authority.replace(roots?);
         info!("loaded the cluster's client CA");
-        Ok(())
+        Ok(Some(POLL))
     }
 }
 
-/// Keeps the public part of the serving CA where clients can fetch it. Never returns.
-pub(crate) async fn publish(api: &Api, namespace: &str, serving: &Serving) {
-    let note = Note {
-        namespace,
-        name: "kubegate-ca",
-        key: "ca.crt",
-    };
-    let mut failure = LastFailure::default();
-    let mut changes = serving.changes();
-    loop {
-        let outcome = note.keep(api, serving.authority().as_deref()).await;
-        if let Some(error) = failure.new_in(&outcome) {
-            warn!(
-                error,
-                "cannot publish the serving CA in the ConfigMap kubegate-ca"
-            );
-        }
-        // Either way it is time to look again.
-        let _ = timeout(POLL, changes.changed()).await;
+/// Keeps the public part of the serving CA where clients can fetch it.
+#[derive(Clone)]
+pub(crate) struct CaPublisher {
+    pub(crate) api: Api,
+    pub(crate) namespace: String,
+    pub(crate) serving: Arc<Serving>,
+}
+
+impl Controller for CaPublisher {
+    const NAME: &str = "ca-publisher";
+    const JOB: &str = "publish the serving CA in the ConfigMap kubegate-ca";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![triggers::changes(self.serving.changes())]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let note = Note {
+            namespace: &self.namespace,
+            name: "kubegate-ca",
+            key: "ca.crt",
+        };
+        (note.keep(&self.api, self.serving.authority().as_deref())).await?;
+        Ok(Some(POLL))
     }
 }

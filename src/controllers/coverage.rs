@@ -6,22 +6,21 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tracing::debug;
 
 use crate::admission::backstop::{Backstop, Plan};
 use crate::admission::policies::Policies;
 use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::catalog::{Followed, Served};
+use crate::cluster::catalog::Served;
 use crate::cluster::notes::{CONFIG_MAPS, merge_data};
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
+use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
 use crate::policy::{self, Action, Phase, Policy, PolicySet, Selection};
 
 const NAME: &str = "kubegate-rules";
-const PAUSE: Duration = Duration::from_millis(500);
 const REFRESH: Duration = Duration::from_secs(30);
 /// A ConfigMap holds 1 MiB.
 const MAX_BYTES: usize = 900_000;
@@ -74,9 +73,9 @@ impl Rule {
 
 /// Rules by address, which is stable for as long as their set is borrowed.
 #[derive(Default)]
-struct Met(HashSet<usize>);
+struct RuleSet(HashSet<usize>);
 
-impl Met {
+impl RuleSet {
     fn add(&mut self, selection: &Selection<'_>) {
         self.0.extend(
             selection
@@ -106,7 +105,7 @@ impl Coverage {
     fn of(set: &PolicySet, exclusions: &Exclusions, catalog: &[Served], plan: &Plan) -> Self {
         let mut coverage = Self::default();
         let (mut admitted, mut scanned, mut excluded) =
-            (Met::default(), Met::default(), Met::default());
+            (RuleSet::default(), RuleSet::default(), RuleSet::default());
         for served in catalog {
             for operation in served.operations() {
                 let target = served.target(operation);
@@ -200,52 +199,49 @@ async fn installation(api: &Api, namespace: &str) -> Option<String> {
     Some(text(&role, "/metadata/uid").to_owned())
 }
 
-pub(crate) async fn publish(
-    cluster: &Cluster,
-    policies: &Policies,
-    exclusions: &Exclusions,
-    backstop: Option<&Arc<Backstop>>,
-    observes: bool,
-    namespace: &str,
-) {
-    let mut catalog = Followed::new(cluster);
-    let mut known = None;
-    loop {
-        let snapshot = policies.current();
-        if let Some(snapshot) = &snapshot {
-            let outcome = async {
-                let plan = match backstop {
-                    Some(backstop) => backstop
-                        .plan(Arc::clone(snapshot))
-                        .await
-                        .unwrap_or_default(),
-                    None => Arc::default(),
-                };
-                known = (installation(&cluster.api, namespace).await).or(known.take());
-                let coverage = Coverage {
-                    observes,
-                    installation: known.clone(),
-                    ..Coverage::of(&snapshot.set, exclusions, catalog.get().await?, &plan)
-                }
-                .encoded();
-                merge_data(
-                    &cluster.api,
-                    namespace,
-                    NAME,
-                    &json!({"coverage": coverage}),
-                )
-                .await
-            };
-            // The heartbeat warns of the same causes.
-            if let Err(error) = outcome.await {
-                debug!(%error, "cannot publish rule coverage");
-            }
-            tokio::time::sleep(PAUSE).await;
-        }
-        tokio::select! {
-            () = policies.replaced(snapshot.as_ref()) => {}
-            () = catalog.changed() => {}
-            () = tokio::time::sleep(REFRESH) => {}
-        }
+#[derive(Clone)]
+pub(crate) struct CoveragePublisher {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) namespace: String,
+    pub(crate) policies: Arc<Policies>,
+    pub(crate) exclusions: Arc<Exclusions>,
+    pub(crate) backstop: Option<Arc<Backstop>>,
+    pub(crate) observes: bool,
+    /// As last read. An uninstall deletes the ClusterRole while we may still be running.
+    pub(crate) installation: Option<String>,
+}
+
+impl Controller for CoveragePublisher {
+    const NAME: &str = "coverage";
+    const JOB: &str = "write the ConfigMap kubegate-rules";
+    const MIN_INTERVAL: Duration = Duration::from_millis(500);
+    const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), REFRESH);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![
+            triggers::policy_set(&self.policies),
+            triggers::changes(self.cluster.catalog.changes()),
+        ]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let Some(snapshot) = self.policies.current() else {
+            return Ok(None);
+        };
+        let plan = match &self.backstop {
+            Some(backstop) => backstop.plan(Arc::clone(&snapshot)).await,
+            None => None,
+        };
+        let (api, catalog) = (&self.cluster.api, self.cluster.catalog.get().await?);
+        self.installation = (installation(api, &self.namespace).await).or(self.installation.take());
+        let plan = plan.unwrap_or_default();
+        let coverage = Coverage {
+            observes: self.observes,
+            installation: self.installation.clone(),
+            ..Coverage::of(&snapshot.set, &self.exclusions, &catalog.served, &plan)
+        };
+        let data = json!({"coverage": coverage.encoded()});
+        merge_data(api, &self.namespace, NAME, &data).await?;
+        Ok(Some(REFRESH))
     }
 }

@@ -1,89 +1,94 @@
 //! Keeps this process's entry among the instances fresh.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
 use serde_json::{Value, json};
 use tokio::sync::watch;
-use tracing::warn;
 
 use crate::admission::pause::Switch;
 use crate::admission::policies::Policies;
-use crate::cluster::api::{Api, ApiError};
+use crate::cluster::api::Api;
 use crate::cluster::heartbeat::{Instance, NAME, OWN_REVIEW, read};
+use crate::cluster::leader::Leadership;
 use crate::cluster::notes::{CONFIG_MAPS, merge_data};
-use crate::k8s::support::LastFailure;
+use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::net::tls::Certificates;
 
 const INTERVAL: Duration = Duration::from_secs(10);
-const LOOK: Duration = Duration::from_secs(2);
-const WHILE_STARTING: Duration = Duration::from_millis(250);
+const OBSERVER_POLL: Duration = Duration::from_secs(2);
 
-/// Returns once an enforcing kubegate is known to be running, or known not to be.
-pub(crate) async fn await_enforcer(api: &Api, namespace: &str, is_running: bool) {
-    let is_so = |all: BTreeMap<_, Instance>| all.values().any(Instance::is_enforcer) == is_running;
-    while !read(api, namespace).await.is_ok_and(is_so) {
-        tokio::time::sleep(LOOK).await;
-    }
+#[derive(Clone)]
+pub(crate) struct Heartbeat {
+    pub(crate) api: Api,
+    pub(crate) namespace: String,
+    pub(crate) policies: Arc<Policies>,
+    pub(crate) pause: Arc<Switch>,
+    pub(crate) certificates: Arc<Certificates>,
+    pub(crate) instance: Instance,
+    pub(crate) cannot_lead: watch::Receiver<Option<String>>,
 }
 
-pub(crate) async fn beat(
-    api: &Api,
-    policies: &Policies,
-    pause: &Switch,
-    namespace: &str,
-    certificates: &Certificates,
-    mut instance: Instance,
-    mut cannot_lead: watch::Receiver<Option<String>>,
-) {
-    let mut failure = LastFailure::default();
-    let mut pauses = pause.changes();
-    loop {
-        instance.paused_until =
-            (pauses.borrow_and_update().as_ref()).map(|it| it.until.as_second());
-        instance.cannot_lead = cannot_lead.borrow_and_update().clone();
-        instance.is_ready = policies.current().is_some();
-        instance.certificates = certificates.expiries();
-        instance.has_broken_files = policies.has_broken_files();
-        instance.held_by = policies.reasons_for_hold();
-        let outcome = write(api, namespace, &mut instance).await;
-        if let Some(error) = failure.new_in(&outcome) {
-            warn!(%error, "cannot report to the namespace {namespace}, so `kubegate doctor` will not find us");
-        }
-        let becomes_ready = async {
-            while instance.is_ready
-                || policies.current().is_none() && policies.reasons_for_hold() == instance.held_by
-            {
-                tokio::time::sleep(if instance.is_ready {
-                    INTERVAL
-                } else {
-                    WHILE_STARTING
-                })
-                .await;
-            }
+impl Controller for Heartbeat {
+    const NAME: &str = "heartbeat";
+    const JOB: &str =
+        "write the ConfigMap kubegate-instances, so `kubegate doctor` will not find us";
+    const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), INTERVAL);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let policies = Arc::clone(&self.policies);
+        let readiness = move || (policies.current().is_some(), policies.reasons_for_hold());
+        vec![
+            triggers::distinct(triggers::changes(self.policies.changes()), readiness),
+            triggers::changes(self.pause.changes()),
+            triggers::changes(self.cannot_lead.clone()),
+        ]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let others = read(&self.api, &self.namespace).await?;
+        let mut review = self.api.post(OWN_REVIEW, &json!({})).await?;
+        let user = review.pointer_mut("/status/userInfo").map(Value::take);
+        let instance = Instance {
+            user: serde_json::from_value(user.unwrap_or_default()).unwrap_or_default(),
+            paused_until: self.pause.current().map(|pause| pause.until.as_second()),
+            cannot_lead: self.cannot_lead.borrow().clone(),
+            is_ready: self.policies.current().is_some(),
+            certificates: self.certificates.expiries(),
+            has_broken_files: self.policies.has_broken_files(),
+            held_by: self.policies.reasons_for_hold(),
+            seen: jiff::Timestamp::now().as_second(),
+            ..self.instance.clone()
         };
-        tokio::select! {
-            _ = tokio::time::timeout(INTERVAL, becomes_ready) => {}
-            Ok(()) = pauses.changed() => {}
-            Ok(()) = cannot_lead.changed() => {}
-        }
+        let silent = others.into_iter().filter(|(_, other)| !other.is_running());
+        let mut data: BTreeMap<_, _> = silent.map(|(key, _)| (key, None)).collect();
+        data.insert(instance.key(), Some(json!(instance).to_string()));
+        merge_data(&self.api, &self.namespace, NAME, &json!(data)).await?;
+        Ok(Some(INTERVAL))
     }
 }
 
-async fn write(api: &Api, namespace: &str, instance: &mut Instance) -> Result<(), ApiError> {
-    let others = read(api, namespace).await?;
-    let mut review = api.post(OWN_REVIEW, &json!({})).await?;
-    let user = review
-        .pointer_mut("/status/userInfo")
-        .map(Value::take)
-        .unwrap_or_default();
-    instance.user = serde_json::from_value(user).unwrap_or_default();
-    instance.seen = jiff::Timestamp::now().as_second();
-    let silent = others.into_iter().filter(|(_, other)| !other.is_running());
-    let mut data: BTreeMap<String, Option<String>> = silent.map(|(key, _)| (key, None)).collect();
-    data.insert(instance.key(), Some(json!(instance).to_string()));
-    merge_data(api, namespace, NAME, &json!(data)).await
+/// Stands in for the election in an observer, which publishes only where no enforcer does.
+pub(crate) struct ObserverLeadership {
+    pub(crate) api: Api,
+    pub(crate) namespace: String,
+    pub(crate) leadership: watch::Sender<Leadership>,
+}
+
+impl Controller for ObserverLeadership {
+    const NAME: &str = "observer";
+    const JOB: &str = "tell whether an enforcing kubegate runs";
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let instances = read(&self.api, &self.namespace).await?;
+        (self.leadership).send_replace(match instances.values().any(Instance::is_enforcer) {
+            true => Leadership::No,
+            false => Leadership::Unopposed,
+        });
+        Ok(Some(OBSERVER_POLL))
+    }
 }
 
 pub(crate) async fn leave(api: &Api, namespace: &str, instance: &Instance) {

@@ -1,8 +1,8 @@
-//! The loops that keep objects in the cluster as they should be. No request waits for them.
+//! The controllers, which keep objects in the cluster as they should be. No request waits for them.
 
-pub(crate) mod catalog;
 pub(crate) mod certificates;
 pub(crate) mod coverage;
+pub(crate) mod discovery;
 pub(crate) mod events;
 pub(crate) mod heartbeat;
 pub(crate) mod migration;
@@ -11,4 +11,4 @@ pub(crate) mod pause;
 pub(crate) mod policies;
 pub(crate) mod registration;
 pub(crate) mod reports;
-mod trouble;
+pub(crate) mod runtime;

@@ -23,6 +23,7 @@ pub(crate) mod pointer;
 pub(crate) mod protobuf;
 pub(crate) mod quantity;
 pub(crate) mod reads;
+pub(crate) mod reference;
 pub(crate) mod server_generated;
 pub(crate) mod support;
 pub(crate) mod warnings;

@@ -1,7 +1,9 @@
 //! Small helpers that belong to no one module.
 
 use std::fmt::Display;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 /// Our critical sections leave their data whole at every step, so poisoning means nothing.
 pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -21,6 +23,22 @@ pub(crate) fn one_line(text: &str, max_chars: usize) -> String {
         line.push_str("...");
     }
     line
+}
+
+/// At most `max_bytes`, with an ellipsis where text is missing.
+pub(crate) fn clipped(text: &str, max_bytes: usize) -> String {
+    if text.len() <= max_bytes {
+        return text.to_owned();
+    }
+    let end = text.floor_char_boundary(max_bytes.saturating_sub(3));
+    format!("{}...", text.get(..end).unwrap_or_default())
+}
+
+/// A hash that holds within one process.
+pub(crate) fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// Whether `text` could name a namespace.
@@ -45,6 +63,34 @@ pub(crate) fn excerpt(text: &str, length: usize) -> String {
         start.push_str("...");
     }
     start
+}
+
+/// Decides when a lasting state is worth telling: when it changes, and again after an interval.
+#[derive(Clone)]
+pub(crate) struct Reminder<T> {
+    interval: Duration,
+    told: Option<(T, Instant)>,
+}
+
+impl<T: PartialEq> Reminder<T> {
+    pub(crate) fn new(interval: Duration) -> Self {
+        let told = None;
+        Self { interval, told }
+    }
+
+    pub(crate) fn is_due(&mut self, state: T) -> bool {
+        self.told.take_if(|(_, at)| at.elapsed() >= self.interval);
+        self.is_new(state)
+    }
+
+    /// For a state that needs no reminder.
+    pub(crate) fn is_new(&mut self, state: T) -> bool {
+        let is_new = self.told.as_ref().is_none_or(|(told, _)| *told != state);
+        if is_new {
+            self.told = Some((state, Instant::now()));
+        }
+        is_new
+    }
 }
 
 /// Lets a loop log a failure once for as long as it lasts.

@@ -17,7 +17,7 @@ pub(crate) use self::plan::Plan;
 use crate::admission::policies::Snapshot;
 use crate::cluster::api::Api;
 use crate::cluster::catalog::{self, Served};
-use crate::cluster::changes::{self, Change};
+use crate::cluster::shared_watches::Change;
 use crate::engine::Exclusions;
 use crate::engine::native::Plurals;
 use crate::k8s::admission::POLICIES;
@@ -131,10 +131,12 @@ impl Backstop {
         }
         // What is absent may be yet to come, from an installer that is still at work on `before`.
         // Ours can be waited for. Another replica's shows only in its writes.
-        let written = Notify::new();
-        let watch = changes::follow(api.clone(), POLICIES, |change| match change {
-            Change::Object { name, .. } if !changed.iter().any(|(own, _)| *own == name) => {}
-            Change::Object { .. } | Change::Following => written.notify_one(),
+        let written = Arc::new(Notify::new());
+        let names = Vec::from_iter(changed.iter().map(|(name, _)| (*name).clone()));
+        let tell = Arc::clone(&written);
+        let _subscription = api.subscribe(POLICIES, move |change| match change {
+            Change::Object { name, .. } if !names.iter().any(|own| own == name) => {}
+            Change::Object { .. } | Change::Following => tell.notify_one(),
             Change::Lost => {}
         });
         let replaced = async {
@@ -153,10 +155,8 @@ impl Backstop {
                 }
             }
         };
-        tokio::select! {
-            outcome = timeout(SETTLE_PATIENCE + SERVER_LAG, replaced) => outcome.is_ok(),
-            () = watch => false,
-        }
+        let outcome = timeout(SETTLE_PATIENCE + SERVER_LAG, replaced).await;
+        outcome.is_ok()
     }
 }
 

@@ -66,6 +66,7 @@ impl Policies {
             kept.push(format!("{more} more rules, which the log names"));
         }
         locked(&self.state).load_history.hold = Some(kept);
+        self.touched.send_replace(());
     }
 
     pub(crate) fn reasons_for_hold(&self) -> Vec<String> {
@@ -78,6 +79,10 @@ impl Policies {
 
     pub(crate) fn release(&self) {
         self.update(|state| state.load_history.hold.take().is_some());
+    }
+
+    pub(crate) fn are_listed(&self) -> bool {
+        self.is_listed(&locked(&self.state))
     }
 
     /// The cluster's policies that would be in force, once every kind has been listed.

@@ -90,7 +90,7 @@ pub(crate) struct State {
     pub(crate) cluster: BTreeMap<Key, Stored>,
     pub(crate) files: BTreeMap<Key, Compiled>,
     files_fingerprint: Fingerprint,
-    has_broken_files: bool,
+    pub(crate) has_broken_files: bool,
     pub(crate) rollout: rollout::Rollout,
     load_history: load_history::LoadHistory,
     /// For each kind that has been listed, the last relist request that its list satisfied.
@@ -165,13 +165,10 @@ impl Policies {
         self.touched.subscribe()
     }
 
-    /// Returns once the set in force is another than `known`.
-    pub(crate) async fn replaced(&self, known: Option<&Arc<Snapshot>>) {
+    /// Returns once a set is in force.
+    pub(crate) async fn loaded(&self) {
         let mut changes = self.changes();
-        let digest = |snapshot: &Arc<Snapshot>| snapshot.digest.clone();
-        while self.current().as_ref().map(digest) == known.map(digest)
-            && changes.changed().await.is_ok()
-        {}
+        while self.current().is_none() && changes.changed().await.is_ok() {}
     }
 
     pub(crate) fn has_broken_files(&self) -> bool {

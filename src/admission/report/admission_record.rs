@@ -1,10 +1,9 @@
 //! What is kept of a decision once its request has been answered.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{Created, Decision, Outcome, Path, redact};
@@ -12,6 +11,8 @@ use crate::engine::{Phase, RuleResult};
 use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::{Collection, api_version};
 use crate::k8s::pointer::text;
+use crate::k8s::reference::{ObjectReference, is_one_segment};
+use crate::k8s::support::digest;
 
 /// The webhook answers before the object is stored. This is how long the store is given.
 pub(crate) const STORE_TIME: Duration = Duration::from_secs(1);
@@ -20,54 +21,10 @@ const CREATION_SLACK: SignedDuration = SignedDuration::from_secs(15);
 /// The server cuts `generateName` to the first length, and adds the second.
 const GENERATED: (usize, usize) = (58, 5);
 
-/// Names one object. An empty `namespace` is the cluster, and an empty `uid` is not known.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Reference {
-    pub(crate) api_version: String,
-    pub(crate) kind: String,
-    pub(crate) namespace: String,
-    pub(crate) name: String,
-    pub(crate) uid: String,
-}
-
-impl Reference {
-    pub(crate) fn to(object: &Value) -> Self {
-        let field = |pointer| text(object, pointer).to_owned();
-        Self {
-            api_version: field("/apiVersion"),
-            kind: field("/kind"),
-            namespace: field("/metadata/namespace"),
-            name: field("/metadata/name"),
-            uid: field("/metadata/uid"),
-        }
-    }
-
-    /// As an ObjectReference.
-    pub(crate) fn to_json(&self) -> Value {
-        let fields = [
-            ("apiVersion", &self.api_version),
-            ("kind", &self.kind),
-            ("namespace", &self.namespace),
-            ("name", &self.name),
-            ("uid", &self.uid),
-        ];
-        let known = fields.into_iter().filter(|(_, text)| !text.is_empty());
-        known.map(|(key, text)| (key, json!(text))).collect()
-    }
-
-    /// `namespace/name`, or the name alone.
-    pub(crate) fn path(&self) -> String {
-        match self.namespace.as_str() {
-            "" => self.name.clone(),
-            namespace => format!("{namespace}/{}", self.name),
-        }
-    }
-}
-
 /// What the live object must show for the write to have been stored.
-enum Proof {
+enum StoredIf {
     /// The uid, where it is known, is enough.
-    Identity,
+    SameUid,
     CreatedAfter(Timestamp),
     VersionOtherThan(String),
 }
@@ -82,10 +39,10 @@ pub(crate) struct AdmissionRecord {
     pub(crate) was_validated: bool,
     pub(crate) target: Target,
     /// An object that was denied before it had a name goes by its `generateName`.
-    pub(crate) object: Reference,
+    pub(crate) object: ObjectReference,
     /// Fit to publish.
     pub(crate) results: Vec<RuleResult>,
-    proof: Proof,
+    stored_if: StoredIf,
 }
 
 impl AdmissionRecord {
@@ -118,16 +75,16 @@ impl AdmissionRecord {
         if name.is_empty() || !is_denied && !is_one_segment(name) {
             return None;
         }
-        let proof = match target.operation {
-            _ if decision.path == Path::Proxy => Proof::Identity,
+        let stored_if = match target.operation {
+            _ if decision.path == Path::Proxy => StoredIf::SameUid,
             _ if creates && uid.is_empty() => {
-                Proof::CreatedAfter(Timestamp::now().checked_sub(CREATION_SLACK).ok()?)
+                StoredIf::CreatedAfter(Timestamp::now().checked_sub(CREATION_SLACK).ok()?)
             }
             // A write that changes nothing makes no new version.
             Operation::Update if object != old => {
-                Proof::VersionOtherThan(text(old, "/metadata/resourceVersion").to_owned())
+                StoredIf::VersionOtherThan(text(old, "/metadata/resourceVersion").to_owned())
             }
-            _ => Proof::Identity,
+            _ => StoredIf::SameUid,
         };
         let publishable = |result| {
             let mut result = redact::publishable(result, target);
@@ -139,6 +96,8 @@ impl AdmissionRecord {
             }
             result
         };
+        let api_version = api_version(&target.group, &target.version);
+        let namespace = target.object_namespace();
         Some(Self {
             path: decision.path,
             at: Instant::now(),
@@ -150,15 +109,9 @@ impl AdmissionRecord {
                     .iter()
                     .all(|result| result.phase == Phase::Validate),
             target: target.clone(),
-            object: Reference {
-                api_version: api_version(&target.group, &target.version),
-                kind: target.kind.clone(),
-                namespace: target.object_namespace().to_owned(),
-                name: name.to_owned(),
-                uid: uid.to_owned(),
-            },
+            object: ObjectReference::new(&api_version, &target.kind, namespace, name).with_uid(uid),
             results: decision.results.iter().map(publishable).collect(),
-            proof,
+            stored_if,
         })
     }
 
@@ -174,12 +127,12 @@ impl AdmissionRecord {
     pub(crate) fn is_stored_as(&self, live: &Value) -> bool {
         let uid = self.object.uid.as_str();
         (uid.is_empty() || uid == text(live, "/metadata/uid"))
-            && match &self.proof {
-                Proof::Identity => true,
-                Proof::CreatedAfter(earliest) => text(live, "/metadata/creationTimestamp")
+            && match &self.stored_if {
+                StoredIf::SameUid => true,
+                StoredIf::CreatedAfter(earliest) => text(live, "/metadata/creationTimestamp")
                     .parse::<Timestamp>()
                     .is_ok_and(|created| created >= *earliest),
-                Proof::VersionOtherThan(old) => old != text(live, "/metadata/resourceVersion"),
+                StoredIf::VersionOtherThan(old) => old != text(live, "/metadata/resourceVersion"),
             }
     }
 }
@@ -190,16 +143,4 @@ fn is_generated(name: &str, prefix: &str) -> bool {
     let kept = prefix.get(..longest).unwrap_or(prefix);
     let suffix = name.strip_prefix(kept);
     !prefix.is_empty() && (name.is_empty() || suffix.is_some_and(|suffix| suffix.len() == added))
-}
-
-/// Any other name would address a list, a subresource or another object.
-pub(crate) fn is_one_segment(name: &str) -> bool {
-    !matches!(name, "" | "." | "..") && !name.contains(['/', '%'])
-}
-
-/// A hash that holds within one process.
-pub(crate) fn digest(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }

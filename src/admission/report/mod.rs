@@ -20,7 +20,7 @@ use http::StatusCode;
 use crate::admission::metrics::Metrics;
 use crate::engine::{Request, RuleResult};
 use admission_record::AdmissionRecord;
-use backlog::ReportQueue;
+use backlog::Backlog;
 pub(crate) use denial_id::{DenialId, worded_denial};
 use events::Events;
 pub(crate) use events::{Topic, policy_and_rule};
@@ -89,7 +89,7 @@ pub(crate) struct Recorder {
     pub(crate) links: Links,
     pub(crate) events: Arc<Events>,
     /// `None` where reports are off.
-    pub(crate) reports: Option<Arc<ReportQueue>>,
+    pub(crate) reports: Option<Arc<Backlog>>,
     metrics: Arc<Metrics>,
 }
 
@@ -103,7 +103,7 @@ impl Recorder {
         Self {
             links,
             events: Arc::new(Events::new(topics)),
-            reports: reports.then(Arc::default),
+            reports: reports.then(|| Arc::new(Backlog::new())),
             metrics,
         }
     }
@@ -157,18 +157,15 @@ impl Recorder {
             return;
         }
         let makes_events = self.events.wants(decision);
-        let reports = self
-            .reports
-            .as_ref()
-            .filter(|_| ReportQueue::wants(decision));
+        let reports = self.reports.as_ref().filter(|_| Backlog::wants(decision));
         if (makes_events || reports.is_some())
             && let Some(record) = AdmissionRecord::of(decision, created).map(Arc::new)
         {
             if makes_events {
                 self.events.offer(self, decision, &record, id);
             }
-            if let Some(reports) = reports {
-                reports.offer(&self.metrics, record);
+            if reports.is_some_and(|reports| !reports.offer(record)) {
+                self.metrics.unreported("report", "queue_full");
             }
         }
     }

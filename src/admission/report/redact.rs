@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::engine::{Phase, RuleResult, Status};
 use crate::k8s::attributes::Target;
 use crate::k8s::credential::{self, WITHHELD};
+use crate::k8s::support::clipped;
 use crate::policy::{Check, Message, Rule};
 
 const MAX_TEXT: usize = 4096;
@@ -63,13 +64,4 @@ fn quotes_nothing(rule: &Rule, result: &RuleResult) -> bool {
         },
         _ => false,
     }
-}
-
-/// At most `max_bytes`, with an ellipsis where text is missing.
-pub(crate) fn clipped(text: &str, max_bytes: usize) -> String {
-    if text.len() <= max_bytes {
-        return text.to_owned();
-    }
-    let end = text.floor_char_boundary(max_bytes.saturating_sub(3));
-    format!("{}...", text.get(..end).unwrap_or_default())
 }

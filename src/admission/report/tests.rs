@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 
 use super::admission_record::AdmissionRecord;
 use super::fixtures::{decision, judge, object, policy, request, set_of};
-use super::redact::{clipped, publishable};
+use super::redact::publishable;
 use super::{Created, Path};
+use crate::k8s::support::clipped;
 
 fn needs_team(action: &str) -> Value {
     policy(&format!(

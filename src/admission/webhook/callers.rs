@@ -4,13 +4,13 @@
 //! place where the secrets are stored, so replicas cannot disagree with it or with each other.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use serde_json::Value;
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::sync::watch;
+use tokio::time::Instant;
 use tracing::warn;
 
 use super::canary;
@@ -19,17 +19,13 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned::name_prefix;
 use crate::k8s::admission::{MUTATING, VALIDATING};
 use crate::k8s::pointer::items;
-use crate::k8s::support::LastFailure;
-use crate::k8s::support::locked;
+use crate::k8s::support::{Reminder, locked};
 use crate::net::server::Peer;
 
 /// A write keeps the registration that it began with, and the server gives a write 34 s.
 const GRACE: Duration = Duration::from_secs(35);
 /// Anybody can call a path that has no secret, so it lasts only until the server has the next.
 const GRACE_WITHOUT_SECRET: Duration = Duration::from_secs(3);
-/// However many strangers call, the registration is read no more often than this.
-const BETWEEN_READS: Duration = Duration::from_millis(250);
-const REFRESH: Duration = Duration::from_secs(10);
 const BETWEEN_WARNINGS: Duration = Duration::from_secs(600);
 /// In each refusal, for the canary to recognize.
 pub(super) const REFUSED: &str = "kubegate does not know this caller";
@@ -51,14 +47,14 @@ pub(crate) struct Callers {
     namespace: String,
     /// Whether a client certificate is the proof, in place of the path.
     needs_certificate: bool,
-    paths: Mutex<Paths>,
-    wanted: Notify,
-    last_read: watch::Sender<Option<Read>>,
-    last_warning: Mutex<Option<Instant>>,
+    paths: Mutex<KnownPaths>,
+    wanted: watch::Sender<()>,
+    last_read: watch::Sender<Option<LastRead>>,
+    refusals: Mutex<Reminder<()>>,
 }
 
 #[derive(Clone, Copy)]
-struct Read {
+struct LastRead {
     began: Instant,
     succeeded: bool,
 }
@@ -70,30 +66,24 @@ impl Callers {
             namespace: namespace.to_owned(),
             needs_certificate,
             paths: Mutex::default(),
-            wanted: Notify::new(),
+            wanted: watch::Sender::new(()),
             last_read: watch::Sender::default(),
-            last_warning: Mutex::default(),
+            refusals: Mutex::new(Reminder::new(BETWEEN_WARNINGS)),
         }
     }
 
-    /// Reads the registration when an unknown path is called, and now and then. `authenticate`
-    /// waits for it.
-    pub(crate) async fn follow(self: Arc<Self>) {
-        if self.needs_certificate {
-            return;
-        }
-        let mut failure = LastFailure::default();
-        loop {
-            let (began, outcome) = (Instant::now(), self.read().await);
-            let succeeded = outcome.is_ok();
-            if let Some(error) = failure.new_in(&outcome) {
-                warn!(%error, "cannot read the webhook's registration, so only the paths already known are answered");
-            }
-            self.last_read.send_replace(Some(Read { began, succeeded }));
-            sleep_until(began + BETWEEN_READS).await;
-            // Either way it is time to read again.
-            let _ = timeout(REFRESH, self.wanted.notified()).await;
-        }
+    /// Ticks when a request waits for `refresh`.
+    pub(crate) fn refreshes_wanted(&self) -> watch::Receiver<()> {
+        self.wanted.subscribe()
+    }
+
+    /// Reads the registered paths again.
+    pub(crate) async fn refresh(&self) -> Result<(), ApiError> {
+        let (began, outcome) = (Instant::now(), self.read().await);
+        let succeeded = outcome.is_ok();
+        self.last_read
+            .send_replace(Some(LastRead { began, succeeded }));
+        outcome
     }
 
     /// `target` is `None` for a path that is no route's.
@@ -125,9 +115,7 @@ impl Callers {
 
     /// Strangers must not be able to fill the log.
     pub(super) fn log_refusal(&self, peer: &Peer, error: &CallerError) {
-        let mut last = locked(&self.last_warning);
-        if last.is_none_or(|last| last.elapsed() > BETWEEN_WARNINGS) {
-            *last = Some(Instant::now());
+        if locked(&self.refusals).is_due(()) {
             warn!(address = %peer.address, %error, "refused a caller on the webhook's port; more are not logged for {BETWEEN_WARNINGS:?}");
         }
     }
@@ -135,7 +123,7 @@ impl Callers {
     /// Whether the paths are now at least as new as `moment`. Callers that wait share one read.
     async fn read_after(&self, moment: Instant) -> bool {
         let mut reads = self.last_read.subscribe();
-        self.wanted.notify_one();
+        self.wanted.send_replace(());
         let read = reads.wait_for(|read| read.is_some_and(|read| read.began >= moment));
         (read.await).is_ok_and(|read| read.is_some_and(|read| read.succeeded))
     }
@@ -156,7 +144,7 @@ impl Callers {
 
 /// The registered paths and those just withdrawn, by digest.
 #[derive(Default)]
-struct Paths(HashMap<[u8; 32], Validity>);
+struct KnownPaths(HashMap<[u8; 32], Validity>);
 
 struct Validity {
     grace: Duration,
@@ -169,7 +157,7 @@ impl Validity {
     }
 }
 
-impl Paths {
+impl KnownPaths {
     fn has(&self, target: Target<'_>, now: Instant) -> bool {
         (self.0.get(&target.digest())).is_some_and(|validity| validity.holds(now))
     }
@@ -198,9 +186,10 @@ mod tests {
     fn a_withdrawn_path_lasts_for_its_grace_and_a_registered_one_for_ever() {
         let (old, new) = (Seed::random().path(VALIDATE), Seed::random().path(VALIDATE));
         let [plain, old, new] = [VALIDATE, &old, &new].map(|path| Target::of(path).unwrap());
-        let (mut paths, start) = (Paths::default(), Instant::now());
+        let (mut paths, start) = (KnownPaths::default(), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
-        let known = |paths: &Paths, seconds| [plain, old, new].map(|it| paths.has(it, at(seconds)));
+        let known =
+            |paths: &KnownPaths, seconds| [plain, old, new].map(|it| paths.has(it, at(seconds)));
         paths.replace([plain, old].into_iter(), at(0));
         assert_eq!(known(&paths, 1000), [true, true, false]);
         paths.replace([new].into_iter(), at(1000));

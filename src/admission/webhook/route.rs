@@ -19,6 +19,7 @@ const ALL: [&str; 5] = [MUTATE, VALIDATE, CHECK_POLICY, FORESEE, CANARY];
 const SECRET_LENGTH: usize = 40;
 
 /// What the leader makes each route's secret from. It is kept nowhere else.
+#[derive(Clone)]
 pub(crate) struct Seed([u8; 32]);
 
 impl Seed {

@@ -1,209 +1,190 @@
-//! Hands each controller what it uses, and decides which of them this process runs.
+//! Hands each controller what it uses, and decides when this process runs it.
 
 use std::sync::Arc;
 
-use futures::future::{LocalBoxFuture, OptionFuture, join_all};
 use tokio::sync::watch;
 
 use crate::cluster::heartbeat::Instance;
-use crate::cluster::leader::Election;
-use crate::controllers::catalog::Catalog;
+use crate::cluster::leader::{Election, Leadership};
+use crate::controllers::certificates::CaPublisher;
+use crate::controllers::coverage::CoveragePublisher;
+use crate::controllers::discovery::CatalogRefresher;
 use crate::controllers::events::EventWriter;
-use crate::controllers::migration::{self, Migration, leftovers};
-use crate::controllers::pause::follow;
-use crate::controllers::pause::registrations::keep_suspended;
-use crate::controllers::registration::{self, canary_loop};
+use crate::controllers::heartbeat::{Heartbeat, ObserverLeadership};
+use crate::controllers::migration::leftovers::Leftovers;
+use crate::controllers::migration::{self, Migration};
+use crate::controllers::native_policies::{NativePolicies, NativePolicyRemover};
+use crate::controllers::pause::registrations::{Registration, Suspender};
+use crate::controllers::pause::state::PauseReader;
+use crate::controllers::policies::status::StatusWriter;
+use crate::controllers::policies::watch::PolicyWatcher;
+use crate::controllers::registration::Registrar;
+use crate::controllers::registration::canary::Canary;
+use crate::controllers::registration::readers::FailureReader;
 use crate::controllers::reports::{ReportSettings, Reports};
-use crate::controllers::{certificates, coverage, heartbeat, native_policies, policies};
+use crate::controllers::runtime::{Runtime, When};
 use crate::net::tls::Certificates;
 use crate::proxy::Parts;
 
-pub(super) struct Controllers<'a> {
-    parts: &'a Parts,
-    namespace: &'a str,
-    instance: &'a Instance,
-    certificates: &'a Certificates,
-    events: Arc<EventWriter>,
-    reports: Option<Arc<Reports>>,
-    migration: Arc<Migration>,
+/// What the controllers need besides the policies, caches and queues that they share with the proxy.
+pub(super) struct Wiring<'a> {
+    pub(super) namespace: &'a str,
+    pub(super) instance: &'a Instance,
+    pub(super) certificates: &'a Arc<Certificates>,
+    pub(super) leadership: &'a watch::Sender<Leadership>,
+    pub(super) migration: migration::Settings,
+    pub(super) reports: ReportSettings,
+    pub(super) removes_backstop: bool,
 }
 
-impl<'a> Controllers<'a> {
-    /// They share the proxy's policies, caches and queues.
-    pub(super) fn new(
-        parts: &'a Parts,
-        namespace: &'a str,
-        instance: &'a Instance,
-        certificates: &'a Certificates,
-        settings: ReportSettings,
-    ) -> Self {
-        let Parts {
-            cluster,
-            policies,
-            recorder,
-            metrics,
-            ..
-        } = parts;
-        let catalog = Arc::new(Catalog::new(Arc::clone(cluster)));
-        let events = Arc::new(EventWriter::new(
-            cluster.api.clone(),
-            Arc::clone(&recorder.events),
-            Arc::clone(policies),
-            Arc::clone(&catalog),
-            Arc::clone(metrics),
-        ));
-        let reports = recorder.reports.clone().map(|queue| Reports {
-            settings,
-            cluster: Arc::clone(cluster),
-            catalog,
-            policies: Arc::clone(policies),
-            exclusions: Arc::clone(&parts.exclusions),
-            queue,
-            events: Arc::clone(&recorder.events),
-            metrics: Arc::clone(metrics),
-            state: Default::default(),
+/// Gives the election, unless this process observes or is alone.
+pub(super) async fn start(
+    runtime: &mut Runtime,
+    parts: &Parts,
+    wiring: Wiring<'_>,
+) -> Option<Election> {
+    let api = || parts.cluster.api.clone();
+    let namespace = || wiring.namespace.to_owned();
+    let cluster = || Arc::clone(&parts.cluster);
+    let policies = || Arc::clone(&parts.policies);
+    let exclusions = || Arc::clone(&parts.exclusions);
+    let metrics = || Arc::clone(&parts.metrics);
+    let pause = || Arc::clone(&parts.pause);
+    let queues = || Arc::clone(&parts.recorder.events);
+    let catalog = parts.cluster.catalog.clone();
+    let writer = Arc::new(EventWriter::new(
+        api(),
+        catalog,
+        queues(),
+        policies(),
+        metrics(),
+    ));
+    let events = || Arc::clone(&writer);
+
+    // A hold and a pause must be known before any policy comes into force.
+    let migration = Arc::new(Migration {
+        settings: wiring.migration,
+        cluster: cluster(),
+        namespace: namespace(),
+        policies: policies(),
+        events: events(),
+        metrics: metrics(),
+        observes: parts.observes,
+    });
+    migration.start(runtime).await;
+    if !parts.observes {
+        let reader = PauseReader::start(api(), wiring.namespace, pause(), events(), metrics());
+        runtime.spawn(reader.await);
+    }
+    for watcher in PolicyWatcher::all(&parts.policies, &parts.cluster) {
+        runtime.spawn(watcher);
+    }
+    runtime.spawn(CatalogRefresher::new(cluster()));
+
+    let (leadership, mut election) = (wiring.leadership.clone(), None);
+    let loaded = policies();
+    let loaded = async move { loaded.loaded().await };
+    if parts.observes {
+        runtime.spawn(ObserverLeadership {
+            api: api(),
+            namespace: namespace(),
+            leadership,
         });
-        let migration = Arc::new(Migration {
-            cluster: Arc::clone(cluster),
-            policies: Arc::clone(policies),
-            events: Arc::clone(&events),
-            metrics: Arc::clone(metrics),
-            observes: parts.observes,
+    } else if wiring.instance.is_alone {
+        tokio::spawn(async move {
+            loaded.await;
+            leadership.send_replace(Leadership::Unopposed)
         });
-        Self {
-            parts,
+    } else {
+        let (namespace, instance) = (wiring.namespace, wiring.instance);
+        election = Some(Election::join(
+            api(),
             namespace,
             instance,
-            certificates,
-            events,
-            reports: reports.map(Arc::new),
-            migration,
-        }
+            leadership,
+            loaded,
+        ));
     }
 
-    /// What must be settled before any policy comes into force.
-    pub(super) async fn prepare(&self, settings: migration::Settings) {
-        let (parts, namespace) = (self.parts, self.namespace);
-        migration::start(&self.migration, namespace, settings).await;
-        if !parts.observes {
-            let (switch, metrics) = (Arc::clone(&parts.pause), Arc::clone(&parts.metrics));
-            follow::start(parts.cluster.api.clone(), switch, metrics, namespace).await;
-        }
+    // The ConfigMaps that `doctor` and clients read.
+    let heartbeat = Heartbeat {
+        api: api(),
+        namespace: namespace(),
+        policies: policies(),
+        pause: pause(),
+        certificates: Arc::clone(wiring.certificates),
+        instance: wiring.instance.clone(),
+        cannot_lead: (election.as_ref())
+            .map_or_else(|| watch::channel(None).1, |it| it.obstacle.clone()),
+    };
+    runtime.spawn_while(When::Serving, heartbeat);
+    let coverage = CoveragePublisher {
+        cluster: cluster(),
+        namespace: namespace(),
+        policies: policies(),
+        exclusions: exclusions(),
+        backstop: parts.backstop.clone(),
+        observes: parts.observes,
+        installation: None,
+    };
+    runtime.spawn_while(When::Leading, coverage);
+    let serving = Arc::clone(&wiring.certificates.serving);
+    let publisher = CaPublisher {
+        api: api(),
+        namespace: namespace(),
+        serving,
+    };
+    runtime.spawn_while(When::Leading, publisher);
+    if parts.observes {
+        return None;
     }
 
-    /// An observer stands for no Lease, and publishes only where no enforcer does. Never returns.
-    pub(super) async fn observe(&self) {
-        let (api, namespace) = (&self.parts.cluster.api, self.namespace);
-        policies::watch::spawn(&self.parts.policies, &self.parts.cluster);
-        let publish = async {
-            loop {
-                heartbeat::await_enforcer(api, namespace, false).await;
-                tokio::select! {
-                    () = heartbeat::await_enforcer(api, namespace, true) => {}
-                    () = self.publish() => {}
-                }
-            }
+    if let Some(mutators) = &parts.cluster.mutators {
+        mutators.follow();
+    }
+    writer.start(runtime);
+    if let Some(backlog) = parts.recorder.reports.clone() {
+        let reports = Reports {
+            settings: wiring.reports,
+            cluster: cluster(),
+            policies: policies(),
+            exclusions: exclusions(),
+            events: queues(),
+            metrics: metrics(),
+            state: Default::default(),
         };
-        tokio::join!(self.heartbeat(None), publish);
+        reports.start(runtime, backlog, pause());
     }
 
-    /// What every enforcing replica does. With no `election`, it is alone and leads. Never returns.
-    pub(super) async fn enforce(&self, election: Option<&Election>, removes_backstop: bool) {
-        let (parts, api) = (self.parts, &self.parts.cluster.api);
-        if let Some(mutators) = &parts.cluster.mutators {
-            mutators.follow();
-        }
-        policies::watch::spawn(&parts.policies, &parts.cluster);
-        tokio::spawn(Arc::clone(&self.events).run());
-        if let Some(reports) = &self.reports {
-            tokio::spawn(Arc::clone(reports).deliver());
-        }
-        let webhook = parts.webhook.as_deref();
-        let lead = async || self.lead(removes_backstop).await;
-        let follow = async || {
-            OptionFuture::from(webhook.map(|webhook| registration::observe(api, webhook))).await;
-        };
-        let lead_or_follow = async {
-            match election {
-                Some(election) => election.run(lead, follow).await,
-                None => {
-                    parts.policies.replaced(None).await;
-                    lead().await;
-                }
-            }
-        };
-        let suspend = async || {
-            let has_backstop = parts.backstop.is_some();
-            keep_suspended(api, &parts.policies, webhook, has_backstop, self.namespace).await;
-        };
-        let canary = webhook.map(|webhook| canary_loop::run(api, &parts.metrics, webhook));
-        tokio::join!(
-            self.heartbeat(election),
-            OptionFuture::from(canary),
-            parts.pause.during(true, suspend),
-            lead_or_follow,
-        );
+    let leftovers = |registration| Leftovers(Arc::clone(&migration), registration);
+    let suspender = |registration| Suspender {
+        api: api(),
+        namespace: namespace(),
+        registration,
+        webhook: parts.webhook.clone(),
+    };
+    if let Some(webhook) = &parts.webhook {
+        let (webhook, recorder) = (|| Arc::clone(webhook), Arc::clone(&parts.recorder));
+        let registrar = Registrar::new(cluster(), policies(), exclusions(), recorder, webhook());
+        let canary = Canary::new(api(), webhook(), events(), metrics());
+        runtime.spawn_while(When::Enforcing, registrar);
+        runtime.spawn_while(When::Serving, canary);
+        runtime.spawn_while(When::Following, FailureReader(api(), webhook()));
+        runtime.spawn_while(When::Paused, suspender(Registration::Webhook));
+    } else {
+        runtime.spawn_while(When::Leading, leftovers(Registration::Webhook));
     }
-
-    /// What only the leader does. It is dropped when the Lease is lost.
-    async fn lead(&self, removes_backstop: bool) {
-        let (parts, namespace) = (self.parts, self.namespace);
-        let (cluster, policies) = (&*parts.cluster, &parts.policies);
-        let status = policies::status::maintain(Arc::clone(policies), cluster.api.clone());
-        let mut tasks: Vec<LocalBoxFuture<'_, ()>> =
-            vec![Box::pin(status), Box::pin(self.publish())];
-        if let Some(reports) = self.reports.clone() {
-            tasks.push(Box::pin(reports.maintain(Arc::clone(&parts.pause))));
-        }
-        let sources = registration::Sources {
-            cluster,
-            policies,
-            exclusions: &parts.exclusions,
-            links: &parts.recorder.links,
-        };
-        tasks.push(match &parts.webhook {
-            Some(webhook) => Box::pin(parts.pause.during(false, async move || {
-                registration::maintain(sources, webhook).await
-            })),
-            None => Box::pin(leftovers::registration(&self.migration, namespace)),
-        });
-        tasks.push(match &parts.backstop {
-            Some(backstop) => Box::pin(parts.pause.during(false, async || {
-                native_policies::maintain(backstop, policies, cluster).await
-            })),
-            None if removes_backstop => Box::pin(native_policies::remove(&cluster.api, namespace)),
-            None => Box::pin(leftovers::native_policies(&self.migration, namespace)),
-        });
-        join_all(tasks).await;
+    if let Some(backstop) = parts.backstop.clone() {
+        let natives = NativePolicies::new(cluster(), policies(), backstop);
+        runtime.spawn_while(When::Enforcing, natives);
+        runtime.spawn_while(When::Paused, suspender(Registration::Backstop));
+    } else if wiring.removes_backstop {
+        let (api, namespace) = (api(), namespace());
+        runtime.spawn_while(When::Leading, NativePolicyRemover { api, namespace });
+    } else {
+        runtime.spawn_while(When::Leading, leftovers(Registration::Backstop));
     }
-
-    /// The ConfigMaps that `doctor` and clients read.
-    async fn publish(&self) {
-        let (parts, namespace) = (self.parts, self.namespace);
-        tokio::join!(
-            coverage::publish(
-                &parts.cluster,
-                &parts.policies,
-                &parts.exclusions,
-                parts.backstop.as_ref(),
-                parts.observes,
-                namespace,
-            ),
-            certificates::publish(&parts.cluster.api, namespace, &self.certificates.serving),
-        );
-    }
-
-    async fn heartbeat(&self, election: Option<&Election>) {
-        let obstacle = election.map_or_else(|| watch::channel(None).1, Election::obstacle);
-        heartbeat::beat(
-            &self.parts.cluster.api,
-            &self.parts.policies,
-            &self.parts.pause,
-            self.namespace,
-            self.certificates,
-            self.instance.clone(),
-            obstacle,
-        )
-        .await;
-    }
+    // Last, since it waits for the webhook and the backstop only once they have been made.
+    runtime.spawn_while(When::Leading, StatusWriter::new(api(), policies()));
+    election
 }

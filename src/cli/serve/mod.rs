@@ -11,6 +11,8 @@ use futures::future::OptionFuture;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::timeout;
 use tower::BoxError;
 use tracing::{info, warn};
 
@@ -21,15 +23,20 @@ use crate::admission::webhook::{self, Reviewer, Webhook};
 use crate::cluster::api::Api;
 use crate::cluster::connection::{self, ConfigSource};
 use crate::cluster::heartbeat::Instance;
-use crate::cluster::leader::Election;
+use crate::cluster::leader::{Election, Leadership};
 use crate::cluster::version;
 use crate::controllers::heartbeat;
+use crate::controllers::policies::files::PolicyFiles;
+use crate::controllers::registration::readers::PathReader;
+use crate::controllers::runtime::Runtime;
 use crate::net::server::{self, Drain, Tls};
 use crate::net::shards::{self, Shards};
 use crate::proxy::{self, Upstream};
-use controllers::Controllers;
+use controllers::Wiring;
 
 const WEBHOOK_GRACE: Duration = Duration::from_secs(2);
+/// For a controller that is in the middle of a long computation.
+const STOP_WITHIN: Duration = Duration::from_secs(2);
 /// Load balancers forget an idle connection within minutes, and HTTP/1.1 has no ping.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(30));
 
@@ -77,7 +84,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         args.namespace.as_str(),
         args.webhook.webhook_client_ca.as_deref(),
     );
-    let certificates = args.certificates.load_files(webhook_client_ca)?;
+    let certificates = Arc::new(args.certificates.load_files(webhook_client_ca)?);
     let config = certificates.serving.server_config()?;
     let tls = |clients| {
         Some(Tls {
@@ -92,9 +99,17 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     .await?;
     let (reports, scans) = (args.reporting.reports(), args.reporting.scans());
     let (adoption, removes_backstop) = (args.policies.adoption(), args.policies.remove_backstop);
+    let paths = std::mem::take(&mut args.policies.paths);
     let mut parts = args
         .policies
         .parts(Api::new(sessions.clone()), namespace, &args.reporting)?;
+    let leadership = watch::Sender::new(Leadership::No);
+    let metrics = Arc::clone(&parts.metrics);
+    let mut runtime = Runtime::new(metrics, leadership.subscribe(), parts.pause.changes());
+    if !paths.is_empty() {
+        let files = PolicyFiles::load(Arc::clone(&parts.policies), paths);
+        runtime.spawn(files.map_err(|error| format!("--policies: {error}"))?);
+    }
     let own_address = Some(args.listen.ip()).filter(|address| !address.is_unspecified());
     let mut hosts = Vec::from_iter(own_address.map(|address| address.to_string()));
     let mut reviews = None;
@@ -144,7 +159,9 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     if let Some(listener) = reviews {
         let api = parts.cluster.api.clone();
         let callers = Arc::new(Callers::new(api, namespace, webhook_client_ca.is_some()));
-        tokio::spawn(Arc::clone(&callers).follow());
+        if webhook_client_ca.is_none() {
+            runtime.spawn(PathReader(Arc::clone(&callers)));
+        }
         let reviewer = Reviewer {
             cluster: Arc::clone(&parts.cluster),
             policies: Arc::clone(&parts.policies),
@@ -174,27 +191,24 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         Drain::default(),
     ));
     let (api, mut election) = (&parts.cluster.api, None);
-    let reporting = args.reporting.report_settings();
-    let controllers = Controllers::new(&parts, namespace, &instance, &certificates, reporting);
+    let wiring = Wiring {
+        namespace,
+        instance: &instance,
+        certificates: &certificates,
+        leadership: &leadership,
+        migration: adoption,
+        reports: args.reporting.report_settings(),
+        removes_backstop,
+    };
     let running = async {
         version::await_supported(api).await?;
         // Before the policies, so that ready also means able to shake hands.
-        args.certificates
-            .load_from_cluster(&certificates, api, namespace, &hosts)
-            .await?;
-        controllers.prepare(adoption).await;
-        if parts.observes {
-            controllers.observe().await;
-            return Ok(());
-        }
-        let policies = Arc::clone(&parts.policies);
-        let ready = async move { policies.replaced(None).await };
-        election =
-            (args.leader_elect).then(|| Election::join(api.clone(), namespace, &instance, ready));
-        controllers
-            .enforce(election.as_ref(), removes_backstop)
-            .await;
-        Ok::<(), BoxError>(())
+        (args
+            .certificates
+            .load_from_cluster(&mut runtime, &certificates, api, namespace, &hosts))
+        .await?;
+        election = controllers::start(&mut runtime, &parts, wiring).await;
+        Err::<(), BoxError>(format!("a controller stopped: {}", runtime.crashed().await).into())
     };
     tokio::select! {
         outcome = running => outcome?,
@@ -202,12 +216,14 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         _ = interrupt.recv() => {}
     }
     info!("shutting down");
+    let leave = async {
+        // The Lease is freed only once nothing of the leader's can write. Otherwise it runs out.
+        let has_stopped = timeout(STOP_WITHIN, runtime.stop()).await.is_ok();
+        let release = OptionFuture::from(election.filter(|_| has_stopped).map(Election::leave));
+        tokio::join!(heartbeat::leave(api, namespace, &instance), release)
+    };
     let grace = Duration::from_secs(args.shutdown_grace.into());
-    let (is_drained, (), _) = tokio::join!(
-        drain.finish(grace),
-        heartbeat::leave(api, namespace, &instance),
-        OptionFuture::from(election.map(Election::leave)),
-    );
+    let (is_drained, _) = tokio::join!(drain.finish(grace), leave);
     if !is_drained {
         warn!("the grace period is over; closing what is still open");
     }

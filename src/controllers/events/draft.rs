@@ -1,112 +1,67 @@
 //! Which Events a decision gives, and their wording.
 
-use serde_json::{Value, json};
-
-use crate::admission::report::admission_record::Reference;
 use crate::admission::report::events::{Topic, is_violation, policy_and_rule};
-use crate::admission::report::redact::clipped;
+use crate::cluster::events::Event;
 use crate::engine::{Phase, RuleResult, Status};
-use crate::k8s::support::is_dns_word;
+use crate::k8s::reference::ObjectReference;
 use crate::policy::Key;
 
-pub(super) const MAX_NOTE: usize = 1024;
-const MAX_NAME_STEM: usize = 200;
 const BLOCKED: &str = "Resource Blocked";
 const PASSED: &str = "Resource Passed";
 
-#[derive(Debug, Hash)]
-pub(super) struct Draft {
-    pub(super) regarding: Reference,
-    related: Option<Reference>,
-    topic: Topic,
-    pub(super) action: &'static str,
-    pub(super) note: String,
-}
-
-impl Draft {
-    /// Events about objects outside any namespace go to `default`, as the server demands.
-    pub(super) fn namespace(&self) -> &str {
-        match self.regarding.namespace.as_str() {
-            "" => "default",
-            namespace => namespace,
-        }
-    }
-
-    pub(super) fn new_name(&self) -> String {
-        let name = self.regarding.name.as_str();
-        let fits = name.len() <= MAX_NAME_STEM && name.split('.').all(is_dns_word);
-        let stem = if fits { name } else { "kubegate" };
-        format!("{stem}.{:016x}", fastrand::u64(..))
-    }
-
-    pub(super) fn event(&self, name: &str, controller: &str, instance: &str) -> Value {
-        let (kind, reason) = match self.topic {
-            Topic::Violations => ("Warning", "PolicyViolation"),
-            Topic::Skips => ("Normal", "PolicySkipped"),
-            Topic::Successes => ("Normal", "PolicyApplied"),
-        };
-        json!({
-            "apiVersion": "events.k8s.io/v1",
-            "kind": "Event",
-            "metadata": {"name": name},
-            "eventTime": format!("{:.6}", jiff::Timestamp::now()),
-            "reportingController": controller,
-            "reportingInstance": instance,
-            "type": kind,
-            "reason": reason,
-            "action": self.action,
-            "note": clipped(&self.note, MAX_NOTE),
-            "regarding": self.regarding.to_json(),
-            "related": self.related.as_ref().map(Reference::to_json),
-        })
+fn reason(topic: Topic) -> &'static str {
+    match topic {
+        Topic::Violations => "PolicyViolation",
+        Topic::Skips => "PolicySkipped",
+        Topic::Successes => "PolicyApplied",
     }
 }
 
 /// Drafts the Events about one object.
 pub(super) struct Drafter<'a> {
-    pub(super) object: &'a Reference,
+    pub(super) object: &'a ObjectReference,
     /// The cluster's object for a policy or exception. One from a file has none.
-    pub(super) stored: &'a (dyn Fn(&Key) -> Option<Reference> + Sync),
+    pub(super) stored: &'a (dyn Fn(&Key) -> Option<ObjectReference> + Sync),
 }
 
 impl Drafter<'_> {
-    /// `makers` are the objects on whose behalf the write was attempted.
-    pub(super) fn denied(&self, results: &[RuleResult], makers: &[Reference]) -> Vec<Draft> {
+    /// `owners` are the objects on whose behalf the write was attempted.
+    pub(super) fn denied(&self, results: &[RuleResult], owners: &[ObjectReference]) -> Vec<Event> {
         let blocking = || results.iter().filter(|result| result.blocks);
-        let mut drafts = Vec::new();
-        for (maker, result) in makers.iter().flat_map(|m| blocking().map(move |r| (m, r))) {
+        let mut events = Vec::new();
+        for (owner, result) in owners.iter().flat_map(|m| blocking().map(move |r| (m, r))) {
             let note = format!(
                 "{} was blocked by policy {}: {}",
                 self.title(),
                 policy_and_rule(result),
                 result.message
             );
-            drafts.push(self.about(maker.clone(), Topic::Violations, BLOCKED, note));
+            events.push(self.about(owner.clone(), Topic::Violations, BLOCKED, note));
         }
-        drafts.extend(blocking().filter_map(|result| self.violation(result, true)));
-        drafts
+        events.extend(blocking().filter_map(|result| self.violation(result, true)));
+        events
     }
 
-    pub(super) fn admitted(&self, results: &[RuleResult], topics: &[Topic]) -> Vec<Draft> {
-        let mut drafts = Vec::new();
+    pub(super) fn admitted(&self, results: &[RuleResult], topics: &[Topic]) -> Vec<Event> {
+        let mut events = Vec::new();
         let together =
             |a: &RuleResult, b: &RuleResult| a.phase == b.phase && a.policy.key() == b.policy.key();
         for results in results.chunk_by(together) {
             if results.iter().any(is_violation) {
                 let violations = results.iter().filter(|result| is_violation(result));
-                drafts.extend(violations.filter_map(|result| self.violation(result, false)));
+                events.extend(violations.filter_map(|result| self.violation(result, false)));
                 // As in Kyverno, the object also hears of the failing policy's other rules.
-                drafts.extend(results.iter().map(|result| self.on_object(result)));
+                events.extend(results.iter().map(|result| self.on_object(result)));
             } else {
                 let passed = results.iter().find(|result| result.status == Status::Pass);
-                drafts.extend(passed.and_then(|result| self.success(result)));
+                events.extend(passed.and_then(|result| self.success(result)));
             }
             for result in results.iter().filter(|r| r.status == Status::Skip) {
-                drafts.extend(self.excepted(result));
+                events.extend(self.excepted(result));
             }
         }
-        drafts.retain(|draft| topics.contains(&draft.topic));
-        drafts
+        events.retain(|event| topics.iter().any(|topic| reason(*topic) == event.reason));
+        events
     }
 
     fn title(&self) -> String {
@@ -115,21 +70,23 @@ impl Drafter<'_> {
 
     fn about(
         &self,
-        regarding: Reference,
+        regarding: ObjectReference,
         topic: Topic,
         action: &'static str,
         note: String,
-    ) -> Draft {
-        Draft {
+    ) -> Event {
+        Event {
             related: Some(self.object.clone()).filter(|object| *object != regarding),
             regarding,
-            topic,
+            controller: "kubegate-admission",
+            is_warning: topic == Topic::Violations,
+            reason: reason(topic),
             action,
             note,
         }
     }
 
-    fn violation(&self, result: &RuleResult, is_denied: bool) -> Option<Draft> {
+    fn violation(&self, result: &RuleResult, is_denied: bool) -> Option<Event> {
         let (action, mark) = if is_denied {
             (BLOCKED, " (blocked)")
         } else {
@@ -149,7 +106,7 @@ impl Drafter<'_> {
         Some(self.about(policy, Topic::Violations, action, note))
     }
 
-    fn on_object(&self, result: &RuleResult) -> Draft {
+    fn on_object(&self, result: &RuleResult) -> Event {
         let note = format!(
             "policy {} {}: {}",
             policy_and_rule(result),
@@ -159,7 +116,7 @@ impl Drafter<'_> {
         self.about(self.object.clone(), Topic::Violations, PASSED, note)
     }
 
-    fn success(&self, result: &RuleResult) -> Option<Draft> {
+    fn success(&self, result: &RuleResult) -> Option<Event> {
         let (action, ending) = match result.phase {
             Phase::Mutate => ("Resource Mutated", " is successfully mutated"),
             Phase::Validate => (PASSED, ": pass"),
@@ -168,7 +125,7 @@ impl Drafter<'_> {
         Some(self.about(policy, Topic::Successes, action, self.title() + ending))
     }
 
-    fn excepted(&self, result: &RuleResult) -> Vec<Draft> {
+    fn excepted(&self, result: &RuleResult) -> Vec<Event> {
         if result.exceptions.is_empty() {
             return Vec::new();
         }

@@ -1,8 +1,7 @@
 //! Writes the queued decisions as Kubernetes Events. Every replica writes its own.
 
-mod alarm;
 mod draft;
-mod makers;
+mod owners;
 mod series;
 #[cfg(test)]
 mod tests;
@@ -16,199 +15,202 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::admission::metrics::Metrics;
 use crate::admission::policies::Policies;
-use crate::admission::report::admission_record::{AdmissionRecord, Reference, STORE_TIME, digest};
+use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::events::bucket::Buckets;
 use crate::admission::report::events::{Denial, Events, Finding};
-use crate::admission::report::redact::clipped;
 use crate::admission::report::{DenialId, Path};
-use crate::cluster::api::{Api, ApiError};
-use crate::controllers::catalog::Catalog;
-use crate::controllers::trouble::{Trouble, is_namespace_gone, is_passing};
+use crate::cluster::api::Api;
+use crate::cluster::catalog::SharedCatalog;
+use crate::cluster::events::Event;
+use crate::controllers::runtime::{Controller, FailureLog, Reconciled, Runtime, Work};
 use crate::k8s::attributes::Operation;
-use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
-use crate::k8s::support::locked;
+use crate::k8s::reference::ObjectReference;
+use crate::k8s::support::{digest, locked};
 use crate::policy::Key;
-use draft::{Draft, Drafter};
-use series::{Ledger, Occurrence};
+use draft::Drafter;
+use series::{Occurrence, SeriesCache};
 
-const EVENTS: Collection<'static> = Collection::new("events.k8s.io", "v1", "events");
 const MAX_PER_DECISION: usize = 50;
-const MAX_INSTANCE: usize = 128;
-const RETRY_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
-/// New Events from one queue.
+/// New Events from one queue: a burst, and the interval after it.
 const WRITE_RATE: (u32, Duration) = (100, Duration::from_millis(100));
 
 pub(crate) struct EventWriter {
     api: Api,
+    catalog: SharedCatalog,
     queues: Arc<Events>,
     policies: Arc<Policies>,
-    catalog: Arc<Catalog>,
     metrics: Arc<Metrics>,
-    instance: String,
-    denial_rate: Mutex<Buckets>,
-    finding_rate: Mutex<Buckets>,
-    ledger: Mutex<Ledger>,
-    trouble: Trouble,
+    series: Mutex<SeriesCache>,
+    failures: FailureLog,
+}
+
+/// Works through one queue, at a rate of its own.
+struct QueueWriter {
+    writer: Arc<EventWriter>,
+    rate: Buckets,
+}
+
+impl Controller<u64, Denial> for QueueWriter {
+    const NAME: &str = "denial-events";
+    const JOB: &str = "write Events";
+
+    async fn reconcile(&mut self, work: &mut Work<u64, Denial>) -> Reconciled {
+        if let Some(Denial {
+            id,
+            record,
+            owner,
+            sources,
+        }) = work.items.pop_front()
+        {
+            let owners = owners::find(&self.writer, owner, &sources).await;
+            let drafter = Drafter {
+                object: &record.object,
+                stored: &|key| self.writer.stored(key),
+            };
+            let events = drafter.denied(&record.results, &owners);
+            self.publish(events, occurrence(&record), id).await;
+        }
+        Ok((!work.items.is_empty()).then_some(Duration::ZERO))
+    }
+}
+
+impl Controller<u64, Finding> for QueueWriter {
+    const NAME: &str = "finding-events";
+    const JOB: &str = "write Events";
+
+    async fn reconcile(&mut self, work: &mut Work<u64, Finding>) -> Reconciled {
+        let finding = work.items.pop_front();
+        let found = match &finding {
+            Some(Finding::Admitted(record)) => (self.writer.admitted_object(record).await)
+                .map(|object| (object, &record.results, occurrence(record))),
+            Some(Finding::Scanned(object, results)) => {
+                let (path, sender, at) = (None, 0, Instant::now());
+                Some((object.clone(), results, Occurrence { path, sender, at }))
+            }
+            None => None,
+        };
+        if let Some((object, results, seen)) = found {
+            let drafter = Drafter {
+                object: &object,
+                stored: &|key| self.writer.stored(key),
+            };
+            let events = drafter.admitted(results, &self.writer.queues.topics);
+            self.publish(events, seen, None).await;
+        }
+        Ok((!work.items.is_empty()).then_some(Duration::ZERO))
+    }
+}
+
+impl QueueWriter {
+    async fn publish(&mut self, events: Vec<Event>, seen: Occurrence, id: Option<DenialId>) {
+        let writer = &self.writer;
+        if events.len() > MAX_PER_DECISION {
+            writer.metrics.unreported("event", "rate_limit");
+        }
+        for mut event in events.into_iter().take(MAX_PER_DECISION) {
+            if seen.path.is_none() {
+                event.controller = "kubegate-scan";
+            }
+            let key = digest(&event);
+            if locked(&writer.series).repeat(key, seen) {
+                continue;
+            }
+            while !self.rate.take(0, Instant::now()) {
+                sleep(WRITE_RATE.1).await;
+            }
+            // The id is not in the note, or no denial would ever count as a repetition.
+            let annotations = id.map(|id| json!({"kubegate.io/denial-id": id.to_string()}));
+            let name = event.random_name();
+            let metadata = json!({"name": name, "annotations": annotations});
+            if writer.create(&event, metadata).await {
+                locked(&writer.series).open(key, event.collection().item(&name), seen);
+            }
+        }
+    }
+}
+
+/// Brings the counts of repeated Events up to date.
+struct SeriesWriter(Arc<EventWriter>);
+
+impl Controller for SeriesWriter {
+    const NAME: &str = "event-series";
+    const JOB: &str = "update the count of an Event";
+    const MIN_INTERVAL: Duration = WRITE_RATE.1;
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let EventWriter { api, series, .. } = &*self.0;
+        let Some(update) = locked(series).next_update(Instant::now()) else {
+            return Ok(Some(Duration::from_secs(1)));
+        };
+        let last = format!("{:.6}", update.last);
+        let patch = json!({"series": {"count": update.count, "lastObservedTime": last}});
+        let sent = api.send::<Value>(Method::PATCH, &update.address, Some(&patch));
+        match sent.await {
+            Ok(_) => locked(series).published(&update),
+            // It has expired or been deleted. The next occurrence makes a new one.
+            Err(error) if error.code() == Some(404) => locked(series).close(update.key),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(Some(Duration::ZERO))
+    }
 }
 
 impl EventWriter {
     pub(crate) fn new(
         api: Api,
+        catalog: SharedCatalog,
         queues: Arc<Events>,
         policies: Arc<Policies>,
-        catalog: Arc<Catalog>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let host = gethostname::gethostname();
-        let rate = || Mutex::new(Buckets::new(WRITE_RATE.0, WRITE_RATE.1));
         Self {
             api,
+            catalog,
             queues,
             policies,
-            catalog,
             metrics,
-            instance: clipped(&format!("kubegate-{}", host.display()), MAX_INSTANCE),
-            denial_rate: rate(),
-            finding_rate: rate(),
-            ledger: Mutex::default(),
-            trouble: Trouble::default(),
+            series: Mutex::default(),
+            failures: FailureLog::default(),
         }
     }
 
-    /// Never returns.
-    pub(crate) async fn run(self: Arc<Self>) {
-        tokio::join!(
-            self.deliver_denials(),
-            self.deliver_findings(),
-            self.deliver_counts()
-        );
-    }
-
-    async fn deliver_denials(&self) {
-        let mut queue = self.queues.denials.receiver.lock().await;
-        while let Some(Denial {
-            id,
-            record,
-            owner,
-            sources,
-        }) = queue.recv().await
-        {
-            let makers = makers::find(self, owner, &sources).await;
-            let drafter = Drafter {
-                object: &record.object,
-                stored: &|key| self.stored(key),
-            };
-            let drafts = drafter.denied(&record.results, &makers);
-            self.publish(&self.denial_rate, drafts, occurrence(&record), id)
-                .await;
-        }
-    }
-
-    async fn deliver_findings(&self) {
-        let mut queue = self.queues.findings.receiver.lock().await;
-        while let Some(finding) = queue.recv().await {
-            let (object, results, seen) = match &finding {
-                Finding::Admitted(record) => match self.admitted_object(record).await {
-                    Some(object) => (object, &record.results, occurrence(record)),
-                    None => continue,
-                },
-                Finding::Scanned(object, results) => {
-                    let seen = Occurrence {
-                        path: None,
-                        sender: 0,
-                        at: Instant::now(),
-                    };
-                    (object.clone(), results, seen)
-                }
-            };
-            let drafter = Drafter {
-                object: &object,
-                stored: &|key| self.stored(key),
-            };
-            let drafts = drafter.admitted(results, &self.queues.topics);
-            self.publish(&self.finding_rate, drafts, seen, None).await;
-        }
-    }
-
-    async fn publish(
-        &self,
-        rate: &Mutex<Buckets>,
-        drafts: Vec<Draft>,
-        seen: Occurrence,
-        id: Option<DenialId>,
-    ) {
-        if drafts.len() > MAX_PER_DECISION {
-            self.metrics.unreported("event", "rate_limit");
-        }
-        let controller = match seen.path {
-            Some(_) => "kubegate-admission",
-            None => "kubegate-scan",
+    pub(crate) fn start(self: &Arc<Self>, runtime: &mut Runtime) {
+        let writer = || QueueWriter {
+            writer: Arc::clone(self),
+            rate: Buckets::new(WRITE_RATE.0, WRITE_RATE.1),
         };
-        for draft in drafts.iter().take(MAX_PER_DECISION) {
-            let key = digest((draft, controller));
-            if locked(&self.ledger).repeat(key, seen) {
-                continue;
-            }
-            while !locked(rate).take(0, Instant::now()) {
-                sleep(WRITE_RATE.1).await;
-            }
-            let (events, name) = (EVENTS.within(draft.namespace()), draft.new_name());
-            let mut event = draft.event(&name, controller, &self.instance);
-            // Not in the note, or no denial would ever count as a repetition.
-            if let Some(id) = id {
-                let annotations = json!({"kubegate.io/denial-id": id.to_string()});
-                json_patch::merge(
-                    &mut event,
-                    &json!({"metadata": {"annotations": annotations}}),
-                );
-            }
-            match self.create(events, &event).await {
-                Ok(()) => locked(&self.ledger).open(key, events.item(&name), seen),
-                Err(error) if is_namespace_gone(&error) => {}
-                Err(error) => {
-                    self.metrics.unreported("event", "error");
-                    self.trouble.log("write Events", &error);
-                }
-            }
-        }
+        runtime.consume(Arc::clone(&self.queues.denials.queue), writer());
+        runtime.consume(Arc::clone(&self.queues.findings.queue), writer());
+        runtime.spawn(SeriesWriter(Arc::clone(self)));
     }
 
-    async fn deliver_counts(&self) {
-        loop {
-            let Some(update) = locked(&self.ledger).next_update(Instant::now()) else {
-                sleep(Duration::from_secs(1)).await;
-                continue;
-            };
-            let series =
-                json!({"count": update.count, "lastObservedTime": format!("{:.6}", update.last)});
-            let patch = json!({ "series": series });
-            let sent = self
-                .api
-                .send::<Value>(Method::PATCH, &update.address, Some(&patch));
-            match sent.await {
-                Ok(_) => locked(&self.ledger).published(&update),
-                // It has expired or been deleted. The next occurrence makes a new one.
-                Err(error) if error.code() == Some(404) => locked(&self.ledger).close(update.key),
-                Err(error) => self.trouble.log("write Events", &error),
-            }
-            sleep(WRITE_RATE.1).await;
-        }
+    /// Writes one of the rare Events about kubegate itself, without holding up the caller.
+    pub(crate) fn send(self: &Arc<Self>, name: String, event: Event) {
+        let writer = Arc::clone(self);
+        tokio::spawn(async move { writer.create(&event, json!({"name": name})).await });
     }
 
-    fn stored(&self, key: &Key) -> Option<Reference> {
+    async fn create(&self, event: &Event, metadata: Value) -> bool {
+        let Err(error) = event.create(&self.api, metadata).await else {
+            return true;
+        };
+        if !error.is_namespace_gone() {
+            self.metrics.unreported("event", "error");
+            self.failures.failed("write Events", &error.into());
+        }
+        false
+    }
+
+    fn stored(&self, key: &Key) -> Option<ObjectReference> {
         let (api_version, uid) = self.policies.identity(key)?;
-        Some(Reference {
-            api_version,
-            kind: key.kind.kind().to_owned(),
-            namespace: key.namespace.clone().unwrap_or_default(),
-            name: key.name.clone(),
-            uid,
-        })
+        let namespace = key.namespace.as_deref().unwrap_or_default();
+        let policy = ObjectReference::new(&api_version, key.kind.kind(), namespace, &key.name);
+        Some(policy.with_uid(&uid))
     }
 
     /// The object with its uid, which `kubectl describe` selects by. `None` if it was not stored.
-    async fn admitted_object(&self, record: &AdmissionRecord) -> Option<Reference> {
+    async fn admitted_object(&self, record: &AdmissionRecord) -> Option<ObjectReference> {
         let mut object = record.object.clone();
         let target = &record.target;
         let stores = target.subresource.is_empty() && target.operation != Operation::Delete;
@@ -227,21 +229,6 @@ impl EventWriter {
             _ => {}
         }
         Some(object)
-    }
-
-    async fn create(&self, events: Collection<'_>, event: &Value) -> Result<(), ApiError> {
-        let mut waits = RETRY_WAITS.into_iter();
-        loop {
-            match self.api.post(&events.path(), event).await {
-                // An earlier attempt got through.
-                Err(error) if error.code() == Some(409) => return Ok(()),
-                Err(error) => match waits.next().filter(|_| is_passing(&error)) {
-                    Some(wait) => sleep(wait).await,
-                    None => return Err(error),
-                },
-                Ok(_) => return Ok(()),
-            }
-        }
     }
 }
 

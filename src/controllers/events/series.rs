@@ -38,7 +38,7 @@ struct Series {
 }
 
 /// A count that the server does not have yet.
-pub(super) struct Update {
+pub(super) struct SeriesUpdate {
     pub(super) key: u64,
     pub(super) address: String,
     pub(super) count: u32,
@@ -46,9 +46,9 @@ pub(super) struct Update {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger(HashMap<u64, Series>);
+pub(super) struct SeriesCache(HashMap<u64, Series>);
 
-impl Ledger {
+impl SeriesCache {
     /// Counts an occurrence. False if its Event has to be created.
     pub(super) fn repeat(&mut self, key: u64, seen: Occurrence) -> bool {
         let Some(series) = self.0.get_mut(&key) else {
@@ -98,12 +98,12 @@ impl Ledger {
     }
 
     /// The count that has waited longest. It is offered again later unless it is `published`.
-    pub(super) fn next_update(&mut self, now: Instant) -> Option<Update> {
+    pub(super) fn next_update(&mut self, now: Instant) -> Option<SeriesUpdate> {
         let behind = (self.0.iter_mut()).filter(|(_, s)| s.count > s.published && s.due <= now);
         let (key, series) = behind.min_by_key(|(_, series)| series.due)?;
         series.wait = (series.wait * 2).min(UPDATE_WAIT.1);
         series.due = now + series.wait;
-        Some(Update {
+        Some(SeriesUpdate {
             key: *key,
             address: series.address.clone(),
             count: series.count,
@@ -111,7 +111,7 @@ impl Ledger {
         })
     }
 
-    pub(super) fn published(&mut self, update: &Update) {
+    pub(super) fn published(&mut self, update: &SeriesUpdate) {
         if let Some(series) = self.0.get_mut(&update.key) {
             series.published = update.count;
         }

@@ -1,7 +1,7 @@
 use super::*;
-use crate::admission::report::admission_record::is_one_segment;
 use crate::admission::report::events::{Topic, claimed_owner};
 use crate::admission::report::fixtures::{judge, object, policy, request, set_of};
+use crate::k8s::reference::is_one_segment;
 
 const ALL: [Topic; 3] = [Topic::Violations, Topic::Skips, Topic::Successes];
 const RULES: &str = "
@@ -10,11 +10,11 @@ rules:
 - {name: b, match: *all, validate: {message: no good, deny: {conditions: [{key: '{{ request.name }}', operator: Equals, value: bad}]}}}
 ";
 
-fn reference(kind: &str, name: &str) -> Reference {
-    Reference {
+fn reference(kind: &str, name: &str) -> ObjectReference {
+    ObjectReference {
         kind: kind.to_owned(),
         name: name.to_owned(),
-        ..Reference::default()
+        ..ObjectReference::default()
     }
 }
 
@@ -23,16 +23,16 @@ fn events(documents: &[Value], name: &str, topics: &[Topic]) -> Vec<String> {
     let mut request = request(object("ConfigMap", json!({ "name": name })), Value::Null);
     let results = judge(&set_of(documents), &mut request);
     let drafter = Drafter {
-        object: &Reference::to(request.object()),
+        object: &ObjectReference::to(request.object()),
         stored: &|key| Some(reference(key.kind.kind(), &key.name)),
     };
-    let drafts = if results.iter().any(|result| result.blocks) {
+    let events = if results.iter().any(|result| result.blocks) {
         drafter.denied(&results, &[reference("Widget", "w")])
     } else {
         drafter.admitted(&results, topics)
     };
-    let line = |draft: &Draft| {
-        let event = draft.event("", "", "");
+    let line = |event: &Event| {
+        let event = event.object(Value::Null);
         let fields = [
             "/regarding/kind",
             "/related/kind",
@@ -43,11 +43,11 @@ fn events(documents: &[Value], name: &str, topics: &[Topic]) -> Vec<String> {
         ];
         fields.map(|pointer| text(&event, pointer)).join("|")
     };
-    drafts.iter().map(line).collect()
+    events.iter().map(line).collect()
 }
 
 #[test]
-fn a_denial_is_told_to_the_maker_and_the_policy() {
+fn a_denial_is_told_to_the_owner_and_the_policy() {
     let enforcing = policy(&format!("validationFailureAction: Enforce{RULES}"));
     assert_eq!(
         events(&[enforcing], "bad", &ALL),
@@ -98,42 +98,42 @@ fn a_long_note_is_cut_to_what_the_server_takes() {
 
 #[test]
 fn a_count_is_published_ever_less_often_until_it_is_current() {
-    let (mut ledger, start) = (Ledger::default(), Instant::now());
+    let (mut series, start) = (SeriesCache::default(), Instant::now());
     let seen = |seconds| Occurrence {
         path: Some(Path::Proxy),
         sender: 1,
         at: start + Duration::from_secs(seconds),
     };
-    assert!(!ledger.repeat(1, seen(0)));
-    ledger.open(1, String::new(), seen(0));
+    assert!(!series.repeat(1, seen(0)));
+    series.open(1, String::new(), seen(0));
     let mut updates = Vec::new();
     for second in 0..300 {
-        assert!(second >= 20 || ledger.repeat(1, seen(second)));
-        if let Some(update) = ledger.next_update(seen(second).at) {
-            ledger.published(&update);
+        assert!(second >= 20 || series.repeat(1, seen(second)));
+        if let Some(update) = series.next_update(seen(second).at) {
+            series.published(&update);
             updates.push((second, update.count));
         }
     }
     assert_eq!(updates, [(2, 4), (6, 8), (14, 16), (30, 21)]);
-    assert!(!ledger.repeat(1, seen(3600)));
+    assert!(!series.repeat(1, seen(3600)));
 }
 
 #[test]
 fn a_write_that_passes_both_paths_counts_once() {
     use Path::{Proxy, Webhook};
     let count = |records: &[(Path, u64)]| {
-        let (mut ledger, at) = (Ledger::default(), Instant::now());
+        let (mut series, at) = (SeriesCache::default(), Instant::now());
         for &(path, sender) in records {
             let seen = Occurrence {
                 path: Some(path),
                 sender,
                 at,
             };
-            if !ledger.repeat(1, seen) {
-                ledger.open(1, String::new(), seen);
+            if !series.repeat(1, seen) {
+                series.open(1, String::new(), seen);
             }
         }
-        ledger
+        series
             .next_update(at + Duration::from_secs(60))
             .map_or(1, |update| update.count)
     };

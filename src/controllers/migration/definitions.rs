@@ -9,18 +9,16 @@ use std::time::Duration;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
-use tower::BoxError;
 use tracing::{error, info, warn};
 
 use super::Migration;
 use crate::cluster::api::ApiError;
-use crate::k8s::collection::Collection;
+use crate::cluster::discovery::DEFINITIONS;
+use crate::controllers::runtime::{Controller, ReconcileError, Reconciled, Runtime, Work};
 use crate::k8s::pointer::text;
 use crate::k8s::yaml;
 use crate::policy::PolicyKind;
 
-const DEFINITIONS: Collection<'static> =
-    Collection::new("apiextensions.k8s.io", "v1", "customresourcedefinitions");
 /// A cluster that has this one has had Kyverno's or ours installed, so it is created last.
 const CLUSTER_POLICIES: &str = "clusterpolicies.kyverno.io";
 const MANIFESTS: [&str; 10] = [
@@ -37,29 +35,35 @@ const MANIFESTS: [&str; 10] = [
 ];
 const ESTABLISHED_WITHIN: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(100);
-const RETRY: Duration = Duration::from_secs(5);
 
 /// After a failure it goes on in the background, since the obstacle may be our own webhook, which
 /// answers only once the start is over.
-pub(super) async fn install(migration: &Arc<Migration>, namespace: &str, had_policies: bool) {
-    let Err(error) = attempt(migration, namespace, had_policies).await else {
-        return;
-    };
-    error!(%error, "cannot create the missing CRDs, and will go on trying");
-    let (migration, namespace) = (Arc::clone(migration), namespace.to_owned());
-    tokio::spawn(async move {
-        sleep(RETRY).await;
-        while attempt(&migration, &namespace, had_policies).await.is_err() {
-            sleep(RETRY).await;
-        }
-    });
+pub(super) async fn install(runtime: &mut Runtime, migration: Arc<Migration>, had_policies: bool) {
+    if let Err(error) = attempt(&migration, had_policies).await {
+        error!(%error, "cannot create the missing CRDs, and will go on trying");
+        runtime.spawn(CrdInstaller {
+            migration,
+            had_policies,
+        });
+    }
 }
 
-async fn attempt(
-    migration: &Migration,
-    namespace: &str,
+struct CrdInstaller {
+    migration: Arc<Migration>,
     had_policies: bool,
-) -> Result<(), BoxError> {
+}
+
+impl Controller for CrdInstaller {
+    const NAME: &str = "crds";
+    const JOB: &str = "create the missing CRDs";
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        attempt(&self.migration, self.had_policies).await?;
+        Ok(None)
+    }
+}
+
+async fn attempt(migration: &Migration, had_policies: bool) -> Result<(), ReconcileError> {
     let mut created = Vec::new();
     let outcome = create_missing(migration, &mut created).await;
     let names = Vec::from_iter(created.iter().map(|it| text(it, "/metadata/name")));
@@ -80,19 +84,17 @@ async fn attempt(
             emptied.join(", ")
         );
         warn!("{note}");
-        if !migration.observes {
-            migration
-                .events
-                .alarm(namespace, "PolicyCRDsCreated", &note)
-                .await;
-        }
+        migration.warning_event("PolicyCRDsCreated", &note);
     }
     // So that policies can be written as soon as we are ready. Late ones are followed all the same.
     let _ = timeout(ESTABLISHED_WITHIN, established(migration, &created)).await;
     outcome
 }
 
-async fn create_missing(migration: &Migration, created: &mut Vec<Value>) -> Result<(), BoxError> {
+async fn create_missing(
+    migration: &Migration,
+    created: &mut Vec<Value>,
+) -> Result<(), ReconcileError> {
     let api = &migration.cluster.api;
     let exists = async |name: &str| -> Result<bool, ApiError> {
         let found: Option<IgnoredAny> = api.find(&DEFINITIONS.item(name)).await?;
@@ -103,7 +105,8 @@ async fn create_missing(migration: &Migration, created: &mut Vec<Value>) -> Resu
         return Ok(());
     }
     for manifest in MANIFESTS {
-        let definition = yaml::parse(manifest)?;
+        let definition =
+            yaml::parse(manifest).map_err(|error| ReconcileError::Other(error.to_string()))?;
         if exists(text(&definition, "/metadata/name")).await? {
             continue;
         }

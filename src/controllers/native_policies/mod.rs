@@ -6,108 +6,124 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use tokio::time::sleep;
+use serde_json::Value;
 use tracing::warn;
 
 use crate::admission::backstop::plan::{Native, Plan};
 use crate::admission::backstop::{Backstop, SERVER_LAG};
-use crate::admission::policies::{Condition, Policies};
+use crate::admission::policies::{Condition, Policies, Snapshot};
 use crate::cluster::Cluster;
-use crate::cluster::api::{Api, ApiError};
-use crate::cluster::catalog::Followed;
-use crate::cluster::owned::{self, Owned};
+use crate::cluster::api::Api;
+use crate::cluster::owned::{self, Owned, may_be_ours};
+use crate::controllers::runtime::{
+    Controller, ReconcileError, Reconciled, Trigger, Work, triggers,
+};
 use crate::k8s::admission::{BINDINGS, POLICIES};
 use crate::k8s::pointer::text;
+use crate::k8s::support::clipped;
 use crate::policy::Key;
 
 const PATH: &str = "backstop";
-/// Also slows a fight with another controller that writes the same objects.
-const PAUSE: Duration = Duration::from_millis(50);
-const RETRY: Duration = Duration::from_secs(2);
+const MAX_LOGGED: usize = 4096;
 
 /// Why each native policy, by name, is not as planned.
 type Failures = BTreeMap<String, String>;
 
-/// Never returns. Dropping it leaves the objects in force, as a restart must.
-pub(crate) async fn maintain(backstop: &Arc<Backstop>, policies: &Policies, cluster: &Cluster) {
-    let api = &cluster.api;
-    let owned = |collection| Owned::new(api.clone(), collection, &backstop.namespace);
-    let (mut natives, mut bindings) = (owned(POLICIES), owned(BINDINGS));
-    let (mut served, mut reported) = (Followed::new(cluster), Failures::new());
-    let mut installed = Weak::new();
-    policies.expect_path(PATH);
-    loop {
+/// Stopping it leaves the objects in force, as a restart must.
+#[derive(Clone)]
+pub(crate) struct NativePolicies {
+    cluster: Arc<Cluster>,
+    policies: Arc<Policies>,
+    backstop: Arc<Backstop>,
+    natives: Owned,
+    bindings: Owned,
+    installed: Option<Weak<Snapshot>>,
+}
+
+impl Controller for NativePolicies {
+    const NAME: &str = "native-policies";
+    const JOB: &str = "keep the backstop in step";
+    const MIN_INTERVAL: Duration = Duration::from_millis(50);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![
+            triggers::policy_set(&self.policies),
+            triggers::changes(self.cluster.catalog.changes()),
+            triggers::objects(&self.cluster.api, POLICIES, may_be_ours),
+            triggers::objects(&self.cluster.api, BINDINGS, may_be_ours),
+        ]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        if self.installed.is_none() {
+            self.policies.expect_path(PATH);
+        }
+        let backstop = Arc::clone(&self.backstop);
         // Until this works, policies for custom kinds look at every resource.
-        if let Ok(served) = served.get().await {
-            backstop.learn_plurals(served).await;
+        if let Ok(catalog) = self.cluster.catalog.get().await {
+            backstop.learn_plurals(&catalog.served).await;
         }
-        let installing = backstop.installing.lock().await;
-        let (as_of, snapshot) = (Instant::now(), policies.current());
-        if let Some(snapshot) = &snapshot
-            && let Some(plan) = backstop.plan(Arc::clone(snapshot)).await
-        {
-            let failures = install(&plan, &mut natives, &mut bindings, api).await;
-            for (name, error) in failures
-                .iter()
-                .filter(|(name, error)| reported.get(*name) != Some(error))
-            {
-                warn!(name, error, "cannot keep the backstop in step");
-            }
-            policies.set_conditions(PATH, conditions(&plan, &failures));
-            if !std::mem::replace(&mut installed, Arc::downgrade(snapshot)).ptr_eq(&installed) {
-                policies.installed(PATH, as_of, SERVER_LAG);
-            }
-            reported = failures;
+        let _installing = backstop.installing.lock().await;
+        let (as_of, Some(snapshot)) = (Instant::now(), self.policies.current()) else {
+            return Ok(None);
+        };
+        let plan = (backstop.plan(Arc::clone(&snapshot)).await)
+            .ok_or_else(|| ReconcileError::Other("the translation did not finish".to_owned()))?;
+        let failures = self.install(&plan).await;
+        (self.policies).set_conditions(PATH, conditions(&plan, &failures));
+        let snapshot = Arc::downgrade(&snapshot);
+        if (self.installed.replace(snapshot.clone())).is_none_or(|last| !last.ptr_eq(&snapshot)) {
+            self.policies.installed(PATH, as_of, SERVER_LAG);
         }
-        drop(installing);
-        sleep(PAUSE).await;
-        tokio::select! {
-            _ = policies.replaced(snapshot.as_ref()) => {}
-            () = natives.disturbed() => {}
-            () = bindings.disturbed() => {}
-            () = served.changed() => {}
-            () = sleep(RETRY), if !reported.is_empty() => {}
+        let lines = failures.iter().map(|(name, why)| format!("{name}: {why}"));
+        match Vec::from_iter(lines).join("; ") {
+            all if all.is_empty() => Ok(None),
+            all => Err(ReconcileError::Other(clipped(&all, MAX_LOGGED))),
         }
     }
 }
 
-async fn install(plan: &Plan, natives: &mut Owned, bindings: &mut Owned, api: &Api) -> Failures {
-    let (found_natives, found_bindings) = match (natives.list().await, bindings.list().await) {
-        (Ok(natives), Ok(bindings)) => (natives, bindings),
-        (Err(error), _) | (_, Err(error)) => {
-            let names = plan
-                .natives
-                .keys()
-                .map(String::as_str)
-                .chain([POLICIES.resource]);
-            return names
-                .map(|name| (name.to_owned(), error.to_string()))
-                .collect();
-        }
-    };
-    let all = |part: fn(&Native) -> &serde_json::Value| {
-        plan.natives.values().map(part).cloned().collect()
-    };
-    let mut failures = natives
-        .sync(&found_natives, all(|native| &native.policy))
-        .await;
-    // The version that a refused one was to replace may deny what is now allowed.
-    for (name, _) in failures
-        .iter()
-        .filter(|(_, error)| matches!(error.code(), Some(400 | 413 | 422)))
-    {
-        if let Err(error) = owned::delete(api, POLICIES, name).await {
-            warn!(name, %error, "cannot remove an outdated backstop policy");
+impl NativePolicies {
+    pub(crate) fn new(
+        cluster: Arc<Cluster>,
+        policies: Arc<Policies>,
+        backstop: Arc<Backstop>,
+    ) -> Self {
+        policies.expect_path(PATH);
+        let owned = |collection| Owned::new(cluster.api.clone(), collection, &backstop.namespace);
+        Self {
+            natives: owned(POLICIES),
+            bindings: owned(BINDINGS),
+            installed: None,
+            cluster,
+            policies,
+            backstop,
         }
     }
-    failures.extend(
-        bindings
-            .sync(&found_bindings, all(|native| &native.binding))
-            .await,
-    );
-    (failures.into_iter())
-        .map(|(name, error)| (name, error.to_string()))
-        .collect()
+
+    async fn install(&mut self, plan: &Plan) -> Failures {
+        let (natives, bindings) = match (self.natives.list().await, self.bindings.list().await) {
+            (Ok(natives), Ok(bindings)) => (natives, bindings),
+            (Err(error), _) | (_, Err(error)) => {
+                let names = (plan.natives.keys().cloned()).chain([POLICIES.resource.to_owned()]);
+                return names.map(|name| (name, error.to_string())).collect();
+            }
+        };
+        let all = |part: fn(&Native) -> &Value| plan.natives.values().map(part).cloned().collect();
+        let mut failures = self.natives.sync(&natives, all(|it| &it.policy)).await;
+        for (name, error) in &failures {
+            // The version that a refused one was to replace may deny what is now allowed.
+            if matches!(error.code(), Some(400 | 413 | 422))
+                && let Err(error) = self.cluster.api.delete(&POLICIES.item(name), None).await
+            {
+                warn!(name, %error, "cannot remove an outdated backstop policy");
+            }
+        }
+        failures.extend(self.bindings.sync(&bindings, all(|it| &it.binding)).await);
+        (failures.into_iter())
+            .map(|(name, error)| (name, error.to_string()))
+            .collect()
+    }
 }
 
 fn conditions(plan: &Plan, failures: &Failures) -> BTreeMap<Key, Condition> {
@@ -125,23 +141,26 @@ fn conditions(plan: &Plan, failures: &Failures) -> BTreeMap<Key, Condition> {
 }
 
 /// Removes what an earlier run with the backstop left.
-pub(crate) async fn remove(api: &Api, namespace: &str) {
-    while let Err(error) = remove_all(api, namespace).await {
-        warn!(%error, "the backstop is off, but its policies from an earlier run may still be enforced");
-        sleep(30 * RETRY).await;
-    }
+#[derive(Clone)]
+pub(crate) struct NativePolicyRemover {
+    pub(crate) api: Api,
+    pub(crate) namespace: String,
 }
 
-async fn remove_all(api: &Api, namespace: &str) -> Result<(), ApiError> {
-    for collection in [BINDINGS, POLICIES] {
-        let found = owned::list(api, collection, namespace).await?;
-        for name in found.iter().map(|object| text(object, "/metadata/name")) {
-            owned::delete(api, collection, name).await?;
-            warn!(
-                resource = collection.resource,
-                name, "removed, since the backstop is off"
-            );
+impl Controller for NativePolicyRemover {
+    const NAME: &str = "native-policies";
+    const JOB: &str =
+        "remove the backstop, so its policies from an earlier run may still be enforced";
+    const BACK_OFF: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        for collection in [BINDINGS, POLICIES] {
+            for object in owned::list(&self.api, collection, &self.namespace).await? {
+                let (resource, name) = (collection.resource, text(&object, "/metadata/name"));
+                self.api.delete(&collection.item(name), None).await?;
+                warn!(resource, name, "removed, since the backstop is off");
+            }
         }
+        Ok(None)
     }
-    Ok(())
 }

@@ -1,4 +1,4 @@
 //! Holds a pause to its ConfigMap, and takes our registrations out for as long as it lasts.
 
-pub(crate) mod follow;
 pub(crate) mod registrations;
+pub(crate) mod state;

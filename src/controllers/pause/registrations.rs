@@ -3,20 +3,19 @@
 //! They are edited in place and only ever loosened, so this needs no leader and no policies, and
 //! replicas cannot fight over it. The leader writes them anew when the pause is over.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
 use serde_json::{Value, json};
-use tracing::warn;
 
-use crate::admission::policies::Policies;
 use crate::admission::webhook::{Webhook, canary};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned;
+use crate::controllers::runtime::{Controller, Reconciled, Work};
 use crate::k8s::admission::{BINDINGS, MUTATING, VALIDATING};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
-use crate::k8s::support::LastFailure;
 
 const MARK: &str = "kubegate.io/paused";
 /// All that a write can lose to a webhook that is kept for its warning.
@@ -47,17 +46,20 @@ impl Registration {
     }
 
     /// Validation comes first, or it would deny what a mutation no longer repairs.
+    pub(crate) fn collections(self) -> &'static [Collection<'static>] {
+        match self {
+            Self::Webhook => &[VALIDATING, MUTATING],
+            Self::Backstop => &[BINDINGS],
+        }
+    }
+
     async fn objects(
         self,
         api: &Api,
         namespace: &str,
     ) -> Result<Vec<(Collection<'static>, Value)>, ApiError> {
-        let collections: &[Collection<'static>] = match self {
-            Self::Webhook => &[VALIDATING, MUTATING],
-            Self::Backstop => &[BINDINGS],
-        };
         let mut found = Vec::new();
-        for &collection in collections {
+        for &collection in self.collections() {
             let objects = owned::list(api, collection, namespace).await?;
             found.extend(objects.into_iter().map(|object| (collection, object)));
         }
@@ -134,30 +136,23 @@ fn loosen(configuration: &mut Value, is_called: bool) {
     }
 }
 
-/// What every replica does during a pause. Never returns.
-pub(crate) async fn keep_suspended(
-    api: &Api,
-    policies: &Policies,
-    webhook: Option<&Webhook>,
-    has_backstop: bool,
-    namespace: &str,
-) {
-    let own = [
-        webhook.map(|_| Registration::Webhook),
-        has_backstop.then_some(Registration::Backstop),
-    ];
-    for registration in own.into_iter().flatten() {
-        policies.expect_path(registration.as_str());
-    }
-    let mut failures = [LastFailure::default(), LastFailure::default()];
-    loop {
-        let warns = !webhook.is_some_and(Webhook::is_cut_off);
-        for (registration, failure) in own.into_iter().flatten().zip(&mut failures) {
-            if let Some(error) = failure.new_in(&registration.suspend(api, namespace, warns).await)
-            {
-                warn!(%error, "cannot suspend the {}", registration.as_str());
-            }
-        }
-        tokio::time::sleep(INTERVAL).await;
+/// What every replica runs during a pause, for each registration that it has.
+#[derive(Clone)]
+pub(crate) struct Suspender {
+    pub(crate) api: Api,
+    pub(crate) namespace: String,
+    pub(crate) registration: Registration,
+    pub(crate) webhook: Option<Arc<Webhook>>,
+}
+
+impl Controller for Suspender {
+    const NAME: &str = "suspension";
+    const JOB: &str = "suspend what the API server enforces for us";
+    const BACK_OFF: (Duration, Duration) = (INTERVAL, INTERVAL);
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let warns = !self.webhook.as_deref().is_some_and(Webhook::is_cut_off);
+        (self.registration.suspend(&self.api, &self.namespace, warns)).await?;
+        Ok(Some(INTERVAL))
     }
 }

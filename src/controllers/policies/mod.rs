@@ -1,4 +1,5 @@
 //! Follows the policies in the cluster, and writes their status.
 
+pub(crate) mod files;
 pub(crate) mod status;
 pub(crate) mod watch;

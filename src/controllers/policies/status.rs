@@ -6,146 +6,134 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 use serde_json::{Map, Value, json};
-use tracing::warn;
 
 use crate::admission::policies::{
     Condition, Fingerprint, Policies, Stored, resource_version, status_text,
 };
 use crate::cluster::api::{Api, ApiError};
+use crate::controllers::runtime::{
+    Controller, ReconcileError, Reconciled, Trigger, Work, triggers,
+};
 use crate::k8s::collection::Collection;
+use crate::k8s::patch::merge;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::support::locked;
 use crate::policy::{Compiled, Key, Policy};
 
-/// Gathers a burst of changes.
-const PAUSE: Duration = Duration::from_millis(50);
-const RETRY: Duration = Duration::from_secs(2);
-/// The longest that we leave another controller's word standing, once it keeps undoing ours.
-const MAX_TRUCE: Duration = Duration::from_secs(60);
+const SOON: Duration = Duration::from_millis(50);
+/// The longest that we leave another controller's status standing, once it keeps undoing ours.
+const MAX_HOLD_OFF: Duration = Duration::from_secs(60);
 const MAX_MESSAGE_CHARS: usize = 8000;
 
 /// What one write said, and what the server made of it after pruning and defaults.
-struct Written {
+#[derive(Clone)]
+struct WrittenStatus {
     fingerprint: Fingerprint,
     conditions: Vec<Condition>,
     resource_version: u64,
     status: Arc<str>,
     at: Instant,
     /// How long after `at` it is put back, if it is undone.
-    truce: Duration,
+    hold_off: Duration,
 }
 
-pub(crate) async fn maintain(policies: Arc<Policies>, api: Api) {
-    let mut changes = policies.changes();
-    let mut written: BTreeMap<Key, Written> = BTreeMap::new();
-    // The enforcement paths start beside this task, and first say that they are on.
-    tokio::time::sleep(PAUSE).await;
-    loop {
-        changes.mark_unchanged();
-        let pass = match policies.current() {
-            Some(_) => write_all(&policies, &api, &mut written).await,
-            None => Pass::Complete,
-        };
-        tokio::time::sleep(if pass == Pass::Failed { RETRY } else { PAUSE }).await;
-        if pass == Pass::Complete && changes.changed().await.is_err() {
-            return;
+#[derive(Clone)]
+pub(crate) struct StatusWriter {
+    api: Api,
+    policies: Arc<Policies>,
+    written: BTreeMap<Key, WrittenStatus>,
+}
+
+impl StatusWriter {
+    pub(crate) fn new(api: Api, policies: Arc<Policies>) -> Self {
+        let written = BTreeMap::new();
+        Self {
+            api,
+            policies,
+            written,
         }
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Pass {
-    Complete,
-    Deferred,
-    Failed,
-}
+impl Controller for StatusWriter {
+    const NAME: &str = "policy-status";
+    const JOB: &str = "write a policy's status";
+    const MIN_INTERVAL: Duration = SOON;
 
-async fn write_all(policies: &Policies, api: &Api, written: &mut BTreeMap<Key, Written>) -> Pass {
-    let (cluster, files, given, rollout) = {
-        let state = locked(&policies.state);
-        (
-            state.cluster.clone(),
-            state.files.clone(),
-            state.conditions.clone(),
-            state.rollout.clone(),
-        )
-    };
-    written.retain(|key, _| cluster.contains_key(key));
-    let is_starting = rollout.is_starting(Instant::now());
-    let is_unheard = rollout.has_paths() && given.is_empty();
-    let mut pass = Pass::Complete;
-    for (key, stored) in cluster {
-        let Compiled::Policy(policy) = &stored.compiled else {
-            continue;
-        };
-        let mut conditions = conditions(&stored.compiled, files.contains_key(&key));
-        conditions.extend(
-            given
-                .values()
-                .filter_map(|source| source.get(&key))
-                .cloned(),
-        );
-        let said = (written.get(&key)).filter(|last| {
-            (last.fingerprint, &last.conditions) == (stored.fingerprint, &conditions)
-        });
-        let is_current = said.is_some_and(|last| {
-            stored.resource_version < last.resource_version || last.status == stored.status
-        });
-        if is_current {
-            continue;
-        }
-        // A live Kyverno writes the status of our policies too.
-        let is_in_truce = said.is_some_and(|last| last.at.elapsed() < last.truce);
-        if is_in_truce || rollout.is_pending(stored.loaded, Instant::now()) {
-            pass = pass.max(Pass::Deferred);
-            continue;
-        }
-        let old: Value = serde_json::from_str(&stored.status).unwrap_or_default();
-        let new = status(policy, (&old, stored.generation), &conditions);
-        // What the last leader said of the paths stands until they have spoken to this one.
-        // During a pause they do not, and there is no use in looking again.
-        if (is_starting || is_unheard) && ready(&key, &old) == ready(&key, &new) {
-            pass = pass.max(if is_unheard {
-                Pass::Complete
-            } else {
-                Pass::Deferred
-            });
-            continue;
-        }
-        let truce = (said.filter(|last| last.at.elapsed() < MAX_TRUCE * 2))
-            .map_or(PAUSE, |last| (last.truce * 4).min(MAX_TRUCE));
-        let outcome = match old == new {
-            true => Ok((stored.resource_version, Arc::clone(&stored.status))),
-            false => write(
-                api,
-                &key,
-                &stored,
-                crate::k8s::patch::merge::between(&old, &new),
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![triggers::changes(self.policies.changes())]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let (cluster, files, given, rollout) = {
+            let state = locked(&self.policies.state);
+            let (cluster, files) = (state.cluster.clone(), state.files.clone());
+            (
+                cluster,
+                files,
+                state.conditions.clone(),
+                state.rollout.clone(),
             )
-            .await
-            .map(|reply| (resource_version(&reply), status_text(&reply))),
         };
-        match outcome {
-            Ok((resource_version, status)) => {
-                let last = Written {
-                    fingerprint: stored.fingerprint,
-                    conditions,
-                    resource_version,
-                    status,
-                    at: Instant::now(),
-                    truce,
-                };
-                written.insert(key, last);
+        self.written.retain(|key, _| cluster.contains_key(key));
+        let is_starting = rollout.is_starting(Instant::now());
+        let are_paths_silent = rollout.has_paths() && given.is_empty();
+        let (mut is_deferred, mut failure) = (false, None);
+        for (key, stored) in cluster {
+            let Compiled::Policy(policy) = &stored.compiled else {
+                continue;
+            };
+            let mut conditions = conditions(&stored.compiled, files.contains_key(&key));
+            conditions.extend(given.values().filter_map(|path| path.get(&key)).cloned());
+            let same = (self.written.get(&key)).filter(|last| {
+                (last.fingerprint, &last.conditions) == (stored.fingerprint, &conditions)
+            });
+            let is_current = same.is_some_and(|last| {
+                stored.resource_version < last.resource_version || last.status == stored.status
+            });
+            if is_current {
+                continue;
             }
-            // The watch is about to bring the change that got there first.
-            Err(error) if matches!(error.code(), Some(404 | 409)) => {}
-            Err(error) => {
-                warn!(policy = %key, %error, "cannot write the policy's status");
-                pass = Pass::Failed;
+            // A live Kyverno writes the status of our policies too.
+            let holds_off = same.is_some_and(|last| last.at.elapsed() < last.hold_off);
+            if holds_off || rollout.is_pending(stored.loaded, Instant::now()) {
+                is_deferred = true;
+                continue;
+            }
+            let old: Value = serde_json::from_str(&stored.status).unwrap_or_default();
+            let new = status(policy, (&old, stored.generation), &conditions);
+            // The last leader's conditions stand until the webhook and the backstop give this one
+            // theirs. During a pause they give none, and there is no use in looking again.
+            if (is_starting || are_paths_silent) && ready(&key, &old) == ready(&key, &new) {
+                is_deferred |= !are_paths_silent;
+                continue;
+            }
+            let hold_off = (same.filter(|last| last.at.elapsed() < MAX_HOLD_OFF * 2))
+                .map_or(SOON, |last| (last.hold_off * 4).min(MAX_HOLD_OFF));
+            let outcome = match old == new {
+                true => Ok((stored.resource_version, Arc::clone(&stored.status))),
+                false => (write(&self.api, &key, &stored, merge::between(&old, &new)).await)
+                    .map(|reply| (resource_version(&reply), status_text(&reply))),
+            };
+            match outcome {
+                Ok((resource_version, status)) => {
+                    let last = WrittenStatus {
+                        fingerprint: stored.fingerprint,
+                        conditions,
+                        resource_version,
+                        status,
+                        at: Instant::now(),
+                        hold_off,
+                    };
+                    self.written.insert(key, last);
+                }
+                // The watch is about to bring the change that got there first.
+                Err(error) if matches!(error.code(), Some(404 | 409)) => {}
+                Err(error) => failure = Some(ReconcileError::Other(format!("{key}: {error}"))),
             }
         }
+        failure.map_or(Ok(is_deferred.then_some(SOON)), Err)
     }
-    pass
 }
 
 fn conditions(compiled: &Compiled, is_shadowed: bool) -> Vec<Condition> {

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use tokio::sync::watch::Receiver;
-use tower::BoxError;
-use tracing::{info, warn};
+use tokio::sync::watch::Sender;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::admission::policies::{Policies, Stored, key_of};
 use crate::cluster::Cluster;
-use crate::cluster::api::{ApiError, root_cause};
-use crate::cluster::watch::{Event, Watch};
-use crate::k8s::collection::{Collection, escape};
-use crate::k8s::pointer::{items, text};
+use crate::cluster::api::ApiError;
+use crate::cluster::watch::{Watch, WatchError, WatchEvent};
+use crate::controllers::runtime::{
+    Controller, ReconcileError, Reconciled, Trigger, Work, triggers,
+};
+use crate::k8s::collection::Collection;
 use crate::policy::{Key, PolicyKind};
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -23,125 +24,132 @@ const PAGE_SIZE: usize = 20;
 /// In case the watch on definitions is down.
 const RECHECK_ABSENT: Duration = Duration::from_secs(15);
 
-pub(crate) fn spawn(policies: &Arc<Policies>, cluster: &Arc<Cluster>) {
-    for (kind, relists) in &policies.relists {
-        let follower = Follower {
-            policies: Arc::clone(policies),
-            cluster: Arc::clone(cluster),
-            kind: *kind,
-            relists: relists.subscribe(),
-            heard: Instant::now(),
-            failure: None,
-        };
-        tokio::spawn(follower.run());
-    }
-}
-
-struct Follower {
-    policies: Arc<Policies>,
+/// One for each kind. A reconciliation lists the kind, and leaves a watch running.
+pub(crate) struct PolicyWatcher {
+    source: PolicySource,
     cluster: Arc<Cluster>,
-    kind: PolicyKind,
-    relists: Receiver<u64>,
-    /// When the set was last known to be current.
-    heard: Instant,
-    failure: Option<String>,
+    relists: Sender<u64>,
+    /// It asks for a new list when it ends.
+    watching: Option<AbortOnDropHandle<Option<WatchError>>>,
 }
 
-impl Follower {
-    async fn run(mut self) {
-        loop {
-            let Err(error) = self.list_and_watch().await else {
-                continue;
-            };
-            let error = root_cause(&*error);
-            (self.policies.metrics).policy_source_lost(self.kind, self.heard);
-            if self.failure.as_ref() != Some(&error) {
-                warn!(
-                    kind = self.kind.kind(),
-                    error, "cannot follow policies; the last set stays in force"
-                );
-                self.failure = Some(error);
+impl PolicyWatcher {
+    pub(crate) fn all(policies: &Arc<Policies>, cluster: &Arc<Cluster>) -> Vec<Self> {
+        let watcher = |(&kind, relists): (&PolicyKind, &Sender<u64>)| {
+            let policies = Arc::clone(policies);
+            Self {
+                source: PolicySource { policies, kind },
+                cluster: Arc::clone(cluster),
+                relists: relists.clone(),
+                watching: None,
             }
-            tokio::time::sleep(RETRY).await;
-        }
+        };
+        policies.relists.iter().map(watcher).collect()
     }
 
-    /// Returns `Ok` when a fresh list is due.
-    async fn list_and_watch(&mut self) -> Result<(), BoxError> {
-        let (kind, ticket) = (self.kind, *self.relists.borrow_and_update());
-        let cluster = Arc::clone(&self.cluster);
-        let discovery = &cluster.discovery;
+    fn watch(&mut self, until: impl Future<Output = Option<WatchError>> + Send + 'static) {
+        let relists = self.relists.clone();
+        self.watching = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            let error = until.await;
+            relists.send_modify(|_| {});
+            error
+        })));
+    }
+
+    async fn list_and_watch(&mut self) -> Result<Option<Duration>, ApiError> {
+        let (source, ticket) = (self.source.clone(), *self.relists.borrow());
+        let (group, plural) = (source.kind.group(), source.kind.plural());
+        let Cluster { api, discovery, .. } = &*self.cluster;
         let mut definitions = discovery.changes();
         // Only the definition says that a kind is gone: a starting server answers 404 for a while.
-        let Some(version) = discovery
-            .stored_version(kind.group(), kind.plural())
-            .await?
-        else {
-            self.replace(None, ticket);
-            tokio::select! {
-                _ = definitions.changed() => {}
-                _ = self.relists.changed() => {}
-                () = tokio::time::sleep(RECHECK_ABSENT) => {}
-            }
-            return Ok(());
+        let Some(version) = discovery.stored_version(group, plural).await? else {
+            source.replace(None, ticket);
+            self.watch(async move { definitions.changed().await.ok().and(None) });
+            return Ok(Some(RECHECK_ABSENT));
         };
-        let collection = Collection::new(kind.group(), &version, kind.plural());
-        let (listed, resource_version) = self.list(collection).await?;
-        self.replace(Some(listed), ticket);
-        let mut watch = Watch::of_objects(&cluster.api, collection, resource_version);
+        let path = Collection::new(group, &version, plural).path();
+        let (mut pages, mut listed) = (api.pages(path.clone()), BTreeMap::new());
+        pages.limit = PAGE_SIZE;
+        while let Some(page) = pages.next().await? {
+            listed.extend(page.iter().filter_map(|document| source.read(document)));
+        }
+        source.replace(Some(listed), ticket);
+        let watch = Watch::of_objects(api, &path, &pages.resource_version);
+        self.watch(async move { Some(source.follow(watch).await) });
+        Ok(None)
+    }
+}
+
+impl Controller for PolicyWatcher {
+    const NAME: &str = "policies";
+    const JOB: &str = "follow policies; the last set stays in force";
+    const BACK_OFF: (Duration, Duration) = (RETRY, RETRY);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![triggers::changes(self.relists.subscribe())]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let kind = self.source.kind;
+        let failure = |cause: String| ReconcileError::Other(format!("{}: {cause}", kind.kind()));
+        // Awaited, so that no old event lands on top of the new list.
+        if let Some(watching) = self.watching.take() {
+            watching.abort();
+            if let Ok(Some(error)) = watching.await {
+                return Err(failure(error.to_string()));
+            }
+        }
+        let began = Instant::now();
+        self.list_and_watch().await.map_err(|error| {
+            self.source.policies.metrics.policy_source_lost(kind, began);
+            failure(error.to_string())
+        })
+    }
+}
+
+/// The cluster's policies of one kind, as part of the set.
+#[derive(Clone)]
+struct PolicySource {
+    policies: Arc<Policies>,
+    kind: PolicyKind,
+}
+
+impl PolicySource {
+    async fn follow(&self, mut watch: Watch) -> WatchError {
         loop {
-            let event = tokio::select! {
-                event = watch.next() => event?,
-                _ = self.relists.changed() => return Ok(()),
-            };
-            self.heard = Instant::now();
-            let (key, stored) = match event {
-                Event::Alive => continue,
-                Event::Applied(document) => self.read(&document),
-                Event::Deleted(document) => (key_of(kind, &document), None),
-            };
-            let fingerprint = stored.as_ref().map(|stored| stored.fingerprint);
-            self.policies.update(|state| {
-                let previous = match stored {
-                    Some(stored) => state.cluster.insert(key, stored),
-                    None => state.cluster.remove(&key),
-                };
-                previous.map(|previous| previous.fingerprint) != fingerprint
-            });
+            let last_heard = Instant::now();
+            match watch.next().await {
+                Ok(WatchEvent::Alive) => {}
+                Ok(WatchEvent::Applied(document)) => self.apply(&document, self.read(&document)),
+                Ok(WatchEvent::Deleted(document)) => self.apply(&document, None),
+                Err(error) => {
+                    (self.policies.metrics).policy_source_lost(self.kind, last_heard);
+                    return error;
+                }
+            }
         }
     }
 
-    /// Also gives the version from which to watch.
-    async fn list(
-        &self,
-        collection: Collection<'_>,
-    ) -> Result<(BTreeMap<Key, Stored>, String), ApiError> {
-        let (mut listed, mut token) = (BTreeMap::new(), String::new());
-        loop {
-            let query = format!("?limit={PAGE_SIZE}&continue={}", escape(&token));
-            let page: Value = self.cluster.api.get(&(collection.path() + &query)).await?;
-            for document in items(&page, "/items") {
-                let (key, stored) = self.read(document);
-                listed.extend(stored.map(|stored| (key, stored)));
-            }
-            text(&page, "/metadata/continue").clone_into(&mut token);
-            if token.is_empty() {
-                return Ok((listed, text(&page, "/metadata/resourceVersion").to_owned()));
-            }
-        }
-    }
-
-    /// Gives only the key of a policy that is not ours to run.
-    fn read(&self, document: &Value) -> (Key, Option<Stored>) {
+    /// `None` for a policy that is not ours to run.
+    fn read(&self, document: &Value) -> Option<(Key, Stored)> {
         let is_ours = self.policies.selector.takes(document);
-        (
-            key_of(self.kind, document),
-            is_ours.then(|| self.policies.stored(self.kind, document)),
-        )
+        let stored = is_ours.then(|| self.policies.stored(self.kind, document))?;
+        Some((key_of(self.kind, document), stored))
+    }
+
+    fn apply(&self, document: &Value, read: Option<(Key, Stored)>) {
+        let fingerprint = read.as_ref().map(|(_, stored)| stored.fingerprint);
+        self.policies.update(|state| {
+            let previous = match read {
+                Some((key, stored)) => state.cluster.insert(key, stored),
+                None => state.cluster.remove(&key_of(self.kind, document)),
+            };
+            previous.map(|previous| previous.fingerprint) != fingerprint
+        });
     }
 
     /// `listed` is `None` for a kind without a definition.
-    fn replace(&mut self, listed: Option<BTreeMap<Key, Stored>>, ticket: u64) {
+    fn replace(&self, listed: Option<BTreeMap<Key, Stored>>, ticket: u64) {
         let kind = self.kind;
         self.policies.update(|state| {
             state.note_definition(kind, listed.is_some());
@@ -157,9 +165,5 @@ impl Follower {
             changed
         });
         self.policies.metrics.policy_source_synced(kind);
-        self.heard = Instant::now();
-        if self.failure.take().is_some() {
-            info!(kind = kind.kind(), "following policies again");
-        }
     }
 }

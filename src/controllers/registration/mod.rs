@@ -4,25 +4,27 @@
 //! What is already registered stays: then each policy's `failurePolicy` decides. For the same
 //! reason, it moves to another address only once the canary has arrived there.
 
-pub(crate) mod canary_loop;
+pub(crate) mod canary;
 mod configuration;
 mod interest;
+pub(crate) mod readers;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use tracing::{debug, warn};
+use tracing::debug;
 
 use crate::admission::policies::{Condition, Policies, Snapshot};
-use crate::admission::report::Links;
-use crate::admission::webhook::canary::{self, Reach};
+use crate::admission::report::Recorder;
+use crate::admission::webhook::canary::{Reach, configuration_name, send};
 use crate::admission::webhook::route::Seed;
 use crate::admission::webhook::{State, Webhook};
 use crate::cluster::Cluster;
-use crate::cluster::api::{Api, ApiError};
-use crate::cluster::catalog::Followed;
+use crate::cluster::api::ApiError;
 use crate::cluster::notes::Note;
-use crate::cluster::owned::Owned;
+use crate::cluster::owned::{Owned, may_be_ours};
+use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::Exclusions;
 use crate::k8s::admission::{MUTATING, VALIDATING};
 use crate::k8s::pointer::{items, text};
@@ -31,31 +33,23 @@ use crate::policy::Phase;
 const PATH: &str = "webhook";
 /// The time that the server usually takes to act on a changed registration.
 const SERVER_LAG: Duration = Duration::from_millis(300);
-/// Gathers a burst of changes, and slows a fight with another controller.
-const PAUSE: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_secs(1);
 const RESYNC: Duration = Duration::from_secs(30);
-const OBSERVE: Duration = Duration::from_secs(2);
 /// Bounds the use of a secret that the server quoted when a single call failed.
 const SECRET_LIFETIME: Duration = Duration::from_secs(300);
 
-/// What the registration is made from.
-#[derive(Clone, Copy)]
-pub(crate) struct Sources<'a> {
-    pub(crate) cluster: &'a Cluster,
-    pub(crate) policies: &'a Policies,
-    pub(crate) exclusions: &'a Exclusions,
-    pub(crate) links: &'a Links,
-}
-
-struct Registrar<'a> {
-    from: Sources<'a>,
-    webhook: &'a Webhook,
+#[derive(Clone)]
+pub(crate) struct Registrar {
+    cluster: Arc<Cluster>,
+    policies: Arc<Policies>,
+    exclusions: Arc<Exclusions>,
+    /// For its links.
+    recorder: Arc<Recorder>,
+    webhook: Arc<Webhook>,
     validating: Owned,
     mutating: Owned,
-    catalog: Followed,
     /// With the time that it was made.
-    seed: (Seed, Instant),
+    seed: Option<(Seed, Instant)>,
     last_reach: Reach,
     /// When we first registered the canary.
     canary_since: Option<Instant>,
@@ -72,95 +66,92 @@ fn failure(webhook: &Webhook) -> Note<'_> {
     }
 }
 
-/// Stands in for `maintain` on a follower, whose proxy must know as well if the webhook is live.
-pub(crate) async fn observe(api: &Api, webhook: &Webhook) {
-    loop {
-        // When in doubt it counts as live: that can delay a write, but not mutate it twice.
-        let error = failure(webhook).read(api).await.unwrap_or_default();
-        webhook.change(|state| state.registration_error = error);
-        tokio::time::sleep(OBSERVE).await;
+impl Controller for Registrar {
+    const NAME: &str = "registration";
+    const JOB: &str = "register the webhook";
+    const MIN_INTERVAL: Duration = Duration::from_millis(50);
+    const BACK_OFF: (Duration, Duration) = (RETRY, Duration::from_secs(2));
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![
+            triggers::policy_set(&self.policies),
+            triggers::changes(self.webhook.state.subscribe()),
+            triggers::changes(self.webhook.serving.changes()),
+            triggers::changes(self.cluster.catalog.changes()),
+            triggers::objects(&self.cluster.api, VALIDATING, may_be_ours),
+            triggers::objects(&self.cluster.api, MUTATING, may_be_ours),
+        ]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let (as_of, Some(snapshot)) = (Instant::now(), self.policies.current()) else {
+            return Ok(None);
+        };
+        if self.seed.is_none() {
+            self.policies.expect_path(PATH);
+        }
+        let reach = self.webhook.state.borrow().reach.clone();
+        let outcome = self.sync(&snapshot, &reach).await;
+        let error = outcome.as_ref().err().map(ToString::to_string);
+        (self.webhook).change(|state| state.registration_error.clone_from(&error));
+        self.tell_policies(&snapshot);
+        if reach != Reach::Unasked {
+            self.policies.installed(PATH, as_of, SERVER_LAG);
+        }
+        let told = failure(&self.webhook).keep(&self.cluster.api, error.as_deref());
+        // The heartbeat warns of the same causes.
+        if let Err(error) = told.await {
+            debug!(%error, "cannot tell the other replicas about the registration");
+        }
+        outcome?;
+        Ok(Some(if self.is_elsewhere { RETRY } else { RESYNC }))
     }
 }
 
-pub(crate) async fn maintain(from: Sources<'_>, webhook: &Webhook) {
-    let owned = |collection| Owned::new(from.cluster.api.clone(), collection, &webhook.namespace);
-    let mut registrar = Registrar {
-        from,
-        webhook,
-        validating: owned(VALIDATING),
-        mutating: owned(MUTATING),
-        catalog: Followed::new(from.cluster),
-        seed: (Seed::random(), Instant::now()),
-        last_reach: Reach::Unasked,
-        canary_since: None,
-        is_elsewhere: false,
-    };
-    let mut states = webhook.state.subscribe();
-    let mut certificates = webhook.serving.changes();
-    from.policies.expect_path(PATH);
-    loop {
-        let (as_of, snapshot) = (Instant::now(), from.policies.current());
-        let mut error = None;
-        if let Some(snapshot) = &snapshot {
-            let reach = states.borrow_and_update().reach.clone();
-            error = registrar
-                .sync(snapshot, &reach)
-                .await
-                .err()
-                .map(|error| error.to_string());
-            if webhook.change(|state| state.registration_error.clone_from(&error))
-                && let Some(error) = &error
-            {
-                warn!(error, "cannot register the webhook");
-            }
-            registrar.tell_policies(snapshot);
-            if reach != Reach::Unasked {
-                from.policies.installed(PATH, as_of, SERVER_LAG);
-            }
-            // The heartbeat warns of the same causes.
-            if let Err(error) = failure(webhook)
-                .keep(&from.cluster.api, error.as_deref())
-                .await
-            {
-                debug!(%error, "cannot tell the other replicas about the registration");
-            }
-        }
-        tokio::time::sleep(PAUSE).await;
-        let is_unsettled = error.is_some() || registrar.is_elsewhere;
-        tokio::select! {
-            () = from.policies.replaced(snapshot.as_ref()) => {}
-            _ = states.changed() => {}
-            () = registrar.catalog.changed() => {}
-            _ = certificates.changed() => {}
-            () = registrar.validating.disturbed() => {}
-            () = registrar.mutating.disturbed() => {}
-            () = tokio::time::sleep(if is_unsettled { RETRY } else { RESYNC }) => {}
+impl Registrar {
+    pub(crate) fn new(
+        cluster: Arc<Cluster>,
+        policies: Arc<Policies>,
+        exclusions: Arc<Exclusions>,
+        recorder: Arc<Recorder>,
+        webhook: Arc<Webhook>,
+    ) -> Self {
+        policies.expect_path(PATH);
+        let owned = |collection| Owned::new(cluster.api.clone(), collection, &webhook.namespace);
+        Self {
+            validating: owned(VALIDATING),
+            mutating: owned(MUTATING),
+            cluster,
+            policies,
+            exclusions,
+            recorder,
+            webhook,
+            seed: None,
+            last_reach: Reach::Unasked,
+            canary_since: None,
+            is_elsewhere: false,
         }
     }
-}
 
-impl Registrar<'_> {
     /// While calls failed, the server quoted the secrets to writers, and controllers put them in Events.
-    fn renew_secrets(&mut self, reach: &Reach) {
+    fn current_seed(&mut self, reach: &Reach) -> Seed {
         let has_recovered = *reach == Reach::Reachable
             && matches!(self.last_reach, Reach::Unreachable(_) | Reach::Untested(_));
-        if has_recovered || self.seed.1.elapsed() > SECRET_LIFETIME {
-            self.seed = (Seed::random(), Instant::now());
-        }
         self.last_reach = reach.clone();
+        (self.seed).take_if(|(_, made)| has_recovered || made.elapsed() > SECRET_LIFETIME);
+        let (seed, _) = (self.seed).get_or_insert_with(|| (Seed::random(), Instant::now()));
+        seed.clone()
     }
 
     /// The known reach may be that of the last leader's address, so the canary is sent anew.
     async fn is_own_address_proven(&self) -> bool {
         self.canary_since
             .is_some_and(|since| since.elapsed() >= RETRY)
-            && canary::send(&self.from.cluster.api, &self.webhook.namespace).await
-                == Reach::Reachable
+            && send(&self.cluster.api, &self.webhook.namespace).await == Reach::Reachable
     }
 
     async fn sync(&mut self, snapshot: &Snapshot, reach: &Reach) -> Result<(), ApiError> {
-        let (from, webhook) = (self.from, self.webhook);
-        self.renew_secrets(reach);
+        let (seed, webhook) = (&self.current_seed(reach), Arc::clone(&self.webhook));
         let (mutating, validating) = (self.mutating.list().await?, self.validating.list().await?);
         let is_main = |object: &&Value| text(object, "/metadata/name") == webhook.name();
         let would_move = (mutating.iter().chain(&validating).filter(is_main))
@@ -169,7 +160,7 @@ impl Registrar<'_> {
         self.is_elsewhere =
             would_move && !(*reach == Reach::Reachable && self.is_own_address_proven().await);
         let is_reachable = *reach == Reach::Reachable && !self.is_elsewhere;
-        let (catalog, seed) = (self.catalog.get().await?, &self.seed.0);
+        let catalog = &self.cluster.catalog.get().await?.served;
         let mut failures = Vec::new();
         // Mutation first, or validation would for a moment deny what a mutation would have repaired.
         for (phase, owned, found) in [
@@ -181,7 +172,7 @@ impl Registrar<'_> {
                 (phase == Phase::Validate).then(|| webhook.canary_configuration(seed)),
             );
             if is_reachable || registered.is_some() {
-                let mut interests = interest::of(&snapshot.set, from.exclusions, catalog, phase);
+                let mut interests = interest::of(&snapshot.set, &self.exclusions, catalog, phase);
                 interests.retain(|i| {
                     is_reachable
                         || registered.is_some_and(|stored| configuration::covers(stored, i))
@@ -189,10 +180,10 @@ impl Registrar<'_> {
                 let is_served = |source: &(&str, &str)| {
                     (catalog.iter()).any(|served| (&*served.group, &*served.resource) == *source)
                 };
-                let sources = from.links.sources().filter(is_served);
+                let sources = self.recorder.links.sources().filter(is_served);
                 let sources = Vec::from_iter(sources.filter(|_| is_reachable));
                 let mut main =
-                    webhook.configuration(seed, phase, &interests, from.exclusions, &sources);
+                    webhook.configuration(seed, phase, &interests, &self.exclusions, &sources);
                 if let Some(stored) = registered.filter(|_| self.is_elsewhere) {
                     configuration::keep_address(&mut main, stored);
                 }
@@ -200,7 +191,7 @@ impl Registrar<'_> {
             }
             failures.extend(owned.sync(&found, wanted).await);
         }
-        let canary = canary::configuration_name(&webhook.namespace);
+        let canary = configuration_name(&webhook.namespace);
         if failures.iter().all(|(name, _)| *name != canary) {
             self.canary_since.get_or_insert_with(Instant::now);
         }
@@ -242,7 +233,7 @@ impl Registrar<'_> {
             .policies()
             .iter()
             .filter(|policy| policy.admission());
-        self.from.policies.set_conditions(
+        self.policies.set_conditions(
             PATH,
             affected
                 .map(|policy| (policy.key().clone(), condition.clone()))

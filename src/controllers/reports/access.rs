@@ -10,6 +10,7 @@ use tracing::{info, warn};
 use super::Reports;
 use super::entry::{CLUSTER_WIDE, NAMESPACED};
 use crate::cluster::api::{Api, ApiError};
+use crate::cluster::catalog::Catalog;
 
 const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const VERBS: [&str; 5] = ["list", "get", "create", "update", "delete"];
@@ -18,10 +19,10 @@ pub(super) const RECHECK: (Duration, Duration) =
     (Duration::from_secs(20), Duration::from_secs(600));
 
 #[derive(Default)]
-pub(super) struct Access(Mutex<State>);
+pub(super) struct ReportAccess(Mutex<KnownAccess>);
 
 #[derive(Default)]
-struct State {
+struct KnownAccess {
     /// The right that we lack, if any, and when to ask again.
     rights: Option<(Option<String>, Instant)>,
     obstacle: Option<String>,
@@ -30,11 +31,7 @@ struct State {
 impl Reports {
     pub(super) async fn is_granted(&self) -> Result<bool, ApiError> {
         let mut state = self.state.access.0.lock().await;
-        let resources = self.catalog.read().await?;
-        let is_defined = [NAMESPACED, CLUSTER_WIDE].iter().all(|reports| {
-            let served = resources.named(reports.group, reports.resource);
-            served.is_some_and(|served| served.versions.iter().any(|v| v == reports.version))
-        });
+        let is_defined = are_defined(&*self.cluster.catalog.get().await?);
         let obstacle = match &state.rights {
             _ if !is_defined => {
                 Some("the CRDs of wgpolicyk8s.io/v1alpha2 are not installed".to_owned())
@@ -59,6 +56,13 @@ impl Reports {
         state.obstacle = obstacle;
         Ok(state.obstacle.is_none())
     }
+}
+
+pub(super) fn are_defined(catalog: &Catalog) -> bool {
+    [NAMESPACED, CLUSTER_WIDE].iter().all(|reports| {
+        let served = catalog.named(reports.group, reports.resource);
+        served.is_some_and(|served| served.versions.iter().any(|v| v == reports.version))
+    })
 }
 
 async fn missing_right(api: &Api) -> Result<Option<String>, ApiError> {

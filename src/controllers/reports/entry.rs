@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::admission::report::admission_record::{Reference, digest};
 use crate::engine::{RuleResult, Status};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::items;
+use crate::k8s::reference::ObjectReference;
+use crate::k8s::support::digest;
 use crate::policy::Selected;
 
 const GROUP: &str = "wgpolicyk8s.io";
@@ -44,7 +45,7 @@ impl Process {
 /// Sorts by policy and rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Entry {
+pub(super) struct ReportEntry {
     policy: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     rule: String,
@@ -58,7 +59,7 @@ pub(super) struct Entry {
     properties: BTreeMap<String, String>,
 }
 
-impl Entry {
+impl ReportEntry {
     /// `result` must be fit to publish.
     pub(super) fn new(result: &RuleResult, process: Process) -> Self {
         let key = result.policy.key();
@@ -105,7 +106,7 @@ impl Entry {
             && namespace == key.namespace.as_deref()
             && self.property(POLICY_KIND) == key.kind.kind()
             // A CEL policy has one result for an object, whose rule may be `exception`.
-&& (key.kind.is_cel() || *self.rule == *selected.rule.name)
+            && (key.kind.is_cel() || *self.rule == *selected.rule.name)
     }
 
     fn property(&self, name: &str) -> &str {
@@ -114,7 +115,7 @@ impl Entry {
 }
 
 /// Stands for the entries that a scan would write again.
-pub(super) fn scan_digest(entries: &[Entry]) -> u64 {
+pub(super) fn scan_digest(entries: &[ReportEntry]) -> u64 {
     let scanned = entries.iter().filter(|entry| entry.is_from(Process::Scan));
     scanned.map(digest).fold(0, u64::wrapping_add)
 }
@@ -134,21 +135,21 @@ pub(super) fn is_ours(report: &Value) -> bool {
 }
 
 /// One for each of the report's results, in order. What cannot be read belongs to no rule.
-pub(super) fn entries(report: &Value) -> Vec<Entry> {
-    let read = |result| Entry::deserialize(result).unwrap_or_default();
+pub(super) fn entries(report: &Value) -> Vec<ReportEntry> {
+    let read = |result| ReportEntry::deserialize(result).unwrap_or_default();
     items(report, "/results").iter().map(read).collect()
 }
 
 /// An entry that `previous` also has keeps its time there.
 pub(super) fn report(
-    object: &Reference,
-    wanted: &[Entry],
+    object: &ObjectReference,
+    wanted: &[ReportEntry],
     previous: &Value,
     manager: &str,
 ) -> Value {
     let known = entries(previous);
     let now = json!({"seconds": jiff::Timestamp::now().as_second(), "nanos": 0});
-    let render = |entry: &Entry| {
+    let render = |entry: &ReportEntry| {
         let mut results = known.iter().zip(items(previous, "/results"));
         let same = results.find(|(known, _)| *known == entry);
         let time = same.and_then(|(_, result)| result.get("timestamp"));
@@ -167,7 +168,7 @@ pub(super) fn report(
     let own = json!({
         "name": object.uid,
         "labels": {"app.kubernetes.io/managed-by": manager, OWN_LABEL: "true"},
-        "ownerReferences": [Reference { namespace: String::new(), ..object.clone() }.to_json()],
+        "ownerReferences": [ObjectReference { namespace: String::new(), ..object.clone() }],
         "managedFields": null,
     });
     json_patch::merge(&mut metadata, &own);
@@ -175,7 +176,7 @@ pub(super) fn report(
         "apiVersion": format!("{GROUP}/{}", NAMESPACED.version),
         "kind": if object.namespace.is_empty() { "ClusterPolicyReport" } else { "PolicyReport" },
         "metadata": metadata,
-        "scope": object.to_json(),
+        "scope": object,
         "results": Value::from_iter(wanted.iter().map(render)),
         "summary": Value::from_iter(VERDICTS.map(|verdict| (verdict, count(verdict)))),
     })

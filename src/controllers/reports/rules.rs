@@ -5,10 +5,10 @@
 
 use serde_json::Value;
 
-use super::entry::{Entry, Process};
+use super::entry::{Process, ReportEntry};
 use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::redact::publishable;
-use crate::controllers::catalog::Served;
+use crate::cluster::catalog::Listable;
 use crate::engine::Exclusions;
 use crate::engine::{self, Lookups, Phase, Request, RequestParts, RuleResult, Status};
 use crate::k8s::attributes::{Gvk, Operation, Target};
@@ -16,14 +16,14 @@ use crate::policy::{PolicySet, Selected, Selection};
 
 /// What decides the content of every report.
 #[derive(Clone, Copy)]
-pub(super) struct Standard<'a> {
+pub(super) struct ReportScope<'a> {
     pub(super) set: &'a PolicySet,
     pub(super) exclusions: &'a Exclusions,
     pub(super) scans: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Rules<'a> {
+pub(super) struct ObjectRules<'a> {
     /// Each rule under the first version that it matches.
     pub(super) scanned: Vec<(Target, Selection<'a>)>,
     admission_only: Vec<(Operation, Selected<'a>)>,
@@ -35,9 +35,9 @@ fn is_scannable(selected: &Selected<'_>) -> bool {
         && selected.rule.body.unrunnable_reason().is_none()
 }
 
-impl<'a> Standard<'a> {
+impl<'a> ReportScope<'a> {
     /// The rules that scans run on some object of `served`.
-    pub(super) fn scanned_anywhere(&self, served: &Served) -> Vec<(Target, Selection<'a>)> {
+    pub(super) fn scanned_anywhere(&self, served: &Listable) -> Vec<(Target, Selection<'a>)> {
         let namespace = if served.is_namespaced {
             Target::ANY_NAMESPACE
         } else {
@@ -48,7 +48,7 @@ impl<'a> Standard<'a> {
 
     fn scanned(
         &self,
-        served: &Served,
+        served: &Listable,
         namespace: &str,
         name: Option<&str>,
     ) -> Vec<(Target, Selection<'a>)> {
@@ -63,7 +63,7 @@ impl<'a> Standard<'a> {
         found
     }
 
-    pub(super) fn rules(&self, served: &Served, namespace: &str, name: &str) -> Rules<'a> {
+    pub(super) fn rules(&self, served: &Listable, namespace: &str, name: &str) -> ObjectRules<'a> {
         let scanned = self.scanned(served, namespace, Some(name));
         let mut admission_only = Vec::new();
         for mut target in self.targets(served, namespace, Some(name)) {
@@ -76,7 +76,7 @@ impl<'a> Standard<'a> {
                 admission_only.extend(rest.rules().iter().map(|selected| (operation, *selected)));
             }
         }
-        Rules {
+        ObjectRules {
             scanned,
             admission_only,
         }
@@ -84,7 +84,7 @@ impl<'a> Standard<'a> {
 
     fn targets(
         &self,
-        served: &Served,
+        served: &Listable,
         namespace: &str,
         name: Option<&str>,
     ) -> impl Iterator<Item = Target> {
@@ -108,9 +108,9 @@ impl<'a> Standard<'a> {
     }
 }
 
-impl Rules<'_> {
+impl ObjectRules<'_> {
     /// Whether the rule behind a stored entry still applies to the object in the same way.
-    pub(super) fn upholds(&self, entry: &Entry) -> bool {
+    pub(super) fn still_applies(&self, entry: &ReportEntry) -> bool {
         if entry.is_from(Process::Scan) {
             let mut rules = self
                 .scanned
@@ -125,25 +125,26 @@ impl Rules<'_> {
     /// What a report should hold, given what it holds, the writes since, and a fresh scan.
     pub(super) fn merge(
         &self,
-        stored: &[Entry],
+        stored: &[ReportEntry],
         writes: &[&AdmissionRecord],
         scanned: &[RuleResult],
-    ) -> Vec<Entry> {
-        let stands = |entry: &&Entry| entry.is_from(Process::Admission) && self.upholds(entry);
-        let mut entries: Vec<Entry> = stored.iter().filter(stands).cloned().collect();
+    ) -> Vec<ReportEntry> {
+        let stands =
+            |entry: &&ReportEntry| entry.is_from(Process::Admission) && self.still_applies(entry);
+        let mut entries: Vec<ReportEntry> = stored.iter().filter(stands).cloned().collect();
         for write in writes {
             self.admit(write, &mut entries);
         }
         entries.extend(
             scanned
                 .iter()
-                .map(|result| Entry::new(result, Process::Scan)),
+                .map(|result| ReportEntry::new(result, Process::Scan)),
         );
         entries.sort();
         entries
     }
 
-    fn admit(&self, write: &AdmissionRecord, entries: &mut Vec<Entry>) {
+    fn admit(&self, write: &AdmissionRecord, entries: &mut Vec<ReportEntry>) {
         // A mutation stays on record when later writes find nothing left to change.
         let is_news = |result: &&RuleResult| {
             result.phase == Phase::Validate
@@ -152,8 +153,8 @@ impl Rules<'_> {
                 || result.policy.key().kind.is_cel()
         };
         let results = write.results.iter().filter(is_news);
-        let fresh: Vec<Entry> = results
-            .map(|result| Entry::new(result, Process::Admission))
+        let fresh: Vec<ReportEntry> = results
+            .map(|result| ReportEntry::new(result, Process::Admission))
             .collect();
         for (operation, selected) in &self.admission_only {
             let result = fresh.iter().find(|entry| entry.belongs_to(selected));

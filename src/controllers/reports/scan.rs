@@ -5,33 +5,91 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::StreamExt;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use tracing::debug;
 
-use super::entry::{self, CLUSTER_WIDE, Entry, NAMESPACED, OWN_LABEL};
-use super::store::{Cause, Store};
+use super::entry::{self, CLUSTER_WIDE, NAMESPACED, OWN_LABEL, ReportEntry};
+use super::store::RefreshCause;
+use super::{Reports, access};
+use crate::admission::pause::Switch;
 use crate::admission::policies::Snapshot;
-use crate::admission::report::admission_record::{Reference, digest};
 use crate::admission::report::is_record;
 use crate::cluster::api::ApiError;
-use crate::controllers::catalog::{Resources, Served};
-use crate::controllers::trouble::is_passing;
+use crate::cluster::catalog::{Catalog, Listable};
+use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::k8s::collection::{Collection, api_version, escape};
 use crate::k8s::pointer::text;
+use crate::k8s::reference::ObjectReference;
+use crate::k8s::support::digest;
 
 /// About 4 MiB.
 const MAX_INDEXED: usize = 200_000;
 /// The kind of a younger report may be one that discovery has yet to list.
 const DISCOVERY_LAG: SignedDuration = SignedDuration::from_secs(60);
+/// A scan starts once policies have been still for the first time, or changing for the second.
+const DEBOUNCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
+/// The time that the other replicas and the API server take to enforce again after a pause.
+const RESUME_LAG: Duration = Duration::from_secs(2);
+pub(super) const FIRST_RETRY: Duration = Duration::from_secs(2);
 
-pub(super) struct Scan<'a> {
-    store: Store<'a>,
-    resources: Arc<Resources>,
+/// Scans at the start, after each change of policy, after a pause, and at each interval.
+#[derive(Clone)]
+pub(super) struct Scanner {
+    pub(super) reports: Arc<Reports>,
+    pub(super) pause: Arc<Switch>,
+    /// The wait after a scan that left something undone.
+    pub(super) retry: Duration,
+}
+
+impl Controller for Scanner {
+    const NAME: &str = "scan";
+    const JOB: &str = "scan the cluster";
+    const BACK_OFF: (Duration, Duration) = (FIRST_RETRY, Duration::from_secs(60));
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let (catalog, pause) = (self.reports.cluster.catalog.changes(), self.pause.changes());
+        let (catalogs, pauses) = (catalog.clone(), triggers::changes(pause.clone()));
+        let has_crds = move || catalog.borrow().as_deref().is_none_or(access::are_defined);
+        let has_resumed = move |(): &()| std::future::ready(pause.borrow().is_none());
+        let pauses = triggers::debounced(pauses, RESUME_LAG, Duration::from_secs(3600));
+        let policies = triggers::policy_set(&self.reports.policies);
+        vec![
+            triggers::debounced(policies, DEBOUNCE.0, DEBOUNCE.1),
+            triggers::distinct(triggers::changes(catalogs), has_crds),
+            pauses.filter(has_resumed).boxed(),
+        ]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let Some(snapshot) = self.reports.policies.current() else {
+            return Ok(None);
+        };
+        if !self.reports.is_granted().await? {
+            return Ok(Some(access::RECHECK.0));
+        }
+        let (interval, is_complete) = (
+            self.reports.settings.interval,
+            Scan::run(&self.reports, snapshot).await?,
+        );
+        // What failed was logged on the way, and the rest of the scan counts.
+        self.retry = match is_complete {
+            true => FIRST_RETRY,
+            false => self.retry.saturating_mul(2).min(interval),
+        };
+        Ok(Some(if is_complete { interval } else { self.retry }))
+    }
+}
+
+struct Scan<'a> {
+    reports: &'a Reports,
+    resources: Arc<Catalog>,
     snapshot: Arc<Snapshot>,
     /// The reports whose objects have not been met yet: hash of the uid, to digest of the results.
-    unmet: HashMap<u64, u64>,
+    unvisited: HashMap<u64, u64>,
     is_index_whole: bool,
     /// The resources that have reports.
     reported: BTreeSet<String>,
@@ -40,37 +98,36 @@ pub(super) struct Scan<'a> {
 
 impl<'a> Scan<'a> {
     /// Whether nothing is left that another try could soon mend.
-    pub(super) async fn run(store: Store<'a>, snapshot: Arc<Snapshot>) -> Result<bool, ApiError> {
-        let reports = store.reports;
-        let resources = reports.catalog.read().await?;
+    async fn run(reports: &'a Reports, snapshot: Arc<Snapshot>) -> Result<bool, ApiError> {
+        let resources = reports.cluster.catalog.get().await?;
         let mut scan = Self {
-            store,
+            reports,
             resources: Arc::clone(&resources),
             snapshot,
-            unmet: HashMap::new(),
+            unvisited: HashMap::new(),
             is_index_whole: true,
             reported: BTreeSet::new(),
             is_complete: true,
         };
-        scan.visit_reports(Pass::Index).await?;
-        let served = resources.0.iter();
+        scan.visit_reports(ScanPass::Index).await?;
+        let served = resources.listable.iter();
         for served in served.filter(|served| !is_record(&served.group, &served.resource)) {
             if let Err(error) = scan.visit_objects(served).await {
-                scan.failed(&format!("scan {}", served.title()), &error);
+                scan.failed(&format!("scan {}", served.title()), error);
                 // Its reports cannot be told from orphans.
                 scan.reported.remove(&served.title());
             }
         }
-        if !scan.unmet.is_empty() || !scan.is_index_whole {
-            scan.visit_reports(Pass::Sweep).await?;
+        if !scan.unvisited.is_empty() || !scan.is_index_whole {
+            scan.visit_reports(ScanPass::Sweep).await?;
         }
         debug!(complete = scan.is_complete, "scan finished");
         Ok(scan.is_complete)
     }
 
-    fn failed(&mut self, doing: &str, error: &ApiError) {
-        self.is_complete &= !is_passing(error);
-        self.store.reports.state.trouble.log(doing, error);
+    fn failed(&mut self, doing: &str, error: ApiError) {
+        self.is_complete &= !error.is_transient();
+        self.reports.state.failures.failed(doing, &error.into());
     }
 
     fn note(&mut self, outcome: Result<(), ApiError>) {
@@ -78,20 +135,20 @@ impl<'a> Scan<'a> {
             Ok(()) => {}
             Err(error) if error.code() == Some(409) => self.is_complete = false,
             Err(error) => {
-                self.store.reports.metrics.unreported("report", "error");
-                self.failed("update a policy report", &error);
+                self.reports.metrics.unreported("report", "error");
+                self.failed("update a policy report", error);
             }
         }
     }
 
     /// A long scan judges by the newest policies. The one that their change starts does the rest.
     fn policies(&self) -> Arc<Snapshot> {
-        let current = self.store.reports.policies.current();
+        let current = self.reports.policies.current();
         current.unwrap_or_else(|| Arc::clone(&self.snapshot))
     }
 
-    async fn visit_reports(&mut self, pass: Pass) -> Result<(), ApiError> {
-        let api = &self.store.reports.cluster.api;
+    async fn visit_reports(&mut self, pass: ScanPass) -> Result<(), ApiError> {
+        let api = &self.reports.cluster.api;
         for reports in [NAMESPACED, CLUSTER_WIDE] {
             let mut pages = api.pages(format!(
                 "{}?labelSelector={}%3Dtrue",
@@ -101,8 +158,8 @@ impl<'a> Scan<'a> {
             while let Some(page) = pages.next().await? {
                 for report in &page {
                     let outcome = match pass {
-                        Pass::Index => self.index(report).await,
-                        Pass::Sweep => self.sweep(report).await,
+                        ScanPass::Index => self.index(report).await,
+                        ScanPass::Sweep => self.sweep(report).await,
                     };
                     self.note(outcome);
                 }
@@ -119,22 +176,22 @@ impl<'a> Scan<'a> {
             if created.is_ok_and(|time| Timestamp::now().duration_since(time) < DISCOVERY_LAG) {
                 return Ok(());
             }
-            return self.store.delete(report).await;
+            return self.reports.delete(report).await;
         };
         let snapshot = self.policies();
         let rules = self
-            .store
-            .standard(&snapshot)
+            .reports
+            .scope(&snapshot)
             .rules(served, &object.namespace, &object.name);
         let mut entries = entry::entries(report);
-        entries.retain(|entry| rules.upholds(entry));
-        self.store.save(&object, report, &entries).await?;
+        entries.retain(|entry| rules.still_applies(entry));
+        self.reports.save(&object, report, &entries).await?;
         if entries.is_empty() {
             return Ok(());
         }
         self.reported.insert(served.title());
-        if self.unmet.len() < MAX_INDEXED {
-            self.unmet
+        if self.unvisited.len() < MAX_INDEXED {
+            self.unvisited
                 .insert(digest(&object.uid), entry::scan_digest(&entries));
         } else {
             self.is_index_whole = false;
@@ -144,19 +201,21 @@ impl<'a> Scan<'a> {
 
     async fn sweep(&self, report: &Value) -> Result<(), ApiError> {
         let object = subject(report);
-        let is_suspect = !self.is_index_whole || self.unmet.contains_key(&digest(&object.uid));
+        let is_suspect = !self.is_index_whole || self.unvisited.contains_key(&digest(&object.uid));
         match self.resources.of(&object) {
             Some(served) if is_suspect && self.reported.contains(&served.title()) => {
-                self.store.refresh(served, &object, Cause::Scan).await
+                self.reports
+                    .refresh(served, &object, RefreshCause::Scan)
+                    .await
             }
             _ => Ok(()),
         }
     }
 
-    async fn visit_objects(&mut self, served: &Served) -> Result<(), ApiError> {
+    async fn visit_objects(&mut self, served: &Listable) -> Result<(), ApiError> {
         let snapshot = self.policies();
 
-        let scanned = self.store.standard(&snapshot).scanned_anywhere(served);
+        let scanned = self.reports.scope(&snapshot).scanned_anywhere(served);
         let collection = match scanned.first() {
             Some((target, _)) => Collection {
                 version: &target.version,
@@ -167,7 +226,7 @@ impl<'a> Scan<'a> {
         };
         // The items of a built-in list do not say what they are.
         let identity = json!({"apiVersion": api_version(collection.group, collection.version), "kind": served.kind});
-        let mut pages = self.store.reports.cluster.api.pages(collection.path());
+        let mut pages = self.reports.cluster.api.pages(collection.path());
         while let Some(page) = pages.next().await? {
             for mut object in page {
                 json_patch::merge(&mut object, &identity);
@@ -178,44 +237,50 @@ impl<'a> Scan<'a> {
         Ok(())
     }
 
-    async fn visit(&mut self, served: &Served, listed: Value) -> Result<(), ApiError> {
-        let (object, snapshot) = (Reference::to(&listed), self.policies());
+    async fn visit(&mut self, served: &Listable, listed: Value) -> Result<(), ApiError> {
+        let (object, snapshot) = (ObjectReference::to(&listed), self.policies());
         if object.uid.is_empty() {
             return Ok(());
         }
-        let known = self.unmet.remove(&digest(&object.uid));
+        let known = self.unvisited.remove(&digest(&object.uid));
         let rules = self
-            .store
-            .standard(&snapshot)
+            .reports
+            .scope(&snapshot)
             .rules(served, &object.namespace, &object.name);
-        let results = self.store.judge(served, &rules, listed).await?;
-        let entries: Vec<Entry> = rules.merge(&[], &[], &results);
+        let results = self.reports.judge(served, &rules, listed).await?;
+        let entries: Vec<ReportEntry> = rules.merge(&[], &[], &results);
         match known {
             Some(digest) if digest == entry::scan_digest(&entries) => Ok(()),
             // Past the index's limit, the sweep looks at every report that exists.
             None if entries.is_empty() => Ok(()),
-            None => match self.store.save(&object, &Value::Null, &entries).await {
+            None => match self.reports.save(&object, &Value::Null, &entries).await {
                 Err(error) if error.code() == Some(409) => {
-                    self.store.refresh(served, &object, Cause::Scan).await
+                    self.reports
+                        .refresh(served, &object, RefreshCause::Scan)
+                        .await
                 }
-                outcome => outcome.map(|()| self.store.announce(&object, results, &[])),
+                outcome => outcome.map(|()| self.reports.announce(&object, results, &[])),
             },
             // The page may be older than the report.
-            Some(_) => self.store.refresh(served, &object, Cause::Scan).await,
+            Some(_) => {
+                self.reports
+                    .refresh(served, &object, RefreshCause::Scan)
+                    .await
+            }
         }
     }
 }
 
 #[derive(Clone, Copy)]
-enum Pass {
+enum ScanPass {
     Index,
     Sweep,
 }
 
 /// Whoever can edit a report can edit its scope, but not move it out of the report's own place.
-fn subject(report: &Value) -> Reference {
+fn subject(report: &Value) -> ObjectReference {
     let field = |pointer| text(report, pointer).to_owned();
-    Reference {
+    ObjectReference {
         api_version: field("/scope/apiVersion"),
         kind: field("/scope/kind"),
         name: field("/scope/name"),

@@ -6,67 +6,71 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::Reports;
-use super::entry::{self, Entry, Process};
-use super::rules::{self, Rules, Standard};
+use super::entry::{self, Process, ReportEntry};
+use super::rules::{self, ObjectRules, ReportScope};
 use crate::admission::policies::Snapshot;
-use crate::admission::report::admission_record::{AdmissionRecord, Reference};
+use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::events::is_violation;
 use crate::cluster::api::ApiError;
-use crate::controllers::catalog::Served;
-use crate::controllers::trouble::is_namespace_gone;
+use crate::cluster::catalog::Listable;
+use crate::controllers::runtime::ReconcileError;
 use crate::engine::RuleResult;
 use crate::k8s::attributes::Operation;
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
+use crate::k8s::reference::ObjectReference;
 
 /// Against other replicas, and against policies that change meanwhile.
 const ATTEMPTS: usize = 4;
-
-#[derive(Clone, Copy)]
-pub(super) struct Store<'a> {
-    pub(super) reports: &'a Reports,
-}
+/// Then the report is left to the next scan.
+const MAX_FAILURES: u32 = 3;
 
 /// Why a report is looked at.
 #[derive(Clone, Copy)]
-pub(super) enum Cause<'a> {
+pub(super) enum RefreshCause<'a> {
     Writes(&'a [Arc<AdmissionRecord>]),
     Scan,
 }
 
-impl<'a> Store<'a> {
-    pub(super) fn standard<'s>(&self, snapshot: &'s Snapshot) -> Standard<'s>
-    where
-        'a: 's,
-    {
-        Standard {
+impl Reports {
+    pub(super) fn scope<'s>(&'s self, snapshot: &'s Snapshot) -> ReportScope<'s> {
+        ReportScope {
             set: &snapshot.set,
-            exclusions: &self.reports.exclusions,
-            scans: self.reports.settings.scans,
+            exclusions: &self.exclusions,
+            scans: self.settings.scans,
         }
+    }
+
+    /// Whether a refresh that failed is tried again. One that is not is counted as dropped.
+    pub(super) fn retries(&self, failures: u32, error: &ReconcileError) -> bool {
+        let is_transient = matches!(error, ReconcileError::Api(error) if error.is_transient());
+        let retries = is_transient && failures < MAX_FAILURES;
+        if !retries {
+            self.metrics.unreported("report", "error");
+        }
+        retries
     }
 
     /// Works from the live object. If that is not `known`, the report of `known` goes.
     pub(super) async fn refresh(
         &self,
-        served: &Served,
-        known: &Reference,
-        cause: Cause<'_>,
+        served: &Listable,
+        known: &ObjectReference,
+        cause: RefreshCause<'_>,
     ) -> Result<(), ApiError> {
-        let _turn = self.reports.state.turn.lock().await;
+        let _turn = self.state.turn.lock().await;
         let mut outcome = Ok(());
         for attempt in 0..ATTEMPTS {
-            let Some(snapshot) = self.reports.policies.current() else {
+            let Some(snapshot) = self.policies.current() else {
                 break;
             };
             let rules = self
-                .standard(&snapshot)
+                .scope(&snapshot)
                 .rules(served, &known.namespace, &known.name);
             outcome = self
                 .attempt(served, known, &rules, cause, attempt == 0)
                 .await;
             let is_current = self
-                .reports
                 .policies
                 .current()
                 .is_some_and(|now| Arc::ptr_eq(&now, &snapshot));
@@ -81,10 +85,10 @@ impl<'a> Store<'a> {
 
     async fn attempt(
         &self,
-        served: &Served,
-        known: &Reference,
-        rules: &Rules<'_>,
-        cause: Cause<'_>,
+        served: &Listable,
+        known: &ObjectReference,
+        rules: &ObjectRules<'_>,
+        cause: RefreshCause<'_>,
         is_first: bool,
     ) -> Result<(), ApiError> {
         let version = rules
@@ -92,7 +96,7 @@ impl<'a> Store<'a> {
             .first()
             .map(|(target, _)| target.version.as_str());
         let live = self.read(served, version, known).await?.unwrap_or_default();
-        let object = Reference::to(&live);
+        let object = ObjectReference::to(&live);
         if !known.uid.is_empty() && known.uid != object.uid {
             let orphan = self.find(known).await?;
             if entry::is_ours(&orphan) {
@@ -103,12 +107,12 @@ impl<'a> Store<'a> {
             return Ok(());
         }
         let writes: Vec<&AdmissionRecord> = match cause {
-            Cause::Writes(writes) => (writes.iter().map(Arc::as_ref))
+            RefreshCause::Writes(writes) => (writes.iter().map(Arc::as_ref))
                 .filter(|write| {
                     write.target.operation != Operation::Delete && write.is_stored_as(&live)
                 })
                 .collect(),
-            Cause::Scan => Vec::new(),
+            RefreshCause::Scan => Vec::new(),
         };
         // A new object has no report, which saves a read. If it has after all, the create conflicts.
         let is_new = is_first
@@ -127,7 +131,7 @@ impl<'a> Store<'a> {
         let before = entry::entries(&stored);
         self.save(&object, &stored, &rules.merge(&before, &writes, &scanned))
             .await?;
-        if matches!(cause, Cause::Scan) {
+        if matches!(cause, RefreshCause::Scan) {
             self.announce(&object, scanned, &before);
         }
         Ok(())
@@ -136,28 +140,26 @@ impl<'a> Store<'a> {
     /// Gives Events for the violations that a scan is the first to find.
     pub(super) fn announce(
         &self,
-        object: &Reference,
+        object: &ObjectReference,
         mut results: Vec<RuleResult>,
-        before: &[Entry],
+        before: &[ReportEntry],
     ) {
         results.retain(|result| {
-            is_violation(result) && !before.contains(&Entry::new(result, Process::Scan))
+            is_violation(result) && !before.contains(&ReportEntry::new(result, Process::Scan))
         });
         if !results.is_empty() {
-            self.reports
-                .events
-                .found(&self.reports.metrics, object, results);
+            self.events.found(&self.metrics, object, results);
         }
     }
 
     /// Runs the scanned rules on `object`, reading it again for rules on other versions.
     pub(super) async fn judge(
         &self,
-        served: &Served,
-        rules: &Rules<'_>,
+        served: &Listable,
+        rules: &ObjectRules<'_>,
         object: Value,
     ) -> Result<Vec<RuleResult>, ApiError> {
-        let reference = Reference::to(&object);
+        let reference = ObjectReference::to(&object);
         let own_version = reference.api_version.rsplit('/').next();
         let (mut object, mut results) = (Some(object), Vec::new());
         for (target, selection) in &rules.scanned {
@@ -169,7 +171,7 @@ impl<'a> Store<'a> {
             results.extend(converted.into_iter().flat_map(|object| {
                 // Requests that share this worker thread must not wait behind a scan.
                 tokio::task::block_in_place(|| {
-                    rules::judge(target, selection, object, &self.reports.cluster.lookups)
+                    rules::judge(target, selection, object, &self.cluster.lookups)
                 })
             }));
         }
@@ -178,40 +180,30 @@ impl<'a> Store<'a> {
 
     async fn read(
         &self,
-        served: &Served,
+        served: &Listable,
         version: Option<&str>,
-        object: &Reference,
+        object: &ObjectReference,
     ) -> Result<Option<Value>, ApiError> {
         let preferred = served.collection().within(&object.namespace);
         let collection = Collection {
             version: version.unwrap_or(preferred.version),
             ..preferred
         };
-        self.reports
-            .cluster
-            .api
-            .find(&collection.item(&object.name))
-            .await
+        self.cluster.api.find(&collection.item(&object.name)).await
     }
 
     /// The object's report, or null.
-    async fn find(&self, object: &Reference) -> Result<Value, ApiError> {
+    async fn find(&self, object: &ObjectReference) -> Result<Value, ApiError> {
         let address = entry::collection(&object.namespace).item(&object.uid);
-        Ok(self
-            .reports
-            .cluster
-            .api
-            .find(&address)
-            .await?
-            .unwrap_or_default())
+        Ok(self.cluster.api.find(&address).await?.unwrap_or_default())
     }
 
     /// Writes only a difference, and conflicts unless `stored` is what the server has.
     pub(super) async fn save(
         &self,
-        object: &Reference,
+        object: &ObjectReference,
         stored: &Value,
-        wanted: &[Entry],
+        wanted: &[ReportEntry],
     ) -> Result<(), ApiError> {
         if wanted.is_empty() {
             return self.delete(stored).await;
@@ -219,20 +211,19 @@ impl<'a> Store<'a> {
         if entry::entries(stored) == wanted {
             return Ok(());
         }
-        let report = entry::report(object, wanted, stored, &self.reports.settings.manager);
+        let report = entry::report(object, wanted, stored, &self.settings.manager);
         let collection = entry::collection(&object.namespace);
         let (method, address) = match stored {
             Value::Null => (Method::POST, collection.path()),
             _ => (Method::PUT, collection.item(&object.uid)),
         };
         match self
-            .reports
             .cluster
             .api
             .send::<serde::de::IgnoredAny>(method, &address, Some(&report))
             .await
         {
-            Err(error) if is_namespace_gone(&error) => Ok(()),
+            Err(error) if error.is_namespace_gone() => Ok(()),
             // The garbage collector has taken it, with its object.
             Err(error) if error.code() == Some(404) && !stored.is_null() => Ok(()),
             outcome => outcome.map(drop),
@@ -246,15 +237,6 @@ impl<'a> Store<'a> {
         let address = entry::collection(text(report, "/metadata/namespace"))
             .item(text(report, "/metadata/name"));
         let options = json!({"preconditions": {"resourceVersion": text(report, "/metadata/resourceVersion")}});
-        match self
-            .reports
-            .cluster
-            .api
-            .send::<Value>(Method::DELETE, &address, Some(&options))
-            .await
-        {
-            Err(error) if error.code() != Some(404) => Err(error),
-            _ => Ok(()),
-        }
+        self.cluster.api.delete(&address, Some(&options)).await
     }
 }

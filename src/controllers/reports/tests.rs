@@ -1,14 +1,15 @@
 use serde_json::{Value, json};
 
-use super::entry::{self, Entry};
-use super::rules::{self, Standard};
+use super::entry::{self, ReportEntry};
+use super::rules::{self, ReportScope};
 use super::*;
 use crate::admission::report::Path;
-use crate::admission::report::admission_record::Reference;
-use crate::admission::report::backlog::Backlog;
+use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::fixtures::{Vault, decision, judge, object, policy, request, set_of};
+use crate::cluster::catalog::Listable;
 use crate::engine::Exclusions;
 use crate::k8s::pointer::{items, text};
+use crate::k8s::reference::ObjectReference;
 
 const RULES: &str = "
 rules:
@@ -35,33 +36,33 @@ fn write(policy: &Value, object: Value, old: Value) -> AdmissionRecord {
 /// What the report of `live` should hold.
 fn merged(
     policy: &Value,
-    stored: &[Entry],
+    stored: &[ReportEntry],
     writes: &[&AdmissionRecord],
     live: &Value,
-) -> Vec<Entry> {
-    let standard = Standard {
+) -> Vec<ReportEntry> {
+    let scope = ReportScope {
         set: &set_of(std::slice::from_ref(policy)),
         exclusions: &Exclusions::new("kubegate", true, &[], &[], &[]),
         scans: true,
     };
-    let served = Served::of(request(live.clone(), Value::Null).target());
-    let rules = standard.rules(&served, text(live, "/metadata/namespace"), "c");
+    let served = Listable::of(request(live.clone(), Value::Null).target());
+    let rules = scope.rules(&served, text(live, "/metadata/namespace"), "c");
     let judge =
         |(target, selection): &(_, _)| rules::judge(target, selection, live.clone(), &Vault);
     let scanned: Vec<_> = rules.scanned.iter().flat_map(judge).collect();
     rules.merge(stored, writes, &scanned)
 }
 
-fn report(entries: &[Entry], previous: &Value) -> Value {
+fn report(entries: &[ReportEntry], previous: &Value) -> Value {
     entry::report(
-        &Reference::to(&config_map(Value::Null)),
+        &ObjectReference::to(&config_map(Value::Null)),
         entries,
         previous,
         "kubegate",
     )
 }
 
-fn verdicts(entries: &[Entry]) -> String {
+fn verdicts(entries: &[ReportEntry]) -> String {
     let report = report(entries, &Value::Null);
     let verdict = |result| format!("{}={}", text(result, "/rule"), text(result, "/result"));
     Vec::from_iter(items(&report, "/results").iter().map(verdict)).join(" ")
@@ -182,8 +183,8 @@ fn a_report_reads_back_as_written_and_keeps_its_times() {
     assert_eq!(report(&entries, &stored), stored);
 }
 
-#[test]
-fn a_backlog_gathers_by_object_and_keeps_room_for_violations() {
+#[tokio::test(start_paused = true)]
+async fn a_backlog_gathers_by_object_and_keeps_room_for_violations() {
     let policy = policy(RULES);
     let [good, bad] = ["blue", "pink"].map(|color| {
         let object = object(
@@ -192,8 +193,8 @@ fn a_backlog_gathers_by_object_and_keeps_room_for_violations() {
         );
         Arc::new(write(&policy, object, Value::Null))
     });
-    let mut backlog = Backlog::default();
-    let mut fill = |write: &Arc<AdmissionRecord>| {
+    let backlog = Backlog::new();
+    let fill = |write: &Arc<AdmissionRecord>| {
         (0..100_000)
             .filter(|_| backlog.offer(Arc::clone(write)))
             .count()
@@ -203,7 +204,7 @@ fn a_backlog_gathers_by_object_and_keeps_room_for_violations() {
         passes > 500 && failures > 2 * passes && failures < 4096,
         "{passes} {failures}"
     );
-    assert_eq!(backlog.take(bad.at).len(), passes);
-    assert_eq!(backlog.take(bad.at).len(), failures);
-    assert!(backlog.oldest().is_none() && backlog.offer(good));
+    assert_eq!(backlog.queue.next().await.items.len(), passes);
+    assert_eq!(backlog.queue.next().await.items.len(), failures);
+    assert!(backlog.queue.weight() == 0 && backlog.offer(good));
 }

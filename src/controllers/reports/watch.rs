@@ -1,138 +1,114 @@
 //! Follows the objects of policies with admission off, whose writes no enforcement path sees.
+//!
+//! What changes while the watches are down is left to the next scan.
 
-use std::collections::{HashSet, VecDeque};
-use std::sync::Mutex;
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
-use tokio::sync::Notify;
-use tokio::time::sleep;
-
+use super::Reports;
 use super::access::RECHECK;
-use super::store::{Cause, Store};
-use crate::admission::policies::Snapshot;
-use crate::admission::report::admission_record::Reference;
+use super::store::RefreshCause;
 use crate::admission::report::is_record;
-use crate::cluster::api::ApiError;
-use crate::cluster::changes::{self, Change};
-use crate::controllers::catalog::Served;
-use crate::k8s::support::locked;
+use crate::cluster::catalog::Listable;
+use crate::cluster::queue::Queue;
+use crate::cluster::shared_watches::{Change, Subscription};
+use crate::controllers::runtime::{
+    Controller, ReconcileError, Reconciled, Runtime, Trigger, When, Work, triggers,
+};
+use crate::k8s::collection::api_version;
+use crate::k8s::reference::ObjectReference;
 
 const CAPACITY: usize = 4096;
-const PAUSE: Duration = Duration::from_millis(50);
 
-/// The position of a watched resource, and one of its objects.
-type Changed = (usize, Reference);
+pub(super) fn start(runtime: &mut Runtime, reports: Arc<Reports>) {
+    let changed = Arc::new(Queue::new(CAPACITY));
+    let subscriber = Subscriber {
+        reports: Arc::clone(&reports),
+        changed: Arc::clone(&changed),
+        subscriptions: Arc::default(),
+    };
+    runtime.spawn_while(When::Leading, subscriber);
+    let queue = move || Arc::clone(&changed);
+    runtime.consume_while(When::Leading, queue, ChangeReporter(reports));
+}
 
-/// Never returns. What changes while the watches are down is left to the next scan.
-pub(super) async fn follow(store: Store<'_>) {
-    let reports = store.reports;
-    reports.policies.replaced(None).await;
-    let mut definitions = reports.cluster.discovery.changes();
-    while let Some(snapshot) = reports.policies.current() {
-        let attempt = async {
-            if let Err(error) = follow_set(store, &snapshot).await {
-                reports.state.trouble.log("scan the cluster", &error);
-            }
-            sleep(RECHECK.0).await;
+/// Keeps a watch on each resource that such a policy matches.
+#[derive(Clone)]
+struct Subscriber {
+    reports: Arc<Reports>,
+    changed: Arc<Queue<ObjectReference>>,
+    subscriptions: Arc<[Subscription]>,
+}
+
+impl Controller for Subscriber {
+    const NAME: &str = "report-watches";
+    const JOB: &str = "watch the objects of policies that have admission off";
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![
+            triggers::policy_set(&self.reports.policies),
+            triggers::changes(self.reports.cluster.catalog.changes()),
+        ]
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let reports = &self.reports;
+        let snapshot = (reports.policies.current())
+            .filter(|snapshot| snapshot.set.policies().iter().any(|it| !it.admission()));
+        let Some(snapshot) = snapshot else {
+            self.subscriptions = Arc::default();
+            return Ok(None);
         };
-        tokio::select! {
-            () = attempt => {}
-            () = reports.policies.replaced(Some(&snapshot)) => {}
-            // Discovery follows a definition by a moment.
-            Ok(()) = definitions.changed() => sleep(super::DEBOUNCE.0).await,
+        if !reports.is_granted().await? {
+            self.subscriptions = Arc::default();
+            return Ok(Some(RECHECK.0));
         }
+        let is_unseen = |served: &&Listable| {
+            let scanned = reports.scope(&snapshot).scanned_anywhere(served);
+            let mut rules = scanned.iter().flat_map(|(_, selection)| selection.rules());
+            !is_record(&served.group, &served.resource) && rules.any(|it| !it.policy.admission())
+        };
+        let catalog = reports.cluster.catalog.get().await?;
+        let unseen = catalog.listable.iter().filter(is_unseen);
+        // The old subscriptions go last, so a watch that is still needed is not broken.
+        self.subscriptions = unseen.map(|served| self.subscribe(served)).collect();
+        Ok(None)
     }
 }
 
-/// Returns at once if there is nothing to follow.
-async fn follow_set(store: Store<'_>, snapshot: &Snapshot) -> Result<(), ApiError> {
-    let reports = store.reports;
-    let sees_all = snapshot
-        .set
-        .policies()
-        .iter()
-        .all(|policy| policy.admission());
-    if sees_all || !reports.is_granted().await? {
-        return Ok(());
-    }
-    let resources = reports.catalog.read().await?;
-    let is_unseen = |served: &&Served| {
-        let scanned = store.standard(snapshot).scanned_anywhere(served);
-        let mut rules = scanned.iter().flat_map(|(_, selection)| selection.rules());
-        !is_record(&served.group, &served.resource) && rules.any(|rule| !rule.policy.admission())
-    };
-    let watched: Vec<&Served> = resources.0.iter().filter(is_unseen).collect();
-    if watched.is_empty() {
-        return Ok(());
-    }
-    let pending = &Pending::default();
-    let watches = watched.iter().enumerate().map(|(position, served)| {
-        changes::follow(
-            reports.cluster.api.clone(),
-            served.collection(),
-            move |change| {
-                if let Change::Object { namespace, name } = change {
-                    let (namespace, name) = (namespace.to_owned(), name.to_owned());
-                    let object = Reference {
-                        namespace,
-                        name,
-                        ..Reference::default()
-                    };
-                    if !pending.offer((position, object)) {
-                        reports.metrics.unreported("report", "queue_full");
-                    }
-                }
-            },
-        )
-    });
-    let refresh = async {
-        loop {
-            let (position, object) = pending.next().await;
-            if let Some(served) = watched.get(position)
-                && let Err(error) = store.refresh(served, &object, Cause::Scan).await
+impl Subscriber {
+    fn subscribe(&self, served: &Listable) -> Subscription {
+        let (collection, kind) = (served.collection(), served.kind.clone());
+        let api_version = api_version(collection.group, collection.version);
+        let (changed, metrics) = (Arc::clone(&self.changed), Arc::clone(&self.reports.metrics));
+        (self.reports.cluster.api).subscribe(collection, move |change| {
+            if let Change::Object { namespace, name } = change
+                && !changed.add(ObjectReference::new(&api_version, &kind, namespace, name))
             {
-                reports.metrics.unreported("report", "error");
-                reports.state.trouble.log("update a policy report", &error);
+                metrics.unreported("report", "queue_full");
             }
-            sleep(PAUSE).await;
-        }
-    };
-    futures::future::join(join_all(watches), refresh).await;
-    Ok(())
+        })
+    }
 }
 
-/// A queue that holds each object once.
-#[derive(Default)]
-struct Pending {
-    queue: Mutex<(VecDeque<Changed>, HashSet<Changed>)>,
-    offered: Notify,
-}
+#[derive(Clone)]
+struct ChangeReporter(Arc<Reports>);
 
-impl Pending {
-    fn offer(&self, changed: Changed) -> bool {
-        let (order, known) = &mut *locked(&self.queue);
-        if order.len() >= CAPACITY {
-            return known.contains(&changed);
+impl Controller<ObjectReference> for ChangeReporter {
+    const NAME: &str = "watch-reports";
+    const JOB: &str = "update a policy report";
+    const MIN_INTERVAL: Duration = Duration::from_millis(50);
+
+    async fn reconcile(&mut self, work: &mut Work<ObjectReference>) -> Reconciled {
+        if let Some(served) = self.0.cluster.catalog.get().await?.of(&work.key) {
+            self.0
+                .refresh(served, &work.key, RefreshCause::Scan)
+                .await?;
         }
-        if known.insert(changed.clone()) {
-            order.push_back(changed);
-            self.offered.notify_one();
-        }
-        true
+        Ok(None)
     }
 
-    fn take(&self) -> Option<Changed> {
-        let (order, known) = &mut *locked(&self.queue);
-        known.take(&order.pop_front()?)
-    }
-
-    async fn next(&self) -> Changed {
-        loop {
-            if let Some(changed) = self.take() {
-                return changed;
-            }
-            self.offered.notified().await;
-        }
+    fn retries(&self, work: &Work<ObjectReference>, error: &ReconcileError) -> bool {
+        self.0.retries(work.failures, error)
     }
 }

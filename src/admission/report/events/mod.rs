@@ -9,16 +9,17 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::Value;
-use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::admission_record::{AdmissionRecord, Reference, digest};
+use super::admission_record::AdmissionRecord;
 use super::links::Source;
 use super::{Decision, DenialId, Outcome};
 use crate::admission::metrics::Metrics;
+use crate::cluster::queue::Queue;
 use crate::engine::{RuleResult, Status};
 use crate::k8s::pointer::{items, text};
-use crate::k8s::support::locked;
+use crate::k8s::reference::ObjectReference;
+use crate::k8s::support::{digest, locked};
 use bucket::Buckets;
 
 const QUEUE: usize = 512;
@@ -40,35 +41,34 @@ pub(crate) enum Topic {
 pub(crate) struct Denial {
     pub(crate) id: Option<DenialId>,
     pub(crate) record: Arc<AdmissionRecord>,
-    pub(crate) owner: Option<Reference>,
+    pub(crate) owner: Option<ObjectReference>,
     pub(crate) sources: Vec<Source>,
 }
 
 pub(crate) enum Finding {
     Admitted(Arc<AdmissionRecord>),
-    Scanned(Reference, Vec<RuleResult>),
+    Scanned(ObjectReference, Vec<RuleResult>),
 }
 
-pub(crate) struct Queue<T> {
-    sender: mpsc::Sender<T>,
-    pub(crate) receiver: tokio::sync::Mutex<mpsc::Receiver<T>>,
+pub(crate) struct EventQueue<T> {
+    /// By a digest of the namespace, so that namespaces take turns.
+    pub(crate) queue: Arc<Queue<u64, T>>,
     namespaces: Mutex<Buckets>,
 }
 
-impl<T> Queue<T> {
+impl<T> EventQueue<T> {
     fn new() -> Self {
-        let (sender, receiver) = mpsc::channel(QUEUE);
         Self {
-            sender,
-            receiver: receiver.into(),
+            queue: Arc::new(Queue::new(QUEUE)),
             namespaces: Buckets::new(NAMESPACE_RATE.0, NAMESPACE_RATE.1).into(),
         }
     }
 
     fn offer(&self, metrics: &Metrics, namespace: &str, item: impl FnOnce() -> T) {
-        if !locked(&self.namespaces).take(digest(namespace), Instant::now()) {
+        let (key, now) = (digest(namespace), Instant::now());
+        if !locked(&self.namespaces).take(key, now) {
             metrics.unreported("event", "rate_limit");
-        } else if self.sender.try_send(item()).is_err() {
+        } else if !self.queue.push(key, Some(item()), now) {
             metrics.unreported("event", "queue_full");
         }
     }
@@ -76,16 +76,16 @@ impl<T> Queue<T> {
 
 pub(crate) struct Events {
     pub(crate) topics: Vec<Topic>,
-    pub(crate) denials: Queue<Denial>,
-    pub(crate) findings: Queue<Finding>,
+    pub(crate) denials: EventQueue<Denial>,
+    pub(crate) findings: EventQueue<Finding>,
 }
 
 impl Events {
     pub(super) fn new(topics: Vec<Topic>) -> Self {
         Self {
             topics,
-            denials: Queue::new(),
-            findings: Queue::new(),
+            denials: EventQueue::new(),
+            findings: EventQueue::new(),
         }
     }
 
@@ -129,7 +129,12 @@ impl Events {
     }
 
     /// Takes the violations that a scan has found.
-    pub(crate) fn found(&self, metrics: &Metrics, object: &Reference, results: Vec<RuleResult>) {
+    pub(crate) fn found(
+        &self,
+        metrics: &Metrics,
+        object: &ObjectReference,
+        results: Vec<RuleResult>,
+    ) {
         if self.topics.contains(&Topic::Violations) {
             let finding = || Finding::Scanned(object.clone(), results);
             self.findings.offer(metrics, &object.namespace, finding);
@@ -138,7 +143,7 @@ impl Events {
 }
 
 /// The owner that manages `object`, or else its first. `namespace` is where `object` is.
-pub(crate) fn claimed_owner(object: &Value, namespace: &str) -> Option<Reference> {
+pub(crate) fn claimed_owner(object: &Value, namespace: &str) -> Option<ObjectReference> {
     let owners = items(object, "/metadata/ownerReferences");
     let manages = |owner: &&Value| owner.get("controller") == Some(&Value::Bool(true));
     let owner = owners.iter().find(manages).or(owners.first())?;
@@ -146,7 +151,7 @@ pub(crate) fn claimed_owner(object: &Value, namespace: &str) -> Option<Reference
         let text = Some(text(owner, pointer)).filter(|text| (1..=MAX_FIELD).contains(&text.len()));
         text.map(str::to_owned)
     };
-    Some(Reference {
+    Some(ObjectReference {
         api_version: field("/apiVersion")?,
         kind: field("/kind")?,
         namespace: namespace.to_owned(),

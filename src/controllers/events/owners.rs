@@ -6,12 +6,12 @@
 use serde_json::Value;
 
 use super::EventWriter;
-use crate::admission::report::admission_record::{Reference, is_one_segment};
 use crate::admission::report::events::claimed_owner;
 use crate::admission::report::links::Source;
 use crate::cluster::api::ApiError;
-use crate::controllers::catalog::Served;
+use crate::cluster::catalog::Listable;
 use crate::k8s::pointer::text;
+use crate::k8s::reference::{ObjectReference, is_one_segment};
 
 /// Also ends a cycle.
 const MAX_OWNERS: usize = 8;
@@ -19,52 +19,53 @@ const MAX_OWNERS: usize = 8;
 /// The highest owner that can be verified, and each source that exists.
 pub(super) async fn find(
     writer: &EventWriter,
-    owner: Option<Reference>,
+    owner: Option<ObjectReference>,
     sources: &[Source],
-) -> Vec<Reference> {
-    let mut makers = Vec::new();
+) -> Vec<ObjectReference> {
+    let mut owners = Vec::new();
     let mut claimed = owner;
     for _ in 0..MAX_OWNERS {
         let Some(claim) = claimed.take() else { break };
-        if let Some(owner) = heard(writer, verified(writer, &claim).await) {
-            let reference = Reference::to(&owner);
+        if let Some(owner) = logged(writer, verified(writer, &claim).await) {
+            let reference = ObjectReference::to(&owner);
             claimed = claimed_owner(&owner, &reference.namespace);
-            makers = vec![reference];
+            owners = vec![reference];
         }
     }
     for source in sources {
-        let found =
-            heard(writer, existing(writer, source).await).map(|source| Reference::to(&source));
-        makers.extend(found.filter(|found| !makers.contains(found)));
+        let found = logged(writer, existing(writer, source).await)
+            .map(|source| ObjectReference::to(&source));
+        owners.extend(found.filter(|found| !owners.contains(found)));
     }
-    makers
+    owners
 }
 
-fn heard(writer: &EventWriter, outcome: Result<Option<Value>, ApiError>) -> Option<Value> {
-    let log = |error: &ApiError| {
-        writer
-            .trouble
-            .log("read the owner of a denied object", error)
+fn logged(writer: &EventWriter, outcome: Result<Option<Value>, ApiError>) -> Option<Value> {
+    let log = |error: ApiError| {
+        (writer.failures).failed("read the owner of a denied object", &error.into());
     };
-    outcome.inspect_err(log).ok().flatten()
+    outcome.map_err(log).ok().flatten()
 }
 
-async fn verified(writer: &EventWriter, claim: &Reference) -> Result<Option<Value>, ApiError> {
-    let resources = writer.catalog.read().await?;
+async fn verified(
+    writer: &EventWriter,
+    claim: &ObjectReference,
+) -> Result<Option<Value>, ApiError> {
+    let resources = writer.catalog.get().await?;
     let served = resources.of_kind(&claim.api_version, &claim.kind);
     let found = read(writer, served, &claim.namespace, &claim.name).await?;
     Ok(found.filter(|owner| text(owner, "/metadata/uid") == claim.uid))
 }
 
 async fn existing(writer: &EventWriter, source: &Source) -> Result<Option<Value>, ApiError> {
-    let resources = writer.catalog.read().await?;
+    let resources = writer.catalog.get().await?;
     let served = resources.named(&source.group, &source.resource);
     read(writer, served, &source.namespace, &source.name).await
 }
 
 async fn read(
     writer: &EventWriter,
-    served: Option<&Served>,
+    served: Option<&Listable>,
     namespace: &str,
     name: &str,
 ) -> Result<Option<Value>, ApiError> {
