@@ -6,6 +6,7 @@ use super::scope::Frame;
 use crate::expr::EvalError;
 use crate::k8s::image::Image;
 use crate::k8s::json::at_path;
+use crate::k8s::pod_controllers::CONTAINER_LISTS;
 use crate::k8s::pointer::text;
 use crate::policy::ImageExtractor;
 
@@ -17,7 +18,7 @@ pub(super) fn of_pod(object: &Value, path: &[impl AsRef<str>]) -> Result<Option<
     };
     let prefix: String = steps().flat_map(|step| ["/", step]).collect();
     let mut groups = Map::new();
-    for group in ["containers", "initContainers", "ephemeralContainers"] {
+    for group in CONTAINER_LISTS {
         let containers = spec.get(group).and_then(Value::as_array);
         for (index, container) in containers.into_iter().flatten().enumerate() {
             let (name, image) = (text(container, "/name"), text(container, "/image"));

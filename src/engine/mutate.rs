@@ -157,8 +157,8 @@ fn apply(mutation: &Mutation, frame: &Frame, object: &Value) -> Result<Option<Va
         Mutation::ForEach(loops) => return for_each(loops, frame, object),
         // `evaluate` runs these, and no `foreach` holds one.
         Mutation::Cel(_) => return Ok(None),
-        Mutation::Merge(draft) => {
-            let patch = view.merge_patch(draft).map_err(substitution)?;
+        Mutation::Merge(patch) => {
+            let patch = view.merge_patch(patch).map_err(substitution)?;
             let template = Vec::from_iter(rule.pod_template.iter().map(String::as_str));
             let passes = |pattern: &Value, value: &Value| pattern::passes(pattern, value, budget);
             strategic_merge::apply_with_template(object, &patch, &template, &passes)

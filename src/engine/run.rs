@@ -139,7 +139,7 @@ impl<'a> Run<'a> {
         answer
     }
 
-    /// An expression's error may quote its operands, which must not be a Secret's data.
+    /// Withholds an error's text if the rule can see a Secret, since it may quote the operands.
     pub(super) fn censor(&self, error: EvalError) -> EvalError {
         self.explain(|steps| steps.error(&error));
         match error {

@@ -3,6 +3,8 @@
 /// Where all but a CronJob keep it.
 pub(crate) const TEMPLATE: &[&str] = &["spec", "template"];
 pub(crate) const JOB_TEMPLATE: &[&str] = &["spec", "jobTemplate", "spec", "template"];
+/// Where the kind PodTemplate keeps its Pod. It controls no Pods, so it is not among the controllers.
+pub(crate) const POD_TEMPLATE_PATH: &[&str] = &["template"];
 /// The fields of a Pod's spec that hold containers.
 pub(crate) const CONTAINER_LISTS: [&str; 3] =
     ["containers", "initContainers", "ephemeralContainers"];

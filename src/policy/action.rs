@@ -1,6 +1,6 @@
 //! Whether a failing rule blocks, and what an error does.
 
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::selector::Selector;
 use crate::expr::glob::Glob;
 
@@ -38,7 +38,7 @@ pub(crate) struct Override {
     pub(crate) selector: Option<Selector>,
 }
 
-impl Reader {
+impl PolicyReader {
     /// Reads the field `key` and the field `<key>Overrides`.
     pub(super) fn actions(&mut self, node: &Node, key: &str) -> Actions {
         let overrides = self.each(node, &format!("{key}Overrides"), |reader, item| {

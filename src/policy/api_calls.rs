@@ -2,12 +2,12 @@
 
 use serde_json::Value;
 
-use super::reader::Reader;
+use super::reader::PolicyReader;
 use crate::expr::cel::Node;
 use crate::expr::template::{Form, Part, Template};
 use crate::k8s::allowed_calls::{VARIABLE, check_call};
 
-impl Reader {
+impl PolicyReader {
     /// Warns of a `urlPath` that will be barred, unless variables decide that.
     pub(super) fn check_url_path(
         &mut self,

@@ -1,6 +1,6 @@
 //! `validate.assert`: an assertion tree over the request.
 
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::variables::holds_variable;
 use crate::expr::assertion::{Branch, Projection, Tree};
 
@@ -37,7 +37,7 @@ fn roots(branch: &Branch) -> Vec<String> {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_assertion_tree(&mut self, node: &Node) -> Option<AssertionTree> {
         if !node.value.is_object() {
             self.mistyped(node, "a map");

@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::filter::{Filters, is_subresource, written_filters};
 use super::pattern::Anchor;
-use super::reader::{Node, Reader};
-use crate::k8s::pointer::items;
+use super::reader::{Node, PolicyReader};
+use crate::k8s::pointer::{items, text};
 
 /// The longest name of a policy or rule: each ends up in a label.
 pub(super) const MAX_NAME: usize = 63;
@@ -28,14 +28,9 @@ const CLUSTER_KINDS: [&str; 14] = [
     "ValidatingWebhookConfiguration",
 ];
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn check_rule(&mut self, rule: &Node, matches: &Filters) {
-        if self
-            .rule
-            .name
-            .as_ref()
-            .is_some_and(|name| name.len() > MAX_NAME)
-        {
+        if text(rule.value, "/name").len() > MAX_NAME {
             let message =
                 format!("a rule's name must be no more than {MAX_NAME} bytes; shorten it");
             self.refuse_in_cluster(&rule.path_to("name"), message);

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use self::Operator::{DurationOrder, Order};
 use super::diagnostic::suggestion;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::scalar::Relation::{self, Greater, GreaterOrEqual, Less, LessOrEqual};
 use super::variables::{Message, Tree};
 
@@ -99,7 +99,7 @@ const OPERATORS: [(&str, Operator); 18] = [
     ("DurationLessThanOrEquals", DurationOrder(LessOrEqual)),
 ];
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn conditions(&mut self, parent: &Node, key: &str) -> Conditions {
         let Some(node) = parent.get(key) else {
             return Conditions::default();

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::variables::{BUILT_IN, Input, Query, Sources, Text, Tree};
 use crate::k8s::pointer::items;
 
@@ -85,7 +85,7 @@ pub(super) fn declared_names(value: &Value, names: &mut Vec<String>) {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn context(&mut self, parent: &Node) -> Vec<Entry> {
         self.each(parent, "context", Self::as_entry)
     }

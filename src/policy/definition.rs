@@ -11,7 +11,7 @@ use super::checks::MAX_NAME;
 use super::diagnostic::Diagnostic;
 use super::key::Key;
 use super::kind::{Enforcement, Phase};
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::rule::Rule;
 
 const FIELDS: [&str; 15] = [
@@ -52,11 +52,11 @@ pub(super) struct PolicySettings {
     pub(super) failure_policy: FailurePolicy,
     pub(super) timeout_seconds: Option<u8>,
     pub(super) actions: Actions,
-    pub(super) gate: Option<Program>,
+    pub(super) match_conditions: Option<Program>,
 }
 
 impl Policy {
-    pub(super) fn compile(mut reader: Reader, root: &Node, spec: &Node) -> Self {
+    pub(super) fn compile(mut reader: PolicyReader, root: &Node, spec: &Node) -> Self {
         let mut settings = reader.settings(spec);
         let written = reader.each(spec, "rules", |_, rule| Some(rule.clone()));
         if written.is_empty() && reader.rule.faults.is_empty() {
@@ -94,7 +94,7 @@ impl Policy {
     }
 
     pub(super) fn assemble(
-        mut reader: Reader,
+        mut reader: PolicyReader,
         root: &Node,
         settings: PolicySettings,
         rules: Vec<Rule>,
@@ -156,8 +156,8 @@ impl Policy {
     }
 
     /// `webhookConfiguration.matchConditions`, which every rule is subject to.
-    pub(crate) fn gate(&self) -> Option<&Program> {
-        self.settings.gate.as_ref()
+    pub(crate) fn match_conditions(&self) -> Option<&Program> {
+        self.settings.match_conditions.as_ref()
     }
 
     pub(crate) fn actions(&self) -> &Actions {
@@ -185,7 +185,7 @@ impl Policy {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     fn settings(&mut self, spec: &Node) -> PolicySettings {
         self.fields(spec, &FIELDS);
         self.read_background(spec);
@@ -203,12 +203,12 @@ impl Reader {
         }
         let mut timeout_seconds = self.timeout(spec, "webhookTimeoutSeconds");
         let mut failure_policy = self.failure_policy(spec);
-        let mut gate = None;
+        let mut match_conditions = None;
         let known = ["failurePolicy", "timeoutSeconds", "matchConditions"];
         if let Some(webhook) = self.section(spec, "webhookConfiguration", &known) {
             timeout_seconds = self.timeout(&webhook, "timeoutSeconds").or(timeout_seconds);
             failure_policy = self.failure_policy(&webhook).or(failure_policy);
-            gate = self.match_conditions(&webhook);
+            match_conditions = self.match_conditions(&webhook);
         }
         PolicySettings {
             admission,
@@ -220,7 +220,7 @@ impl Reader {
             failure_policy: failure_policy.unwrap_or(FailurePolicy::Fail),
             timeout_seconds,
             actions: self.actions(spec, "validationFailureAction"),
-            gate,
+            match_conditions,
         }
     }
 }

@@ -8,7 +8,7 @@ use super::diagnostic::Diagnostic;
 use super::filter::{FilterRole, Filters};
 use super::key::Key;
 use super::pod_security::Exclusion;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use crate::expr::glob::Glob;
 
 pub(crate) struct Exception {
@@ -32,7 +32,7 @@ pub(crate) struct Exception {
 }
 
 impl Exception {
-    pub(super) fn compile(mut reader: Reader, root: &Node, spec: &Node) -> Self {
+    pub(super) fn compile(mut reader: PolicyReader, root: &Node, spec: &Node) -> Self {
         let mut exception = Self {
             key: reader.key.clone(),
             covered: Vec::new(),
@@ -65,7 +65,7 @@ impl Exception {
         exception
     }
 
-    fn read_classic(&mut self, reader: &mut Reader, spec: &Node) {
+    fn read_classic(&mut self, reader: &mut PolicyReader, spec: &Node) {
         let fields = [
             "exceptions",
             "match",
@@ -106,7 +106,7 @@ impl Exception {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     fn exception_match(&mut self, spec: &Node) -> Option<Filters> {
         let node = self.required(spec, "match")?;
         if node.value.is_object() && node.filled("any").or_else(|| node.filled("all")).is_none() {

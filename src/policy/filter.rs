@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::selector::Selector;
 use super::target::KindSelector;
 use super::variables::holds_variable;
@@ -149,7 +149,7 @@ pub(super) fn written_filters(block: &Value) -> Vec<&Value> {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_filters(&mut self, node: &Node, role: FilterRole) -> Filters {
         self.fields(node, &[["any", "all"].as_slice(), &FILTER_FIELDS].concat());
         if holds_variable(node.value) {
@@ -277,9 +277,7 @@ impl Reader {
     fn as_subject(&mut self, node: &Node) -> Option<Subject> {
         self.fields(node, &["kind", "name", "namespace", "apiGroup"]);
         let kinds = ["User", "Group", "ServiceAccount"].map(|kind| (kind, kind));
-        let kind = self
-            .required(node, "kind")
-            .and_then(|kind| self.as_choice(&kind, &kinds));
+        let kind = self.required_choice(node, "kind", &kinds);
         let name = self.required_text(node, "name")?;
         Some(match kind? {
             "User" => Subject::User(Glob::new(name)),

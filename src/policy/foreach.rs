@@ -2,7 +2,7 @@
 
 use super::condition::Conditions;
 use super::context::Entry;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::variables::{Input, Query};
 
 /// The deepest nesting of `foreach`.
@@ -15,7 +15,7 @@ pub(crate) struct Loop {
     pub(crate) preconditions: Conditions,
 }
 
-impl Reader {
+impl PolicyReader {
     /// Reads a `foreach` entry with the further fields `own`; `body` sees its `element`.
     pub(super) fn as_loop<T>(
         &mut self,

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::mutation::{Draft, Fill};
-use super::reader::{Node, Reader};
+use super::mutation::{Fill, PatchTemplate};
+use super::reader::{Node, PolicyReader};
 use super::variables::{Piece, Text, has_variable, is_one_variable, split, unescape_references};
 use crate::k8s::yaml;
 
@@ -16,10 +16,10 @@ pub(crate) enum JsonPatch {
 }
 
 pub(crate) struct PatchOperation {
-    pub(crate) op: Draft,
+    pub(crate) op: PatchTemplate,
     pub(crate) path: Vec<PointerPart>,
     pub(crate) from: Option<Vec<PointerPart>>,
-    pub(crate) value: Option<Draft>,
+    pub(crate) value: Option<PatchTemplate>,
 }
 
 pub(crate) enum PointerPart {
@@ -125,7 +125,7 @@ impl Masked {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_json_patch(&mut self, node: &Node) -> Option<JsonPatch> {
         if node.value.is_array() {
             self.broken(
@@ -180,8 +180,8 @@ impl Reader {
             .get("value")
             .map(|value| node.child("value", value));
         Some(PatchOperation {
-            op: self.as_draft(&op, &unmask),
-            value: value.map(|value| self.as_draft(&value, &unmask)),
+            op: self.as_patch_template(&op, &unmask),
+            value: value.map(|value| self.as_patch_template(&value, &unmask)),
             from: node
                 .get("from")
                 .and_then(|from| self.as_pointer(&from, masked)),

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde_json::Value;
 
+use crate::k8s::pointer::text;
+
 /// A kind of document that holds rules or exemptions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum PolicyKind {
@@ -58,8 +60,8 @@ impl PolicyKind {
 
     /// The kind of `document`, by its `apiVersion` and `kind`.
     pub(crate) fn of(document: &Value) -> Option<Self> {
-        let (group, _) = document.get("apiVersion")?.as_str()?.split_once('/')?;
-        let kind = document.get("kind")?.as_str()?;
+        let (group, _) = text(document, "/apiVersion").split_once('/')?;
+        let kind = text(document, "/kind");
         Self::ALL
             .into_iter()
             .find(|known| known.group() == group && known.kind() == kind)
@@ -141,10 +143,7 @@ pub(crate) struct Key {
 impl Key {
     /// A namespaced document that names no namespace is in `default`, as kubectl would put it.
     pub(super) fn of(kind: PolicyKind, document: &Value) -> Self {
-        let field = |pointer| {
-            let text = document.pointer(pointer).and_then(Value::as_str);
-            text.filter(|text| !text.is_empty())
-        };
+        let field = |pointer| Some(text(document, pointer)).filter(|text| !text.is_empty());
         let namespace = || field("/metadata/namespace").unwrap_or("default").to_owned();
         let name = field("/metadata/name").or_else(|| field("/metadata/generateName"));
         Self {

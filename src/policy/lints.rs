@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::diagnostic::suggestion;
 use super::pattern::Anchor;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::variables::{Piece, has_variable, split};
 
 const METADATA: [&str; 15] = [
@@ -33,7 +33,7 @@ enum RuleSection {
     Other,
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn warn_of_metadata(&mut self, root: &Node) {
         let Some(metadata) = root.get("metadata") else {
             return;

@@ -13,24 +13,12 @@ use crate::k8s::pointer::text;
 /// Kinds of kyverno.io that hold rules and that we do not read. They are refused, not skipped.
 pub(crate) const CLEANUP_KINDS: [&str; 2] = ["CleanupPolicy", "ClusterCleanupPolicy"];
 
-/// Every problem found, one a line, each with its file and line.
-#[derive(Debug, thiserror::Error)]
-#[error("{}", problems.join("\n"))]
-pub(crate) struct LoadError {
-    problems: Vec<String>,
-}
-
-impl From<LoadError> for InputError {
-    fn from(error: LoadError) -> Self {
-        Self(error.to_string())
-    }
-}
-
-/// Compiles the policies and exceptions, passing over documents of other kinds.
+/// Compiles the policies and exceptions, passing over documents of other kinds. The error has
+/// every problem, one a line, each with its file and line.
 pub(crate) fn compile_documents(
     documents: &[Document],
     options: &Options,
-) -> Result<Vec<Compiled>, LoadError> {
+) -> Result<Vec<Compiled>, InputError> {
     let (mut compiled, mut problems, mut origins) = (Vec::new(), Vec::new(), BTreeMap::new());
     for Document { value, origin } in documents {
         if PolicyKind::of(value).is_none() {
@@ -52,7 +40,7 @@ pub(crate) fn compile_documents(
     if problems.is_empty() {
         Ok(compiled)
     } else {
-        Err(LoadError { problems })
+        Err(InputError(problems.join("\n")))
     }
 }
 

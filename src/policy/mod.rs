@@ -45,7 +45,7 @@ pub(crate) use self::action::{Action, FailurePolicy, Override};
 pub(crate) use self::assertion::AssertionTree;
 pub(crate) use self::autogen::{Controller, is_in_pod_template};
 pub(crate) use self::cel::{
-    Assertion, CelCheck, CelMutation, Exemption, Params, PatchType, Program,
+    CelCheck, CelMutation, CelValidation, Exemption, Params, PatchType, Program,
 };
 pub(crate) use self::condition::{Condition, ConditionUse, Conditions, Operator};
 pub(crate) use self::context::{ApiCall, Endpoint, Entry, EntrySource, ImageExtractor, Variable};
@@ -58,9 +58,9 @@ pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
 pub(crate) use self::kind::{Enforcement, Phase, RuleBody};
 pub(crate) use self::load::{CLEANUP_KINDS, compile_documents};
-pub(crate) use self::mutation::{Draft, DraftKey, Fill, Mutation, MutationLoop};
+pub(crate) use self::mutation::{Fill, Mutation, MutationLoop, PatchKey, PatchTemplate};
 pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};
-use self::reader::{LoadedFrom, Node, Reader};
+use self::reader::{LoadedFrom, Node, PolicyReader};
 pub(crate) use self::reads::{Footprint, RulePart};
 pub(crate) use self::rule::Rule;
 pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
@@ -122,7 +122,7 @@ pub(crate) fn compile(document: &Value, options: &Options) -> Compiled {
 fn compile_from(document: &Value, options: &Options, source: LoadedFrom) -> Compiled {
     let known = PolicyKind::of(document);
     let kind = known.unwrap_or(PolicyKind::ClusterPolicy);
-    let mut reader = Reader::new(Key::of(kind, document), source, options.clone());
+    let mut reader = PolicyReader::new(Key::of(kind, document), source, options.clone());
     if known.is_none() {
         reader.broken(
             "kind",

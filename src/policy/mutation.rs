@@ -5,11 +5,11 @@ use serde_json::Value;
 use super::cel::CelMutation;
 use super::foreach::Loop;
 use super::json_patch::{JsonPatch, PointerPart};
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::variables::{Text, has_variable};
 
 pub(crate) enum Mutation {
-    Merge(Draft),
+    Merge(PatchTemplate),
     Json(JsonPatch),
     ForEach(Vec<MutationLoop>),
     Cel(CelMutation),
@@ -19,7 +19,7 @@ impl Mutation {
     /// Whether all that it writes is a literal in the policy.
     pub(crate) fn is_fixed(&self) -> bool {
         match self {
-            Self::Merge(draft) => draft.as_fixed().is_some(),
+            Self::Merge(patch) => patch.as_fixed().is_some(),
             Self::Json(JsonPatch::Operations(operations)) => operations.iter().all(|it| {
                 it.from.is_none()
                     && it.value.iter().all(|value| value.as_fixed().is_some())
@@ -65,11 +65,11 @@ pub(crate) struct MutationLoop {
 }
 
 /// A patch whose structure is the policy's, with the places that variables fill.
-pub(crate) enum Draft {
+pub(crate) enum PatchTemplate {
     Fixed(Value),
     Variable(Text, Fill),
-    List(Vec<Draft>),
-    Map(Vec<(DraftKey, Draft)>),
+    List(Vec<PatchTemplate>),
+    Map(Vec<(PatchKey, PatchTemplate)>),
 }
 
 /// How the result of a variable becomes a value.
@@ -85,13 +85,13 @@ pub(crate) enum Fill {
     Bare,
 }
 
-pub(crate) enum DraftKey {
+pub(crate) enum PatchKey {
     Fixed(String),
     /// With its text as written.
     Variable(Text, String),
 }
 
-impl Draft {
+impl PatchTemplate {
     /// A list, folded into one value if it has no variables.
     pub(super) fn list(items: Vec<Self>) -> Self {
         let fixed = items.iter().map(|item| item.as_fixed().cloned());
@@ -101,10 +101,10 @@ impl Draft {
     }
 
     /// A map, folded into one value if it has no variables.
-    pub(super) fn map(fields: Vec<(DraftKey, Self)>) -> Self {
+    pub(super) fn map(fields: Vec<(PatchKey, Self)>) -> Self {
         let fixed = fields.iter().map(|(key, field)| match key {
-            DraftKey::Fixed(key) => Some((key.clone(), field.as_fixed()?.clone())),
-            DraftKey::Variable(..) => None,
+            PatchKey::Fixed(key) => Some((key.clone(), field.as_fixed()?.clone())),
+            PatchKey::Variable(..) => None,
         });
         fixed
             .collect::<Option<Value>>()
@@ -122,7 +122,7 @@ impl Draft {
 /// Turns a scalar of a patch into its text with variables, if it has any.
 pub(super) type Unmask<'u> = &'u dyn Fn(&Value) -> Option<(String, Fill)>;
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_mutation(&mut self, node: &Node) -> Option<Mutation> {
         const FIELDS: [&str; 5] = [
             "patchStrategicMerge",
@@ -165,7 +165,7 @@ impl Reader {
         }
     }
 
-    fn as_merge(&mut self, node: &Node) -> Draft {
+    fn as_merge(&mut self, node: &Node) -> PatchTemplate {
         if !node.value.is_object() && !node.value.as_str().is_some_and(has_variable) {
             self.mistyped(node, "a map");
         }
@@ -174,43 +174,48 @@ impl Reader {
             let text = value.as_str().filter(|text| text.contains("{{"))?;
             Some((text.to_owned(), Fill::Typed))
         };
-        self.as_draft(&node.with(&resolved), &unmask)
+        self.as_patch_template(&node.with(&resolved), &unmask)
     }
 
-    pub(super) fn as_draft(&mut self, node: &Node, unmask: Unmask) -> Draft {
+    pub(super) fn as_patch_template(&mut self, node: &Node, unmask: Unmask) -> PatchTemplate {
         match node.value {
             Value::Array(_) => {
                 let items = self.as_list(node);
-                Draft::list(items.iter().map(|it| self.as_draft(it, unmask)).collect())
+                PatchTemplate::list(
+                    items
+                        .iter()
+                        .map(|it| self.as_patch_template(it, unmask))
+                        .collect(),
+                )
             }
             Value::Object(fields) => {
                 let field = |(key, value): (&String, _)| {
                     let child = node.child(key, value);
-                    let key = self.draft_key(&child, key, unmask);
-                    (key, self.as_draft(&child, unmask))
+                    let key = self.patch_key(&child, key, unmask);
+                    (key, self.as_patch_template(&child, unmask))
                 };
-                Draft::map(fields.iter().map(field).collect())
+                PatchTemplate::map(fields.iter().map(field).collect())
             }
             scalar => {
                 let parsed = unmask(scalar)
                     .and_then(|(source, fill)| Some((self.template(&node.path, &source)?, fill)));
                 match parsed {
-                    None => Draft::Fixed(scalar.clone()),
+                    None => PatchTemplate::Fixed(scalar.clone()),
                     Some((text, fill)) => match text.template.as_literal() {
-                        Some(literal) => Draft::Fixed(literal.into()),
-                        None => Draft::Variable(text, fill),
+                        Some(literal) => PatchTemplate::Fixed(literal.into()),
+                        None => PatchTemplate::Variable(text, fill),
                     },
                 }
             }
         }
     }
 
-    fn draft_key(&mut self, node: &Node, key: &str, unmask: Unmask) -> DraftKey {
+    fn patch_key(&mut self, node: &Node, key: &str, unmask: Unmask) -> PatchKey {
         let parsed = unmask(&key.into()).and_then(|(source, _)| {
             let text = self.template(&node.path, &source)?;
-            Some(DraftKey::Variable(text, source))
+            Some(PatchKey::Variable(text, source))
         });
-        parsed.unwrap_or_else(|| DraftKey::Fixed(key.to_owned()))
+        parsed.unwrap_or_else(|| PatchKey::Fixed(key.to_owned()))
     }
 
     fn as_mutation_loop(&mut self, node: &Node) -> Option<MutationLoop> {

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::scalar::Scalar;
 use super::variables::{Text, has_variable};
 use crate::expr::glob::Glob;
@@ -133,7 +133,7 @@ enum KeyContext {
     Other,
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_pattern(&mut self, node: &Node) -> Pattern {
         let resolved = self.resolve_references(node);
         let mut builder = ShapeBuilder {
@@ -150,7 +150,7 @@ impl Reader {
 struct ShapeBuilder<'r> {
     keys: Keys,
     /// Present while a policy is compiled; without it there are no variables.
-    reader: Option<&'r mut Reader>,
+    reader: Option<&'r mut PolicyReader>,
     variables: Vec<Text>,
 }
 

@@ -6,16 +6,10 @@ use serde_json::Value;
 
 use self::Control::*;
 use self::ControlScope::*;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use crate::expr::glob::Glob;
 use crate::k8s::json::{is_scalar, unquoted};
 use crate::k8s::pointer::text;
-
-/// In the order in which Kubernetes reports on them.
-pub(crate) const CONTAINER_LISTS: [&str; 3] =
-    ["initContainers", "containers", "ephemeralContainers"];
-/// Where the kind PodTemplate keeps its Pod. It controls no Pods, so autogen does not know it.
-pub(crate) const POD_TEMPLATE_PATH: &[&str] = &["template"];
 
 #[derive(Clone, Debug)]
 pub(crate) struct PodSecurity {
@@ -104,7 +98,7 @@ impl Control {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_pod_security(&mut self, node: &Node) -> Option<PodSecurity> {
         self.pod_security_fields(node, &["level", "version", "exclude"]);
         let mut levels = [Level::Privileged, Level::Baseline, Level::Restricted].into_iter();
@@ -254,7 +248,7 @@ pub(crate) mod tests {
     /// A `podSecurity` block, or each problem in it with its field.
     pub(crate) fn parse(block: &Value) -> Result<PodSecurity, Vec<(String, String)>> {
         let key = Key::of(PolicyKind::ClusterPolicy, &Value::Null);
-        let mut reader = Reader::new(key, LoadedFrom::File, Options::default());
+        let mut reader = PolicyReader::new(key, LoadedFrom::File, Options::default());
         let parsed = reader.as_pod_security(&Node::root(block));
         let problems = Vec::from_iter(reader.problems.into_iter().map(|it| (it.field, it.message)));
         parsed.filter(|_| problems.is_empty()).ok_or(problems)

@@ -1,5 +1,7 @@
 //! Typed access to a document that notes each problem and carries on, so all are reported at once.
 
+use std::fmt::Display;
+
 use serde_json::Value;
 
 use super::Options;
@@ -106,7 +108,7 @@ pub(super) struct RuleNotes {
 }
 
 /// The state of compiling one document.
-pub(super) struct Reader {
+pub(super) struct PolicyReader {
     pub(super) key: Key,
     pub(super) source: LoadedFrom,
     /// Whether the document asks for scans and nothing so far rules them out.
@@ -121,7 +123,7 @@ pub(super) struct Reader {
     pub(super) warnings: Vec<Diagnostic>,
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn new(key: Key, source: LoadedFrom, options: Options) -> Self {
         Self {
             key,
@@ -217,6 +219,13 @@ impl Reader {
     pub(super) fn invalid<T>(&mut self, node: &Node, message: impl Into<String>) -> Option<T> {
         self.broken(&node.path, message);
         None
+    }
+
+    /// What another parser made of `field`. Its error is reported as a fault there.
+    pub(super) fn parsed<T>(&mut self, field: &str, result: Result<T, impl Display>) -> Option<T> {
+        result
+            .map_err(|error| self.broken(field, error.to_string()))
+            .ok()
     }
 
     /// The map at `key`, checked to have only `known` fields.
@@ -363,6 +372,16 @@ impl Reader {
         choices: &[(&str, T)],
     ) -> Option<T> {
         self.as_choice(&node.filled(key)?, choices)
+    }
+
+    pub(super) fn required_choice<T: Copy>(
+        &mut self,
+        node: &Node,
+        key: &str,
+        choices: &[(&str, T)],
+    ) -> Option<T> {
+        let found = self.required(node, key)?;
+        self.as_choice(&found, choices)
     }
 
     /// Notes a part of the language that this version does not run.

@@ -6,7 +6,7 @@ use regex::{Captures, Regex};
 use serde_json::Value;
 
 use super::pattern::Anchor;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::variables::unescape_references;
 
 static REFERENCE: LazyLock<Option<Regex>> =
@@ -23,7 +23,7 @@ enum Segment {
     Index(usize),
 }
 
-impl Reader {
+impl PolicyReader {
     /// The fragment at `node`, with each reference replaced by what it refers to.
     pub(super) fn resolve_references(&mut self, node: &Node) -> Value {
         self.resolve(node.value, node, &mut Vec::new())

@@ -10,7 +10,7 @@ use super::context::{Entry, ImageExtractor, declared_names};
 use super::filter::{FilterRole, Filters};
 use super::kind::{Phase, RuleBody};
 use super::mutation::Mutation;
-use super::reader::{Node, Reader, RuleNotes};
+use super::reader::{Node, PolicyReader, RuleNotes};
 use super::target::KindSelector;
 use super::validation::Check;
 use super::variables::{Message, Tree, for_each_string};
@@ -36,7 +36,7 @@ const MAX_FAULTS_SHOWN: usize = 3;
 
 pub(crate) struct Rule {
     pub(crate) name: Arc<str>,
-    /// That of `body`.
+    /// A copy of `body.phase()`.
     pub(crate) phase: Phase,
     pub(crate) matches: Filters,
     pub(crate) excludes: Filters,
@@ -86,7 +86,7 @@ impl Rule {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     /// Why the rule just read cannot run, if it cannot. `inherited` are the faults of its policy.
     pub(super) fn take_faults(&mut self, inherited: &[String]) -> Option<String> {
         let own = std::mem::take(&mut self.rule.faults);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use crate::expr::glob::Glob;
 
 #[derive(Clone)]
@@ -48,7 +48,7 @@ pub(crate) fn has_pairs(map: Option<&Value>, pairs: &[(Glob, Glob)]) -> bool {
     })
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn selector(&mut self, parent: &Node, key: &str) -> Option<Selector> {
         let node = parent.get(key)?;
         self.fields(&node, &["matchLabels", "matchExpressions"]);
@@ -68,8 +68,7 @@ impl Reader {
         self.fields(node, &["key", "operator", "values"]);
         let key = self.required_text(node, "key");
         let values = self.texts(node, "values");
-        let operator = self.required(node, "operator")?;
-        let (takes_values, is_negated) = self.as_choice(&operator, &OPERATORS)?;
+        let (takes_values, is_negated) = self.required_choice(node, "operator", &OPERATORS)?;
         if takes_values == values.is_empty() {
             let message = "In and NotIn need `values`; Exists and DoesNotExist take none";
             self.broken(&node.path_to("values"), message);

@@ -5,12 +5,12 @@ use jiff::tz::Offset;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use crate::k8s::duration;
 
 const LABEL: &str = "cleanup.kyverno.io/ttl";
 
-impl Reader {
+impl PolicyReader {
     /// When an exception ends. kubegate does not delete it, but stops honouring it then.
     pub(super) fn end_of_ttl(&mut self, root: &Node) -> Option<Timestamp> {
         let label = label(root)?;

@@ -8,7 +8,7 @@ use super::condition::Conditions;
 use super::foreach::Loop;
 use super::pattern::Pattern;
 use super::pod_security::PodSecurity;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use super::variables::Message;
 
 const CHECKS: [&str; 7] = [
@@ -66,7 +66,7 @@ impl Check {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_validation(&mut self, rule: &Node, node: &Node) -> Option<Validation> {
         const SETTINGS: [&str; 5] = [
             "message",

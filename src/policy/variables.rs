@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::diagnostic::closest;
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use crate::expr::jmespath::Expression;
 use crate::expr::template::{self, Template, ValueTemplate};
 
@@ -173,16 +173,14 @@ pub(crate) fn element_depth(name: &str, stem: &str) -> Option<Option<usize>> {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn as_template(&mut self, node: &Node) -> Option<Text> {
         let source = self.as_text(node)?;
         self.template(&node.path, source)
     }
 
     pub(super) fn template(&mut self, field: &str, source: &str) -> Option<Text> {
-        let template = Template::parse(source)
-            .map_err(|error| self.broken(field, error.to_string()))
-            .ok()?;
+        let template = self.parsed(field, Template::parse(source))?;
         self.check_variables(field, source, true);
         let reads = Sources::new(template.root_paths(), &source.into());
         Some(Text { template, reads })
@@ -225,9 +223,7 @@ impl Reader {
         if is_one_variable(source) {
             return Some(Query::Computed(self.template(&node.path, source.trim())?));
         }
-        let expression = Expression::parse(source)
-            .map_err(|error| self.broken(&node.path, error.to_string()))
-            .ok()?;
+        let expression = self.parsed(&node.path, Expression::parse(source))?;
         self.check_variables(&node.path, source, true);
         let paths = match input {
             Input::Variables => expression.root_paths(),

@@ -58,7 +58,7 @@ fn quotes_nothing(rule: &Rule, result: &RuleResult) -> bool {
             Check::AnyPattern(patterns) => patterns.iter().all(|p| p.variables.is_empty()),
             Check::Assert(assert) => !assert.tree.iterates(),
             Check::Cel(check) => {
-                (check.assertions.iter()).any(|own| *own.message == *result.message)
+                (check.validations.iter()).any(|own| *own.message == *result.message)
             }
             _ => written_message(rule).is_some_and(|text| *text.source == *result.message),
         },

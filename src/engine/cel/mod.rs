@@ -88,11 +88,11 @@ fn unmatched<'a>(run: &Run, program: &'a Program, evaluator: &Evaluator<'a>) -> 
 
 /// Whether the `matchConditions` of a ClusterPolicy or Policy let the request in.
 pub(super) fn match_conditions_hold(run: &Run) -> Result<bool, Response> {
-    let Some(gate) = run.policy.gate() else {
+    let Some(program) = run.policy.match_conditions() else {
         return Ok(true);
     };
     let world = World::new(run, &[]);
-    conditions_hold(run, gate, &world.evaluator(gate)).map_err(condition_error)
+    conditions_hold(run, program, &world.evaluator(program)).map_err(condition_error)
 }
 
 /// An exception that cannot be evaluated does not apply. The right to write one gives no lookups

@@ -6,7 +6,7 @@ use crate::engine::result::Status;
 use crate::engine::rule::Response;
 use crate::engine::run::Run;
 use crate::expr::cel::Evaluator;
-use crate::policy::{Assertion, CelCheck, Exception};
+use crate::policy::{CelCheck, CelValidation, Exception};
 
 const UNMET: &str = "cel preconditions not met";
 
@@ -75,13 +75,13 @@ fn run_validations<'a>(
     evaluator: &Evaluator<'a>,
 ) -> Result<Response, ExpressionError> {
     let properties = || properties(run, &check.annotations, evaluator);
-    for assertion in &check.assertions {
-        let expression = &assertion.expression;
+    for validation in &check.validations {
+        let expression = &validation.expression;
         let holds = evaluator.holds(expression);
         run.explain(|steps| steps.expression(("validation", ""), evaluator, expression, &holds));
         if !holds.map_err(|error| ExpressionError::new(run, expression, error))? {
             // Nothing that goes wrong from here on may turn the violation into an error.
-            let mut response = Response::new(Status::Fail, message(assertion, run, evaluator));
+            let mut response = Response::new(Status::Fail, message(validation, run, evaluator));
             response.properties = properties().unwrap_or_default();
             return Ok(response);
         }
@@ -92,13 +92,13 @@ fn run_validations<'a>(
     })
 }
 
-fn message<'a>(assertion: &'a Assertion, run: &Run, evaluator: &Evaluator<'a>) -> String {
-    let computed = (assertion.message_expression.as_ref()).map(|source| text(evaluator, source));
+fn message<'a>(validation: &'a CelValidation, run: &Run, evaluator: &Evaluator<'a>) -> String {
+    let computed = (validation.message_expression.as_ref()).map(|source| text(evaluator, source));
     match computed.transpose().map_err(|error| run.censor(error)) {
         Ok(Some(text)) if !text.is_empty() => text,
         Err(error) if run.policy.key().kind.is_cel() => {
             format!("failed to evaluate message expression: {error}")
         }
-        _ => assertion.message.clone(),
+        _ => validation.message.clone(),
     }
 }

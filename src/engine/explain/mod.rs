@@ -66,7 +66,8 @@ pub(crate) struct Explainer(Mutex<ExplainerState>);
 
 #[derive(Default)]
 struct ExplainerState {
-    /// Counts the calls of `mutate` and `validate`. The proxy may mutate several times, and the last counts.
+    /// Counts the calls of `mutate` and `validate`. The proxy may mutate several times for one
+    /// request, and only the last time is explained.
     round: u32,
     /// The last is that of the rule being run.
     records: Vec<RuleTrace>,
@@ -264,19 +265,19 @@ pub(super) struct StepWriter<'a> {
 impl Run<'_> {
     /// The hook: does nothing unless somebody asked for an explanation.
     #[inline(always)]
-    pub(super) fn explain(&self, tell: impl FnOnce(StepWriter)) {
+    pub(super) fn explain(&self, write: impl FnOnce(StepWriter)) {
         if let Some(explainer) = self.facts.explainer {
-            record_with(explainer, self, tell);
+            record_with(explainer, self, write);
         }
     }
 }
 
 #[cold]
 #[inline(never)]
-fn record_with(explainer: &Explainer, run: &Run, tell: impl FnOnce(StepWriter)) {
+fn record_with(explainer: &Explainer, run: &Run, write: impl FnOnce(StepWriter)) {
     let is_current = locked(&explainer.0).request == address(run.request);
     if is_current {
-        tell(StepWriter { explainer, run });
+        write(StepWriter { explainer, run });
     }
 }
 

@@ -26,7 +26,7 @@ pub(crate) struct TraceStep {
     pub(crate) holds: Option<bool>,
     #[serde(flatten, serialize_with = "as_fields")]
     values: Vec<(&'static str, Value)>,
-    /// How many steps this lies within.
+    /// How many steps enclose this one, for indentation.
     pub(crate) depth: usize,
 }
 

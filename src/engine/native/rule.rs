@@ -115,7 +115,7 @@ pub(super) fn translate(
         }
         & matcher.enforces(policy, rule);
     let gate = policy
-        .gate()
+        .match_conditions()
         .map(|gate| CelTranslator::conditions(gate, &reads));
     let gate = gate.transpose()?.unwrap_or(ConditionResult {
         holds: TRUE,
@@ -195,7 +195,7 @@ fn cel_violations(
     let mut translator = CelTranslator::new(&check.program, reads);
     // What only a message reads does not affect the verdict.
     let mut of_messages = CelTranslator::new(&check.program, &unread);
-    for assertion in &check.assertions {
+    for assertion in &check.validations {
         let holds =
             conditions.holds.clone() & translator.expression(&assertion.expression)?.not_true();
         let filled = (assertion.message_expression.as_ref())

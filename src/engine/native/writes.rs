@@ -16,8 +16,8 @@ use crate::k8s::forecast::DEFAULTING_INPUTS;
 use crate::k8s::pod_controllers::{CONTAINER_LISTS, pod_path};
 use crate::k8s::pointer::unescape;
 use crate::policy::{
-    Anchor, Draft, DraftKey, JsonPatch, Loop, Mutation, PatchOperation, PatchType, PointerPart,
-    Selected, Text,
+    Anchor, JsonPatch, Loop, Mutation, PatchKey, PatchOperation, PatchTemplate, PatchType,
+    PointerPart, Selected, Text,
 };
 
 #[derive(Clone, PartialEq)]
@@ -193,7 +193,7 @@ impl WriteFinder {
                     .iter()
                     .for_each(|entry| self.mutation(&entry.mutation, Some(&entry.each)));
             }
-            Mutation::Merge(draft) => self.merge(&outline(draft), FieldWrite::default(), each),
+            Mutation::Merge(patch) => self.merge(&outline(patch), FieldWrite::default(), each),
             Mutation::Cel(mutation) => {
                 for (kind, patch) in &mutation.patches {
                     match kind {
@@ -345,16 +345,18 @@ fn reads_only(text: &Text, path: &[&str]) -> bool {
 }
 
 /// The shape of a patch, in which a key with a variable is a wildcard.
-fn outline(draft: &Draft) -> Json {
-    match draft {
-        Draft::Fixed(value) => value.clone(),
-        Draft::Variable(text, _) if reads_only(text, &["element", "name"]) => ELEMENT_NAME.into(),
-        Draft::Variable(..) => Json::Null,
-        Draft::List(items) => items.iter().map(outline).collect(),
-        Draft::Map(fields) => (fields.iter())
+fn outline(patch: &PatchTemplate) -> Json {
+    match patch {
+        PatchTemplate::Fixed(value) => value.clone(),
+        PatchTemplate::Variable(text, _) if reads_only(text, &["element", "name"]) => {
+            ELEMENT_NAME.into()
+        }
+        PatchTemplate::Variable(..) => Json::Null,
+        PatchTemplate::List(items) => items.iter().map(outline).collect(),
+        PatchTemplate::Map(fields) => (fields.iter())
             .map(|(key, field)| match key {
-                DraftKey::Fixed(key) => (key.as_str(), outline(field)),
-                DraftKey::Variable(..) => ("*", Json::Null),
+                PatchKey::Fixed(key) => (key.as_str(), outline(field)),
+                PatchKey::Variable(..) => ("*", Json::Null),
             })
             .collect(),
     }

@@ -14,8 +14,8 @@ use self::pod::{FieldCause, FieldError, Pod};
 pub(crate) use self::report::properties;
 use crate::expr::glob::{self, Glob};
 use crate::k8s::json::at_path;
-use crate::k8s::pod_controllers::{TEMPLATE, pod_path};
-use crate::policy::pod_security::{Control, Exclusion, Level, POD_TEMPLATE_PATH, PodSecurity};
+use crate::k8s::pod_controllers::{POD_TEMPLATE_PATH, TEMPLATE, pod_path};
+use crate::policy::pod_security::{Control, Exclusion, Level, PodSecurity};
 
 /// One failed check.
 #[derive(Debug)]

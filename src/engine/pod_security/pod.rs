@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::k8s::json::{at_path, unquoted};
 use crate::k8s::pointer::text;
-use crate::policy::pod_security::{CONTAINER_LISTS, Version};
+use crate::policy::pod_security::Version;
 
 pub(super) type FieldErrors<'a> = Vec<FieldError<'a>>;
 type Allowed = fn(&Value) -> bool;
@@ -46,7 +46,8 @@ impl<'a> Pod<'a> {
             value: template.get("spec").unwrap_or(&Value::Null),
             place: None,
         };
-        let containers = CONTAINER_LISTS
+        // In the order in which Kubernetes reports on them.
+        let containers = ["initContainers", "containers", "ephemeralContainers"]
             .into_iter()
             .flat_map(|list| {
                 spec.items(list).map(move |(index, value)| PodPart {

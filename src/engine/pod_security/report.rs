@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::{FailedCheck, template_path};
 use crate::k8s::image::Image;
 use crate::k8s::json::at_path;
-use crate::policy::pod_security::{CONTAINER_LISTS, Control, Level, PodSecurity};
+use crate::k8s::pod_controllers::CONTAINER_LISTS;
+use crate::policy::pod_security::{Control, Level, PodSecurity};
 
 pub(crate) fn properties(
     rule: &PodSecurity,

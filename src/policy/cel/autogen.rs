@@ -7,7 +7,7 @@ use crate::expr::cel::move_into_template;
 use crate::k8s::pod_controllers::{JOB_TEMPLATE, POD_CONTROLLERS, PodController, TEMPLATE};
 use crate::k8s::pointer::items;
 use crate::policy::diagnostic::suggestion;
-use crate::policy::reader::{Node, Reader};
+use crate::policy::reader::{Node, PolicyReader};
 
 /// For each place of the template: the copy's key in the policy's status, and its rule's name.
 const FAMILIES: [(&str, &str, &[&str]); 2] = [
@@ -31,7 +31,7 @@ pub(super) struct GeneratedSpec {
     pub(super) targets: Value,
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn cel_copies(&mut self, spec: &Node) -> Vec<GeneratedSpec> {
         let wanted = self.wanted_controllers(spec);
         let Some(rule) = pod_rule(spec) else {
@@ -77,8 +77,11 @@ impl Reader {
 
     /// `None` for all of them.
     fn wanted_controllers(&mut self, spec: &Node) -> Option<Vec<String>> {
-        let native = ["validatingAdmissionPolicy", "mutatingAdmissionPolicy"];
-        let known = [&["podControllers"], native.as_slice()].concat();
+        let known = [
+            "podControllers",
+            "validatingAdmissionPolicy",
+            "mutatingAdmissionPolicy",
+        ];
         let autogen = self.section(spec, "autogen", &known)?;
         let node = self.section(&autogen, "podControllers", &["controllers"])?;
         let path = node.get("controllers")?.path;

@@ -2,20 +2,20 @@
 
 use super::Program;
 use crate::expr::cel::{Dialect, Expression, Type};
-use crate::policy::reader::{Node, Reader};
+use crate::policy::reader::{Node, PolicyReader};
 use crate::policy::selector::Selector;
 
 pub(crate) struct CelCheck {
     pub(crate) program: Program,
-    pub(crate) assertions: Vec<Assertion>,
+    pub(crate) validations: Vec<CelValidation>,
     /// `auditAnnotations`, which become a result's properties.
     pub(crate) annotations: Vec<(String, Expression)>,
     pub(crate) params: Option<Params>,
 }
 
-pub(crate) struct Assertion {
+pub(crate) struct CelValidation {
     pub(crate) expression: Expression,
-    /// With the default for its kind of policy filled in.
+    /// Where the author wrote none, the default for this kind of policy.
     pub(crate) message: String,
     pub(crate) message_expression: Option<Expression>,
 }
@@ -33,7 +33,7 @@ pub(crate) struct Params {
     pub(crate) are_required: bool,
 }
 
-impl Reader {
+impl PolicyReader {
     pub(in crate::policy) fn cel_rule(
         &mut self,
         rule: &Node,
@@ -53,14 +53,14 @@ impl Reader {
         self.cel_variables(&mut program, cel);
         self.cel_conditions(&mut program, rule, "celPreconditions");
         let inherited = self.text(validate, "message");
-        let assertions = self.assertions(&program, cel, "expressions", |_, source| {
+        let validations = self.validations(&program, cel, "expressions", |_, source| {
             inherited.map_or_else(
                 || format!("failed expression: {}", source.trim()),
                 str::to_owned,
             )
         });
         CelCheck {
-            assertions,
+            validations,
             annotations: self.annotations(&program, cel),
             params: self.params(cel),
             program,
@@ -71,24 +71,24 @@ impl Reader {
         let mut program = self.kyverno_program();
         self.cel_conditions(&mut program, spec, "matchConditions");
         self.cel_variables(&mut program, spec);
-        let assertions = self.assertions(&program, spec, "validations", |index, _| {
+        let validations = self.validations(&program, spec, "validations", |index, _| {
             format!("CEL expression validation failed at index {index}")
         });
         CelCheck {
-            assertions,
+            validations,
             annotations: self.annotations(&program, spec),
             params: None,
             program,
         }
     }
 
-    fn assertions(
+    fn validations(
         &mut self,
         program: &Program,
         parent: &Node,
         key: &str,
         default_message: impl Fn(usize, &str) -> String,
-    ) -> Vec<Assertion> {
+    ) -> Vec<CelValidation> {
         if parent.filled(key).is_none() && parent.filled("auditAnnotations").is_none() {
             let message = format!("nothing is checked; add `{key}`");
             self.warn(&parent.path_to(key), message);
@@ -106,7 +106,7 @@ impl Reader {
             let (message, expression) = (reader.text(item, "message"), expression?);
             let default = || default_message(index, expression.as_str());
             let message = message.map_or_else(default, str::to_owned);
-            Some(Assertion {
+            Some(CelValidation {
                 message: message.trim().to_owned(),
                 expression,
                 message_expression,

@@ -2,13 +2,13 @@
 
 use crate::k8s::attributes::Operation;
 use crate::policy::filter::{Filter, Filters};
-use crate::policy::reader::{Node, Reader};
+use crate::policy::reader::{Node, PolicyReader};
 use crate::policy::target::KindSelector;
 
 const LISTS: [&str; 4] = ["apiGroups", "apiVersions", "resources", "operations"];
 const MAX_COMBINATIONS: usize = 10_000;
 
-impl Reader {
+impl PolicyReader {
     /// What the policy matches, and what it excludes. Parts that cannot be read widen the first.
     pub(super) fn constraints(&mut self, spec: &Node) -> (Filters, Filters) {
         const FIELDS: [&str; 5] = [

@@ -8,7 +8,7 @@ use crate::policy::filter::Filters;
 use crate::policy::key::Purpose;
 use crate::policy::kind::{Phase, RuleBody};
 use crate::policy::mutation::Mutation;
-use crate::policy::reader::{Node, Reader};
+use crate::policy::reader::{Node, PolicyReader};
 use crate::policy::rule::Rule;
 use crate::policy::target::KindSelector;
 use crate::policy::validation::{Check, Validation};
@@ -41,7 +41,11 @@ enum EvalMode {
 }
 
 impl Policy {
-    pub(in crate::policy) fn compile_cel(mut reader: Reader, root: &Node, spec: &Node) -> Self {
+    pub(in crate::policy) fn compile_cel(
+        mut reader: PolicyReader,
+        root: &Node,
+        spec: &Node,
+    ) -> Self {
         let own: &[&str] = match reader.key.kind.purpose() {
             Purpose::Mutate => &MUTATING,
             Purpose::Validate => &VALIDATING,
@@ -78,7 +82,7 @@ impl Policy {
     }
 
     /// A kind that this version cannot run. Only one that would have checked writes denies them.
-    fn unsupported(mut reader: Reader, root: &Node, spec: &Node) -> Self {
+    fn unsupported(mut reader: PolicyReader, root: &Node, spec: &Node) -> Self {
         let kind = reader.key.kind;
         let (settings, mode) = reader.cel_settings(spec);
         let (matches, excludes) = reader.constraints(spec);
@@ -100,7 +104,7 @@ impl Policy {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     fn cel_settings(&mut self, spec: &Node) -> (PolicySettings, EvalMode) {
         const EVALUATION: [&str; 6] = [
             "mode",
@@ -149,7 +153,7 @@ impl Reader {
                 action: Some(self.validation_action(spec)),
                 overrides: Vec::new(),
             },
-            gate: None,
+            match_conditions: None,
         };
         (settings, mode)
     }

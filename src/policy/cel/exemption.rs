@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::Program;
 use crate::expr::cel::Dialect;
 use crate::policy::key::{Key, PolicyKind};
-use crate::policy::reader::{Node, Reader};
+use crate::policy::reader::{Node, PolicyReader};
 
 pub(crate) struct Exemption {
     pub(in crate::policy) policies: Vec<(PolicyKind, String)>,
@@ -31,13 +31,11 @@ impl Exemption {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     pub(in crate::policy) fn expiry(&mut self, spec: &Node) -> Option<Timestamp> {
-        let parsed = self.text(spec, "expiresAt")?.parse();
+        let time = self.text(spec, "expiresAt")?.parse();
         let message = "expected a time such as 2030-01-31T00:00:00Z";
-        parsed
-            .ok()
-            .or_else(|| self.invalid(&spec.get("expiresAt")?, message))
+        self.parsed(&spec.path_to("expiresAt"), time.map_err(|_| message))
     }
 
     pub(in crate::policy) fn exemption(&mut self, spec: &Node) -> Exemption {
@@ -60,8 +58,10 @@ impl Reader {
         let policies = self.each(spec, "policyRefs", |reader, item| {
             reader.fields(item, &["name", "kind"]);
             let name = reader.required_text(item, "name");
-            let kind = reader.required(item, "kind")?;
-            Some((reader.as_choice(&kind, &kinds)?, name?.to_owned()))
+            Some((
+                reader.required_choice(item, "kind", &kinds)?,
+                name?.to_owned(),
+            ))
         });
         let mut program = self.program(Dialect::Kyverno);
         self.cel_conditions(&mut program, spec, "matchConditions");

@@ -11,10 +11,10 @@ mod mutation;
 use serde_json::Value;
 
 pub(super) use self::autogen::move_expressions;
-pub(crate) use self::check::{Assertion, CelCheck, Params};
+pub(crate) use self::check::{CelCheck, CelValidation, Params};
 pub(crate) use self::exemption::Exemption;
 pub(crate) use self::mutation::{CelMutation, PatchType};
-use super::reader::{Node, Reader};
+use super::reader::{Node, PolicyReader};
 use crate::expr::cel::{Dialect, Environment, Expression, Type};
 
 /// The fields that hold CEL.
@@ -27,7 +27,7 @@ const MIN_SOURCE_BYTES: usize = 128;
 /// The variables that some expressions share, and the conditions under which those run.
 pub(crate) struct Program {
     pub(crate) environment: Environment,
-    /// Each with its name.
+    /// The match conditions, each with its name.
     pub(crate) conditions: Vec<(String, Expression)>,
 }
 
@@ -45,7 +45,7 @@ fn source_bytes(value: &Value) -> usize {
     }
 }
 
-impl Reader {
+impl PolicyReader {
     /// Refuses a document that holds too much CEL. Returns a copy without CEL, to read in its place.
     pub(super) fn without_excess_cel(&mut self, document: &Value) -> Option<Value> {
         if source_bytes(document.get("spec")?) <= MAX_SOURCE_BYTES {
@@ -76,7 +76,7 @@ impl Reader {
         })
     }
 
-    /// The `matchConditions` that gate a whole ClusterPolicy or Policy.
+    /// The `matchConditions` that apply to a whole ClusterPolicy or Policy.
     pub(super) fn match_conditions(&mut self, webhook: &Node) -> Option<Program> {
         let mut program = self.program(Dialect::Kubernetes);
         self.cel_conditions(&mut program, webhook, "matchConditions");
@@ -94,16 +94,15 @@ impl Reader {
             }
             seen.push(name);
             let source = reader.required_text(item, "expression")?;
-            let declared = program.environment.declare(name, source);
-            let report = |error| reader.broken(&item.path_to("expression"), format!("{error}"));
-            declared.map_err(report).ok()?;
+            let field = item.path_to("expression");
+            reader.parsed(&field, program.environment.declare(name, source))?;
             let variable = program.environment.variable(seen.len() - 1)?;
-            reader.check_cel_posts(&item.path_to("expression"), variable);
+            reader.check_cel_posts(&field, variable);
             Some(())
         });
     }
 
-    /// They can use only the variables that `program` has so far.
+    /// The conditions can use only the variables that `program` has so far.
     fn cel_conditions(&mut self, program: &mut Program, parent: &Node, key: &str) {
         program.conditions = self.each(parent, key, |reader, item| {
             reader.fields(item, &["name", "expression"]);
@@ -122,8 +121,7 @@ impl Reader {
         result: Type,
     ) -> Option<Expression> {
         let compiled = program.environment.compile(self.text(node, key)?, result);
-        let report = |error| self.broken(&node.path_to(key), format!("{error}"));
-        let expression = compiled.map_err(report).ok()?;
+        let expression = self.parsed(&node.path_to(key), compiled)?;
         self.check_cel_posts(&node.path_to(key), expression.tree());
         Some(expression)
     }

@@ -2,7 +2,7 @@
 
 use super::Program;
 use crate::expr::cel::{Expression, Type};
-use crate::policy::reader::{Node, Reader};
+use crate::policy::reader::{Node, PolicyReader};
 
 pub(crate) struct CelMutation {
     pub(crate) program: Program,
@@ -20,7 +20,7 @@ pub(crate) enum PatchType {
     Json,
 }
 
-impl Reader {
+impl PolicyReader {
     pub(super) fn mutating_policy(&mut self, spec: &Node) -> CelMutation {
         let mut program = self.kyverno_program();
         self.cel_variables(&mut program, spec);
@@ -53,8 +53,7 @@ impl Reader {
             ("JSONPatch", PatchType::Json),
         ];
         self.fields(node, &["patchType", "applyConfiguration", "jsonPatch"]);
-        let written = self.required(node, "patchType")?;
-        let patch_type = self.as_choice(&written, &TYPES)?;
+        let patch_type = self.required_choice(node, "patchType", &TYPES)?;
         let (key, other_key, result) = match patch_type {
             PatchType::ApplyConfiguration => ("applyConfiguration", "jsonPatch", Type::Map),
             PatchType::Json => ("jsonPatch", "applyConfiguration", Type::List),

@@ -6,26 +6,26 @@ use serde_json::Value;
 use super::tracer::{Flow, Tracer};
 use crate::expr::cel::{Access, Call, Expression, Fold, Global, Loop, Node};
 use crate::k8s::json;
-use crate::policy::{Assertion, CelCheck, Program};
+use crate::policy::{CelCheck, CelValidation, Program};
 
 pub(super) fn check(tracer: &mut Tracer, check: &CelCheck) {
     let CelCheck {
         program: shared,
-        assertions,
+        validations,
         annotations,
         params,
     } = check;
     tracer.looks_up |= params.is_some();
-    let assertions = assertions.iter().flat_map(|assertion| {
-        let Assertion {
+    let validations = validations.iter().flat_map(|validation| {
+        let CelValidation {
             expression,
             message: _,
             message_expression,
-        } = assertion;
+        } = validation;
         message_expression.iter().chain([expression])
     });
     let annotations = annotations.iter().map(|(_, value)| value);
-    program(tracer, shared, assertions.chain(annotations));
+    program(tracer, shared, validations.chain(annotations));
 }
 
 /// Accounts for a program's conditions, and for all of the value of each of `expressions`.

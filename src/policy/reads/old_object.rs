@@ -24,9 +24,11 @@ impl Selected<'_> {
         let mut tracer = Tracer::new(KindFamily::of(target));
         tracer.may_lack_name = false;
         let mut analysis = Analysis::new(self.rule, tracer);
-        match (part, self.policy.gate()) {
+        match (part, self.policy.match_conditions()) {
             (RulePart::Filters, _) => analysis.filters(),
-            (RulePart::MatchConditions, Some(gate)) => cel::program(&mut analysis.tracer, gate, []),
+            (RulePart::MatchConditions, Some(program)) => {
+                cel::program(&mut analysis.tracer, program, [])
+            }
             (RulePart::MatchConditions, None) => {}
             (RulePart::Precondition(condition), _) => {
                 analysis.context(&self.rule.context);

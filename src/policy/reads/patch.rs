@@ -10,9 +10,10 @@ use super::variables::Analysis;
 use crate::expr::cel::{Environment, Fold, Node};
 use crate::expr::{jmespath, template::Form};
 use crate::k8s::merge_schema::Schema;
+use crate::k8s::pointer::unescape;
 use crate::policy::{
-    CelMutation, ConditionUse, Draft, DraftKey, JsonPatch, Mutation, MutationLoop, PatchOperation,
-    PatchType, PointerPart,
+    CelMutation, ConditionUse, JsonPatch, Mutation, MutationLoop, PatchKey, PatchOperation,
+    PatchTemplate, PatchType, PointerPart,
 };
 
 /// A run of a JSON pointer.
@@ -26,8 +27,8 @@ enum PointerRun<'p> {
 impl<'a> Analysis<'a> {
     pub(super) fn mutation(&mut self, mutation: &'a Mutation) {
         match mutation {
-            Mutation::Merge(draft) => {
-                let (patch, schema) = (self.draft(draft), self.tracer.family.schema());
+            Mutation::Merge(written) => {
+                let (patch, schema) = (self.patch_template(written), self.tracer.family.schema());
                 let is_in_loop = self.loop_depth > 0;
                 let merge_type = MergeType::Strategic { is_in_loop };
                 self.tracer
@@ -54,21 +55,23 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    /// Accounts for a draft's variables, and gives as much of the patch as is known without them.
-    fn draft(&mut self, draft: &Draft) -> Value {
-        match draft {
-            Draft::Fixed(value) => value.clone(),
-            Draft::Variable(text, _) => {
+    /// Accounts for a written's variables, and gives as much of the patch as is known without them.
+    fn patch_template(&mut self, written: &PatchTemplate) -> Value {
+        match written {
+            PatchTemplate::Fixed(value) => value.clone(),
+            PatchTemplate::Variable(text, _) => {
                 self.text(text);
                 UNKNOWN_VALUE
             }
-            Draft::List(items) => items.iter().map(|item| self.draft(item)).collect(),
-            Draft::Map(fields) => {
-                let field = |(key, field): &(DraftKey, Draft)| match key {
-                    DraftKey::Fixed(key) => (key.clone(), self.draft(field)),
-                    DraftKey::Variable(text, _) => {
+            PatchTemplate::List(items) => {
+                items.iter().map(|item| self.patch_template(item)).collect()
+            }
+            PatchTemplate::Map(fields) => {
+                let field = |(key, field): &(PatchKey, PatchTemplate)| match key {
+                    PatchKey::Fixed(key) => (key.clone(), self.patch_template(field)),
+                    PatchKey::Variable(text, _) => {
                         self.text(text);
-                        (UNKNOWN_KEY.to_owned(), self.draft(field))
+                        (UNKNOWN_KEY.to_owned(), self.patch_template(field))
                     }
                 };
                 fields.iter().map(field).collect()
@@ -83,8 +86,8 @@ impl<'a> Analysis<'a> {
             from,
             value,
         } = operation;
-        for draft in value.iter().chain([op]) {
-            self.draft(draft);
+        for written in value.iter().chain([op]) {
+            self.patch_template(written);
         }
         for pointer in from.iter().chain([path]) {
             let pieces: Vec<_> = pointer.iter().map(|part| self.piece(part)).collect();
@@ -155,7 +158,7 @@ impl Tracer {
         let mut place = self.copy(root);
         for segment in segments.iter().skip(1) {
             place = match segment.as_ref().filter(is_name) {
-                Some(name) => self.field(&place, &name.replace("~1", "/").replace("~0", "~")),
+                Some(name) => self.field(&place, &unescape(name)),
                 None => self.members(&place),
             };
         }

@@ -3,8 +3,9 @@
 use super::KindFamily;
 use super::tracer::Flow;
 use super::variables::Analysis;
+use crate::k8s::pod_controllers::{CONTAINER_LISTS, POD_TEMPLATE_PATH};
 use crate::policy::ImageExtractor;
-use crate::policy::pod_security::{CONTAINER_LISTS, Level, POD_TEMPLATE_PATH, PodSecurity};
+use crate::policy::pod_security::{Level, PodSecurity};
 
 const HANDLERS: [&[&str]; 5] = [
     &["livenessProbe"],

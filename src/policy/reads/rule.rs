@@ -13,8 +13,8 @@ use crate::policy::{
 
 pub(super) fn footprint(selected: Selected, family: KindFamily) -> Footprint {
     let mut analysis = Analysis::new(selected.rule, Tracer::new(family));
-    if let Some(gate) = selected.policy.gate() {
-        cel::program(&mut analysis.tracer, gate, []);
+    if let Some(program) = selected.policy.match_conditions() {
+        cel::program(&mut analysis.tracer, program, []);
     }
     analysis.filters();
     analysis.rule();
@@ -132,12 +132,8 @@ impl<'a> Analysis<'a> {
             Check::AnyPattern(patterns) => patterns.iter().for_each(|it| self.pattern(it, subject)),
         }
         // The message sees the variables of whichever check fails.
-        if let Some(message) = self
-            .rule
-            .body
-            .validation()
-            .and_then(|it| it.message.as_ref())
-        {
+        let validation = self.rule.body.validation();
+        if let Some(message) = validation.and_then(|it| it.message.as_ref()) {
             self.message(message);
         }
     }

@@ -1,8 +1,7 @@
 use super::*;
-use crate::k8s::documents;
-use crate::policy::load::LoadError;
+use crate::k8s::documents::{self, InputError};
 
-fn load(documents: &[Value]) -> Result<Vec<Compiled>, LoadError> {
+fn load(documents: &[Value]) -> Result<Vec<Compiled>, InputError> {
     let text: Vec<String> = documents.iter().map(Value::to_string).collect();
     let parsed = documents::parse(
         "p.yaml",

@@ -7,20 +7,25 @@ use serde_json::{Map, Value};
 use super::scope::View;
 use crate::expr::EvalError;
 use crate::k8s::yaml;
-use crate::policy::{Anchor, Draft, DraftKey, Fill, JsonPatch, PatchOperation, PointerPart, Text};
+use crate::policy::{
+    Anchor, Fill, JsonPatch, PatchKey, PatchOperation, PatchTemplate, PointerPart, Text,
+};
 
 /// Whether keys such as `(name)` and `$patch` mean something in the patch being filled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Markup {
-    Live,
-    Inert,
+    Interpreted,
+    Ignored,
 }
 
 impl View<'_> {
-    pub(super) fn merge_patch<'d>(&self, draft: &'d Draft) -> Result<Cow<'d, Value>, EvalError> {
-        match draft {
-            Draft::Fixed(patch) => Ok(Cow::Borrowed(patch)),
-            _ => self.fill(draft, Markup::Live).map(Cow::Owned),
+    pub(super) fn merge_patch<'d>(
+        &self,
+        template: &'d PatchTemplate,
+    ) -> Result<Cow<'d, Value>, EvalError> {
+        match template {
+            PatchTemplate::Fixed(patch) => Ok(Cow::Borrowed(patch)),
+            _ => self.fill(template, Markup::Interpreted).map(Cow::Owned),
         }
     }
 
@@ -44,13 +49,13 @@ impl View<'_> {
 
     fn operation(&self, operation: &PatchOperation) -> Result<Value, EvalError> {
         let mut filled = Map::new();
-        filled.insert("op".to_owned(), self.fill(&operation.op, Markup::Inert)?);
+        filled.insert("op".to_owned(), self.fill(&operation.op, Markup::Ignored)?);
         filled.insert("path".to_owned(), self.pointer(&operation.path)?);
         if let Some(from) = &operation.from {
             filled.insert("from".to_owned(), self.pointer(from)?);
         }
         if let Some(value) = &operation.value {
-            filled.insert("value".to_owned(), self.fill(value, Markup::Inert)?);
+            filled.insert("value".to_owned(), self.fill(value, Markup::Ignored)?);
         }
         Ok(filled.into())
     }
@@ -81,19 +86,24 @@ impl View<'_> {
         self.provenance(&text.reads).request
     }
 
-    fn fill(&self, draft: &Draft, markup: Markup) -> Result<Value, EvalError> {
-        match draft {
-            Draft::Fixed(value) => Ok(value.clone()),
-            Draft::List(items) => items.iter().map(|item| self.fill(item, markup)).collect(),
-            Draft::Map(fields) => {
+    fn fill(&self, template: &PatchTemplate, markup: Markup) -> Result<Value, EvalError> {
+        match template {
+            PatchTemplate::Fixed(value) => Ok(value.clone()),
+            PatchTemplate::List(items) => {
+                items.iter().map(|item| self.fill(item, markup)).collect()
+            }
+            PatchTemplate::Map(fields) => {
                 let field =
                     |(key, field): &(_, _)| Ok((self.key(key, markup)?, self.fill(field, markup)?));
                 fields.iter().map(field).collect()
             }
-            Draft::Variable(text, fill) => {
+            PatchTemplate::Variable(text, fill) => {
                 let value = self.value(text)?;
                 self.run().budget.spend_copy(&value)?;
-                if markup == Markup::Live && holds_markup(&value) && self.is_request_text(text) {
+                if markup == Markup::Interpreted
+                    && holds_markup(&value)
+                    && self.is_request_text(text)
+                {
                     return Err(markup_refusal());
                 }
                 Ok(convert(value.into_owned(), *fill))
@@ -101,21 +111,21 @@ impl View<'_> {
         }
     }
 
-    fn key(&self, key: &DraftKey, markup: Markup) -> Result<String, EvalError> {
+    fn key(&self, key: &PatchKey, markup: Markup) -> Result<String, EvalError> {
         let (text, written) = match key {
-            DraftKey::Fixed(key) => return Ok(key.clone()),
-            DraftKey::Variable(text, written) => (text, written),
+            PatchKey::Fixed(key) => return Ok(key.clone()),
+            PatchKey::Variable(text, written) => (text, written),
         };
         let key = match self.value(text)?.into_owned() {
             Value::String(key) => key,
             Value::Null => return Ok(written.clone()),
-            number @ Value::Number(_) if markup == Markup::Inert => number.to_string(),
+            number @ Value::Number(_) if markup == Markup::Ignored => number.to_string(),
             _ => {
                 let message = format!("the key {written} must be a string");
                 return Err(EvalError::Other(message));
             }
         };
-        if markup == Markup::Live
+        if markup == Markup::Interpreted
             && is_markup(&key)
             && !is_markup(written)
             && self.is_request_text(text)
