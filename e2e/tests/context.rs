@@ -1,5 +1,7 @@
 //! What rules may look up, and what happens when a lookup fails.
 
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use serde_json::json;
 
 use crate::support::*;
@@ -57,7 +59,8 @@ fn an_api_call_reads_what_the_caller_may_not() {
 
 #[test]
 fn a_namespaced_policy_reads_only_its_own_namespace() {
-    let (lab, other) = (Lab::new(), Lab::new());
+    let lab = Lab::new();
+    let other = Lab::on(lab.plane);
     lab.direct.create(&config_map("source", "ours")).ok();
     other.direct.create(&config_map("source", "theirs")).ok();
     let proxy = lab.serve().start();
@@ -167,4 +170,64 @@ fn a_lookup_that_fails_overflows_or_hangs_follows_the_failure_policy() {
         .create(&config_map("c-fails", "blue"));
     assert_mentions(&reply.warnings(), &["banned", "500"]);
     reply.ok();
+}
+
+#[test]
+fn a_mutated_and_previewed_write_makes_each_call_once_and_the_next_write_makes_it_anew() {
+    let lab = Lab::new().proxy_only();
+    let (direct, calls) = (lab.direct.clone(), AtomicU32::new(0));
+    let service = Stub::http(move |_| {
+        let calls = calls.fetch_add(1, Ordering::SeqCst) + 1;
+        // The second write loses a race, and is judged all over again.
+        if calls == 2 {
+            let rival = labelled(json!({}), "rival", "yes");
+            direct.merge(&format!("{CONFIG_MAPS}/c"), &rival).ok();
+        }
+        Answer::Json(200, json!(format!("call-{calls}")))
+    });
+    let call = format!("apiCall: {{service: {{url: '{}'}}}}", service.url());
+    let rules = format!(
+        "{}
+- name: stamp
+  match: {{any: [{{resources: {{kinds: [ConfigMap]}}}}]}}
+  context: [{{name: stamp, {call}}}]
+  mutate: {{patchStrategicMerge: {{data: {{stamp: '{{{{ stamp }}}}'}}}}}}",
+        banning(&call, "")
+    );
+    let serve = lab.serve().rules(&rules).flag("--always-preview");
+    let proxy = serve.set("--allow-service-url", &service.url()).start();
+    let client = proxy.client(&lab.plane.tom);
+    for (color, calls) in [("blue", 1), ("green", 2), ("grey", 3)] {
+        let stored = client.apply(&config_map("c", color)).ok();
+        assert_eq!(stored["data"]["stamp"], format!("call-{calls}"));
+        assert_eq!(service.requests().len(), calls);
+    }
+}
+
+#[test]
+fn a_namespaced_policy_is_not_given_what_a_cluster_policy_looked_up() {
+    let lab = Lab::new().proxy_only();
+    let other = Lab::on(lab.plane);
+    other.direct.create(&config_map("source", "theirs")).ok();
+    let theirs = format!(
+        "/api/v1/namespaces/{}/configmaps/{{{{ request.object.data.color }}}}",
+        other.namespace
+    );
+    let call = format!("apiCall: {{urlPath: '{theirs}'}}");
+    // Mutation comes first, so the answer is at hand when the Policy validates.
+    let copy = format!(
+        "
+- name: copy
+  match: {{any: [{{resources: {{kinds: [ConfigMap]}}}}]}}
+  context: [{{name: found, {call}}}]
+  mutate: {{patchStrategicMerge: {{data: {{copied: '{{{{ found.data.color }}}}'}}}}}}"
+    );
+    let proxy = lab.enforce(&copy);
+    let client = proxy.client(&lab.plane.tom);
+    let stored = client.create(&config_map("c1", "source")).ok();
+    assert_eq!(stored["data"]["copied"], "theirs");
+    let policy = lab.policy(&banning(&call, ".data.color"));
+    client.create(&with(policy, json!({"kind": "Policy"}))).ok();
+    let reply = client.create(&config_map("c2", "source"));
+    reply.denied_by("only its own namespace");
 }

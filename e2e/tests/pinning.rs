@@ -20,6 +20,8 @@ struct Race {
     service: Stub,
 }
 
+const VERSION: &str = r#"{{ request.oldObject.metadata.resourceVersion || `"0"` }}"#;
+
 impl Race {
     /// Nothing may touch an object labelled `state: locked`, nor create one named `gone`.
     fn new(lab: &Lab) -> Self {
@@ -37,8 +39,9 @@ impl Race {
                 "{kinds: [ConfigMap, Service]}",
                 "called && request.oldObject.metadata.labels.state == 'locked'",
             ),
+            // A request makes the same call only once, so each version of the object has its own.
             format!(
-                "  context: [{{name: called, apiCall: {{service: {{url: '{}'}}}}}}]",
+                "  context: [{{name: called, apiCall: {{service: {{url: '{}{VERSION}'}}}}}}]",
                 service.url()
             ),
             deny_when(

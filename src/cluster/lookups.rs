@@ -1,4 +1,4 @@
-//! Answers the engine's lookups from the cluster.
+//! Fetches what rules look up, and caches what can be watched. Rules ask through a `LookupScope`.
 
 use std::sync::Arc;
 
@@ -12,9 +12,8 @@ use super::notes::{CONFIG_MAPS, PAUSE};
 use super::overrides::Overrides;
 use super::roles::{BINDINGS, Bindings};
 use super::service_calls::{AllowedUrl, Services};
-use crate::engine::{Explainer, LookupError, Lookups, Roles, ServiceCall};
+use crate::engine::{LookupError, ServiceCall};
 use crate::k8s::allowed_calls::{ApiResource, check_call};
-use crate::k8s::attributes::UserInfo;
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
 
@@ -61,7 +60,7 @@ impl ClusterLookups {
         self.bindings.forget(written, name);
     }
 
-    fn object(
+    async fn object(
         &self,
         cache: &WatchedCache<Arc<Value>>,
         collection: Collection<'_>,
@@ -79,24 +78,32 @@ impl ClusterLookups {
             )));
         }
         let path = collection.item(name);
-        Ok(wait(cache.get(&key, self.api.get(&path)))?)
+        // Boxed, so that a cache hit does not pay for the size of a request's future.
+        Ok(Box::pin(cache.get(&key, self.api.get(&path))).await?)
     }
-}
 
-impl Lookups for ClusterLookups {
-    fn namespace(&self, name: &str) -> Result<Arc<Value>, LookupError> {
-        let live = self.object(&self.namespaces, NAMESPACES, name);
+    pub(super) async fn namespace(&self, name: &str) -> Result<Arc<Value>, LookupError> {
+        let live = self.object(&self.namespaces, NAMESPACES, name).await;
         match &self.overrides {
             Some(overrides) => overrides.namespace(name, live),
             None => live,
         }
     }
 
-    fn config_map(&self, namespace: &str, name: &str) -> Result<Arc<Value>, LookupError> {
+    pub(super) async fn config_map(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Arc<Value>, LookupError> {
         self.object(&self.config_maps, CONFIG_MAPS.within(namespace), name)
+            .await
     }
 
-    fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
+    pub(super) async fn api_call(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Arc<Value>, LookupError> {
         let path = api_path(path)?;
         check_call(&path, body.is_some(), &self.allowed_calls)
             .map_err(|barred| LookupError::Failed(barred.to_string()))?;
@@ -109,38 +116,23 @@ impl Lookups for ClusterLookups {
         // Even where ConfigMaps are allowed. A path has many spellings, and the name has one.
         if body.is_some_and(|body| text(body, "/metadata/name") == PAUSE) {
             return Err(LookupError::Failed(format!(
-                "a policy may not create {}, which pauses enforcement",
-                PAUSE
+                "a policy may not create {PAUSE}, which pauses enforcement"
             )));
         }
-        Ok(match body {
-            Some(body) => wait(self.api.post(&path, body)),
-            None => wait(self.api.get(&path)),
-        }?)
+        Ok(Arc::new(match body {
+            Some(body) => self.api.post(&path, body).await?,
+            None => self.api.get(&path).await?,
+        }))
     }
 
-    fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
-        wait(self.services.call(call)).map_err(LookupError::Failed)
+    pub(super) async fn service_call(&self, call: &ServiceCall) -> Result<Arc<Value>, LookupError> {
+        let answer = self.services.call(call).await;
+        answer.map(Arc::new).map_err(LookupError::Failed)
     }
 
-    fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {
-        if let Some(given) = self
-            .overrides
-            .as_ref()
-            .and_then(|overrides| overrides.roles.clone())
-        {
-            return Ok(given);
-        }
-        let fetch = async { Bindings::fetch(&self.api).await.map(Arc::new) };
-        let bindings = match self.bindings.cached("") {
-            Some(bindings) => bindings,
-            None => wait(self.bindings.get("", fetch))?,
-        };
-        Ok(bindings.roles(user, namespace))
-    }
-
-    fn explainer(&self) -> Option<&Explainer> {
-        Some(&self.overrides.as_ref()?.explainer)
+    pub(super) async fn bindings(&self) -> Result<Arc<Bindings>, LookupError> {
+        let fetch = async { Box::pin(Bindings::fetch(&self.api)).await.map(Arc::new) };
+        Ok(self.bindings.get("", fetch).await?)
     }
 }
 

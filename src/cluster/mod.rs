@@ -11,6 +11,7 @@ pub(crate) mod heartbeat;
 pub(crate) mod impersonation;
 pub(crate) mod kubeconfig;
 pub(crate) mod leader;
+pub(crate) mod lookup_scope;
 pub(crate) mod lookups;
 pub(crate) mod mutators;
 pub(crate) mod notes;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::lookups::{LookupError, ServiceCall};
+use super::lookups::{Confined, LookupError, ServiceCall};
 use super::scope::View;
 use crate::expr::EvalError;
 use crate::policy::{ApiCall, Endpoint, Entry, EntrySource, Query, Text, Tree, Variable};
@@ -127,22 +127,20 @@ impl View<'_> {
     }
 
     fn config_map(&self, name: &Text, namespace: Option<&Text>) -> Result<Loaded, EvalError> {
-        let own = self.run().policy.key().namespace.as_deref();
+        let lookups = Confined::new(self.run());
         let written = namespace
             .map(|namespace| self.text(namespace))
             .transpose()?;
         let namespace = written
             .as_deref()
             .filter(|text| !text.is_empty())
-            .or(own)
+            .or(lookups.namespace())
             .unwrap_or("default");
-        if let Some(own) = own.filter(|own| *own != namespace) {
-            return Err(outside(own, &format!("a ConfigMap in {namespace}")));
-        }
         let name = self.text(name)?;
-        let found = self.run().facts.lookups.config_map(namespace, &name);
-        let found = found
-            .map_err(|error| EvalError::Other(format!("ConfigMap {namespace}/{name}: {error}")))?;
+        let found = (lookups.config_map(namespace, &name)).map_err(|error| match error {
+            LookupError::OutsideNamespace(_) => error.into(),
+            _ => EvalError::Other(format!("ConfigMap {namespace}/{name}: {error}")),
+        })?;
         Ok(match found.get("data") {
             Some(_) => found,
             None => Arc::new(json!({"data": null, "metadata": found.get("metadata")})),
@@ -152,9 +150,7 @@ impl View<'_> {
     fn global(&self, name: &Text, query: Option<&Query>) -> Result<Value, EvalError> {
         let name = self.text(name)?;
         let (entry, projection) = name.split_once('.').unwrap_or((&name, ""));
-        let found = self.run().facts.lookups.global_context(entry, projection);
-        let value =
-            (self.run().received(found)).map_err(|error| EvalError::Other(error.to_string()))?;
+        let value = Confined::new(self.run()).global_context(entry, projection)?;
         match query {
             Some(query) => self.search(query, &value),
             None => Ok(value),
@@ -164,8 +160,10 @@ impl View<'_> {
     fn api_call(&self, call: &ApiCall) -> Result<Value, EvalError> {
         let answer = match (self.send(call)?, &call.default) {
             (Ok(answer), _) => answer,
+            (Err(error @ LookupError::OutsideNamespace(_)), _) | (Err(error), None) => {
+                return Err(error.into());
+            }
             (Err(_), Some(default)) => return self.owned(default),
-            (Err(error), None) => return Err(EvalError::Other(error.to_string())),
         };
         let value = match &call.query {
             Some(query) => self.search(query, &answer)?,
@@ -177,8 +175,8 @@ impl View<'_> {
 
     /// The inner result is the call's own, which `default` may replace.
     fn send(&self, call: &ApiCall) -> Result<Result<Value, LookupError>, EvalError> {
-        let run = self.run();
-        count(&run.meter.calls, MAX_CALLS, "API calls")?;
+        let lookups = Confined::new(self.run());
+        count(&self.run().meter.calls, MAX_CALLS, "API calls")?;
         let body = call
             .body
             .as_ref()
@@ -186,14 +184,7 @@ impl View<'_> {
             .transpose()?;
         let text = |text| self.text(text).map(Cow::into_owned);
         Ok(match &call.endpoint {
-            Endpoint::ApiServer(path) => {
-                let path = self.text(path)?;
-                let own = run.policy.key().namespace.as_deref();
-                if let Some(own) = own.filter(|own| !is_within(&path, own)) {
-                    return Err(outside(own, &path));
-                }
-                run.api_call(&path, body.as_ref())
-            }
+            Endpoint::ApiServer(path) => lookups.api_call(&self.text(path)?, body.as_ref()),
             Endpoint::Service {
                 url,
                 ca_bundle,
@@ -202,63 +193,13 @@ impl View<'_> {
                 let headers = headers
                     .iter()
                     .map(|(key, value)| Ok((key.clone(), text(value)?)));
-                run.received(run.facts.lookups.service_call(&ServiceCall {
+                lookups.service_call(&ServiceCall {
                     url: text(url)?,
                     ca_bundle: ca_bundle.as_ref().map(text).transpose()?,
                     headers: headers.collect::<Result<_, EvalError>>()?,
                     body,
-                }))
+                })
             }
         })
-    }
-}
-
-fn outside(namespace: &str, wanted: &str) -> EvalError {
-    EvalError::Other(format!(
-        "a Policy may read only its own namespace, {namespace}, and not {wanted}"
-    ))
-}
-
-/// Whether `path` lies in `namespace` however a server decodes or tidies it.
-fn is_within(path: &str, namespace: &str) -> bool {
-    let path = path.split('?').next().unwrap_or_default();
-    let path = path.strip_prefix('/').unwrap_or(path);
-    let segments: Vec<&str> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
-    let is_plain = |segment: &&str| {
-        !matches!(*segment, "" | "." | "..") && !segment.contains(['%', '\\', '#'])
-    };
-    segments.iter().all(is_plain)
-        && matches!(
-            segments.as_slice(),
-            ["api", _, "namespaces", name, ..] | ["apis", _, _, "namespaces", name, _, ..] if *name == namespace
-        )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::is_within;
-
-    #[test]
-    fn a_path_is_within_a_namespace_only_if_no_reading_leaves_it() {
-        for path in [
-            "/api/v1/namespaces/team",
-            "/api/v1/namespaces/team/pods/",
-            "/apis/apps/v1/namespaces/team/deployments?labelSelector=a%3Db/../c",
-        ] {
-            assert!(is_within(path, "team"), "{path}");
-        }
-        for path in [
-            "/api/v1/pods",
-            "/api/v1/namespaces",
-            "/api/v1/namespaces/team2/pods",
-            "/api/v1/namespaces/team/../other/pods",
-            "/api/v1/namespaces/team/%2e%2e/other/pods",
-            "/api/v1/namespaces/other/pods?x=/namespaces/team/",
-            "/api/v1/namespaces/other/pods/../../team/pods",
-            "/api/v1/nodes/n/proxy/namespaces/team/x",
-            "//api/v1/namespaces/team/pods",
-        ] {
-            assert!(!is_within(path, "team"), "{path}");
-        }
     }
 }

@@ -6,11 +6,10 @@ use serde_json::{Map, Value};
 
 use super::context::{LOAD_FAILURE, Meter};
 use super::images;
-use super::lookups::{Facts, LookupError};
+use super::lookups::Facts;
 use super::request::Request;
 use super::scope::Frame;
 use crate::expr::{Budget, EvalError};
-use crate::k8s::credential;
 use crate::k8s::pod_controllers::pod_path;
 use crate::policy::{Policy, Rule};
 
@@ -53,7 +52,7 @@ impl<'a> Run<'a> {
             budget: Budget::default(),
             meter: Meter::default(),
             holds_credential: Cell::new(request.holds_credential()),
-            preset: facts.lookups.preset(policy.key(), &rule.name),
+            preset: facts.preset(policy.key(), &rule.name),
             amended_request: Default::default(),
             own_images: OnceCell::new(),
         }
@@ -120,23 +119,6 @@ impl<'a> Run<'a> {
             Ok(images)
         });
         images.map(Option::as_ref)
-    }
-
-    /// Asks the API server. Its answer, or its refusal, may then be quoted by anything in the rule.
-    pub(super) fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
-        self.holds_credential
-            .update(|it| it || credential::at_path(path));
-        self.received(self.facts.lookups.api_call(path, body))
-    }
-
-    /// Notes whether what a lookup gave holds a credential.
-    pub(super) fn received(
-        &self,
-        answer: Result<Value, LookupError>,
-    ) -> Result<Value, LookupError> {
-        let is_holder = answer.as_ref().is_ok_and(credential::in_object);
-        self.holds_credential.update(|it| it || is_holder);
-        answer
     }
 
     /// Withholds an error's text if the rule can see a Secret, since it may quote the operands.

@@ -78,7 +78,6 @@ impl<'a> Frame<'a> {
             list: each.list.reads(),
             preset: run
                 .facts
-                .lookups
                 .element_preset(run.policy.key(), &run.rule.name, index),
         };
         Self {

@@ -3,8 +3,10 @@
 use http::StatusCode;
 
 use super::upstream::Reply;
+use crate::admission::judge::JudgeError;
 use crate::cluster::api::ApiError;
 use crate::cluster::impersonation::UnfitError;
+use crate::cluster::lookup_scope::UnauthorizedLookup;
 use crate::net::limits::BusyError;
 use crate::net::pool::SendError;
 use crate::net::server::BodyError;
@@ -30,6 +32,8 @@ pub(crate) enum Refusal {
     },
     #[error("{0}")]
     Forbidden(String),
+    #[error(transparent)]
+    UnauthorizedLookup(UnauthorizedLookup),
     #[error("the server could not find the requested resource")]
     NotServed,
     #[error("the server does not allow this method on the requested resource")]
@@ -76,9 +80,10 @@ impl Refusal {
             Self::Malformed(_) | Self::Body(BodyError::Broken(_)) => {
                 (StatusCode::BAD_REQUEST, "BadRequest")
             }
-            Self::Denied(_) | Self::MatchCondition { .. } | Self::Forbidden(_) => {
-                (StatusCode::FORBIDDEN, "Forbidden")
-            }
+            Self::Denied(_)
+            | Self::MatchCondition { .. }
+            | Self::Forbidden(_)
+            | Self::UnauthorizedLookup(_) => (StatusCode::FORBIDDEN, "Forbidden"),
             Self::NotServed => (StatusCode::NOT_FOUND, "NotFound"),
             Self::Method => (StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed"),
             Self::Body(BodyError::OverLimit(_)) => {
@@ -134,6 +139,16 @@ impl From<SendError> for Refusal {
             SendError::BrokenOff(_) | SendError::OverLimit(_) => {
                 Self::Interrupted(error.to_string())
             }
+        }
+    }
+}
+
+impl From<JudgeError> for Refusal {
+    fn from(error: JudgeError) -> Self {
+        match error {
+            JudgeError::Busy(error) => Self::Busy(error),
+            JudgeError::Unauthorized(error) => Self::UnauthorizedLookup(error),
+            JudgeError::Stored(error) => Self::own("read the stored object")(error),
         }
     }
 }

@@ -7,7 +7,8 @@ mod scope;
 use serde_json::{Value, json};
 
 use crate::cluster::api::ApiError;
-use crate::engine::{self, Lookups, Request, RequestParts, RuleResult};
+use crate::cluster::lookup_scope::{LookupScope, UnauthorizedLookup};
+use crate::engine::{self, Request, RequestParts, RuleResult};
 use crate::k8s::attributes::{Operation, UserInfo};
 use crate::k8s::collection::api_version;
 use crate::k8s::patch::merge;
@@ -16,13 +17,14 @@ use crate::k8s::server_generated::TOKEN_VOLUME;
 use crate::net::limits::BusyError;
 use crate::policy::{Phase, Selection};
 use conversion::ConversionError;
-pub(crate) use evaluation::evaluate;
 pub(crate) use scope::{Rules, Scope};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum JudgeError {
     #[error(transparent)]
     Busy(#[from] BusyError),
+    #[error(transparent)]
+    Unauthorized(#[from] UnauthorizedLookup),
     #[error("kubegate cannot read the stored object: {0}")]
     Stored(#[from] ApiError),
 }
@@ -83,11 +85,12 @@ impl Judged {
     }
 }
 
-/// A request's scope and its sender.
+/// Runs the rules of one request.
 #[derive(Clone, Copy)]
 pub(crate) struct Judge<'a> {
     pub(crate) scope: Scope<'a>,
     pub(crate) user: &'a UserInfo,
+    pub(crate) lookups: &'a LookupScope<'a>,
 }
 
 impl<'a> Judge<'a> {
@@ -136,10 +139,6 @@ impl<'a> Judge<'a> {
         request
     }
 
-    fn evaluate<T>(&self, rules: impl Fn(&dyn Lookups) -> T) -> Result<T, BusyError> {
-        evaluate(self.user, &self.scope.cluster.lookups, rules)
-    }
-
     fn converted(&self, facts: &Facts, version: &str) -> Result<Facts, ConversionError> {
         let old_object = match facts.hides_old_object {
             true => self.scope.relabel(facts.old_object.clone(), version),
@@ -162,7 +161,7 @@ impl<'a> Judge<'a> {
     }
 
     /// The request in the result holds the mutated object.
-    pub(crate) fn mutate(&self, mut facts: Facts) -> Result<Judged, BusyError> {
+    pub(crate) fn mutate(&self, mut facts: Facts) -> Result<Judged, JudgeError> {
         let own = self.scope.collection.version;
         let (mut results, mut unjudged) = (Vec::new(), Vec::new());
         let had_token = facts.operation == Operation::Create && has_token_volume(&facts.object);
@@ -214,7 +213,7 @@ impl<'a> Judge<'a> {
         }
         let mut judged = Judged::new(self.request(own, facts), results);
         for (version, selection, cause) in unjudged {
-            self.demand_version(version, &selection, &cause, &mut judged);
+            self.demand_version(version, &selection, &cause, &mut judged)?;
         }
         Ok(judged)
     }
@@ -261,7 +260,7 @@ impl<'a> Judge<'a> {
                 Ok(converted) => (selection, converted),
                 Err(cause) => {
                     let (anywhere, versioned) = by_metadata_alone(&selection);
-                    self.demand_version(version, &versioned, &cause, &mut judged);
+                    self.demand_version(version, &versioned, &cause, &mut judged)?;
                     (anywhere, self.relabelled(facts, version))
                 }
             };
@@ -294,7 +293,7 @@ impl<'a> Judge<'a> {
         selection: &Selection<'_>,
         cause: &ConversionError,
         judged: &mut Judged,
-    ) {
+    ) -> Result<(), JudgeError> {
         let (served, kind) = (self.scope.collection, &self.scope.resource.kind);
         let wanted = api_version(served.group, version);
         let sent = api_version(served.group, served.version);
@@ -302,7 +301,8 @@ impl<'a> Judge<'a> {
             version,
             self.relabelled(Facts::of(&judged.request), version),
         );
-        let matching = engine::matching(selection, &request, &self.scope.cluster.lookups);
+        let matching = engine::matching(selection, &request, self.lookups);
+        self.lookups.check_authorized()?;
         let rules: Vec<String> = matching
             .iter()
             .map(|(policy, rule)| format!("{}/{rule}", policy.key()))
@@ -318,6 +318,7 @@ impl<'a> Judge<'a> {
                 "Audit rules for {wanted} {kind} do not judge a write in {sent}"
             ));
         }
+        Ok(())
     }
 }
 

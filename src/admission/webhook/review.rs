@@ -18,6 +18,7 @@ use crate::admission::pause::Switch;
 use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::report::{Decision, DenialId, Outcome, Path, Recorder, worded_denial};
 use crate::cluster::Cluster;
+use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::Exclusions;
 use crate::k8s::attributes::{Operation, UserInfo};
 use crate::k8s::collection::Collection;
@@ -212,8 +213,11 @@ async fn judge(
             &found,
         )
     };
+    // The API server authorizes a write before it calls a webhook.
+    let lookups = LookupScope::new(&reviewer.cluster.lookups, Authorization::Confirmed);
     let judge = Judge {
         scope,
+        lookups: &lookups,
         user: &request.user_info,
     };
     let is_previewed = is_preview(&request.options);
@@ -227,12 +231,12 @@ async fn judge(
     };
     if route == FORESEE {
         let (links, request) = (&reviewer.recorder.links, judge.request(version, facts));
-        return Ok(Answer::allow(links.foresee(scope, &request)));
+        return Ok(Answer::allow(links.foresee(judge, &request)));
     }
     let mutates = route == MUTATE;
     let (judged, before) = if mutates {
         let before = facts.object.clone();
-        (judge.mutate(facts).map_err(JudgeError::from), Some(before))
+        (judge.mutate(facts), Some(before))
     } else {
         (judge.validate(facts, Vec::new()).await, None)
     };

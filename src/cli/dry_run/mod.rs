@@ -16,6 +16,7 @@ use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::Served;
 use crate::cluster::discovery::Resource;
+use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{Exclusions, Phase, RuleResult};
 use crate::k8s::attributes::{Operation, UserInfo};
 use crate::k8s::collection::api_version;
@@ -55,6 +56,7 @@ impl From<JudgeError> for DryRunError {
     fn from(error: JudgeError) -> Self {
         match error {
             JudgeError::Busy(error) => Self::skipped(error),
+            JudgeError::Unauthorized(error) => Self::skipped(error),
             JudgeError::Stored(error) => Self::Api(error),
         }
     }
@@ -120,8 +122,11 @@ impl DryRunner {
             write.collection,
             resource,
         );
+        // Lookups are made with the credentials of whoever runs the command.
+        let lookups = LookupScope::new(&self.cluster.lookups, Authorization::Confirmed);
         let judge = Judge {
             scope,
+            lookups: &lookups,
             user: &self.user,
         };
         let (operation, options) = match write.stored {
@@ -136,7 +141,7 @@ impl DryRunner {
             options: json!({"apiVersion": "meta.k8s.io/v1", "kind": options, "dryRun": ["All"]}),
             dry_run: true,
         };
-        let mut judged = judge.mutate(facts(&sent)).map_err(JudgeError::from)?;
+        let mut judged = judge.mutate(facts(&sent))?;
         if judged.denial().is_none() {
             judged = judge
                 .validate(facts(judged.request.object()), judged.results)

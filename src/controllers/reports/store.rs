@@ -13,6 +13,7 @@ use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::events::is_violation;
 use crate::cluster::api::ApiError;
 use crate::cluster::catalog::Listable;
+use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::controllers::runtime::ReconcileError;
 use crate::engine::RuleResult;
 use crate::k8s::attributes::Operation;
@@ -171,7 +172,8 @@ impl Reports {
             results.extend(converted.into_iter().flat_map(|object| {
                 // Requests that share this worker thread must not wait behind a scan.
                 tokio::task::block_in_place(|| {
-                    rules::judge(target, selection, object, &self.cluster.lookups)
+                    let lookups = LookupScope::new(&self.cluster.lookups, Authorization::Confirmed);
+                    rules::judge(target, selection, object, &lookups)
                 })
             }));
         }

@@ -10,7 +10,6 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use self::host::World;
-pub(super) use self::host::version_path;
 pub(super) use self::mutate::mutate;
 pub(super) use self::validate::validate;
 use super::result::Status;

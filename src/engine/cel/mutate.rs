@@ -134,7 +134,7 @@ impl CelMutator<'_> {
     fn custom_schema(&self) -> Result<&Value, PatchError> {
         let Run { request, facts, .. } = self.world.run;
         let target = request.target();
-        let read = || facts.lookups.definition(&target.group, &target.resource);
+        let read = || facts.definition(target);
         let definition = match self.definition.get_or_init(read) {
             Ok(definition) => definition,
             Err(LookupError::NotFound(_)) => &Value::Null,

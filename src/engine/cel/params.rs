@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::host::{World, outside};
+use super::host::World;
 use crate::engine::lookups::LookupError;
 use crate::expr::cel::ResourceCall;
 use crate::policy::Params;
@@ -23,26 +23,24 @@ pub(super) fn find(world: &World, params: &Params) -> Result<Vec<Value>, LookupE
 }
 
 fn fetch(world: &World, params: &Params) -> Result<Vec<Value>, LookupError> {
-    let lookups = world.run.facts.lookups;
+    let lookups = world.lookups;
     // A kind that is not served is a broken rule, not a missing object.
     let served = (lookups.served(&params.api_version, &params.kind))
         .map_err(|error| LookupError::Failed(error.to_string()))?;
     let of_request = world.run.request.target().object_namespace();
     let refuse = |cause: &str| Err(LookupError::Failed(format!("{} {cause}", params.kind)));
-    let namespace = match (
-        served.is_namespaced,
-        params.namespace.as_deref(),
-        world.namespace,
-    ) {
-        (false, _, Some(own)) => return Err(outside(own)),
-        (false, Some(_), _) => return refuse("is cluster-wide; remove `paramRef.namespace`"),
-        (false, None, _) => "",
-        (true, None, _) if of_request.is_empty() => {
+    if !served.is_namespaced {
+        lookups.require_within(None)?;
+    }
+    let namespace = match (served.is_namespaced, params.namespace.as_deref()) {
+        (false, Some(_)) => return refuse("is cluster-wide; remove `paramRef.namespace`"),
+        (false, None) => "",
+        (true, None) if of_request.is_empty() => {
             return refuse("is namespaced and the request is not; set `paramRef.namespace`");
         }
-        (true, given, _) => given.unwrap_or(of_request),
+        (true, given) => given.unwrap_or(of_request),
     };
-    let mut answer = world.fetch(&ResourceCall {
+    let mut answer = lookups.resource(&ResourceCall {
         api_version: &params.api_version,
         resource: &served.resource,
         namespace: Some(namespace),

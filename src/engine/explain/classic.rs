@@ -22,7 +22,7 @@ use crate::policy::{Check, Condition, Conditions, Entry, Loop, Query, Rule, Text
 /// The variables that a values file gives in place of the rule's own.
 pub(super) fn presets(invocation: &Invocation, visibility: Visibility) -> Vec<TraceStep> {
     let (policy, rule) = (invocation.selected.policy, invocation.selected.rule);
-    let given = invocation.facts.lookups.preset(policy.key(), &rule.name);
+    let given = invocation.facts.preset(policy.key(), &rule.name);
     let given = given.and_then(Value::as_object).into_iter().flatten();
     let is_public = visibility == Visibility::Whole;
     let step = |(name, value): (&String, &Value)| {

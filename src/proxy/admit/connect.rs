@@ -29,7 +29,7 @@ pub(super) async fn judge(exchange: Exchange<'_>, body: Body) -> Result<Response
 
 pub(super) async fn foresee(exchange: &Exchange<'_>) -> Result<Judged, Refusal> {
     let (sender, route) = (&exchange.sender, exchange.route);
-    sender.require_access().await?;
+    exchange.authorize().await?;
     let mut object = match route.subresource.as_str() {
         // The query is the backend's, in any syntax.
         "proxy" => proxy_options(route, sender.head.uri.path()),

@@ -36,7 +36,7 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
 /// Judges each object that the request would delete, and deletes none.
 pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Vec<Judged>, Refusal> {
     let (delete, _claims) = Delete::read(exchange, body).await?;
-    exchange.sender.require_access().await?;
+    exchange.authorize().await?;
     let deletions = match exchange.route.action {
         Action::DeleteCollection => {
             let items = delete.take_items(&mut delete.selection().await?)?;
@@ -149,7 +149,7 @@ impl<'a> Delete<'a> {
             json!(asked)
         };
         let message = self.message(query.with("dryRun", &["All"]), &json!({"dryRun": dry_run}));
-        self.exchange.sender.dry_run(message).await?.success()
+        self.exchange.dry_run(message).await?.success()
     }
 
     async fn validate(&self, stored: Value) -> Result<Judged, Refusal> {
@@ -212,7 +212,7 @@ impl<'a> Delete<'a> {
             back_off(attempt).await;
             let allowed = async {
                 match exchange.is_aggregated() {
-                    true => exchange.sender.require_access().await,
+                    true => exchange.authorize().await,
                     false => self.dry_run(self.query.clone()).await.map(drop),
                 }
             };
@@ -239,7 +239,7 @@ impl<'a> Delete<'a> {
     async fn collection(&self) -> Result<Reply, Refusal> {
         let exchange = self.exchange;
         if exchange.is_aggregated() {
-            exchange.sender.require_access().await?;
+            exchange.authorize().await?;
             let why = "kubegate cannot judge a collection delete on an aggregated API: delete the objects by name";
             return Err(Refusal::Forbidden(why.to_owned()));
         }

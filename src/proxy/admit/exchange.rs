@@ -9,12 +9,13 @@ use http::{HeaderValue, Method, Request, Uri};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Admitted, Shared, created};
-use crate::admission::judge::{Facts, Judge, JudgeError, Judged, Scope};
+use crate::admission::judge::{Facts, Judge, Judged, Scope};
 use crate::admission::policies::Snapshot;
 use crate::admission::report::{Decision, Outcome, Path, worded_denial};
 use crate::cluster::discovery::Origin;
+use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::RuleResult;
-use crate::k8s::attributes::UserInfo;
+use crate::k8s::attributes::{Operation, UserInfo};
 use crate::net::limits::{BusyError, Held};
 use crate::net::server::{Body, full, read_body};
 use crate::net::tls::clients::ANONYMOUS;
@@ -81,7 +82,7 @@ impl<'a> Sender<'a> {
 
     /// Fails as the server would if the caller may not make this request.
     pub(super) async fn require_access(&self) -> Result<(), Refusal> {
-        self.require_verb(self.verb()).await
+        self.require_on(self.verb(), &self.route.name).await
     }
 
     pub(super) fn verb(&self) -> &'static str {
@@ -94,10 +95,6 @@ impl<'a> Sender<'a> {
             Method::GET | Method::HEAD => "get",
             _ => "",
         }
-    }
-
-    pub(super) async fn require_verb(&self, verb: &str) -> Result<(), Refusal> {
-        self.require_on(verb, &self.route.name).await
     }
 
     /// An empty `name` stands for every object.
@@ -189,14 +186,6 @@ impl<'a> Sender<'a> {
             .ok_or(BusyError("writes to this one object"))?)
     }
 
-    /// `message` must be a dry run.
-    pub(super) async fn dry_run(&self, message: Message) -> Result<Reply, Refusal> {
-        let mut request = self.request(message)?;
-        request.headers_mut().insert(ACCEPT, JSON);
-        self.shared.parts.metrics.previewed();
-        self.shared.upstream.ask(request, &self.caller).await
-    }
-
     /// `accept` replaces the caller's choice of reply format.
     pub(super) async fn commit(
         &self,
@@ -237,6 +226,7 @@ pub(super) struct Exchange<'a> {
     pub(super) sender: Sender<'a>,
     pub(super) route: &'a Route,
     pub(super) scope: Scope<'a>,
+    pub(super) lookups: LookupScope<'a>,
     /// Set when the object written is itself a policy or an exception.
     pub(super) policy_kind: Option<PolicyKind>,
     pub(super) snapshot: &'a Snapshot,
@@ -257,7 +247,39 @@ impl<'a> Exchange<'a> {
         Judge {
             scope: self.scope,
             user: &self.sender.user,
+            lookups: &self.lookups,
         }
+    }
+
+    /// `message` must be a dry run. One that succeeds shows that RBAC allows the write.
+    pub(super) async fn dry_run(&self, message: Message) -> Result<Reply, Refusal> {
+        let sender = &self.sender;
+        let mut request = sender.request(message)?;
+        request.headers_mut().insert(ACCEPT, JSON);
+        self.parts().metrics.previewed();
+        let reply = sender.shared.upstream.ask(request, &sender.caller).await?;
+        if reply.code.is_success() {
+            self.lookups.authorize(Authorization::Confirmed);
+        }
+        Ok(reply)
+    }
+
+    /// Lets RBAC speak by an access review, where no dry run does.
+    pub(super) async fn authorize(&self) -> Result<(), Refusal> {
+        self.sender.require_access().await?;
+        self.lookups.authorize(Authorization::Confirmed);
+        Ok(())
+    }
+
+    /// Like `authorize`, for a write whose operation is known. An update or a patch that creates
+    /// its object needs the right to create too.
+    pub(super) async fn authorize_as(&self, operation: Operation) -> Result<(), Refusal> {
+        self.sender.require_access().await?;
+        if operation == Operation::Create && self.route.action != Action::Create {
+            self.sender.require_on("create", &self.route.name).await?;
+        }
+        self.lookups.authorize(Authorization::Confirmed);
+        Ok(())
     }
 
     /// Fails with the denial, if there is one.
@@ -277,11 +299,7 @@ impl<'a> Exchange<'a> {
         facts: Facts,
         mutations: Vec<RuleResult>,
     ) -> Result<Judged, Refusal> {
-        let judged = self.judge().validate(facts, mutations).await;
-        judged.map_err(|error| match error {
-            JudgeError::Busy(error) => error.into(),
-            JudgeError::Stored(error) => Refusal::own("read the stored object")(error),
-        })
+        Ok(self.judge().validate(facts, mutations).await?)
     }
 
     /// Ends the request if a rule blocks it.

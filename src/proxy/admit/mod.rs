@@ -38,6 +38,7 @@ use crate::admission::pause::Pause;
 use crate::admission::policies::{Snapshot, kind_served_as};
 use crate::admission::report::Path;
 use crate::cluster::discovery::Resource;
+use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::k8s::attributes::Operation;
 use crate::net::limits::Capacity;
 use crate::net::limits::queues::Queues;
@@ -277,6 +278,7 @@ impl Shared {
             sender,
             route,
             scope,
+            lookups: LookupScope::new(&self.parts.cluster.lookups, Authorization::Unknown),
             policy_kind,
             snapshot,
             started,

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::payload::Payload;
 use super::preview::Preview;
 use super::write::{Candidate, Write};
+use crate::cluster::lookup_scope::Authorization;
 use crate::k8s::attributes::Operation;
 use crate::k8s::openapi::Schema;
 use crate::k8s::patch::carry::{self, Carried, Mode};
@@ -154,18 +155,21 @@ impl Write<'_> {
 
     /// Whether the refusal is about the object, and not the caller's rights or a conflict.
     async fn may_repair(&self, refusal: &Reply, stored: Option<&Value>) -> bool {
-        let sender = &self.exchange.sender;
-        let is_post = self.exchange.route.action == Action::Create;
-        match refusal.code {
+        let exchange = self.exchange;
+        let is_about_object = match refusal.code {
+            // The server authorizes a request before it reads the body.
             StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => true,
-            StatusCode::CONFLICT => is_post,
+            StatusCode::CONFLICT => exchange.route.action == Action::Create,
             StatusCode::FORBIDDEN => {
-                let also_creates = !is_post && stored.is_none();
-                sender.require_access().await.is_ok()
-                    && (!also_creates || sender.require_verb("create").await.is_ok())
+                let operation = stored.map_or(Operation::Create, |_| Operation::Update);
+                exchange.authorize_as(operation).await.is_ok()
             }
             _ => false,
+        };
+        if is_about_object {
+            exchange.lookups.authorize(Authorization::Confirmed);
         }
+        is_about_object
     }
 }
 

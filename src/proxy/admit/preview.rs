@@ -44,14 +44,14 @@ impl Write<'_> {
     pub(super) async fn dry_run(&self, payload: &Payload) -> Result<Reply, Refusal> {
         let mut message = payload.message(&self.query, None)?;
         message.query = Self::as_dry_run(message.query);
-        let reply = self.exchange.sender.dry_run(message).await?;
+        let reply = self.exchange.dry_run(message).await?;
         if !(self.expects_webhook() && may_have_lost_proof(&reply.headers)) {
             return Ok(reply);
         }
         // Warnings of unknown fields come first, and a caller can cause any number of them.
         let mut message = payload.message(&self.query, None)?;
         message.query = Self::as_dry_run(message.query).with("fieldValidation", &["Ignore"]);
-        let mut quieter = self.exchange.sender.dry_run(message).await?;
+        let mut quieter = self.exchange.dry_run(message).await?;
         if !quieter.code.is_success() {
             for warning in reply.headers.get_all(WARNING) {
                 quieter.headers.append(WARNING, warning.clone());

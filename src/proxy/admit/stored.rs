@@ -147,7 +147,7 @@ impl Write<'_> {
         let empty = Payload::MergePatch(json!({}));
         let mut message = empty.message(&Default::default(), None)?;
         message.query = Self::as_dry_run(message.query);
-        let reply = self.exchange.sender.dry_run(message).await?;
+        let reply = self.exchange.dry_run(message).await?;
         match reply.code {
             StatusCode::NOT_FOUND => Ok(None),
             code if code.is_success() => reply.json().map(Some),

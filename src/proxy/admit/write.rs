@@ -91,7 +91,7 @@ impl Write<'_> {
             self.review_policy(&mut judged, stored, was_mutated)?;
         }
         let links = &exchange.parts().recorder.links;
-        let foreseen = links.foresee(exchange.scope, &judged.request);
+        let foreseen = links.foresee(exchange.judge(), &judged.request);
         judged.notes.extend(foreseen);
         let is_pinned =
             route.action != Action::Create && (stored.is_some() || route.subresource.is_empty());
@@ -133,7 +133,7 @@ impl Write<'_> {
                 Err(refusal) => return reply?.success().and(Err(refusal)),
             }
         } else {
-            exchange.sender.require_access().await?;
+            exchange.authorize().await?;
             (None, read.await?)
         };
         let stored = self.settle_stored(stored, reply.as_ref()).await?;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tracing::debug;
 
 use super::events::policy_and_rule;
-use crate::admission::judge::{self, Scope};
+use crate::admission::judge::{Judge, Scope};
 use crate::engine::{self, Lookups, Request, RequestParts};
 use crate::expr::Budget;
 use crate::expr::template::{Template, ValueTemplate};
@@ -111,18 +111,16 @@ impl Links {
     }
 
     /// Warnings for the creator of a source whose product the policies would deny.
-    pub(crate) fn foresee(&self, scope: Scope<'_>, request: &Request) -> Vec<String> {
-        let foresee = |lookups: &dyn Lookups| self.denials(scope, request, lookups);
-        match request.user() {
-            Some(user) if self.is_source(&request.target().group, &request.target().resource) => {
-                judge::evaluate(user, &scope.cluster.lookups, foresee).unwrap_or_else(|error| {
-                    vec![format!(
-                        "what this object asks for was not checked: {error}"
-                    )]
-                })
-            }
-            _ => Vec::new(),
+    pub(crate) fn foresee(&self, judge: Judge<'_>, request: &Request) -> Vec<String> {
+        if !self.is_source(&request.target().group, &request.target().resource) {
+            return Vec::new();
         }
+        let denials = judge.evaluate(|lookups| self.denials(judge.scope, request, lookups));
+        denials.unwrap_or_else(|error| {
+            vec![format!(
+                "what this object asks for was not checked: {error}"
+            )]
+        })
     }
 
     fn denials(&self, scope: Scope<'_>, request: &Request, lookups: &dyn Lookups) -> Vec<String> {

@@ -123,8 +123,9 @@ impl Local<'_> {
         let target = (exchange.scope).target(operation, &exchange.route.version, name);
         let trust = &exchange.sender.shared.memory.trust;
         let due = trust.demands_preview(&target, &footprints, Instant::now())?;
+        // The lookup scope would refuse the call, and the write would need a preview.
         if footprints.iter().any(|footprint| footprint.looks_up) {
-            self.require_rights(operation).await?;
+            exchange.authorize_as(operation).await?;
         }
 
         let (mut payload, mut mutations) = (Cow::Borrowed(&write.payload), Vec::new());
@@ -321,16 +322,6 @@ impl Local<'_> {
         })
     }
 
-    /// No preview has let RBAC speak.
-    async fn require_rights(&self, operation: Operation) -> Result<(), Refusal> {
-        let (sender, route) = (&self.write.exchange.sender, self.write.exchange.route);
-        sender.require_access().await?;
-        if operation == Operation::Create && route.action != Action::Create {
-            sender.require_verb("create").await?;
-        }
-        Ok(())
-    }
-
     /// Ends the request if a rule blocks it, once that is sure and the caller may know.
     async fn enforce(&self, judged: &Judged, is_live: bool) -> Result<(), Detour> {
         let (exchange, route) = (self.write.exchange, self.write.exchange.route);
@@ -353,7 +344,7 @@ impl Local<'_> {
                     .is_ok_and(|live| version(&live.unwrap_or_default()) == version(old))
         };
         let (rights, is_current) = tokio::join!(
-            self.require_rights(judged.request.target().operation),
+            exchange.authorize_as(judged.request.target().operation),
             is_current
         );
         // The preview's refusal is in the server's own words.
@@ -361,9 +352,9 @@ impl Local<'_> {
         if !is_current {
             return Err(Detour::Stale);
         }
-        let lookups = &exchange.parts().cluster.lookups;
         let is_active = |name| {
-            lookups
+            exchange
+                .lookups
                 .namespace(name)
                 .is_ok_and(|namespace| text(&namespace, "/status/phase") == "Active")
         };

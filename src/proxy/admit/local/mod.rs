@@ -20,6 +20,7 @@ use super::body;
 use super::payload::Payload;
 use super::write::Write;
 use crate::cluster::discovery::Origin;
+use crate::cluster::lookup_scope::Authorization;
 use crate::cluster::mutators::Prediction;
 use crate::k8s::collection::api_version;
 use crate::k8s::forecast::{Model, Unforeseen};
@@ -106,7 +107,10 @@ impl From<Reason> for Detour {
 
 impl From<Refusal> for Detour {
     fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+        match refusal {
+            Refusal::UnauthorizedLookup(_) => Reason::Rights.into(),
+            refusal => Self::Refused(refusal),
+        }
     }
 }
 
@@ -190,10 +194,11 @@ impl Write<'_> {
                 .map(Model::Custom)
         };
         let model = model.ok_or(Reason::Kind)?;
-        match exchange.sender.shared.memory.grants.cover(exchange).await {
-            true => Ok(model),
-            false => Err(Reason::Rights),
+        if !exchange.sender.shared.memory.grants.cover(exchange).await {
+            return Err(Reason::Rights);
         }
+        exchange.lookups.authorize(Authorization::Recent);
+        Ok(model)
     }
 
     /// The server's YAML differs from ours in corners. It may also fail to make a Table of an

@@ -12,6 +12,7 @@ use super::comparison::Comparison;
 use super::trust::Trust;
 use crate::admission::judge::{Facts, Judge, Judged, Scope};
 use crate::admission::report::{Created, Decision, Outcome, Path, policy_and_rule};
+use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{Phase, RuleResult};
 use crate::k8s::collection::Collection;
 use crate::k8s::forecast::UncertainFields;
@@ -91,7 +92,9 @@ impl PostCommitCheck {
         let snapshot = parts.policies.current().ok_or("no policies are loaded")?;
         let resource = parts.cluster.discovery.resource(collection).await?;
         let resource = resource.ok_or("its resource is no longer served")?;
+        let lookups = LookupScope::new(&parts.cluster.lookups, Authorization::Confirmed);
         let judge = Judge {
+            lookups: &lookups,
             scope: Scope {
                 name: Some(request.name()),
                 ..Scope::new(

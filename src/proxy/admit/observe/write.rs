@@ -8,7 +8,6 @@ use serde_json::Value;
 use super::change::Change;
 use super::verdict::Verdict;
 use crate::admission::judge::Judged;
-use crate::k8s::attributes::Operation;
 use crate::k8s::forecast;
 use crate::k8s::openapi::Schema;
 use crate::k8s::patch::carry::{self, Mode};
@@ -95,7 +94,7 @@ impl Write<'_> {
         dry_run: Option<Reply>,
         stored: Option<&Value>,
     ) -> Result<Option<Value>, Refusal> {
-        let (sender, route) = (&self.exchange.sender, self.exchange.route);
+        let route = self.exchange.route;
         match dry_run {
             Some(reply) if reply.code.is_success() => {
                 let mut object = reply.json()?;
@@ -112,10 +111,7 @@ impl Write<'_> {
             }
             _ => {}
         }
-        sender.require_access().await?;
-        if route.action != Action::Create && self.operation(stored) == Operation::Create {
-            sender.require_verb("create").await?;
-        }
+        self.exchange.authorize_as(self.operation(stored)).await?;
         Ok(None)
     }
 

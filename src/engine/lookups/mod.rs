@@ -1,14 +1,19 @@
 //! What the engine asks of the world outside the request.
 
+mod confined;
+mod paths;
+
 use std::cell::OnceCell;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::cel::version_path;
+pub(super) use self::confined::Confined;
+use self::paths::version_path;
 use super::explain::Explainer;
 use super::request::Request;
-use crate::k8s::attributes::UserInfo;
+use crate::expr::EvalError;
+use crate::k8s::attributes::{Target, UserInfo};
 use crate::policy::Key;
 
 /// Answers synchronously. An implementation bounds the time and size of each answer.
@@ -80,6 +85,15 @@ pub(crate) enum LookupError {
     NotFound(String),
     #[error("{0}")]
     Failed(String),
+    /// A namespaced policy asked for something beyond its namespace. No `default` hides this.
+    #[error("{0}")]
+    OutsideNamespace(String),
+}
+
+impl From<LookupError> for EvalError {
+    fn from(error: LookupError) -> Self {
+        Self::Other(error.to_string())
+    }
 }
 
 pub(crate) struct Served {
@@ -88,6 +102,7 @@ pub(crate) struct Served {
 }
 
 /// A call to a URL outside the API server: a POST if there is a body.
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ServiceCall {
     pub(crate) url: String,
     pub(crate) ca_bundle: Option<String>,
@@ -104,7 +119,8 @@ pub(crate) struct Roles {
 
 /// Lookups for one request, so that all its rules see one namespace and one set of roles.
 pub(super) struct Facts<'a> {
-    pub(super) lookups: &'a dyn Lookups,
+    /// Private, so that what a policy names is looked up only through [`Confined`].
+    lookups: &'a dyn Lookups,
     pub(super) explainer: Option<&'a Explainer>,
     namespace: OnceCell<Result<Arc<Value>, LookupError>>,
     roles: OnceCell<Result<Roles, LookupError>>,
@@ -118,6 +134,23 @@ impl<'a> Facts<'a> {
             namespace: OnceCell::new(),
             roles: OnceCell::new(),
         }
+    }
+
+    pub(super) fn preset(&self, policy: &Key, rule: &str) -> Option<&'a Value> {
+        self.lookups.preset(policy, rule)
+    }
+
+    pub(super) fn element_preset(
+        &self,
+        policy: &Key,
+        rule: &str,
+        index: usize,
+    ) -> Option<&'a Value> {
+        self.lookups.element_preset(policy, rule, index)
+    }
+
+    pub(super) fn definition(&self, target: &Target) -> Result<Value, LookupError> {
+        self.lookups.definition(&target.group, &target.resource)
     }
 
     /// The object's Namespace. Null for an object that is in none.
