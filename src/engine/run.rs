@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, OnceCell};
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::context::{LOAD_FAILURE, Meter};
 use super::images;
@@ -10,6 +10,7 @@ use super::lookups::Facts;
 use super::request::Request;
 use super::scope::Frame;
 use crate::expr::{Budget, EvalError};
+use crate::k8s::patch::merge::deep_merge;
 use crate::k8s::pod_controllers::pod_path;
 use crate::policy::{Policy, Rule};
 
@@ -82,12 +83,12 @@ impl<'a> Run<'a> {
                     ("clusterRoles", &found.cluster_roles),
                 ];
                 let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
-                overlay(
+                deep_merge(
                     &mut request,
                     &lists.map(|(key, list)| (key, list.clone())).collect(),
                 );
             }
-            preset.inspect(|preset| overlay(&mut request, preset));
+            preset.inspect(|preset| deep_merge(&mut request, preset));
             Ok(request)
         })
     }
@@ -115,7 +116,7 @@ impl<'a> Run<'a> {
             } else {
                 request.images()?.cloned()
             };
-            preset.inspect(|preset| overlay(images.get_or_insert_default(), preset));
+            preset.inspect(|preset| deep_merge(images.get_or_insert_default(), preset));
             Ok(images)
         });
         images.map(Option::as_ref)
@@ -151,20 +152,4 @@ pub(super) fn cached<T>(
         }
     };
     result.as_ref().map_err(Clone::clone)
-}
-
-fn overlay(base: &mut Value, top: &Value) {
-    match top {
-        Value::Object(fields) => {
-            if !base.is_object() {
-                *base = Map::new().into();
-            }
-            if let Value::Object(base) = base {
-                for (key, field) in fields {
-                    overlay(base.entry(key).or_insert(Value::Null), field);
-                }
-            }
-        }
-        other => *base = other.clone(),
-    }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::manifest::mutated_manifest;
 use super::redacted::redact;
-use super::values::{namespace_object, overlay};
+use super::values::namespace_object;
 use super::{Defaults, FileCluster, FileResource, RedactedResults, User, Values};
 use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::{
@@ -16,6 +16,7 @@ use crate::engine::{
 use crate::k8s::attributes::{Gvk, Operation, UserInfo};
 use crate::k8s::documents::{Document, InputError};
 use crate::k8s::forecast::UncertainFields;
+use crate::k8s::patch::merge::deep_merge;
 use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 
 const SCORED: &str = "policies.kyverno.io/scored";
@@ -129,10 +130,10 @@ impl RuleOutcome {
 pub(crate) struct OfflineJudge {
     pub(crate) policies: PolicyList,
     pub(crate) values: Values,
-    /// With none, rules ignore their conditions on identity, as in a scan.
+    /// If `None`, rules ignore their conditions on identity, as in a scan.
     pub(crate) user: Option<User>,
     pub(crate) cluster: FileCluster,
-    /// With none, a manifest is judged as it is written, as Kyverno's tests expect.
+    /// If `None`, a manifest is judged as it is written, as Kyverno's tests expect.
     pub(crate) defaults: Option<Defaults>,
 }
 
@@ -306,7 +307,7 @@ impl<'j> PolicyRun<'j> {
         let amended = |base: Option<&Value>, given: &Option<Value>| {
             let mut value = base.cloned().unwrap_or_default();
             if let Some(given) = given {
-                overlay(&mut value, given.clone());
+                deep_merge(&mut value, given);
             }
             value
         };

@@ -10,6 +10,7 @@ use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::Roles;
 use crate::k8s::attributes::{Operation, Target, UserInfo};
 use crate::k8s::documents::InputError;
+use crate::k8s::patch::merge::deep_merge;
 use crate::policy::Key;
 
 const MAX_PATH_LENGTH: usize = 64;
@@ -185,24 +186,12 @@ pub(super) fn namespace_object(name: &str, labels: BTreeMap<&String, String>) ->
     json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 }
 
-/// Lays `top` over `base`, map by map.
-pub(super) fn overlay(base: &mut Value, top: Value) {
-    match (base, top) {
-        (Value::Object(base), Value::Object(top)) => {
-            for (key, value) in top {
-                overlay(base.entry(key).or_insert(Value::Null), value);
-            }
-        }
-        (base, top) => *base = top,
-    }
-}
-
 fn assigned<'a>(mut variables: Value, assignments: impl Iterator<Item = &'a Assignment>) -> Value {
     for Assignment { path, value } in assignments {
         let nested = path.iter().rfold(value.clone(), |inner, key| {
             Map::from_iter([(key.clone(), inner)]).into()
         });
-        overlay(&mut variables, nested);
+        deep_merge(&mut variables, &nested);
     }
     variables
 }

@@ -18,11 +18,36 @@ pub(crate) fn between(before: &Value, after: &Value) -> Value {
     Value::Object(patch)
 }
 
+/// Applies `top` like a merge patch, except that a null is stored instead of removing its field.
+pub(crate) fn deep_merge(base: &mut Value, top: &Value) {
+    match (base, top) {
+        (Value::Object(base), Value::Object(top)) => {
+            for (key, value) in top {
+                deep_merge(base.entry(key).or_insert(Value::Null), value);
+            }
+        }
+        (base, top) => *base = top.clone(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_deep_merge_keeps_nulls_and_replaces_lists() {
+        let mut base = json!({"a": {"kept": 1, "null": 2, "list": [1]}, "b": 1});
+        deep_merge(
+            &mut base,
+            &json!({"a": {"null": null, "list": [2]}, "b": {"c": null}}),
+        );
+        assert_eq!(
+            base,
+            json!({"a": {"kept": 1, "null": null, "list": [2]}, "b": {"c": null}})
+        );
+    }
 
     #[test]
     fn the_patch_holds_only_what_changed() {
