@@ -83,6 +83,10 @@ pub(crate) fn connects(group: &str, resource: &str, subresource: &str) -> bool {
     )
 }
 
+pub(crate) const AUTHENTICATED: &str = "system:authenticated";
+pub(crate) const UNAUTHENTICATED: &str = "system:unauthenticated";
+pub(crate) const ANONYMOUS: &str = "system:anonymous";
+
 /// Who sent a request, as the API server knows them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -101,6 +105,16 @@ impl UserInfo {
     /// The namespace and name of the service account, if the user is one.
     pub(crate) fn service_account(&self) -> Option<(&str, &str)> {
         service_account(&self.username)
+    }
+}
+
+/// The server puts everybody in one of these two groups.
+pub(crate) fn add_implied_group(username: &str, groups: &mut Vec<String>) {
+    let has = |name: &str| groups.iter().any(|group| group == name);
+    if username == ANONYMOUS && !has(UNAUTHENTICATED) {
+        groups.push(UNAUTHENTICATED.to_owned());
+    } else if !has(AUTHENTICATED) && !has(UNAUTHENTICATED) {
+        groups.push(AUTHENTICATED.to_owned());
     }
 }
 

@@ -17,14 +17,11 @@ use x509_parser::prelude::{AttributeTypeAndValue, X509Certificate, X509Version};
 
 use super::signatures::{self, is_issued_by};
 use super::{Pem, PemError, algorithms, parse, parse_all, provider};
-use crate::k8s::attributes::UserInfo;
+use crate::k8s::attributes::{UserInfo, add_implied_group};
 use crate::k8s::support::locked;
 
 const UID_OID: &str = "1.3.6.1.4.1.57683.2";
 const CREDENTIAL_ID: &str = "authentication.kubernetes.io/credential-id";
-pub(crate) const AUTHENTICATED: &str = "system:authenticated";
-pub(crate) const UNAUTHENTICATED: &str = "system:unauthenticated";
-pub(crate) const ANONYMOUS: &str = "system:anonymous";
 
 /// The certificate that a client sent in its handshake, if any.
 #[derive(Clone, Default)]
@@ -138,7 +135,7 @@ impl Roots {
     }
 }
 
-/// `openssl x509 -req` long made these by default. The server accepts them and webpki does not.
+/// `openssl x509 -req` used to default to version 1, which the server accepts and webpki does not.
 fn verify_version_1(
     leaf: &X509Certificate<'_>,
     authorities: &[X509Certificate<'_>],
@@ -152,7 +149,7 @@ fn verify_version_1(
     Ok(())
 }
 
-/// When the first link of the chain runs out, its authority included.
+/// The earliest expiry in the chain, its CA included.
 fn chain_expiry(leaf: &X509Certificate<'_>, issuers: &[X509Certificate<'_>], depth: usize) -> i64 {
     let end = |certificate: &X509Certificate<'_>| certificate.validity().not_after.timestamp();
     let (mut link, mut expires) = (leaf, end(leaf));
@@ -184,16 +181,6 @@ fn user(leaf: &X509Certificate<'_>, der: &[u8]) -> Result<UserInfo, String> {
         groups,
         extra: BTreeMap::from([(CREDENTIAL_ID.to_owned(), vec![fingerprint])]),
     })
-}
-
-/// The server puts everybody in one of these two groups.
-pub(crate) fn add_implied_group(username: &str, groups: &mut Vec<String>) {
-    let has = |name: &str| groups.iter().any(|group| group == name);
-    if username == ANONYMOUS && !has(UNAUTHENTICATED) {
-        groups.push(UNAUTHENTICATED.to_owned());
-    } else if !has(AUTHENTICATED) && !has(UNAUTHENTICATED) {
-        groups.push(AUTHENTICATED.to_owned());
-    }
 }
 
 /// Refuses names that impersonation would change: a header trims `admin ` to `admin`, and an
@@ -259,6 +246,7 @@ mod tests {
     use rcgen::{CertificateParams, DnType, KeyPair};
 
     use super::*;
+    use crate::k8s::attributes::AUTHENTICATED;
 
     fn read(name: &str, group: Option<&str>) -> Result<UserInfo, String> {
         let mut params = CertificateParams::default();

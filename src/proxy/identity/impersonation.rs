@@ -6,9 +6,8 @@ use percent_encoding::percent_decode_str;
 use super::access::{self, Attributes};
 use crate::cluster::api::Api;
 use crate::cluster::impersonation::{self, EXTRA, GROUP, UID, USER};
-use crate::k8s::attributes::UserInfo;
+use crate::k8s::attributes::{UserInfo, add_implied_group};
 use crate::k8s::support::{is_dns_label, is_dns_word};
-use crate::net::tls::clients::add_implied_group;
 use crate::proxy::headers::remove_where;
 use crate::proxy::refusal::Refusal;
 

@@ -10,8 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::{impersonation, token};
 use crate::cluster::api::{Api, ApiError};
-use crate::k8s::attributes::UserInfo;
-use crate::net::tls::clients::{ANONYMOUS, UNAUTHENTICATED};
+use crate::k8s::attributes::{ANONYMOUS, UNAUTHENTICATED, UserInfo};
 use crate::proxy::authenticate::Caller;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Reply, Upstream};
