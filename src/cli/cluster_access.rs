@@ -2,12 +2,9 @@
 
 use std::path::PathBuf;
 
-use serde_json::Value;
-
 use super::flags;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::kubeconfig::Files;
-use crate::k8s::collection::Collection;
 use crate::k8s::documents::InputError;
 use crate::net::shards;
 
@@ -54,15 +51,6 @@ impl From<ApiError> for InputError {
     fn from(error: ApiError) -> Self {
         Self(error.to_string())
     }
-}
-
-/// Every object of a collection.
-pub(super) async fn list(api: &Api, collection: Collection<'_>) -> Result<Vec<Value>, ApiError> {
-    let (mut pages, mut found) = (api.pages(collection.path()), Vec::new());
-    while let Some(page) = pages.next().await? {
-        found.extend(page);
-    }
-    Ok(found)
 }
 
 pub(super) fn block_on<T>(

@@ -61,7 +61,7 @@ fn with_variable(flag: Arg) -> Arg {
     if std::env::var(&name).is_ok_and(means_unset) || listed(&flag).is_some() {
         return flag;
     }
-    // clap keeps only static names.
+    // Leaked, because clap takes only static strings.
     let flag = flag.env(&*name.leak()).hide_env_values(true);
     match is_switch {
         true => flag.value_parser(BoolishValueParser::new()),

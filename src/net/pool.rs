@@ -129,7 +129,7 @@ impl Pool {
     async fn connect(&self) -> Result<SendRequest<Body>, SendError> {
         let opening = async {
             let (connection, driver) = http1::handshake(self.connector.connect().await?).await?;
-            // Its failure also reaches the request or the body that it was serving.
+            // The error can be dropped here: the request or body being served gets it too.
             tokio::spawn(driver.with_upgrades());
             Ok::<_, BoxError>(connection)
         };

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::cli::cluster_access::list;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::notes::CONFIG_MAPS;
 use crate::k8s::admission::{MUTATING, VALIDATING};
@@ -35,7 +34,7 @@ impl Webhooks {
             (VALIDATING, &mut found.validating),
             (MUTATING, &mut found.mutating),
         ] {
-            for configuration in list(api, collection).await? {
+            for configuration in api.list(collection.path(), |it| it).await? {
                 let name = text(&configuration, "/metadata/name");
                 let hooks = items(&configuration, "/webhooks");
                 let is_kyverno = label(&configuration, "webhook.kyverno.io/managed-by") == NAME

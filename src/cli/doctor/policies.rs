@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::{CheckResults, Health, Installation, poll_until, stored};
 use crate::admission::policies::PolicySelector;
-use crate::cli::cluster_access::list;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::discovery::Discovery;
 use crate::controllers::coverage::Coverage;
@@ -34,7 +33,7 @@ pub(super) async fn read(
         Ok(collections) => {
             for (kind, version) in collections {
                 let collection = Collection::new(kind.group(), &version, kind.plural());
-                match list(api, collection).await {
+                match api.list(collection.path(), |it| it).await {
                     Ok(found) => documents.extend(found),
                     Err(error) => unread.push((kind.plural(), error)),
                 }

@@ -2,17 +2,17 @@
 
 use serde_json::Value;
 
-use crate::cli::cluster_access::list;
 use crate::cluster::api::{Api, ApiError};
 use crate::k8s::collection::{Collection, group_version_path};
 use crate::k8s::pointer::{items, text};
 
 /// The objects of a custom resource, or none if it is not installed. It needs only `list` rights.
 pub(super) async fn custom(api: &Api, group: &str, plural: &str) -> Result<Vec<Value>, ApiError> {
-    match served_version(api, group, plural).await? {
-        Some(version) => list(api, Collection::new(group, &version, plural)).await,
-        None => Ok(Vec::new()),
-    }
+    let Some(version) = served_version(api, group, plural).await? else {
+        return Ok(Vec::new());
+    };
+    let path = Collection::new(group, &version, plural).path();
+    api.list(path, |it| it).await
 }
 
 /// The preferred version of a resource, from discovery.

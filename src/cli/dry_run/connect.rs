@@ -8,7 +8,7 @@ use super::DryRunner;
 use crate::admission::policies::ExceptionScope;
 use crate::admission::probe::Probe;
 use crate::cli::judging::JudgingArgs;
-use crate::cli::{cluster_access, ephemeral_proxy, personal};
+use crate::cli::{ephemeral_proxy, personal};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::{self, Served};
 use crate::cluster::heartbeat::OWN_REVIEW;
@@ -60,7 +60,7 @@ impl<'a> ApiServer<'a> {
             let is_kind = |it: &&Served| it.group == kind.group() && it.resource == kind.plural();
             if let Some(served) = self.catalog.iter().find(is_kind) {
                 let all = Collection::new(&served.group, &served.version, &served.resource);
-                documents.extend(cluster_access::list(&api, all).await.map_err(unread)?);
+                documents.extend(api.list(all.path(), |it| it).await.map_err(unread)?);
             }
         }
         let exceptions = exceptions.unwrap_or(&ExceptionScope::Nowhere);

@@ -40,7 +40,7 @@ impl SignalRelay {
                     && !is_from_keyboard
                     && let Some(signal) = Signal::from_named_raw(origin.signal)
                 {
-                    // It fails only for a command that has taken another user's rights.
+                    // This fails only if the child has switched to another user, as sudo does.
                     let _ = kill_process(Pid::from_child(&child), signal);
                 }
             }

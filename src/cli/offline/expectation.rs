@@ -16,7 +16,7 @@ use crate::k8s::documents::InputError;
 use crate::k8s::{documents, number};
 use crate::policy::Key;
 
-/// The `is...` flags repeat what the policy's own kind says.
+/// The `is...` flags are accepted and ignored: the policy's kind says the same.
 pub(super) const FIELDS: [&str; 22] = [
     "policy",
     "rule",

@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use http::Method;
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::sleep;
 
 use crate::admission::backstop::SERVER_LAG;
@@ -55,11 +54,8 @@ pub(super) async fn store(
 /// Returns the state before the removal.
 pub(super) async fn remove(api: &Api, namespace: &str) -> Result<State, ApiError> {
     let state = State::read(api, namespace).await?;
-    let path = stored::path(namespace);
-    match api.send::<Value>(Method::DELETE, &path, None).await {
-        Err(error) if error.code() != Some(404) => Err(error),
-        _ => Ok(state),
-    }
+    api.delete(&stored::path(namespace), None).await?;
+    Ok(state)
 }
 
 /// Waits until every path is paused until `until` or, with `None`, enforces again.

@@ -49,7 +49,7 @@ impl File {
         })
     }
 
-    /// One that is on no disk, and so cannot be written.
+    /// A kubeconfig with no file behind it, which cannot be written.
     pub(super) fn in_memory(content: Value) -> Self {
         Self {
             path: PathBuf::new(),

@@ -10,7 +10,7 @@ use crate::k8s::support::locked;
 
 const MAX_OPEN: u64 = 8192;
 const MAX_IDLE: usize = 1024;
-/// Files, watches and the other listeners need some too.
+/// File descriptors that are kept for files, watches and the other listeners.
 const RESERVED_FILES: u64 = 256;
 
 pub(crate) struct Connections {
@@ -37,7 +37,7 @@ impl ConnectionTable {
 
 impl Connections {
     pub(crate) fn new() -> Arc<Self> {
-        // Each busy connection has another to the API server.
+        // Each busy connection needs a second descriptor, for the API server.
         let files = rlimit::increase_nofile_limit(4 * MAX_OPEN).unwrap_or(1024);
         let max_open = (files.saturating_sub(RESERVED_FILES) / 2).clamp(16, MAX_OPEN);
         Self::with_limits(usize::try_from(max_open).unwrap_or(usize::MAX), MAX_IDLE)

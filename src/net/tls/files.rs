@@ -79,7 +79,7 @@ fn follow<T: Clone + PartialEq + Send + 'static>(
             if found == loaded {
                 failure = LastFailure::default();
             } else if found == previous {
-                // A failure is tried again, since a certificate may only be not valid yet.
+                // A failed load is retried, since the certificate may become valid later.
                 let reloaded = found.clone().and_then(|pem| load(&pem));
                 if let Some(error) = failure.new_in(&reloaded) {
                     error!(

@@ -70,7 +70,7 @@ impl Serving {
         Some(bundle).filter(|bundle| !bundle.is_empty())
     }
 
-    /// Of the certificate, and of its authority.
+    /// When the certificate and its CA expire, in Unix seconds.
     pub(super) fn expiries(&self) -> (Option<i64>, Option<i64>) {
         match &*self.0.borrow() {
             Some(ServingCertificate { key, authorities }) => {

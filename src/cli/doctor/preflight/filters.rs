@@ -27,7 +27,7 @@ pub(super) fn cover(filters: &[WrittenFilter], wanted: &ResourceFilter) -> bool 
     is_covered(wanted) || is_covered(&half("")) && is_covered(&half("?*"))
 }
 
-/// The filters that add something to `given` and to each other.
+/// The filters that neither `given` nor another of the filters already covers.
 pub(super) fn beyond(given: &[ResourceFilter], filters: &[WrittenFilter]) -> Vec<String> {
     let mut kept: Vec<&WrittenFilter> = Vec::new();
     for written in filters {

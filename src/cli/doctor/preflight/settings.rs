@@ -153,7 +153,7 @@ impl EquivalentSettings {
                 | ("enableDefaultRegistryMutation", "true")
                 | ("generateSuccessEvents", "false")
                 | ("webhookAnnotations", r#"{"admissions.enforcer/disabled":"true"}"#)
-                // It is for generate and mutate-existing rules, which have rows of their own.
+                // This only affects generate and mutate-existing rules, which are reported on their own.
                 | ("updateRequestThreshold", _) => continue,
                 ("generateSuccessEvents", _) => {
                     self.flags.push("--events=violations,skips,successes".to_owned());
