@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::admission::policies::ExceptionScope;
 use crate::k8s::duration;
-use crate::k8s::support::is_dns_label;
+use crate::k8s::names::is_dns_label;
 
 pub(super) fn namespace(text: &str) -> Result<String, &'static str> {
     let name = is_dns_label(text).then(|| text.to_owned());

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use super::api::{Api, ApiError};
 use crate::k8s::attributes::{Operation, Target, connects};
 use crate::k8s::collection::Collection;
+use crate::k8s::kinds::group_version;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 
@@ -72,7 +73,7 @@ impl Catalog {
     }
 
     pub(crate) fn of_kind(&self, api_version: &str, kind: &str) -> Option<&Listable> {
-        let group = api_version.split_once('/').map_or("", |(group, _)| group);
+        let (group, _) = group_version(api_version);
         (self.listable.iter()).find(|it| it.group == group && it.kind == kind)
     }
 

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use super::api::{Api, ApiError};
 use crate::k8s::collection::Collection;
+use crate::k8s::names::is_dns_word;
 use crate::k8s::reference::ObjectReference;
-use crate::k8s::support::{clipped, is_dns_word};
+use crate::k8s::support::clipped;
 
 const EVENTS: Collection<'static> = Collection::new("events.k8s.io", "v1", "events");
 const MAX_NOTE: usize = 1024;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::engine::{Explainer, LookupError, Roles};
-use crate::k8s::support::is_dns_label;
+use crate::k8s::names::is_dns_label;
 
 #[derive(Default)]
 pub(crate) struct Overrides {

@@ -8,7 +8,7 @@ use quick_cache::sync::Cache;
 use super::api::{Api, ApiError};
 use crate::k8s::attributes::Gvk;
 use crate::k8s::collection::{Collection, group_version_path};
-use crate::k8s::openapi::{Document, Published, Schema};
+use crate::k8s::openapi::{GroupSchemas, OpenApiDocument, Schema};
 
 /// The published document lags a changed definition, so no watch could keep it fresh.
 const LIFETIME: Duration = Duration::from_secs(60);
@@ -17,7 +17,7 @@ const LIFETIME_WITHOUT_KIND: Duration = Duration::from_secs(1);
 
 pub(crate) struct Schemas {
     api: Api,
-    documents: Cache<String, (Instant, Arc<Published>)>,
+    documents: Cache<String, (Instant, Arc<GroupSchemas>)>,
 }
 
 impl Schemas {
@@ -46,8 +46,8 @@ impl Schemas {
                 return Ok(schema);
             }
         }
-        let document: Option<Document> = self.api.find(&path).await?;
-        let published = Arc::new(Published::new(document.unwrap_or_default()));
+        let document: Option<OpenApiDocument> = self.api.find(&path).await?;
+        let published = Arc::new(GroupSchemas::new(document.unwrap_or_default()));
         self.documents
             .insert(path, (Instant::now(), Arc::clone(&published)));
         Ok(published.schema(kind))

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::{Target, UserInfo};
-use crate::k8s::support::is_dns_label;
+use crate::k8s::names::is_dns_label;
 use crate::policy::KindSelector;
 
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];

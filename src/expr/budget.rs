@@ -44,7 +44,7 @@ impl Drop for Budget {
 }
 
 impl Budget {
-    /// What `work` gives, if the budgets that it makes need fewer than `steps` in all.
+    /// Runs `work` with `steps` shared among all the budgets that it makes. `None` if they ran out.
     pub(crate) fn within<T>(steps: u64, work: impl FnOnce() -> T) -> Option<T> {
         SHARED.set(Some(steps));
         let outcome = work();

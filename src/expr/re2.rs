@@ -12,7 +12,7 @@ const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_COMPILED_BYTES: usize = 4 << 20;
 /// Patterns that compile within this are cheap enough to build during a request, and to keep.
 const SMALL_COMPILED_BYTES: usize = 64 << 10;
-const ALLOWANCE_BYTES: usize = 128 << 20;
+const BUDGET_BYTES: usize = 128 << 20;
 const SMALL_STEPS: u64 = 500;
 const LARGE_STEPS: u64 = 500_000;
 
@@ -25,9 +25,9 @@ pub(crate) fn compile(pattern: &str) -> Result<Regex, String> {
 
 /// The memory that the patterns of one policy may take together. Clones draw on the same.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Allowance(Arc<AtomicUsize>);
+pub(crate) struct RegexBudget(Arc<AtomicUsize>);
 
-impl Allowance {
+impl RegexBudget {
     /// The crate does not tell a pattern's size, so each pays the first limit that it fits in.
     pub(crate) fn compile(&self, pattern: &str) -> Result<Regex, String> {
         for limit in [SMALL_COMPILED_BYTES / 4, SMALL_COMPILED_BYTES * 4] {
@@ -42,8 +42,8 @@ impl Allowance {
     }
 
     fn spend(&self, bytes: usize) -> Result<(), String> {
-        if self.0.fetch_add(bytes, Ordering::Relaxed) >= ALLOWANCE_BYTES {
-            let limit = ALLOWANCE_BYTES >> 20;
+        if self.0.fetch_add(bytes, Ordering::Relaxed) >= BUDGET_BYTES {
+            let limit = BUDGET_BYTES >> 20;
             return Err(format!(
                 "the policy's regular expressions need more than the limit of {limit} MiB"
             ));
@@ -87,7 +87,7 @@ fn describe(error: &regex::Error) -> String {
     format!("invalid regular expression: {cause}")
 }
 
-/// Respells what the two syntaxes read differently. In RE2 `\d`, `\s`, `\w` and `\b` are ASCII,
+/// Rewrites what the two syntaxes read differently. In RE2 `\d`, `\s`, `\w` and `\b` are ASCII,
 /// `\Q..\E` quotes, a `{` that starts no count is literal, and classes neither nest nor combine.
 pub(super) fn translate(pattern: &str) -> String {
     let mut out = String::with_capacity(pattern.len());
@@ -191,9 +191,9 @@ mod tests {
 
     #[test]
     fn clones_of_an_allowance_run_out_together() {
-        let allowance = Allowance::default();
+        let allowance = RegexBudget::default();
         allowance
-            .spend(ALLOWANCE_BYTES - 2 * SMALL_COMPILED_BYTES)
+            .spend(BUDGET_BYTES - 2 * SMALL_COMPILED_BYTES)
             .unwrap();
         assert!(allowance.clone().compile("^a+$").unwrap().is_match("aa"));
         assert!(

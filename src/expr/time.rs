@@ -48,7 +48,7 @@ const MARKS: [&str; 33] = [
     "Z07",
 ];
 
-/// A reading of a clock that is `offset` seconds ahead of UTC.
+/// A local time in a zone that is `offset` seconds ahead of UTC.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Time {
     clock: DateTime,

@@ -10,7 +10,8 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 
 use crate::k8s::attributes::connects;
-use crate::k8s::support::{is_dns_word, one_line};
+use crate::k8s::names::is_dns_word;
+use crate::k8s::support::one_line;
 
 /// The server answers a POST to these, and stores nothing.
 const REVIEWS: [(&str, &str); 6] = [

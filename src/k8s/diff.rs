@@ -116,7 +116,7 @@ pub(crate) fn is_zero(value: &Value) -> bool {
     value.is_null() || *value == false || *value == 0 || *value == ""
 }
 
-/// Whether `found` is `wanted` with defaults added and quantities respelt.
+/// Whether `found` is `wanted` with defaults added and quantities in canonical form.
 pub(crate) fn includes(found: &Value, wanted: &Value) -> bool {
     let quantity = |value: &Value| match value {
         Value::String(text) => Quantity::parse(text),

@@ -14,7 +14,7 @@ use super::pod_controllers::{JOB_TEMPLATE, PodController};
 
 /// What is known of one position in an object.
 #[derive(Clone, Copy)]
-pub(crate) enum Schema<'a> {
+pub(crate) enum MergeSchema<'a> {
     /// A map, with those of its fields that lead to a merged list.
     Map(SchemaFields),
     /// A list whose elements are identified by these keys.
@@ -25,28 +25,28 @@ pub(crate) enum Schema<'a> {
     AboveTemplate(&'a [&'a str]),
 }
 
-type SchemaFields = &'static [(&'static str, Schema<'static>)];
+type SchemaFields = &'static [(&'static str, MergeSchema<'static>)];
 
-use Schema::{AboveTemplate, Keyed, Map, Set};
+use MergeSchema::{AboveTemplate, Keyed, Map, Set};
 
 /// Every list here and below is replaced whole.
-pub(crate) const UNKNOWN: Schema = Map(&[]);
+pub(crate) const UNKNOWN: MergeSchema = Map(&[]);
 /// What holds of any kind.
-pub(crate) const CUSTOM_RESOURCE: Schema = Map(&[METADATA]);
+pub(crate) const CUSTOM_RESOURCE: MergeSchema = Map(&[METADATA]);
 
-const BY_NAME: Schema = Keyed(&["name"], &[]);
-const BY_IP: Schema = Keyed(&["ip"], &[]);
-const BY_TYPE: Schema = Keyed(&["type"], &[]);
-const BY_UID: Schema = Keyed(&["uid"], &[]);
+const BY_NAME: MergeSchema = Keyed(&["name"], &[]);
+const BY_IP: MergeSchema = Keyed(&["ip"], &[]);
+const BY_TYPE: MergeSchema = Keyed(&["type"], &[]);
+const BY_UID: MergeSchema = Keyed(&["uid"], &[]);
 
-const METADATA: (&str, Schema) = (
+const METADATA: (&str, MergeSchema) = (
     "metadata",
     Map(&[("finalizers", Set), ("ownerReferences", BY_UID)]),
 );
-const CONDITIONS: (&str, Schema) = ("conditions", BY_TYPE);
-const STATUS: (&str, Schema) = ("status", Map(&[CONDITIONS]));
+const CONDITIONS: (&str, MergeSchema) = ("conditions", BY_TYPE);
+const STATUS: (&str, MergeSchema) = ("status", Map(&[CONDITIONS]));
 
-const CONTAINERS: Schema = Keyed(
+const CONTAINERS: MergeSchema = Keyed(
     &["name"],
     &[
         ("env", BY_NAME),
@@ -55,8 +55,8 @@ const CONTAINERS: Schema = Keyed(
         ("volumeMounts", Keyed(&["mountPath"], &[])),
     ],
 );
-const EPHEMERAL_VOLUME: Schema = Map(&[("volumeClaimTemplate", Map(&[METADATA]))]);
-const POD_SPEC: Schema = Map(&[
+const EPHEMERAL_VOLUME: MergeSchema = Map(&[("volumeClaimTemplate", Map(&[METADATA]))]);
+const POD_SPEC: MergeSchema = Map(&[
     ("containers", CONTAINERS),
     ("ephemeralContainers", CONTAINERS),
     ("hostAliases", BY_IP),
@@ -73,24 +73,24 @@ const POD_SPEC: Schema = Map(&[
         Keyed(&["name"], &[("ephemeral", EPHEMERAL_VOLUME)]),
     ),
 ]);
-const POD_STATUS: Schema = Map(&[
+const POD_STATUS: MergeSchema = Map(&[
     CONDITIONS,
     ("hostIPs", BY_IP),
     ("podIPs", BY_IP),
     ("resourceClaimStatuses", BY_NAME),
 ]);
-const POD_TEMPLATE: Schema = Map(&[METADATA, ("spec", POD_SPEC)]);
-const CONTROLLER: Schema = Map(&[
+const POD_TEMPLATE: MergeSchema = Map(&[METADATA, ("spec", POD_SPEC)]);
+const CONTROLLER: MergeSchema = Map(&[
     METADATA,
     ("spec", Map(&[("template", POD_TEMPLATE)])),
     STATUS,
 ]);
-const WEBHOOKS: Schema = Keyed(&["name"], &[("matchConditions", BY_NAME)]);
-const CRON_JOB: Schema = Map(&[METADATA, ("spec", Map(&[("jobTemplate", CONTROLLER)]))]);
-const SERVICE_SPEC: Schema = Map(&[("ports", Keyed(&["port", "protocol"], &[]))]);
-const NODE_SPEC: Schema = Map(&[("podCIDRs", Set)]);
-const NODE_STATUS: Schema = Map(&[CONDITIONS, ("addresses", BY_TYPE)]);
-const POLICY_SPEC: Schema = Map(&[("matchConditions", BY_NAME), ("variables", BY_NAME)]);
+const WEBHOOKS: MergeSchema = Keyed(&["name"], &[("matchConditions", BY_NAME)]);
+const CRON_JOB: MergeSchema = Map(&[METADATA, ("spec", Map(&[("jobTemplate", CONTROLLER)]))]);
+const SERVICE_SPEC: MergeSchema = Map(&[("ports", Keyed(&["port", "protocol"], &[]))]);
+const NODE_SPEC: MergeSchema = Map(&[("podCIDRs", Set)]);
+const NODE_STATUS: MergeSchema = Map(&[CONDITIONS, ("addresses", BY_TYPE)]);
+const POLICY_SPEC: MergeSchema = Map(&[("matchConditions", BY_NAME), ("variables", BY_NAME)]);
 
 /// The value of a merge key that an element leaves out.
 pub(crate) fn key_default(key: &str) -> Option<&'static Value> {
@@ -98,7 +98,7 @@ pub(crate) fn key_default(key: &str) -> Option<&'static Value> {
     (key == "protocol").then(|| &*TCP)
 }
 
-impl<'a> Schema<'a> {
+impl<'a> MergeSchema<'a> {
     /// The schema of a built-in object, and `None` for a custom resource.
     pub(crate) fn built_in(object: &Value) -> Option<Self> {
         let kind = object.get("kind")?.as_str()?;

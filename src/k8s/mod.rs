@@ -3,6 +3,7 @@
 pub(crate) mod admission;
 pub(crate) mod allowed_calls;
 pub(crate) mod attributes;
+pub(crate) mod autoscaling;
 pub(crate) mod built_in;
 pub(crate) mod collection;
 pub(crate) mod credential;
@@ -15,6 +16,7 @@ pub(crate) mod json;
 pub(crate) mod kinds;
 pub(crate) mod member;
 pub(crate) mod merge_schema;
+pub(crate) mod names;
 pub(crate) mod number;
 pub(crate) mod openapi;
 pub(crate) mod patch;

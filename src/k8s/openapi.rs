@@ -11,15 +11,15 @@ use crate::k8s::attributes::Gvk;
 
 type Definitions = HashMap<String, SchemaNode>;
 
-/// One API group and version.
-pub(crate) struct Published {
+/// The schemas that the server publishes for one API group and version.
+pub(crate) struct GroupSchemas {
     definitions: Arc<Definitions>,
     /// The definition of each group, version and kind.
     roots: Vec<([String; 3], String)>,
 }
 
-impl Published {
-    pub(crate) fn new(document: Document) -> Self {
+impl GroupSchemas {
+    pub(crate) fn new(document: OpenApiDocument) -> Self {
         let mut definitions = document.components.schemas;
         let mut roots = Vec::new();
         for (name, node) in &mut definitions {
@@ -47,7 +47,7 @@ impl Published {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Document {
+pub(crate) struct OpenApiDocument {
     components: Components,
 }
 

@@ -1,6 +1,6 @@
 //! The built-in kinds that hold a Pod template.
 
-/// Where all but a CronJob keep it.
+/// The path to the Pod template in every controller but a CronJob.
 pub(crate) const TEMPLATE: &[&str] = &["spec", "template"];
 pub(crate) const JOB_TEMPLATE: &[&str] = &["spec", "jobTemplate", "spec", "template"];
 /// Where the kind PodTemplate keeps its Pod. It controls no Pods, so it is not among the controllers.

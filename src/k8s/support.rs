@@ -41,17 +41,6 @@ pub(crate) fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Whether `text` could name a namespace.
-pub(crate) fn is_dns_label(text: &str) -> bool {
-    text.len() <= 63 && is_dns_word(text)
-}
-
-/// One dot-separated part of an object's name.
-pub(crate) fn is_dns_word(text: &str) -> bool {
-    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    !text.is_empty() && text.bytes().all(allowed) && text.trim_matches('-') == text
-}
-
 /// The start of `text` on one line, for a message.
 pub(crate) fn excerpt(text: &str, length: usize) -> String {
     let mut characters = text

@@ -58,7 +58,7 @@ pub(crate) fn merge(present: &[String], ours: &[String]) -> Vec<String> {
 fn fit(all: Vec<String>, essential: usize, has_summary: bool) -> Vec<String> {
     let summary = format!("{LEFT_OUT}{}", usize::MAX);
     let fits = |texts: &[String], has_summary: bool| {
-        let mut used = Used::default();
+        let mut used = Usage::default();
         (texts.iter().chain(has_summary.then_some(&summary))).all(|text| used.add(text))
     };
     if fits(&all, has_summary) {
@@ -71,7 +71,7 @@ fn fit(all: Vec<String>, essential: usize, has_summary: bool) -> Vec<String> {
     if fits(&all, has_summary || all.len() < count) {
         return all;
     }
-    let mut used = Used::default();
+    let mut used = Usage::default();
     for reserved in essential.iter().chain([&summary]) {
         used.add(reserved);
     }
@@ -80,13 +80,13 @@ fn fit(all: Vec<String>, essential: usize, has_summary: bool) -> Vec<String> {
 }
 
 #[derive(Default)]
-struct Used {
+struct Usage {
     chars: usize,
     bytes: usize,
     lines: usize,
 }
 
-impl Used {
+impl Usage {
     /// Whether all that was added so far fits.
     fn add(&mut self, text: &str) -> bool {
         self.chars += text.chars().count();

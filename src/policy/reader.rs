@@ -115,7 +115,7 @@ pub(super) struct PolicyReader {
     pub(super) background: bool,
     asks_for_background: bool,
     pub(super) options: Options,
-    pub(super) cel_regexes: re2::Allowance,
+    pub(super) cel_regexes: re2::RegexBudget,
     pub(super) rule: RuleNotes,
     /// How much text references have added to the document.
     pub(super) referenced_bytes: usize,
@@ -131,7 +131,7 @@ impl PolicyReader {
             background: false,
             asks_for_background: false,
             options,
-            cel_regexes: re2::Allowance::default(),
+            cel_regexes: re2::RegexBudget::default(),
             rule: RuleNotes::default(),
             referenced_bytes: 0,
             problems: Vec::new(),

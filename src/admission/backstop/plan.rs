@@ -9,7 +9,7 @@ use crate::cluster::owned::name_prefix;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
 use crate::engine::native::{Plurals, Translation, translate};
-use crate::k8s::support::is_dns_label;
+use crate::k8s::names::is_dns_label;
 use crate::policy::{Key, PolicySet};
 
 const API_VERSION: &str = "admissionregistration.k8s.io/v1";

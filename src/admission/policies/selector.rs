@@ -6,8 +6,8 @@ use std::str::FromStr;
 use serde_json::Value;
 
 use crate::k8s::documents::Document;
+use crate::k8s::names::{is_label_value, is_qualified_name};
 use crate::k8s::pointer::text;
-use crate::k8s::support::is_dns_word;
 use crate::policy::PolicyKind;
 
 const FORMS: &str = "expected KEY, !KEY, KEY=VALUE, KEY!=VALUE, KEY in (A,B), KEY notin (A,B), \
@@ -131,13 +131,7 @@ impl Requirement {
     }
 
     fn new(key: &str, test: Test, is_negated: bool) -> Result<Self, String> {
-        let is_key = match key.split_once('/') {
-            Some((domain, name)) => {
-                domain.len() <= 253 && domain.split('.').all(is_dns_word) && is_name(name)
-            }
-            None => is_name(key),
-        };
-        if !is_key {
+        if !is_qualified_name(key) {
             return Err(format!(
                 "`{key}` is not a label's key, such as team or example.com/team"
             ));
@@ -150,17 +144,9 @@ impl Requirement {
     }
 }
 
-fn is_name(text: &str) -> bool {
-    let is_plain = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= 63
-        && text.starts_with(is_plain)
-        && text.ends_with(is_plain)
-        && text.chars().all(|c| is_plain(c) || "-_.".contains(c))
-}
-
 fn value(text: &str) -> Result<String, String> {
     match text.trim() {
-        text if text.is_empty() || is_name(text) => Ok(text.to_owned()),
+        text if is_label_value(text) => Ok(text.to_owned()),
         text => Err(format!(
             "`{text}` is not a label's value: up to 63 letters and digits, with - _ . between them"
         )),

@@ -17,8 +17,8 @@ use tokio::sync::watch;
 use url::Url;
 
 use crate::k8s::admission;
+use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::text;
-use crate::k8s::support::is_dns_label;
 use crate::net::tls::Serving;
 use canary::Reach;
 pub(crate) use review::Reviewer;

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::global_context::GlobalContext;
-use super::resource::plural;
 use super::suite::paths;
 use super::{Defaults, FileResource};
 use crate::engine::{LookupError, Served};
 use crate::k8s::documents::{self, Document, InputError};
+use crate::k8s::kinds::plural;
 use crate::k8s::pointer::text;
 
 #[derive(Default)]

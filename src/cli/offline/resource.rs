@@ -5,6 +5,7 @@ use std::{fmt, path::PathBuf};
 use serde_json::Value;
 
 use crate::k8s::documents::{self, Document, InputError, Origin};
+use crate::k8s::kinds::{group_version, plural};
 use crate::k8s::pointer::text;
 
 /// Kinds that live outside namespaces, beside those whose name starts with `Cluster`.
@@ -163,8 +164,7 @@ impl FileResource {
     }
 
     pub(super) fn group_version(&self) -> (&str, &str) {
-        let api_version = self.text("/apiVersion");
-        api_version.split_once('/').unwrap_or(("", api_version))
+        group_version(self.text("/apiVersion"))
     }
 
     pub(super) fn kind(&self) -> &str {
@@ -191,17 +191,6 @@ impl FileResource {
             && is_same("/kind")
             && is_same("/metadata/namespace")
             && is_same("/metadata/name")
-    }
-}
-
-/// The usual English plural, which is what nearly every kind's resource is called.
-pub(super) fn plural(kind: &str) -> String {
-    let kind = kind.to_lowercase();
-    match kind.strip_suffix('y') {
-        Some(stem) if !stem.ends_with(['a', 'e', 'o', 'u']) => format!("{stem}ies"),
-        _ if kind == "endpoints" || kind.is_empty() => kind,
-        _ if ["s", "x", "ch", "sh"].iter().any(|end| kind.ends_with(end)) => kind + "es",
-        _ => kind + "s",
     }
 }
 

@@ -123,7 +123,7 @@ impl CelMutator<'_> {
             Value::Object(_) => nested(patch, &self.world.run.rule.pod_template),
             _ => return malformed("the expression must give an Object"),
         };
-        let options = apply::Options {
+        let options = apply::ApplyOptions {
             replaces_lists: self.mutation.replaces_lists,
             custom_schema: &|| self.custom_schema(),
         };

@@ -5,14 +5,14 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Map, Value};
 
 use super::Edit;
-use crate::k8s::merge_schema::{Schema, key_default};
+use crate::k8s::merge_schema::{MergeSchema, key_default};
 use crate::k8s::patch::{PatchBudget, PatchError, describe};
 
 /// The value that `edit` leaves in place of `current`; `None` is absence.
 pub(super) fn merge(
     current: Option<Value>,
     edit: &Edit,
-    schema: Schema,
+    schema: MergeSchema,
 ) -> Result<Option<Value>, PatchError> {
     EditMerger(PatchBudget::new()).value(current, edit, schema)
 }
@@ -24,7 +24,7 @@ impl EditMerger {
         &mut self,
         current: Option<Value>,
         edit: &Edit,
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<Option<Value>, PatchError> {
         self.0.spend(size_of::<Value>())?;
         match edit {
@@ -57,8 +57,10 @@ impl EditMerger {
                     Some(other) => return Err(mismatch("a list", &other)),
                 };
                 let list = match schema {
-                    Schema::Keyed(keys, _) => self.keyed(list, entries, elements, keys, schema)?,
-                    Schema::Set => set(self.created(entries, schema)?, list),
+                    MergeSchema::Keyed(keys, _) => {
+                        self.keyed(list, entries, elements, keys, schema)?
+                    }
+                    MergeSchema::Set => set(self.created(entries, schema)?, list),
                     _ if entries.is_empty() && !elements.is_empty() => {
                         self.in_place(list, elements, schema)?
                     }
@@ -78,7 +80,7 @@ impl EditMerger {
         &mut self,
         mut map: Map<String, Value>,
         fields: &[(&str, Edit)],
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<Map<String, Value>, PatchError> {
         for (name, edit) in fields {
             self.0.spend(name.len())?;
@@ -93,7 +95,7 @@ impl EditMerger {
     fn created(
         &mut self,
         entries: &[(&Value, Edit)],
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<Vec<Value>, PatchError> {
         entries
             .iter()
@@ -106,13 +108,13 @@ impl EditMerger {
         &mut self,
         current: Option<Value>,
         edit: &Edit,
-        list: Schema,
+        list: MergeSchema,
     ) -> Result<Option<Value>, PatchError> {
         let fields = match list {
-            Schema::Keyed(_, fields) => fields,
+            MergeSchema::Keyed(_, fields) => fields,
             _ => &[],
         };
-        self.value(current, edit, Schema::Map(fields))
+        self.value(current, edit, MergeSchema::Map(fields))
     }
 
     fn edit_slot(
@@ -120,7 +122,7 @@ impl EditMerger {
         slots: &mut [Option<Value>],
         index: usize,
         edit: &Edit,
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<(), PatchError> {
         if let Some(slot) = slots.get_mut(index).filter(|slot| slot.is_some()) {
             *slot = self
@@ -136,7 +138,7 @@ impl EditMerger {
         &mut self,
         list: Vec<Value>,
         elements: &[(usize, Edit)],
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<Vec<Value>, PatchError> {
         let mut slots: Vec<_> = list.into_iter().map(Some).collect();
         for (index, edit) in elements {
@@ -152,7 +154,7 @@ impl EditMerger {
         entries: &[(&Value, Edit)],
         elements: &[(usize, Edit)],
         keys: &[&str],
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<Vec<Value>, PatchError> {
         let mut positions: HashMap<String, Vec<usize>> = HashMap::new();
         if !entries.is_empty() {

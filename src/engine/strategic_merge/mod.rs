@@ -10,7 +10,7 @@ mod tests;
 
 use serde_json::Value;
 
-use crate::k8s::merge_schema::{self, Schema};
+use crate::k8s::merge_schema::{self, MergeSchema};
 use crate::k8s::patch::{PatchError, describe};
 
 /// Whether a resource value (second) satisfies a validate pattern (first).
@@ -54,9 +54,9 @@ pub(crate) fn apply_with_template(
     let Some(edit) = resolve::resolve(patch, resource, matches)? else {
         return Ok(None);
     };
-    let schema = Schema::built_in(resource).unwrap_or(match template {
+    let schema = MergeSchema::built_in(resource).unwrap_or(match template {
         [] => merge_schema::UNKNOWN,
-        path => Schema::AboveTemplate(path),
+        path => MergeSchema::AboveTemplate(path),
     });
     let patched = merge::merge(Some(resource.clone()), &edit, schema)?.ok_or_else(|| {
         PatchError::Malformed("a patch cannot delete the whole resource".to_owned())

@@ -26,7 +26,7 @@ pub(crate) enum Expected<'t> {
     Computed(&'t Expression, Value),
 }
 
-/// In the tree's own words. A computed value may be one that the reader is not to see.
+/// Shows an expression and not its value, which may come from a Secret.
 impl fmt::Display for Expected<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -1,4 +1,5 @@
-//! Equality and order. Each pays for what it visits, since shared values can be huge unfolded.
+//! Equality and order. Each pays for what it visits, since a value that shares its parts can be far
+//! larger than its memory.
 
 use std::cmp::Ordering;
 

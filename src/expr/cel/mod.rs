@@ -106,7 +106,7 @@ pub(crate) trait Host {
 pub(crate) struct Environment {
     dialect: Dialect,
     has_global_context: bool,
-    regexes: re2::Allowance,
+    regexes: re2::RegexBudget,
     variables: Vec<(String, tree::Typed)>,
 }
 
@@ -115,7 +115,7 @@ impl Environment {
         Self {
             dialect,
             has_global_context: false,
-            regexes: re2::Allowance::default(),
+            regexes: re2::RegexBudget::default(),
             variables: Vec::new(),
         }
     }
@@ -129,7 +129,7 @@ impl Environment {
     }
 
     /// Shares a limit with the other environments of a policy.
-    pub(crate) fn with_regexes(self, regexes: re2::Allowance) -> Self {
+    pub(crate) fn with_regexes(self, regexes: re2::RegexBudget) -> Self {
         Self { regexes, ..self }
     }
 

@@ -11,7 +11,7 @@ const MAX_BYTES: usize = 100_000;
 /// The parser's time grows faster than its input, so this is the tighter limit.
 const MAX_TOKENS: usize = 10_000;
 const MAX_BRACKETS: usize = 50;
-/// How many operations may wait for one another, through variables too.
+/// How deep operations may nest, counting those of the variables that they read.
 pub(super) const MAX_DEPTH: usize = 200;
 /// The generated parser needs far more stack for [`MAX_DEPTH`] than a worker thread has.
 const PARSER_STACK: usize = 64 << 20;

@@ -9,14 +9,14 @@ use super::parse::{Parsed, with_tree};
 
 /// A variable and the plain field selections that follow it.
 #[derive(Debug, PartialEq)]
-pub(super) struct Read {
+pub(super) struct VariableRead {
     pub(super) path: Vec<String>,
     /// Where the variable's name ends in the source, in bytes.
     end_of_root: usize,
 }
 
 /// Every read of a variable that no macro binds, in source order.
-pub(super) fn reads(source: &str) -> Result<Vec<Read>, CompileError> {
+pub(super) fn reads(source: &str) -> Result<Vec<VariableRead>, CompileError> {
     with_tree(source, |parsed| {
         let mut found = Vec::new();
         visit(parsed, &parsed.root, &[], &mut found);
@@ -56,10 +56,10 @@ pub(super) fn plain_path(node: &IdedExpr) -> Option<(&IdedExpr, Vec<&str>)> {
     }
 }
 
-fn visit(parsed: &Parsed, node: &IdedExpr, bound: &[&str], found: &mut Vec<Read>) {
+fn visit(parsed: &Parsed, node: &IdedExpr, bound: &[&str], found: &mut Vec<VariableRead>) {
     if let Some((root, path)) = plain_path(node) {
         if let Some(name) = path.first().filter(|name| !bound.contains(name)) {
-            found.push(Read {
+            found.push(VariableRead {
                 end_of_root: parsed.offset(root) + name.len(),
                 path: path.iter().map(|&field| field.to_owned()).collect(),
             });

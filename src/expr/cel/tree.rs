@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Global;
-use super::library::{Function, Pattern};
+use super::library::{CompiledRegex, Function};
 use super::types::Type;
 
 #[derive(Debug)]
@@ -135,7 +135,7 @@ pub(crate) struct Call {
     /// The receiver comes first.
     pub(crate) arguments: Vec<Node>,
     /// The regex argument, when it is a literal.
-    pub(super) pattern: Option<Pattern>,
+    pub(super) pattern: Option<CompiledRegex>,
 }
 
 impl Call {

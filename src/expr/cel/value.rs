@@ -83,7 +83,7 @@ impl<'a> Val<'a> {
         Self::list(paid.collect::<Result<_, _>>()?)
     }
 
-    pub(super) fn map(entries: BTreeMap<Key<'a>, Self>, budget: &Budget) -> ValResult<'a> {
+    pub(super) fn map(entries: BTreeMap<MapKey<'a>, Self>, budget: &Budget) -> ValResult<'a> {
         // The first entry allocates a whole tree node.
         budget.spend_items(40 + entries.len() * ELEMENT_STEPS)?;
         let deepest = entries.values().map(Self::depth).max();
@@ -272,14 +272,14 @@ impl<'a> List<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Key<'a> {
+pub(super) enum MapKey<'a> {
     Bool(bool),
     Int(i64),
     Uint(u64),
     String(Text<'a>),
 }
 
-impl<'a> Key<'a> {
+impl<'a> MapKey<'a> {
     /// Pays for comparing the key on its way into a map.
     pub(super) fn new(value: Val<'a>, budget: &Budget) -> Result<Self, EvalError> {
         budget.spend_bytes(512 + 4 * value.byte_length())?;
@@ -305,7 +305,7 @@ impl<'a> Key<'a> {
 #[derive(Clone, Debug)]
 pub(super) enum Map<'a> {
     Json(&'a serde_json::Map<String, Value>),
-    Built(Rc<Built<BTreeMap<Key<'a>, Val<'a>>>>),
+    Built(Rc<Built<BTreeMap<MapKey<'a>, Val<'a>>>>),
 }
 
 impl<'a> Map<'a> {
@@ -319,7 +319,7 @@ impl<'a> Map<'a> {
     fn field(&self, name: &str) -> Option<Val<'a>> {
         match self {
             Self::Json(entries) => entries.get(name).map(Val::from),
-            Self::Built(built) => lookup(&built.contents, &Key::String(Text::Borrowed(name))),
+            Self::Built(built) => lookup(&built.contents, &MapKey::String(Text::Borrowed(name))),
         }
     }
 
@@ -335,12 +335,12 @@ impl<'a> Map<'a> {
         match (self, key) {
             (_, Val::String(name)) => self.field(name),
             (Self::Json(_), _) => None,
-            (Self::Built(built), Val::Bool(key)) => lookup(&built.contents, &Key::Bool(*key)),
+            (Self::Built(built), Val::Bool(key)) => lookup(&built.contents, &MapKey::Bool(*key)),
             (Self::Built(built), _) => {
                 let number = key.whole()?;
                 [
-                    number.try_into().map(Key::Int),
-                    number.try_into().map(Key::Uint),
+                    number.try_into().map(MapKey::Int),
+                    number.try_into().map(MapKey::Uint),
                 ]
                 .iter()
                 .flatten()
@@ -362,8 +362,8 @@ impl<'a> Map<'a> {
     }
 }
 
-/// Lets the key live less long than the values.
-fn lookup<'a, 'k>(entries: &BTreeMap<Key<'k>, Val<'a>>, key: &Key<'k>) -> Option<Val<'a>> {
+/// A function of its own, so that the key can have a shorter lifetime than the values.
+fn lookup<'a, 'k>(entries: &BTreeMap<MapKey<'k>, Val<'a>>, key: &MapKey<'k>) -> Option<Val<'a>> {
     entries.get(key).cloned()
 }
 

@@ -102,7 +102,7 @@ impl<'a> Evaluator<'_, 'a> {
         Ok(values)
     }
 
-    /// What stands before `[]`, `[?` or `.*`. Kyverno also forgives a function's refusal there,
+    /// What stands before `[]`, `[?` or `.*`. There Kyverno turns a function's error into null too,
     /// and policies such as `keys(absent)[?...]` rely on it.
     fn collection(&self, node: &'a Node, current: Current<'_, 'a>) -> NodeResult<'a> {
         match self.evaluate(node, current) {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, ops::Range};
 use crate::expr::template;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum TokenKind {
     /// A name or number, which may be partly or wholly variables.
     Word,
     /// Text in `"`, `'` or backticks.
@@ -17,7 +17,7 @@ pub(super) enum Kind {
 
 #[derive(Debug)]
 pub(super) struct Token<'s> {
-    pub(super) kind: Kind,
+    pub(super) kind: TokenKind,
     pub(super) text: &'s str,
     pub(super) range: Range<usize>,
 }
@@ -35,15 +35,15 @@ pub(super) fn tokens(source: &str) -> Vec<Token<'_>> {
         let word_end = lexer.word_end(start + usize::from(first == '-'));
         let (kind, end) = match first {
             '"' | '\'' | '`' => lexer.quoted(start, first as u8),
-            _ if word_end > start => (Kind::Word, word_end),
+            _ if word_end > start => (TokenKind::Word, word_end),
             _ if matches!(
                 source.get(start..start + 2),
                 Some("||" | "&&" | "==" | "!=" | "<=" | ">=")
             ) =>
             {
-                (Kind::Symbol, start + 2)
+                (TokenKind::Symbol, start + 2)
             }
-            _ => (Kind::Symbol, start + first.len_utf8()),
+            _ => (TokenKind::Symbol, start + first.len_utf8()),
         };
         if !first.is_ascii_whitespace() {
             let text = source.get(start..end).unwrap_or_default();
@@ -76,12 +76,12 @@ impl Lexer<'_> {
     }
 
     /// In Go's raw strings a backslash escapes only a quote, so `'\\'` is not closed.
-    fn quoted(&self, start: usize, quote: u8) -> (Kind, usize) {
+    fn quoted(&self, start: usize, quote: u8) -> (TokenKind, usize) {
         let mut at = start + 1;
         while let Some(&byte) = self.bytes.get(at) {
             at = match self.variable_ends.get(&at) {
                 Some(end) => *end,
-                None if byte == quote => return (Kind::Quoted(quote), at + 1),
+                None if byte == quote => return (TokenKind::Quoted(quote), at + 1),
                 None if byte == b'\\'
                     && (quote != b'\'' || self.bytes.get(at + 1) == Some(&quote)) =>
                 {
@@ -90,6 +90,6 @@ impl Lexer<'_> {
                 None => at + 1,
             };
         }
-        (Kind::Unclosed, self.bytes.len())
+        (TokenKind::Unclosed, self.bytes.len())
     }
 }

@@ -227,7 +227,7 @@ fn chain(left: Node, right: Node) -> Node {
         step => vec![step],
     };
     match right {
-        // What is sliced belongs to the projection, which forgives a missing key in it.
+        // What is sliced belongs to the projection, which reads a missing key in it as null.
         Node::Project(mut projection) if matches!(projection.list, Node::Slice(_)) => {
             projection.list = chain(left, projection.list);
             Node::Project(projection)

@@ -1,6 +1,6 @@
 //! JMESPath with Kyverno's functions and its treatment of missing keys.
 //!
-//! At load, `prepare` respells the text for the `jmespath` crate's parser and `lower` turns that
+//! At load, `prepare` rewrites the text for the `jmespath` crate's parser and `lower` turns that
 //! parser's tree into ours. `evaluate` walks it over borrowed values. Nothing is parsed as an
 //! expression during a request: a nested `{{ }}` is a `slot` in the tree, filled with a value.
 
@@ -32,10 +32,10 @@ use prepare::Dialect;
 
 /// A compiled expression. It may hold `{{ }}` variables, which always read the scope.
 #[derive(Clone, Debug)]
-pub(crate) struct Expression(Arc<Compiled>);
+pub(crate) struct Expression(Arc<CompiledExpression>);
 
 #[derive(Debug)]
-struct Compiled {
+struct CompiledExpression {
     source: String,
     tree: tree::Node,
     slots: Vec<slot::Slot>,
@@ -62,7 +62,7 @@ impl Expression {
         }
         let prepared = prepare::prepare(source, nesting, dialect)?;
         let tree = lower::parse(&prepared).map_err(|cause| ParseError::new(source, cause))?;
-        Ok(Self(Arc::new(Compiled {
+        Ok(Self(Arc::new(CompiledExpression {
             source: source.to_owned(),
             tree,
             slots: prepared.slots,

@@ -4,7 +4,7 @@
 //! text that Go's accepts: loose commas, `-0`, indexes past 32 bits, and `\\'` in a raw string.
 
 use super::json;
-use super::lex::{self, Kind, Token};
+use super::lex::{self, Token, TokenKind};
 use super::slot::Slot;
 use crate::expr::ParseError;
 use crate::expr::template::{self, Part};
@@ -27,7 +27,7 @@ pub(super) enum Dialect {
     Assertion,
 }
 
-/// The respelt text, in which stand-ins mark the places of the slots.
+/// The rewritten text, in which placeholders mark the places of the slots.
 pub(super) struct Prepared {
     pub(super) text: String,
     pub(super) slots: Vec<Slot>,
@@ -99,18 +99,18 @@ pub(super) fn prepare(
         let usual_name = (ASSERTION_NAMES.iter())
             .find(|(name, _)| is_assertion && next == "(" && *name == token.text);
         match token.kind {
-            Kind::Symbol if is_assertion && token.text == "$" && is_name(next) => {}
-            Kind::Word if is_assertion && previous == "$" => {
+            TokenKind::Symbol if is_assertion && token.text == "$" && is_name(next) => {}
+            TokenKind::Word if is_assertion && previous == "$" => {
                 prepared.slot(Slot::Binding(token.text.to_owned()));
             }
-            Kind::Word if let Some((_, name)) = usual_name => prepared.text.push_str(name),
-            Kind::Unclosed => return Err(error("a quote is not closed".to_owned())),
-            Kind::Symbol if token.text == "," && next == ")" && previous != "(" => {}
-            Kind::Symbol => prepared.text.push_str(spelling),
-            Kind::Word => {
+            TokenKind::Word if let Some((_, name)) = usual_name => prepared.text.push_str(name),
+            TokenKind::Unclosed => return Err(error("a quote is not closed".to_owned())),
+            TokenKind::Symbol if token.text == "," && next == ")" && previous != "(" => {}
+            TokenKind::Symbol => prepared.text.push_str(spelling),
+            TokenKind::Word => {
                 prepared.word(token.text, template::parts(token.text, nesting)?, is_index)
             }
-            Kind::Quoted(quote) => {
+            TokenKind::Quoted(quote) => {
                 let inner = token.text.get(1..token.text.len() - 1).unwrap_or_default();
                 prepared
                     .quoted(quote, template::parts(inner, nesting)?)
@@ -185,15 +185,18 @@ fn has_variable(parts: &[Part]) -> bool {
 /// expression can wrap around its input.
 fn depth(tokens: &[Token<'_>]) -> usize {
     let mut outer = Vec::new();
-    let mut level = Level::default();
-    for token in tokens.iter().filter(|token| token.kind == Kind::Symbol) {
+    let mut level = BracketDepths::default();
+    for token in tokens
+        .iter()
+        .filter(|token| token.kind == TokenKind::Symbol)
+    {
         match token.text {
             "(" | "[" | "{" => outer.push(std::mem::take(&mut level)),
             ")" | "]" | "}" => level = level.close(outer.pop().unwrap_or_default()),
             "," => {
-                level = Level {
+                level = BracketDepths {
                     earlier_items: level.total(),
-                    ..Level::default()
+                    ..BracketDepths::default()
                 }
             }
             "||" | "&&" => {
@@ -210,20 +213,20 @@ fn depth(tokens: &[Token<'_>]) -> usize {
             _ => level.operand += 1,
         }
     }
-    outer.into_iter().rfold(level, Level::close).total()
+    outer.into_iter().rfold(level, BracketDepths::close).total()
 }
 
 /// The depths met so far within one pair of brackets. Steps in sequence add up; of items and
 /// operands side by side, the deepest counts.
 #[derive(Default)]
-struct Level {
+struct BracketDepths {
     earlier_items: usize,
     stages: usize,
     earlier_operands: usize,
     operand: usize,
 }
 
-impl Level {
+impl BracketDepths {
     fn total(&self) -> usize {
         self.earlier_items
             .max(self.stages + self.operand.max(self.earlier_operands))

@@ -1,6 +1,6 @@
 //! The paths that an expression reads from its root: listing them, and redirecting them.
 
-use super::lex::{self, Kind};
+use super::lex::{self, TokenKind};
 use super::tree::Node;
 use crate::expr::template::{self, MAX_NESTING};
 
@@ -59,7 +59,7 @@ fn rewrite(source: &str, from: &str, to: &str, nesting: usize) -> String {
         let (start, end) = (token.range.start, token.range.start + from.len());
         if start >= done {
             out.extend(source.get(done..start));
-            if token.kind == Kind::Word
+            if token.kind == TokenKind::Word
                 && !matches!(previous, "." | "$")
                 && source.get(start..end) == Some(from)
                 && tokens

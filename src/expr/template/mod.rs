@@ -13,7 +13,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 pub(crate) use braces::variables;
-pub(crate) use value::{Entry as ValueEntry, Node as ValueNode, ValueTemplate};
+pub(crate) use value::{ValueEntry, ValueNode, ValueTemplate};
 
 use super::jmespath::{self, Expression};
 use super::{Budget, EvalError, ParseError, Scope};

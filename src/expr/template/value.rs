@@ -9,21 +9,21 @@ use crate::expr::{Budget, EvalError, ParseError, Scope};
 
 /// A value whose strings and keys are templates.
 #[derive(Clone, Debug)]
-pub(crate) struct ValueTemplate(Node);
+pub(crate) struct ValueTemplate(ValueNode);
 
 #[derive(Clone, Debug)]
-pub(crate) enum Node {
+pub(crate) enum ValueNode {
     Literal(Value),
     Text(Template),
-    List(Vec<Node>),
-    Map(Vec<Entry>),
+    List(Vec<ValueNode>),
+    Map(Vec<ValueEntry>),
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Entry {
+pub(crate) struct ValueEntry {
     written_key: String,
     pub(crate) key: Template,
-    pub(crate) value: Node,
+    pub(crate) value: ValueNode,
 }
 
 /// Each with the path of its field, such as `spec.ports[0].name`; the root's is empty.
@@ -32,13 +32,13 @@ type Problems = Vec<(String, ParseError)>;
 impl ValueTemplate {
     pub(crate) fn parse(value: &Value) -> Result<Self, Problems> {
         let mut problems = Vec::new();
-        let node = Node::parse(value, "", &mut problems);
+        let node = ValueNode::parse(value, "", &mut problems);
         node.filter(|_| problems.is_empty())
             .map(Self)
             .ok_or(problems)
     }
 
-    pub(crate) fn root(&self) -> &Node {
+    pub(crate) fn root(&self) -> &ValueNode {
         &self.0
     }
 
@@ -59,8 +59,8 @@ impl ValueTemplate {
         budget: &Budget,
     ) -> Result<Cow<'a, Value>, EvalError> {
         match &self.0 {
-            Node::Literal(value) => Ok(Cow::Borrowed(value)),
-            Node::Text(template) => template.evaluate(scope, budget),
+            ValueNode::Literal(value) => Ok(Cow::Borrowed(value)),
+            ValueNode::Text(template) => template.evaluate(scope, budget),
             node => node.build(scope, budget, 0).map(Cow::Owned),
         }
     }
@@ -72,7 +72,7 @@ fn template(source: &str, path: &str, problems: &mut Problems) -> Option<Templat
         .ok()
 }
 
-impl Node {
+impl ValueNode {
     /// Leaves out what has a problem, and goes on to find the others.
     fn parse(value: &Value, path: &str, problems: &mut Problems) -> Option<Self> {
         Some(match value {
@@ -93,8 +93,9 @@ impl Node {
                     .map_or(Self::List(items), Self::Literal)
             }
             Value::Object(entries) => {
-                let parse = |(key, value): (&String, _)| Entry::parse(key, value, path, problems);
-                let mut entries: Vec<Entry> = entries.iter().filter_map(parse).collect();
+                let parse =
+                    |(key, value): (&String, _)| ValueEntry::parse(key, value, path, problems);
+                let mut entries: Vec<ValueEntry> = entries.iter().filter_map(parse).collect();
                 // Written keys go in last, so that a key from a request cannot displace one.
                 entries.sort_by_key(|entry| entry.key.as_literal().is_some());
                 let literal = entries.iter().map(|entry| {
@@ -155,7 +156,7 @@ impl Node {
     }
 }
 
-impl Entry {
+impl ValueEntry {
     fn parse(key: &str, value: &Value, parent: &str, problems: &mut Problems) -> Option<Self> {
         let path = if parent.is_empty() {
             key.to_owned()
@@ -163,7 +164,7 @@ impl Entry {
             format!("{parent}.{key}")
         };
         let template = template(key, &path, problems);
-        let value = Node::parse(value, &path, problems)?;
+        let value = ValueNode::parse(value, &path, problems)?;
         Some(Self {
             written_key: key.to_owned(),
             key: template?,

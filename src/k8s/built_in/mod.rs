@@ -18,13 +18,13 @@ static INDEX: LazyLock<HashMap<&str, Message>> = LazyLock::new(|| {
 
 pub(crate) struct Message {
     pub(crate) name: &'static str,
-    pub(crate) role: Role,
+    pub(crate) role: MessageRole,
     lines: &'static str,
     fields: OnceLock<Option<Vec<Field>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Role {
+pub(crate) enum MessageRole {
     /// May be a whole request body.
     Kind,
     Part,
@@ -101,7 +101,7 @@ pub(crate) fn message(api_version: &str, name: &str) -> Option<&'static Message>
 }
 
 pub(crate) fn kind(api_version: &str, kind: &str) -> Option<&'static Message> {
-    message(api_version, kind).filter(|message| message.role == Role::Kind)
+    message(api_version, kind).filter(|message| message.role == MessageRole::Kind)
 }
 
 /// Whether two versions of a kind look the same in JSON, as a beta and its successor mostly do.
@@ -128,9 +128,9 @@ impl Message {
     fn parse(paragraph: &'static str) -> Option<Self> {
         let (head, lines) = paragraph.split_once('\n').unwrap_or((paragraph, ""));
         let (role, name) = match head.split_once(' ')? {
-            ("kind", name) => (Role::Kind, name),
-            ("message", name) => (Role::Part, name),
-            ("union", name) => (Role::Union, name),
+            ("kind", name) => (MessageRole::Kind, name),
+            ("message", name) => (MessageRole::Part, name),
+            ("union", name) => (MessageRole::Union, name),
             _ => return None,
         };
         Some(Self {

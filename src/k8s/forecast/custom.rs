@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::uncertain_fields::{FIELD_COST, FieldMarker};
-use super::{Definition, Unforeseen};
+use super::{CannotForecast, Definition};
 use crate::k8s::openapi::Shape;
 
 /// The object, less its type and metadata.
@@ -11,11 +11,11 @@ pub(super) fn body(
     object: &mut Map<String, Value>,
     definition: &Definition,
     marker: &mut FieldMarker,
-) -> Result<(), Unforeseen> {
+) -> Result<(), CannotForecast> {
     let root = definition.schema.root();
     let has_default = |(_, field): (&str, Shape<'_>)| field.default_value().is_some();
     if root.is_special() || root.field("metadata").properties().any(has_default) {
-        return Err(Unforeseen);
+        return Err(CannotForecast);
     }
     map(object, root, marker, false)?;
     if definition.has_status_subresource {
@@ -47,7 +47,7 @@ fn map(
     shape: Shape<'_>,
     marker: &mut FieldMarker,
     is_lenient: bool,
-) -> Result<(), Unforeseen> {
+) -> Result<(), CannotForecast> {
     if is_lenient {
         members.retain(|name, held| !held.is_null() || shape.field(name).keeps_null());
     }
@@ -77,9 +77,9 @@ fn value(
     shape: Shape<'_>,
     marker: &mut FieldMarker,
     is_lenient: bool,
-) -> Result<(), Unforeseen> {
+) -> Result<(), CannotForecast> {
     match held {
-        _ if !is_sure(held, shape) => marker.mark_uncertain(),
+        _ if !is_certain(held, shape) => marker.mark_uncertain(),
         Value::Object(members) => map(members, shape, marker, is_lenient)?,
         Value::Array(items) => {
             for (index, item) in items.iter_mut().enumerate() {
@@ -93,7 +93,7 @@ fn value(
     Ok(())
 }
 
-fn is_sure(held: &Value, shape: Shape<'_>) -> bool {
+fn is_certain(held: &Value, shape: Shape<'_>) -> bool {
     !shape.is_special()
         && match held {
             // Kept, dropped or defaulted, by the schema and by how the request was written.

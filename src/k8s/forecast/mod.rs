@@ -2,16 +2,19 @@
 //!
 //! A forecast is exact except at its uncertain fields. Rules that read none of those judge it
 //! as they would judge the server's preview.
+//!
+//! Constant defaults are in `field_defaults`, those that depend on other fields in `special_cases`
+//! and `pod`, and a custom resource's in its own schema (`custom`).
 
 mod custom;
-mod defaults;
+mod defaulter;
 mod field_defaults;
-mod kinds;
-mod leaves;
+mod offline;
 mod pod;
+mod scalars;
+mod special_cases;
 #[cfg(test)]
 mod tests;
-mod typed;
 mod uncertain_fields;
 
 use serde_json::{Map, Value};
@@ -21,8 +24,8 @@ use crate::k8s::built_in::Message;
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::text;
 use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA};
-pub(crate) use defaults::fill_defaults;
 pub(crate) use field_defaults::{DEFAULTING_INPUTS, DERIVED_DEFAULTS};
+pub(crate) use offline::fill_defaults;
 pub(crate) use pod::token_volume;
 use uncertain_fields::FieldMarker;
 pub(crate) use uncertain_fields::{UncertainFields, first_difference};
@@ -64,12 +67,12 @@ impl Definition {
 
 /// The object holds something that is not modelled, or that the server would refuse.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Unforeseen;
+pub(crate) struct CannotForecast;
 
 impl Model<'_> {
     pub(crate) fn built_in(api_version: &str, kind: &str, is_newer: bool) -> Option<Self> {
         let message = built_in::kind(api_version, kind)?;
-        kinds::MODELLED
+        special_cases::MODELLED
             .contains(&message.name)
             .then_some(Self::BuiltIn { message, is_newer })
     }
@@ -88,11 +91,11 @@ impl Model<'_> {
         self,
         mut object: Value,
         stored: Option<&Value>,
-    ) -> Result<Forecast, Unforeseen> {
-        let fields = object.as_object_mut().ok_or(Unforeseen)?;
+    ) -> Result<Forecast, CannotForecast> {
+        let fields = object.as_object_mut().ok_or(CannotForecast)?;
         let (mut marker, is_newer) = (FieldMarker::default(), self.is_newer());
         let types = ["apiVersion", "kind"].map(|name| fields.remove_entry(name));
-        let mut metadata = fields.remove("metadata").ok_or(Unforeseen)?;
+        let mut metadata = fields.remove("metadata").ok_or(CannotForecast)?;
         marker.beneath("metadata", |marker| {
             forecast_metadata(&mut metadata, stored, is_newer, marker)
         })?;
@@ -100,14 +103,14 @@ impl Model<'_> {
             Self::BuiltIn { message, .. } => {
                 fields.remove("status");
                 marker.mark_field("status");
-                typed::Defaulter::new(&mut marker, is_newer).body(fields, message)?;
+                defaulter::Defaulter::new(&mut marker, is_newer).body(fields, message)?;
             }
             Self::Custom(definition) => custom::body(fields, definition, &mut marker)?,
         }
         fields.extend(types.into_iter().flatten());
         fields.insert("metadata".to_owned(), metadata);
         if let Self::BuiltIn { message, .. } = self {
-            kinds::finish(message.name, &mut object, &mut marker)?;
+            special_cases::finish(message.name, &mut object, &mut marker)?;
         }
         Ok(Forecast {
             object,
@@ -116,7 +119,7 @@ impl Model<'_> {
     }
 }
 
-/// For a built-in kind that is modelled.
+/// The forecast for a create, if the object is of a built-in kind that is modelled.
 fn of_created(object: Value) -> Option<Forecast> {
     let model = Model::built_in(text(&object, "/apiVersion"), text(&object, "/kind"), false)?;
     model.forecast(object, None).ok()
@@ -124,19 +127,15 @@ fn of_created(object: Value) -> Option<Forecast> {
 
 /// `object` with the defaults that are known for it. Its metadata and status stay as they are.
 pub(crate) fn with_defaults(mut object: Value) -> Value {
-    if let Some(Value::Object(mut defaulted)) =
-        of_created(object.clone()).map(|forecast| forecast.object)
-    {
-        for name in ["metadata", "status"] {
-            defaulted.extend(
-                object
-                    .get_mut(name)
-                    .map(|kept| (name.to_owned(), kept.take())),
-            );
+    let Some(Value::Object(mut defaulted)) = of_created(object.clone()).map(|it| it.object) else {
+        return object;
+    };
+    for name in ["metadata", "status"] {
+        if let Some(kept) = object.get_mut(name) {
+            defaulted.insert(name.to_owned(), kept.take());
         }
-        return defaulted.into();
     }
-    object
+    defaulted.into()
 }
 
 fn forecast_metadata(
@@ -144,20 +143,20 @@ fn forecast_metadata(
     stored: Option<&Value>,
     is_newer: bool,
     marker: &mut FieldMarker,
-) -> Result<(), Unforeseen> {
+) -> Result<(), CannotForecast> {
     const DELETION: [&str; 2] = ["deletionTimestamp", "deletionGracePeriodSeconds"];
 
-    let fields: &mut Map<String, Value> = metadata.as_object_mut().ok_or(Unforeseen)?;
+    let fields: &mut Map<String, Value> = metadata.as_object_mut().ok_or(CannotForecast)?;
     let old = |name: &str| stored?.get("metadata")?.get(name);
     // An update of an object that is being deleted may finish the deletion.
     if (DELETION.iter()).any(|name| fields.contains_key(*name) || old(name).is_some()) {
-        return Err(Unforeseen);
+        return Err(CannotForecast);
     }
     for name in FIXED_METADATA.into_iter().chain(CHANGING_METADATA) {
         fields.remove(name);
     }
-    let message = built_in::message("meta.k8s.io/v1", "ObjectMeta").ok_or(Unforeseen)?;
-    typed::Defaulter::new(marker, is_newer).fields(fields, message)?;
+    let message = built_in::message("meta.k8s.io/v1", "ObjectMeta").ok_or(CannotForecast)?;
+    defaulter::Defaulter::new(marker, is_newer).fields(fields, message)?;
     // The walk marks this for a template's sake, where releases differ on null or absent.
     marker.mark_certain("creationTimestamp");
     for name in FIXED_METADATA {

@@ -5,8 +5,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Unforeseen;
-use super::kinds::{has_annotation, set, string_field};
+use super::CannotForecast;
+use super::special_cases::{has_annotation, set, string_field};
 use super::uncertain_fields::FieldMarker;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::server_generated::TOKEN_VOLUME;
@@ -43,10 +43,10 @@ pub(super) fn mark_admitted(
     metadata: &Value,
     spec: &Value,
     marker: &mut FieldMarker,
-) -> Result<(), Unforeseen> {
+) -> Result<(), CannotForecast> {
     // The server keeps these annotations and the fields in step, both ways.
     if has_annotation(metadata.get("annotations"), &["container.apparmor."]) {
-        return Err(Unforeseen);
+        return Err(CannotForecast);
     }
     marker.beneath("metadata", |marker| {
         // A Pod that is created with a `nodeName` gets that node's topology labels.
@@ -56,7 +56,7 @@ pub(super) fn mark_admitted(
         marker.mark_additions(metadata, "annotations");
         marker.mark_keys(metadata, "annotations", &["kubernetes.io/limit-ranger"]);
     });
-    let fields = spec.as_object().ok_or(Unforeseen)?;
+    let fields = spec.as_object().ok_or(CannotForecast)?;
     marker.beneath("spec", |marker| {
         for name in [
             "overhead",

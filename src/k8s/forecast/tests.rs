@@ -34,7 +34,7 @@ fn reachable(message: &'static Message, found: &mut BTreeMap<&'static str, Vec<&
 #[test]
 fn every_field_of_a_modelled_kind_has_been_reviewed() {
     let mut messages = BTreeMap::new();
-    for kind in kinds::MODELLED {
+    for kind in special_cases::MODELLED {
         let (api_version, kind) = kind.rsplit_once('.').unwrap();
         reachable(built_in::kind(api_version, kind).unwrap(), &mut messages);
     }
@@ -101,8 +101,8 @@ fn a_quantity_is_sure_only_where_its_spelling_is() {
         (r#""62.5Ki""#, None),
     ] {
         let mut value: Value = serde_json::from_str(sent).unwrap();
-        let is_sure = leaves::canonicalize(&mut value, built_in::Leaf::Quantity).unwrap();
-        assert_eq!(value.as_str().filter(|_| is_sure), expected, "{sent}");
+        let is_certain = scalars::canonicalize(&mut value, built_in::Leaf::Quantity).unwrap();
+        assert_eq!(value.as_str().filter(|_| is_certain), expected, "{sent}");
     }
 }
 

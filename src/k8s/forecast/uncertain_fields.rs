@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use super::Unforeseen;
+use super::CannotForecast;
 use crate::k8s::reads::Reads;
 
 const MAX_COST: usize = 1 << 20;
@@ -13,24 +13,24 @@ const MAX_COST: usize = 1 << 20;
 pub(super) const FIELD_COST: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Segment {
+pub(super) enum PathSegment {
     Field(Cow<'static, str>),
     Item(usize),
 }
 
-impl From<&'static str> for Segment {
+impl From<&'static str> for PathSegment {
     fn from(name: &'static str) -> Self {
         Self::Field(name.into())
     }
 }
 
-impl From<String> for Segment {
+impl From<String> for PathSegment {
     fn from(name: String) -> Self {
         Self::Field(name.into())
     }
 }
 
-impl From<usize> for Segment {
+impl From<usize> for PathSegment {
     fn from(index: usize) -> Self {
         Self::Item(index)
     }
@@ -39,9 +39,9 @@ impl From<usize> for Segment {
 /// A field that the server may set, change or remove. Its parent is certain to exist.
 #[derive(PartialEq)]
 struct UncertainField {
-    path: Vec<Segment>,
+    path: Vec<PathSegment>,
     /// If set, the field is a map in which these members are certain, and others may be added.
-    sure_members: Option<Vec<Segment>>,
+    certain_members: Option<Vec<PathSegment>>,
 }
 
 #[derive(Default)]
@@ -55,11 +55,11 @@ impl UncertainFields {
             for step in &entry.path {
                 let above = places.into_iter();
                 (value, places) = match step {
-                    Segment::Item(index) => (
+                    PathSegment::Item(index) => (
                         value.and_then(|value| value.get(index)),
                         above.filter_map(Reads::each).collect(),
                     ),
-                    Segment::Field(name) => {
+                    PathSegment::Field(name) => {
                         let named = above.flat_map(Reads::fields).filter(|(it, _)| it == name);
                         let value = value.and_then(|value| value.get(&**name));
                         (value, named.map(|(_, reads)| reads).collect())
@@ -96,7 +96,12 @@ impl UncertainFields {
         found
     }
 
-    fn add_differences(&mut self, path: &mut Vec<Segment>, a: Option<&Value>, b: Option<&Value>) {
+    fn add_differences(
+        &mut self,
+        path: &mut Vec<PathSegment>,
+        a: Option<&Value>,
+        b: Option<&Value>,
+    ) {
         let mut beneath = |step, a, b| {
             path.push(step);
             self.add_differences(path, a, b);
@@ -110,11 +115,12 @@ impl UncertainFields {
                 }
             }
             (Some(Value::Array(a)), Some(Value::Array(b))) if a.len() == b.len() => {
-                (a.iter().zip(b)).for_each(|(a, b)| beneath(Segment::Item(0), Some(a), Some(b)));
+                (a.iter().zip(b))
+                    .for_each(|(a, b)| beneath(PathSegment::Item(0), Some(a), Some(b)));
             }
             _ => self.0.push(UncertainField {
                 path: path.clone(),
-                sure_members: None,
+                certain_members: None,
             }),
         }
     }
@@ -139,14 +145,14 @@ impl UncertainFields {
 
     /// Whether a change lies in an uncertain field, or in a list that holds one. A changed list is
     /// carried over item by item, with whatever the server had added to them.
-    pub(crate) fn meet_change(&self, before: &Value, after: &Value) -> bool {
+    pub(crate) fn overlap_change(&self, before: &Value, after: &Value) -> bool {
         let places = self.0.iter().filter_map(|entry| {
             let names = entry.path.iter().map_while(|step| match step {
-                Segment::Field(name) => Some(&**name),
-                Segment::Item(_) => None,
+                PathSegment::Field(name) => Some(&**name),
+                PathSegment::Item(_) => None,
             });
             let names: Vec<&str> = names.collect();
-            (names.len() < entry.path.len() || entry.sure_members.is_none()).then_some(names)
+            (names.len() < entry.path.len() || entry.certain_members.is_none()).then_some(names)
         });
         places.collect::<BTreeSet<_>>().iter().any(|names| {
             let at = |root| {
@@ -160,17 +166,19 @@ impl UncertainFields {
 }
 
 impl UncertainField {
-    fn erase(&self, rest: &[Segment], value: &mut Value) {
-        match (rest, value, &self.sure_members) {
-            ([Segment::Field(name)], Value::Object(members), None) => drop(members.remove(&**name)),
-            ([], Value::Object(members), Some(sure)) => {
-                members.retain(|name, _| sure.iter().any(|step| step.is_named(name)))
+    fn erase(&self, rest: &[PathSegment], value: &mut Value) {
+        match (rest, value, &self.certain_members) {
+            ([PathSegment::Field(name)], Value::Object(members), None) => {
+                drop(members.remove(&**name))
+            }
+            ([], Value::Object(members), Some(certain)) => {
+                members.retain(|name, _| certain.iter().any(|step| step.is_named(name)))
             }
             ([], value, _) => *value = Value::Null,
             ([step, rest @ ..], value, _) => {
                 let beneath = match step {
-                    Segment::Field(name) => value.get_mut(&**name),
-                    Segment::Item(index) => value.get_mut(index),
+                    PathSegment::Field(name) => value.get_mut(&**name),
+                    PathSegment::Item(index) => value.get_mut(index),
                 };
                 beneath
                     .into_iter()
@@ -179,14 +187,14 @@ impl UncertainField {
         }
     }
 
-    fn is_read(&self, rest: &[Segment], reads: &Reads) -> bool {
+    fn is_read(&self, rest: &[PathSegment], reads: &Reads) -> bool {
         if reads.is_whole() {
             return true;
         }
         let Some((step, rest)) = rest.split_first() else {
-            return self.sure_members.as_ref().is_none_or(|sure| {
-                let is_sure = |name| sure.iter().any(|step| step.is_named(name));
-                reads.each().is_some() || reads.fields().any(|(name, _)| !is_sure(name))
+            return self.certain_members.as_ref().is_none_or(|certain| {
+                let is_certain = |name| certain.iter().any(|step| step.is_named(name));
+                reads.each().is_some() || reads.fields().any(|(name, _)| !is_certain(name))
             });
         };
         let named = reads.fields().filter(|(name, _)| step.is_named(name));
@@ -195,16 +203,16 @@ impl UncertainField {
     }
 }
 
-impl Segment {
+impl PathSegment {
     fn is_named(&self, wanted: &str) -> bool {
         matches!(self, Self::Field(name) if name == wanted)
     }
 }
 
-fn dotted(path: &[Segment]) -> String {
+fn dotted(path: &[PathSegment]) -> String {
     let steps = path.iter().map(|step| match step {
-        Segment::Field(name) => format!(".{name}"),
-        Segment::Item(index) => format!("[{index}]"),
+        PathSegment::Field(name) => format!(".{name}"),
+        PathSegment::Item(index) => format!("[{index}]"),
     });
     steps.collect::<String>().trim_start_matches('.').to_owned()
 }
@@ -217,8 +225,8 @@ pub(crate) fn first_difference(a: &Value, b: &Value, reads: &Reads) -> Option<St
 }
 
 /// The path comes out reversed, so that nothing is allocated unless there is a difference.
-fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec<Segment>> {
-    let within = |mut path: Vec<Segment>, step: Segment| {
+fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec<PathSegment>> {
+    let within = |mut path: Vec<PathSegment>, step: PathSegment| {
         path.push(step);
         path
     };
@@ -247,7 +255,7 @@ fn difference(a: Option<&Value>, b: Option<&Value>, reads: &Reads) -> Option<Vec
 /// Collects uncertain fields while an object is walked.
 #[derive(Default)]
 pub(super) struct FieldMarker {
-    path: Vec<Segment>,
+    path: Vec<PathSegment>,
     uncertain: Vec<UncertainField>,
     /// In bytes, roughly: what the walk has added to the object, and these marks.
     cost: usize,
@@ -256,7 +264,7 @@ pub(super) struct FieldMarker {
 impl FieldMarker {
     pub(super) fn beneath<T>(
         &mut self,
-        step: impl Into<Segment>,
+        step: impl Into<PathSegment>,
         work: impl FnOnce(&mut Self) -> T,
     ) -> T {
         self.enter(step);
@@ -265,7 +273,7 @@ impl FieldMarker {
         outcome
     }
 
-    pub(super) fn enter(&mut self, step: impl Into<Segment>) {
+    pub(super) fn enter(&mut self, step: impl Into<PathSegment>) {
         self.path.push(step.into());
     }
 
@@ -289,9 +297,12 @@ impl FieldMarker {
         }
     }
 
-    /// The current field is a map that may gain members other than `sure`.
-    pub(super) fn mark_all_but(&mut self, sure: impl IntoIterator<Item = impl Into<Segment>>) {
-        self.note(Some(sure.into_iter().map(Into::into).collect()));
+    /// The current field is a map that may gain members other than `certain`.
+    pub(super) fn mark_all_but(
+        &mut self,
+        certain: impl IntoIterator<Item = impl Into<PathSegment>>,
+    ) {
+        self.note(Some(certain.into_iter().map(Into::into).collect()));
     }
 
     /// The server may add members to the map `name` of `parent`.
@@ -312,35 +323,38 @@ impl FieldMarker {
         });
     }
 
-    /// Makes one field of the current field certain again.
+    /// Takes back the mark on one child of the current field.
     pub(super) fn mark_certain(&mut self, name: &'static str) {
-        let (field, here) = (&Segment::from(name), self.path.as_slice());
+        let (field, here) = (&PathSegment::from(name), self.path.as_slice());
         (self.uncertain).retain(|entry| entry.path.split_last() != Some((field, here)));
     }
 
-    fn note(&mut self, sure_members: Option<Vec<Segment>>) {
-        let size = |step: &Segment| match step {
-            Segment::Field(Cow::Owned(name)) => size_of::<Segment>() + name.len(),
-            _ => size_of::<Segment>(),
+    fn note(&mut self, certain_members: Option<Vec<PathSegment>>) {
+        let size = |step: &PathSegment| match step {
+            PathSegment::Field(Cow::Owned(name)) => size_of::<PathSegment>() + name.len(),
+            _ => size_of::<PathSegment>(),
         };
-        let steps = self.path.iter().chain(sure_members.iter().flatten());
+        let steps = self.path.iter().chain(certain_members.iter().flatten());
         if self.spend(steps.map(size).sum()).is_ok() {
             let path = self.path.clone();
-            self.uncertain.push(UncertainField { path, sure_members });
+            self.uncertain.push(UncertainField {
+                path,
+                certain_members,
+            });
         }
     }
 
     /// Bounds memory: a `{}` in the body can expand to a struct full of defaults.
-    pub(super) fn spend(&mut self, bytes: usize) -> Result<(), Unforeseen> {
+    pub(super) fn spend(&mut self, bytes: usize) -> Result<(), CannotForecast> {
         self.cost = self.cost.saturating_add(bytes);
         if self.cost > MAX_COST {
-            Err(Unforeseen)
+            Err(CannotForecast)
         } else {
             Ok(())
         }
     }
 
-    pub(super) fn into_uncertain(mut self) -> Result<UncertainFields, Unforeseen> {
+    pub(super) fn into_uncertain(mut self) -> Result<UncertainFields, CannotForecast> {
         self.spend(0).map(|()| UncertainFields(self.uncertain))
     }
 }

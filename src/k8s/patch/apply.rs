@@ -8,7 +8,8 @@ use super::carry::identity;
 use super::strategic::positions;
 use super::{PatchBudget, PatchError, describe};
 use crate::k8s::diff::is_named_list;
-use crate::k8s::merge_schema::{CUSTOM_RESOURCE, Schema, key_default};
+use crate::k8s::json::is_scalar;
+use crate::k8s::merge_schema::{CUSTOM_RESOURCE, MergeSchema, key_default};
 use crate::k8s::openapi::{self, Shape};
 use crate::k8s::pointer::{items, text};
 
@@ -55,7 +56,7 @@ fn overlay_with(
     }
 }
 
-pub(crate) struct Options<'o> {
+pub(crate) struct ApplyOptions<'o> {
     /// Whether a list with no merge key may lose the elements that it has.
     pub(crate) replaces_lists: bool,
     /// The OpenAPI schema of a custom resource. Asked for only when one of its lists is patched.
@@ -63,9 +64,13 @@ pub(crate) struct Options<'o> {
 }
 
 /// Merges a MutatingPolicy's `ApplyConfiguration`, in which null removes a field.
-pub(crate) fn merge(object: &Value, patch: &Value, options: &Options) -> Result<Value, PatchError> {
+pub(crate) fn merge(
+    object: &Value,
+    patch: &Value,
+    options: &ApplyOptions,
+) -> Result<Value, PatchError> {
     PatchBudget::new().place(patch, 0)?;
-    let built_in = Schema::built_in(object);
+    let built_in = MergeSchema::built_in(object);
     let mut merger = ApplyMerger {
         options,
         is_custom: built_in.is_none(),
@@ -80,7 +85,7 @@ pub(crate) fn merge(object: &Value, patch: &Value, options: &Options) -> Result<
 type ListKeys<'s> = Vec<(&'s str, Option<&'s Value>)>;
 
 struct ApplyMerger<'m, 'o> {
-    options: &'m Options<'o>,
+    options: &'m ApplyOptions<'o>,
     is_custom: bool,
     /// The fields above the value being merged. `None` is an element of a list.
     path: Vec<Option<&'m str>>,
@@ -91,7 +96,7 @@ impl<'m> ApplyMerger<'m, '_> {
         &mut self,
         current: &mut Value,
         patch: &'m Value,
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<(), PatchError> {
         match (current, patch) {
             (Value::Object(current), Value::Object(fields)) => self.map(current, fields, schema),
@@ -116,7 +121,7 @@ impl<'m> ApplyMerger<'m, '_> {
         &mut self,
         current: &mut Map<String, Value>,
         fields: &'m Map<String, Value>,
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<(), PatchError> {
         for (name, patch) in fields {
             if patch.is_null() {
@@ -138,7 +143,7 @@ impl<'m> ApplyMerger<'m, '_> {
         &mut self,
         current: &mut Vec<Value>,
         entries: &'m [Value],
-        schema: Schema,
+        schema: MergeSchema,
     ) -> Result<(), PatchError> {
         let Some(keys) = self.list_keys(schema)? else {
             if !(self.options.replaces_lists || current.is_empty() || current == entries) {
@@ -190,11 +195,11 @@ impl<'m> ApplyMerger<'m, '_> {
     }
 
     /// `None` for an atomic list.
-    fn list_keys(&self, schema: Schema) -> Result<Option<ListKeys<'m>>, PatchError> {
+    fn list_keys(&self, schema: MergeSchema) -> Result<Option<ListKeys<'m>>, PatchError> {
         let with_default = |key: &&'static str| (*key, key_default(key));
         Ok(match schema {
-            Schema::Set => Some(Vec::new()),
-            Schema::Keyed(keys, _) => Some(keys.iter().map(with_default).collect()),
+            MergeSchema::Set => Some(Vec::new()),
+            MergeSchema::Keyed(keys, _) => Some(keys.iter().map(with_default).collect()),
             _ if self.is_custom => declared_keys((self.options.custom_schema)()?, &self.path),
             _ => None,
         })
@@ -237,10 +242,6 @@ fn key_of(element: &Value, keys: &ListKeys) -> Option<String> {
     Some(parts.collect::<Option<Value>>()?.to_string())
 }
 
-fn is_scalar(value: &Value) -> bool {
-    !value.is_object() && !value.is_array()
-}
-
 /// Puts the elements at the indexes `named` in that order; the others keep their places. So a new
 /// element (from index `held` on) comes last, unless the patch lists it before an existing one.
 fn reordered(elements: Vec<Value>, held: usize, named: &[usize]) -> Vec<Value> {
@@ -281,7 +282,7 @@ mod tests {
         merge(
             object,
             patch,
-            &Options {
+            &ApplyOptions {
                 replaces_lists,
                 custom_schema,
             },

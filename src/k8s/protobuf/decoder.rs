@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use super::error::{Cause, ProtobufError};
+use super::error::{DecodeError, ProtobufError};
 use super::wire::{self, Records, WireValue};
-use crate::k8s::built_in::{Field, Item, Leaf, Message, Role, Wrapper};
+use crate::k8s::built_in::{Field, Item, Leaf, Message, MessageRole, Wrapper};
 
 /// Only the schema of a CustomResourceDefinition can nest without end.
 const MAX_DEPTH: usize = 100;
@@ -29,9 +29,11 @@ impl Decoder {
         parts: &[&[u8]],
     ) -> Result<Map<String, Value>, ProtobufError> {
         if self.depth == MAX_DEPTH {
-            return Err(Cause::TooDeep(MAX_DEPTH).into());
+            return Err(DecodeError::TooDeep(MAX_DEPTH).into());
         }
-        let fields = message.fields().ok_or(Cause::BrokenTable(message.name))?;
+        let fields = message
+            .fields()
+            .ok_or(DecodeError::BrokenTable(message.name))?;
         let mut sent = vec![Records::default(); fields.len()];
         Records::sort(message.name, parts, &mut sent, |number| {
             let position = fields.binary_search_by_key(&number, |field| field.number);
@@ -92,8 +94,8 @@ impl Decoder {
             Item::Message(message) => {
                 let object = self.object(message, &records.parts()?)?;
                 Ok(match message.role {
-                    Role::Union => chosen(object),
-                    Role::Kind | Role::Part => object.into(),
+                    MessageRole::Union => chosen(object),
+                    MessageRole::Kind | MessageRole::Part => object.into(),
                 })
             }
         }
@@ -125,10 +127,10 @@ impl Decoder {
         Ok(map.into())
     }
 
-    fn count(&mut self) -> Result<(), Cause> {
+    fn count(&mut self) -> Result<(), DecodeError> {
         self.values += 1;
         match self.values > MAX_VALUES {
-            true => Err(Cause::TooLarge(MAX_VALUES)),
+            true => Err(DecodeError::TooLarge(MAX_VALUES)),
             false => Ok(()),
         }
     }

@@ -4,13 +4,13 @@ use std::fmt;
 
 #[derive(Debug)]
 pub(crate) struct ProtobufError {
-    cause: Cause,
+    cause: DecodeError,
     /// Field names, innermost first.
     path: Vec<&'static str>,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Cause {
+pub(super) enum DecodeError {
     #[error("it does not start with the Kubernetes protobuf prefix")]
     NoMagic,
     #[error("it names no apiVersion and kind")]
@@ -40,8 +40,8 @@ impl ProtobufError {
     }
 }
 
-impl From<Cause> for ProtobufError {
-    fn from(cause: Cause) -> Self {
+impl From<DecodeError> for ProtobufError {
+    fn from(cause: DecodeError) -> Self {
         let path = Vec::new();
         Self { cause, path }
     }

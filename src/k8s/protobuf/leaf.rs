@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::{SignedDuration, civil};
 use serde_json::{Number, Value};
 
-use super::error::Cause;
+use super::error::DecodeError;
 use super::wire::Records;
 use crate::k8s::built_in::Leaf;
 use crate::k8s::duration;
@@ -14,7 +14,7 @@ impl Leaf {
         matches!(self, Self::Bool | Self::Int32 | Self::Int64)
     }
 
-    pub(super) fn decode(self, records: &Records) -> Result<Value, Cause> {
+    pub(super) fn decode(self, records: &Records) -> Result<Value, DecodeError> {
         Ok(match self {
             Self::Bool => (records.last_int64()? != 0).into(),
             Self::Int32 => records.last_int32()?.into(),
@@ -37,14 +37,16 @@ impl Leaf {
                 match choice.last_int64()? {
                     0 => number.last_int32()?.into(),
                     1 => text.last_text()?.into(),
-                    _ => return Err(Cause::Expected("an integer or a string")),
+                    _ => return Err(DecodeError::Expected("an integer or a string")),
                 }
             }
             Self::Json => {
                 let [raw] = Records::split("embedded JSON", &records.parts()?)?;
                 match raw.last_bytes()? {
                     [] => Value::Null,
-                    raw => serde_json::from_slice(raw).map_err(|_| Cause::Expected("JSON"))?,
+                    raw => {
+                        serde_json::from_slice(raw).map_err(|_| DecodeError::Expected("JSON"))?
+                    }
                 }
             }
             Self::Strings => {
@@ -57,16 +59,16 @@ impl Leaf {
 }
 
 /// Go writes a whole number without a fraction.
-fn double(number: f64) -> Result<Value, Cause> {
+fn double(number: f64) -> Result<Value, DecodeError> {
     const EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
     if number.fract() == 0.0 && number.abs() <= EXACT {
         return Ok((number as i64).into());
     }
-    let number = Number::from_f64(number).ok_or(Cause::Expected("a finite number"))?;
+    let number = Number::from_f64(number).ok_or(DecodeError::Expected("a finite number"))?;
     Ok(number.into())
 }
 
-fn time(message: &[u8], with_microseconds: bool) -> Result<Value, Cause> {
+fn time(message: &[u8], with_microseconds: bool) -> Result<Value, DecodeError> {
     const UNIX_EPOCH: civil::DateTime = civil::datetime(1970, 1, 1, 0, 0, 0, 0);
     const UNSET: civil::DateTime = civil::datetime(1, 1, 1, 0, 0, 0, 0);
     if message.is_empty() {
@@ -83,7 +85,7 @@ fn time(message: &[u8], with_microseconds: bool) -> Result<Value, Cause> {
         .checked_add(SignedDuration::from_micros(fraction))
         .and_then(|elapsed| UNIX_EPOCH.checked_add(elapsed).ok())
         .filter(|time| time.year() >= 0)
-        .ok_or(Cause::Expected("a time in the years 0 to 9999"))?;
+        .ok_or(DecodeError::Expected("a time in the years 0 to 9999"))?;
     Ok(match time == UNSET {
         true => Value::Null,
         false => time.strftime(layout).to_string().into(),

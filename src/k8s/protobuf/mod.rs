@@ -17,7 +17,7 @@ mod wire;
 
 use serde_json::Value;
 
-use error::Cause;
+use error::DecodeError;
 pub(crate) use error::ProtobufError;
 use wire::Records;
 
@@ -37,17 +37,18 @@ pub(crate) fn decode(body: &[u8]) -> Result<Value, ProtobufError> {
     let [api_version, kind] = Records::split("the envelope's type", &types.parts()?)?;
     let (api_version, kind) = (api_version.last_text()?, kind.last_text()?);
     if api_version.is_empty() || kind.is_empty() {
-        return Err(Cause::NoType.into());
+        return Err(DecodeError::NoType.into());
     }
     // Clients label DeleteOptions with the group of whatever they delete.
     let package = match kind {
         "DeleteOptions" => "meta.k8s.io/v1",
         _ => api_version,
     };
-    let message = crate::k8s::built_in::kind(package, kind).ok_or_else(|| Cause::UnknownKind {
-        api_version: error::excerpt(api_version),
-        kind: error::excerpt(kind),
-    })?;
+    let message =
+        crate::k8s::built_in::kind(package, kind).ok_or_else(|| DecodeError::UnknownKind {
+            api_version: error::excerpt(api_version),
+            kind: error::excerpt(kind),
+        })?;
     let mut object = decoder::decode(message, objects.last_bytes()?)?;
     object.insert("apiVersion".into(), api_version.into());
     object.insert("kind".into(), kind.into());
@@ -87,6 +88,6 @@ pub(crate) fn pin(
     Ok(pinned)
 }
 
-fn envelope(body: &[u8]) -> Result<&[u8], Cause> {
-    body.strip_prefix(MAGIC).ok_or(Cause::NoMagic)
+fn envelope(body: &[u8]) -> Result<&[u8], DecodeError> {
+    body.strip_prefix(MAGIC).ok_or(DecodeError::NoMagic)
 }

@@ -4,9 +4,9 @@ use std::{array, iter};
 
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 
-use super::error::Cause;
+use super::error::DecodeError;
 
-pub(super) struct Record<'a> {
+pub(super) struct WireRecord<'a> {
     pub(super) number: u32,
     pub(super) payload: WireValue<'a>,
     /// The whole record as it was sent.
@@ -23,29 +23,29 @@ pub(super) enum WireValue<'a> {
 }
 
 impl<'a> WireValue<'a> {
-    pub(super) fn bytes(self) -> Result<&'a [u8], Cause> {
+    pub(super) fn bytes(self) -> Result<&'a [u8], DecodeError> {
         match self {
             Self::Bytes(bytes) => Ok(bytes),
-            _ => Err(Cause::Expected("a string or a message")),
+            _ => Err(DecodeError::Expected("a string or a message")),
         }
     }
 
     /// Go takes any bytes for a string, but JSON cannot carry them.
-    pub(super) fn text(self) -> Result<&'a str, Cause> {
-        str::from_utf8(self.bytes()?).map_err(|_| Cause::Expected("UTF-8 text"))
+    pub(super) fn text(self) -> Result<&'a str, DecodeError> {
+        str::from_utf8(self.bytes()?).map_err(|_| DecodeError::Expected("UTF-8 text"))
     }
 
-    fn integer(self) -> Result<i64, Cause> {
+    fn integer(self) -> Result<i64, DecodeError> {
         match self {
             Self::Varint(bits) => Ok(bits.cast_signed()),
-            _ => Err(Cause::Expected("an integer")),
+            _ => Err(DecodeError::Expected("an integer")),
         }
     }
 
-    fn double(self) -> Result<f64, Cause> {
+    fn double(self) -> Result<f64, DecodeError> {
         match self {
             Self::Fixed64(bits) => Ok(f64::from_le_bytes(bits)),
-            _ => Err(Cause::Expected("a floating-point number")),
+            _ => Err(DecodeError::Expected("a floating-point number")),
         }
     }
 }
@@ -59,7 +59,7 @@ impl<'a> Records<'a> {
     pub(super) fn split<const N: usize>(
         message: &'static str,
         parts: &[&'a [u8]],
-    ) -> Result<[Self; N], Cause> {
+    ) -> Result<[Self; N], DecodeError> {
         let mut fields = array::from_fn(|_| Self::default());
         Self::sort(message, parts, &mut fields, |number| {
             usize::try_from(number).ok()?.checked_sub(1)
@@ -73,56 +73,59 @@ impl<'a> Records<'a> {
         parts: &[&'a [u8]],
         fields: &mut [Self],
         position: impl Fn(u32) -> Option<usize>,
-    ) -> Result<(), Cause> {
+    ) -> Result<(), DecodeError> {
         for record in parts.iter().flat_map(|part| read(part)) {
-            let Record {
+            let WireRecord {
                 number, payload, ..
             } = record?;
             let field = position(number).and_then(|index| fields.get_mut(index));
-            let field = field.ok_or(Cause::UnknownField { message, number })?;
+            let field = field.ok_or(DecodeError::UnknownField { message, number })?;
             field.0.push(payload);
         }
         Ok(())
     }
 
     /// The occurrences of a message, which merge.
-    pub(super) fn parts(&self) -> Result<Vec<&'a [u8]>, Cause> {
+    pub(super) fn parts(&self) -> Result<Vec<&'a [u8]>, DecodeError> {
         self.0.iter().map(|payload| payload.bytes()).collect()
     }
 
-    pub(super) fn last_bytes(&self) -> Result<&'a [u8], Cause> {
+    pub(super) fn last_bytes(&self) -> Result<&'a [u8], DecodeError> {
         self.last(WireValue::bytes)
     }
 
-    pub(super) fn last_text(&self) -> Result<&'a str, Cause> {
+    pub(super) fn last_text(&self) -> Result<&'a str, DecodeError> {
         self.last(WireValue::text)
     }
 
-    pub(super) fn last_int64(&self) -> Result<i64, Cause> {
+    pub(super) fn last_int64(&self) -> Result<i64, DecodeError> {
         self.last(WireValue::integer)
     }
 
     /// Protobuf keeps the low bits of a number that is too large.
-    pub(super) fn last_int32(&self) -> Result<i32, Cause> {
+    pub(super) fn last_int32(&self) -> Result<i32, DecodeError> {
         Ok(self.last_int64()? as i32)
     }
 
-    pub(super) fn last_double(&self) -> Result<f64, Cause> {
+    pub(super) fn last_double(&self) -> Result<f64, DecodeError> {
         self.last(WireValue::double)
     }
 
-    fn last<T: Default>(&self, read: fn(WireValue<'a>) -> Result<T, Cause>) -> Result<T, Cause> {
+    fn last<T: Default>(
+        &self,
+        read: fn(WireValue<'a>) -> Result<T, DecodeError>,
+    ) -> Result<T, DecodeError> {
         self.0.iter().try_fold(T::default(), |_, next| read(*next))
     }
 }
 
 /// The records of one message. Ends after the first error.
-pub(super) fn read(bytes: &[u8]) -> impl Iterator<Item = Result<Record<'_>, Cause>> {
+pub(super) fn read(bytes: &[u8]) -> impl Iterator<Item = Result<WireRecord<'_>, DecodeError>> {
     until_empty(bytes, next_record)
 }
 
 /// The items of a packed list of integers or booleans.
-pub(super) fn unpack(bytes: &[u8]) -> impl Iterator<Item = Result<WireValue<'_>, Cause>> {
+pub(super) fn unpack(bytes: &[u8]) -> impl Iterator<Item = Result<WireValue<'_>, DecodeError>> {
     until_empty(bytes, |rest| {
         decode_varint(rest).ok().map(WireValue::Varint)
     })
@@ -137,7 +140,7 @@ pub(super) fn append(message: &mut Vec<u8>, number: u32, bytes: &[u8]) {
 fn until_empty<'a, T>(
     mut rest: &'a [u8],
     next: fn(&mut &'a [u8]) -> Option<T>,
-) -> impl Iterator<Item = Result<T, Cause>> {
+) -> impl Iterator<Item = Result<T, DecodeError>> {
     iter::from_fn(move || {
         if rest.is_empty() {
             return None;
@@ -146,11 +149,11 @@ fn until_empty<'a, T>(
         if item.is_none() {
             rest = &[];
         }
-        Some(item.ok_or(Cause::Malformed))
+        Some(item.ok_or(DecodeError::Malformed))
     })
 }
 
-fn next_record<'a>(rest: &mut &'a [u8]) -> Option<Record<'a>> {
+fn next_record<'a>(rest: &mut &'a [u8]) -> Option<WireRecord<'a>> {
     let start = *rest;
     let (number, wire_type) = decode_key(rest).ok()?;
     let payload = match wire_type {
@@ -164,7 +167,7 @@ fn next_record<'a>(rest: &mut &'a [u8]) -> Option<Record<'a>> {
         WireType::StartGroup | WireType::EndGroup => return None,
     };
     let encoded = start.get(..start.len() - rest.len())?;
-    Some(Record {
+    Some(WireRecord {
         number,
         payload,
         encoded,

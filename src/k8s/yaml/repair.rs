@@ -8,7 +8,7 @@ use super::{YamlError, read};
 /// Each repair costs another parse.
 const MAX_REPAIRS: usize = 200;
 
-/// What to respell, by the byte at which the parser stopped.
+/// What to rewrite, by the byte at which the parser stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Repair {
     /// `[cat, -]`

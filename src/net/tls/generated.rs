@@ -14,7 +14,7 @@ use x509_parser::extensions::GeneralName;
 use x509_parser::prelude::X509Certificate;
 
 use super::{parse, pem};
-use crate::k8s::support::is_dns_word;
+use crate::k8s::names::is_dns_word;
 
 const DAY: Duration = Duration::from_secs(86_400);
 const AUTHORITY: Lifetime = Lifetime {

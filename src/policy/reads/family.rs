@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::k8s::attributes::Target;
-use crate::k8s::merge_schema::{self, Schema};
+use crate::k8s::merge_schema::{self, MergeSchema};
 use crate::k8s::pod_controllers::{JOB_TEMPLATE, PodController, TEMPLATE, pod_path};
 
 /// Groups in which no kind holds free-form JSON.
@@ -61,8 +61,9 @@ impl KindFamily {
     }
 
     /// The lists that are sure to merge by key.
-    pub(super) fn schema(self) -> Schema<'static> {
-        let of = |(version, kind)| Schema::built_in(&json!({"apiVersion": version, "kind": kind}));
+    pub(super) fn schema(self) -> MergeSchema<'static> {
+        let of =
+            |(version, kind)| MergeSchema::built_in(&json!({"apiVersion": version, "kind": kind}));
         self.workload()
             .and_then(of)
             .unwrap_or(merge_schema::UNKNOWN)

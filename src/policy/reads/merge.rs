@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::KindFamily;
 use super::tracer::{Flow, Tracer};
-use crate::k8s::merge_schema::Schema;
+use crate::k8s::merge_schema::MergeSchema;
 use crate::policy::{Anchor, Keys, Shape};
 
 /// Stands for a value that is not known at load. Null deletes, so its whole place counts as read.
@@ -25,7 +25,7 @@ impl Tracer {
         &mut self,
         patch: &Value,
         at: &Flow,
-        schema: Schema,
+        schema: MergeSchema,
         merge_type: MergeType,
     ) {
         match patch {
@@ -64,8 +64,13 @@ impl Tracer {
     }
 
     /// Any item of a list that merges by key. Another list is read whole, and gives `None`.
-    pub(super) fn keyed_item(&mut self, at: &Flow, schema: Schema, by: MergeType) -> Option<Flow> {
-        let Schema::Keyed(keys, _) = schema else {
+    pub(super) fn keyed_item(
+        &mut self,
+        at: &Flow,
+        schema: MergeSchema,
+        by: MergeType,
+    ) -> Option<Flow> {
+        let MergeSchema::Keyed(keys, _) = schema else {
             self.merge_unknown(at, by);
             return None;
         };
@@ -79,7 +84,13 @@ impl Tracer {
         Some(item)
     }
 
-    fn merge_map(&mut self, fields: &Map<String, Value>, at: &Flow, schema: Schema, by: MergeType) {
+    fn merge_map(
+        &mut self,
+        fields: &Map<String, Value>,
+        at: &Flow,
+        schema: MergeSchema,
+        by: MergeType,
+    ) {
         for (key, patch) in fields {
             if key == UNKNOWN_KEY {
                 self.merge_unknown(at, by);

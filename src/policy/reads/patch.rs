@@ -9,7 +9,7 @@ use super::tracer::{Flow, Tracer};
 use super::variables::Analysis;
 use crate::expr::cel::{Environment, Fold, Node};
 use crate::expr::{jmespath, template::Form};
-use crate::k8s::merge_schema::Schema;
+use crate::k8s::merge_schema::MergeSchema;
 use crate::k8s::pointer::unescape;
 use crate::policy::{
     CelMutation, ConditionUse, JsonPatch, Mutation, MutationLoop, PatchKey, PatchOperation,
@@ -194,7 +194,7 @@ impl<'w> CelPatchTracer<'w> {
         self.tracer.leave();
     }
 
-    fn configuration(&mut self, node: &'w Node, at: &Flow, schema: Schema) {
+    fn configuration(&mut self, node: &'w Node, at: &Flow, schema: MergeSchema) {
         const MERGE_TYPE: MergeType = MergeType::ApplyConfiguration;
         self.alternatives(node, &mut |walk, node| match (node, items_of(node)) {
             (Node::Constant(patch), _) => walk.tracer.merge(patch, at, schema, MERGE_TYPE),

@@ -6,8 +6,8 @@ use percent_encoding::percent_decode_str;
 use super::access::{self, Attributes};
 use crate::cluster::api::Api;
 use crate::cluster::impersonation::{self, EXTRA, GROUP, UID, USER};
-use crate::k8s::attributes::{UserInfo, add_implied_group};
-use crate::k8s::support::{is_dns_label, is_dns_word};
+use crate::k8s::attributes::{self, UserInfo, add_implied_group};
+use crate::k8s::names::{is_dns_label, is_dns_subdomain};
 use crate::proxy::headers::remove_where;
 use crate::proxy::refusal::Refusal;
 
@@ -135,11 +135,8 @@ pub(in crate::proxy) fn append_extra(
 
 /// The namespace and name, if the server would take `username` for a service account's.
 fn service_account(username: &str) -> Option<(&str, &str)> {
-    let (namespace, name) = username
-        .strip_prefix("system:serviceaccount:")?
-        .split_once(':')?;
-    let is_valid = is_dns_label(namespace) && name.len() <= 253 && name.split('.').all(is_dns_word);
-    is_valid.then_some((namespace, name))
+    attributes::service_account(username)
+        .filter(|(namespace, name)| is_dns_label(namespace) && is_dns_subdomain(name))
 }
 
 #[cfg(test)]

@@ -1,14 +1,12 @@
 //! Converts an object to the version that a rule names, as admission does.
 
-mod autoscaling;
-
 use serde_json::{Value, json};
 
 use super::Scope;
 use crate::cluster::discovery::Origin;
-use crate::k8s::built_in;
 use crate::k8s::collection::api_version;
 use crate::k8s::pointer::text;
+use crate::k8s::{autoscaling, built_in};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ConversionError {

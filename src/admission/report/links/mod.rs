@@ -15,10 +15,11 @@ use crate::admission::judge::{Judge, Scope};
 use crate::engine::{self, Lookups, Request, RequestParts};
 use crate::expr::Budget;
 use crate::expr::template::{Template, ValueTemplate};
-use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo, service_account};
 use crate::k8s::documents::{self, Document};
+use crate::k8s::kinds::group_version;
+use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::text;
-use crate::k8s::support::is_dns_label;
 
 const BUILT_IN: &str = include_str!("built_in.yaml");
 const MAX_NAME: usize = 253;
@@ -195,7 +196,7 @@ impl Link {
         if api_version.is_empty() || kind.is_empty() {
             return Err("product.object: expected a manifest with apiVersion and kind".to_owned());
         }
-        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let (group, version) = group_version(api_version);
         let namespace = source.namespace.as_deref();
         Ok(Self {
             source_name: template("source.name", &source.name)?,
@@ -290,8 +291,7 @@ fn reads_only(field: &str, variable: &str, paths: &[Vec<String>]) -> Result<(), 
 /// With the groups that the server gives such a user.
 fn writer(username: String) -> UserInfo {
     let mut groups = vec!["system:authenticated".to_owned()];
-    let account = username.strip_prefix("system:serviceaccount:");
-    if let Some((namespace, _)) = account.and_then(|account| account.split_once(':')) {
+    if let Some((namespace, _)) = service_account(&username) {
         groups.push("system:serviceaccounts".to_owned());
         groups.push(format!("system:serviceaccounts:{namespace}"));
     }

@@ -8,8 +8,8 @@ use super::filters::{self, WrittenFilter};
 use crate::admission::policies::ExceptionScope;
 use crate::cli::doctor::kyverno::{Deployment, argument};
 use crate::engine::Exclusions;
+use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::{items, text};
-use crate::k8s::support::is_dns_label;
 
 const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 const IN_POLICIES: &str = "put it in the `exclude` of each policy";

@@ -7,7 +7,7 @@ use crate::expr::EvalError;
 use crate::expr::cel::compare;
 use crate::expr::cel::tree::{Fold, Loop};
 use crate::expr::cel::types::Type;
-use crate::expr::cel::value::{Key, Val, ValResult, error};
+use crate::expr::cel::value::{MapKey, Val, ValResult, error};
 
 /// What binding the variables costs, beside the nodes of the step.
 const ITERATION_STEPS: u64 = 8;
@@ -21,9 +21,9 @@ struct Iteration<'a> {
 
 impl<'a> Evaluator<'a> {
     pub(super) fn run_loop(&self, repeat: &'a Loop, locals: Locals<'_, 'a>) -> ValResult<'a> {
-        let turn = |(first, second)| self.turn(repeat, first, second, locals).transpose();
+        let iterate = |(first, second)| self.iterate(repeat, first, second, locals).transpose();
         match self.evaluate(&repeat.range, locals)? {
-            Val::Map(entries) => self.fold(repeat.fold, &mut entries.iter().filter_map(turn)),
+            Val::Map(entries) => self.fold(repeat.fold, &mut entries.iter().filter_map(iterate)),
             Val::List(items) => {
                 let bound = items.iter().enumerate().map(|(position, item)| {
                     if repeat.pairs {
@@ -32,7 +32,7 @@ impl<'a> Evaluator<'a> {
                         (item, Val::Null)
                     }
                 });
-                self.fold(repeat.fold, &mut bound.filter_map(turn))
+                self.fold(repeat.fold, &mut bound.filter_map(iterate))
             }
             other => Err(error(format!(
                 "no such overload: cannot loop over {}",
@@ -41,7 +41,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn turn(
+    fn iterate(
         &self,
         repeat: &'a Loop,
         first: Val<'a>,
@@ -64,46 +64,48 @@ impl<'a> Evaluator<'a> {
     fn fold(
         &self,
         fold: Fold,
-        turns: &mut dyn Iterator<Item = Result<Iteration<'a>, EvalError>>,
+        iterations: &mut dyn Iterator<Item = Result<Iteration<'a>, EvalError>>,
     ) -> ValResult<'a> {
         match fold {
-            Fold::All | Fold::Exists => {
-                self.any_is(fold == Fold::Exists, turns.map(|turn| turn?.step.as_bool()))
-            }
+            Fold::All | Fold::Exists => self.any_is(
+                fold == Fold::Exists,
+                iterations.map(|each| each?.step.as_bool()),
+            ),
             Fold::ExistsOne => {
-                let matches = turns.map(|turn| turn?.step.as_bool().map(usize::from));
+                let matches = iterations.map(|each| each?.step.as_bool().map(usize::from));
                 Ok(Val::Bool(matches.sum::<Result<usize, _>>()? == 1))
             }
             Fold::Filter => {
-                let kept = turns.map(|turn| {
-                    let turn = turn?;
-                    Ok(turn.step.as_bool()?.then_some(turn.first))
+                let kept = iterations.map(|each| {
+                    let each = each?;
+                    Ok(each.step.as_bool()?.then_some(each.first))
                 });
                 Val::collect(kept.filter_map(Result::transpose), self.budget)
             }
-            Fold::List => Val::collect(turns.map(|turn| Ok(turn?.step)), self.budget),
+            Fold::List => Val::collect(iterations.map(|each| Ok(each?.step)), self.budget),
             Fold::SortBy => {
-                let keyed = turns.map(|turn| turn.map(|turn| (turn.step, turn.first)));
+                let keyed = iterations.map(|each| each.map(|each| (each.step, each.first)));
                 compare::sort(keyed.collect::<Result<_, _>>()?, self.budget)
             }
-            Fold::Map | Fold::Entries => self.fold_map(fold, turns),
+            Fold::Map | Fold::Entries => self.fold_map(fold, iterations),
         }
     }
 
     fn fold_map(
         &self,
         fold: Fold,
-        turns: &mut dyn Iterator<Item = Result<Iteration<'a>, EvalError>>,
+        iterations: &mut dyn Iterator<Item = Result<Iteration<'a>, EvalError>>,
     ) -> ValResult<'a> {
         let mut entries = BTreeMap::new();
-        let mut insert = |(key, value)| match entries.insert(Key::new(key, self.budget)?, value) {
+        let mut insert = |(key, value)| match entries.insert(MapKey::new(key, self.budget)?, value)
+        {
             None => Ok(()),
             Some(_) => Err(error("insert failed: the key already exists")),
         };
-        for turn in turns {
-            let turn = turn?;
-            match (fold, turn.step) {
-                (Fold::Map, value) => insert((turn.first, value))?,
+        for each in iterations {
+            let each = each?;
+            match (fold, each.step) {
+                (Fold::Map, value) => insert((each.first, value))?,
                 (_, Val::Map(added)) => added.iter().try_for_each(&mut insert)?,
                 (_, other) => return Err(other.is_not(Type::Map)),
             }

@@ -13,7 +13,7 @@ use super::json::to_json;
 use super::library::Arguments;
 use super::tree::{Access, Call, Node};
 use super::types::no_overload;
-use super::value::{ELEMENT_STEPS, Key, Text, Val, ValResult, error, no_such_key};
+use super::value::{ELEMENT_STEPS, MapKey, Text, Val, ValResult, error, no_such_key};
 use super::{Environment, Expression, Global, Host};
 use crate::expr::{Budget, EvalError};
 
@@ -215,7 +215,7 @@ impl<'a> Evaluator<'a> {
     fn map(&self, entries: &'a [(Node, Node, bool)], locals: Locals<'_, 'a>) -> ValResult<'a> {
         let mut values = BTreeMap::new();
         for (key, value, optional) in entries {
-            let key = Key::new(self.evaluate(key, locals)?, self.budget)?;
+            let key = MapKey::new(self.evaluate(key, locals)?, self.budget)?;
             match self.element(value, *optional, locals)? {
                 Some(value) => values.insert(key, value),
                 None => values.remove(&key),

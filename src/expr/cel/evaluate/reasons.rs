@@ -177,21 +177,19 @@ impl<'a> Evaluator<'a> {
             Val::List(items) => ((0_usize..).map(Val::from).zip(items.iter()).collect(), true),
             _ => return None,
         };
-        members
-            .iter()
-            .enumerate()
-            .find_map(|(index, (key, value))| {
-                let outer =
-                    Local::ready(if is_list && !repeat.pairs { value } else { key }, locals);
-                let inner = Local::ready(value, Some(&outer));
-                let locals = Some(if repeat.pairs { &inner } else { &outer });
-                (self.test(&repeat.step, locals) == Ok(holds)).then(|| {
-                    let [of_key, of_value] = range.iteration(index, is_list);
-                    let mut places = places.to_vec();
-                    places.extend((repeat.pairs || !is_list).then_some(of_key));
-                    places.extend((repeat.pairs || is_list).then_some(of_value));
-                    self.explain(&repeat.step, locals, &places, out);
-                })
-            })
+        for (index, (key, value)) in members.iter().enumerate() {
+            let outer = Local::ready(if is_list && !repeat.pairs { value } else { key }, locals);
+            let inner = Local::ready(value, Some(&outer));
+            let locals = Some(if repeat.pairs { &inner } else { &outer });
+            if self.test(&repeat.step, locals) == Ok(holds) {
+                let [of_key, of_value] = range.iteration(index, is_list);
+                let mut places = places.to_vec();
+                places.extend((repeat.pairs || !is_list).then_some(of_key));
+                places.extend((repeat.pairs || is_list).then_some(of_value));
+                self.explain(&repeat.step, locals, &places, out);
+                return Some(());
+            }
+        }
+        None
     }
 }

@@ -9,18 +9,18 @@ use crate::k8s::duration;
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    global("dyn", &[T::Dyn], T::Dyn, |a| Ok(a.value(0).clone())).weighing(0),
-    global("type", &[T::Dyn], T::Kind, |a| Ok(Val::Type(a.value(0).kind()))).weighing(0),
+    global("dyn", &[T::Dyn], T::Dyn, |a| Ok(a.value(0).clone())).costing(0),
+    global("type", &[T::Dyn], T::Kind, |a| Ok(Val::Type(a.value(0).kind()))).costing(0),
     global("bool", &[T::Dyn], T::Bool, to_bool),
     global("int", &[T::Dyn], T::Int, to_int),
     global("uint", &[T::Dyn], T::Uint, to_uint),
-    global("double", &[T::Dyn], T::Double, to_double).weighing(4),
-    global("string", &[T::String], T::String, |a| Ok(a.value(0).clone())).weighing(0),
-    global("string", &[T::Dyn], T::String, |a| to_text(a.value(0)).map(Val::text)).weighing(24),
+    global("double", &[T::Dyn], T::Double, to_double).costing(4),
+    global("string", &[T::String], T::String, |a| Ok(a.value(0).clone())).costing(0),
+    global("string", &[T::Dyn], T::String, |a| to_text(a.value(0)).map(Val::text)).costing(24),
     global("bytes", &[T::Bytes], T::Bytes, |a| Ok(a.value(0).clone())),
     global("bytes", &[T::String], T::Bytes, |a| Ok(Val::Bytes(a.text(0)?.as_bytes().into()))),
-    global("duration", &[T::Dyn], T::Duration, to_duration).weighing(12),
-    global("timestamp", &[T::Dyn], T::Timestamp, to_timestamp).weighing(12),
+    global("duration", &[T::Dyn], T::Duration, to_duration).costing(12),
+    global("timestamp", &[T::Dyn], T::Timestamp, to_timestamp).costing(12),
 ];
 
 /// Names the types only: the text may come from a Secret.

@@ -29,29 +29,25 @@ const GZIP_STEPS: u64 = 5_000;
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    global("base64.encode", &[T::Bytes], T::String, |a| Ok(Val::text(BASE64.encode(a.bytes(0)?)))).weighing(4),
-    global("base64.decode", TEXT, T::Bytes, base64_decode).weighing(8),
+    global("base64.encode", &[T::Bytes], T::String, |a| Ok(Val::text(BASE64.encode(a.bytes(0)?)))).costing(4),
+    global("base64.decode", TEXT, T::Bytes, base64_decode).costing(8),
 ];
 
 #[rustfmt::skip]
 pub(super) const KYVERNO: &[Function] = &[
     global("json.marshal", &[T::Dyn], T::String, marshal),
-    global("json.unmarshal", TEXT, T::Dyn, |a| borrowed_function(a, "parse_json(@)", a.text(0)?)),
-    global("yaml.parse", TEXT, T::Dyn, |a| borrowed_function(a, "parse_yaml(@)", a.text(0)?)).weighing(100),
-    global("x509.decode", TEXT, T::Dyn, |a| borrowed_function(a, "x509_decode(@)", a.text(0)?)),
-    global("gzip.compress", TEXT, T::Bytes, compress).weighing(64),
-    global("gzip.decompress", &[T::Bytes], T::String, decompress).weighing(64),
-    global("md5", TEXT, T::String, digest::<Md5>).weighing(12),
-    global("sha1", TEXT, T::String, digest::<Sha1>).weighing(12),
-    global("sha256", TEXT, T::String, digest::<Sha256>).weighing(12),
+    global("json.unmarshal", TEXT, T::Dyn, |a| call_jmespath(a, "parse_json(@)", a.text(0)?)),
+    global("yaml.parse", TEXT, T::Dyn, |a| call_jmespath(a, "parse_yaml(@)", a.text(0)?)).costing(100),
+    global("x509.decode", TEXT, T::Dyn, |a| call_jmespath(a, "x509_decode(@)", a.text(0)?)),
+    global("gzip.compress", TEXT, T::Bytes, compress).costing(64),
+    global("gzip.decompress", &[T::Bytes], T::String, decompress).costing(64),
+    global("md5", TEXT, T::String, digest::<Md5>).costing(12),
+    global("sha1", TEXT, T::String, digest::<Sha1>).costing(12),
+    global("sha256", TEXT, T::String, digest::<Sha256>).costing(12),
 ];
 
 /// Kyverno gives both languages these functions, so CEL calls the JMESPath one.
-pub(super) fn borrowed_function<'a>(
-    a: &Arguments<'_, 'a>,
-    call: &str,
-    text: &str,
-) -> ValResult<'a> {
+pub(super) fn call_jmespath<'a>(a: &Arguments<'_, 'a>, call: &str, text: &str) -> ValResult<'a> {
     a.budget.spend(500)?;
     let call = jmespath::Expression::parse(call).map_err(|cause| error(cause.to_string()))?;
     a.adopt(call.search(&Value::from(text), a.budget)?.into_value())

@@ -5,7 +5,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use super::{Arguments, Function, Opaque, global, method, time, url};
 use crate::expr::cel::types::Type as T;
 use crate::expr::cel::value::{Val, ValResult};
-use crate::k8s::support::{is_dns_label, is_dns_word};
+use crate::k8s::names::{is_dns_label, is_dns_subdomain, is_label_value, is_qualified_name};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::expr::cel) struct Format {
@@ -27,7 +27,7 @@ macro_rules! formats {
 
         pub(super) const FUNCTIONS: &[Function] = &[
             global("format.named", &[T::String], T::Optional, |a| Val::optional(named(a.text(0)?))),
-            method("validate", &[T::Format, T::String], T::Optional, validate).weighing(24),
+            method("validate", &[T::Format, T::String], T::Optional, validate).costing(24),
             $(global(concat!("format.", $name), &[], T::Format, |_| Ok(named($name).unwrap_or(Val::Null))),)*
         ];
     };
@@ -35,13 +35,13 @@ macro_rules! formats {
 
 formats! {
     "dns1123Label", "a DNS label: up to 63 of a-z, 0-9 and inner '-'", is_dns_label;
-    "dns1123Subdomain", "a DNS name: up to 253 of a-z, 0-9 and inner '-' and '.'", is_subdomain;
+    "dns1123Subdomain", "a DNS name: up to 253 of a-z, 0-9 and inner '-' and '.'", is_dns_subdomain;
     "dns1035Label", "a DNS label that starts with a letter", is_letter_label;
     "dns1123LabelPrefix", "the start of a DNS label", |text| is_dns_label(&completed(text));
-    "dns1123SubdomainPrefix", "the start of a DNS name", |text| is_subdomain(&completed(text));
+    "dns1123SubdomainPrefix", "the start of a DNS name", |text| is_dns_subdomain(&completed(text));
     "dns1035LabelPrefix", "the start of a DNS label that starts with a letter", |text| is_letter_label(&completed(text));
     "qualifiedName", "a name of up to 63 characters, after an optional DNS name and '/'", is_qualified_name;
-    "labelValue", "empty, or up to 63 letters, digits and inner '-', '_' and '.'", |text| text.is_empty() || is_name(text);
+    "labelValue", "empty, or up to 63 letters, digits and inner '-', '_' and '.'", is_label_value;
     "uri", "an absolute URI or path", url::is_url;
     "uuid", "a UUID", is_uuid;
     "byte", "base64", |text| !text.is_empty() && BASE64_STANDARD.decode(text).is_ok();
@@ -69,30 +69,11 @@ fn is_letter_label(text: &str) -> bool {
     is_dns_label(text) && text.starts_with(|c: char| c.is_ascii_lowercase())
 }
 
-fn is_subdomain(text: &str) -> bool {
-    text.len() <= 253 && text.split('.').all(is_dns_word)
-}
-
 /// A prefix may end in a dash, since more will follow.
 fn completed(prefix: &str) -> String {
     match prefix.strip_suffix('-') {
         Some(start) if !start.is_empty() => format!("{start}a"),
         _ => prefix.to_owned(),
-    }
-}
-
-fn is_name(text: &str) -> bool {
-    let plain = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= 63
-        && text.starts_with(plain)
-        && text.ends_with(plain)
-        && text.chars().all(|c| plain(c) || "-_.".contains(c))
-}
-
-fn is_qualified_name(text: &str) -> bool {
-    match text.split_once('/') {
-        Some((prefix, name)) => is_subdomain(prefix) && is_name(name),
-        None => is_name(text),
     }
 }
 

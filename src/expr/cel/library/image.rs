@@ -11,8 +11,8 @@ const DOCKER_HUB: &str = "index.docker.io";
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    global("image", &[T::String], T::Image, parse).weighing(48),
-    global("isImage", &[T::String], T::Bool, |a| Ok(Val::Bool(Image::parse(a.text(0)?).is_ok()))).weighing(48),
+    global("image", &[T::String], T::Image, parse).costing(48),
+    global("isImage", &[T::String], T::Bool, |a| Ok(Val::Bool(Image::parse(a.text(0)?).is_ok()))).costing(48),
     method("registry", IMAGE, T::String, |a| Ok(Val::text(a.image(0)?.registry.as_str()))),
     method("repository", IMAGE, T::String, |a| Ok(Val::text(a.image(0)?.path.as_str()))),
     method("tag", IMAGE, T::String, |a| Ok(Val::text(a.image(0)?.tag.as_str()))),

@@ -5,7 +5,7 @@ use std::{cmp::Ordering, collections::BTreeMap};
 use super::{Arguments, Function, global, method, overflow};
 use crate::expr::cel::compare;
 use crate::expr::cel::types::{Type as T, no_overload};
-use crate::expr::cel::value::{ELEMENT_STEPS, Key, List, Val, ValResult, error, no_such_key};
+use crate::expr::cel::value::{ELEMENT_STEPS, List, MapKey, Val, ValResult, error, no_such_key};
 use crate::expr::{Budget, EvalError};
 
 const ONE: &[T] = &[T::List];
@@ -55,7 +55,7 @@ fn is_sorted<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     Ok(Val::Bool(true))
 }
 
-/// The first element that no other is `beyond`.
+/// The minimum for `Less` and the maximum for `Greater`. Of equal elements the first wins.
 pub(super) fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> ValResult<'a> {
     let mut items = a.list(0)?.iter();
     let first = items
@@ -148,7 +148,8 @@ fn sort<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     )
 }
 
-/// Whether "it is in the argument at `set`" is `wanted` for some element of that at `members`.
+/// Whether some element of the argument at `members` is in the argument at `set` or, if `wanted` is
+/// false, is not in it.
 fn any_membership_is(
     wanted: bool,
     a: &Arguments<'_, '_>,
@@ -175,7 +176,7 @@ fn zip_fields<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     };
     let mut entries = BTreeMap::new();
     for (key, value) in a.list(0)?.iter().zip(a.list(1)?.iter()) {
-        let key = Key::new(field(&key, a.value(2))?, a.budget)?;
+        let key = MapKey::new(field(&key, a.value(2))?, a.budget)?;
         entries.insert(key, field(&value, a.value(3))?);
     }
     Val::map(entries, a.budget)

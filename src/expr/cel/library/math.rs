@@ -53,7 +53,7 @@ fn number(value: &Val<'_>) -> Result<f64, EvalError> {
     compare::double(value).ok_or_else(|| value.is_not(T::Double))
 }
 
-/// Of one number, or of a list of them, which is how several arguments arrive.
+/// The greatest or least of a list of numbers, or a lone number. Several arguments arrive as a list.
 fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> ValResult<'a> {
     let found = match a.value(0) {
         Val::List(_) => lists::extreme(a, beyond)?,
@@ -62,7 +62,7 @@ fn extreme<'a>(a: &Arguments<'_, 'a>, beyond: Ordering) -> ValResult<'a> {
     number(&found).map(|_| found)
 }
 
-/// Bits that leave are lost, and an int's sign is not extended.
+/// Bits that are shifted out are lost, and an int's sign is not extended.
 fn shift<'a>(a: &Arguments<'_, 'a>, operation: fn(u64, u32) -> u64) -> ValResult<'a> {
     let places = u32::try_from(a.int(1)?.min(64)).map_err(|_| error("negative offset"))?;
     Ok(match a.value(0) {

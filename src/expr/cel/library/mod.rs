@@ -29,7 +29,7 @@ use crate::expr::{Budget, EvalError};
 use crate::k8s::image::Image;
 use crate::k8s::quantity::Quantity;
 pub(super) use conversions::to_text;
-pub(super) use regexes::Pattern;
+pub(super) use regexes::CompiledRegex;
 
 /// CEL's own, and the extensions of cel-go and Kubernetes.
 const COMMON: &[&[Function]] = &[
@@ -94,7 +94,7 @@ pub(super) struct Function {
     /// Which argument is a regex.
     pub(super) pattern: Option<usize>,
     /// Steps for the call, and for each 16 bytes of text in its arguments.
-    weight: usize,
+    cost: usize,
     body: Implementation,
 }
 
@@ -110,7 +110,7 @@ const fn global(
         parameters,
         result,
         pattern: None,
-        weight: 2,
+        cost: 2,
         body,
     }
 }
@@ -128,8 +128,8 @@ const fn method(
 }
 
 impl Function {
-    const fn weighing(self, weight: usize) -> Self {
-        Self { weight, ..self }
+    const fn costing(self, cost: usize) -> Self {
+        Self { cost, ..self }
     }
 
     const fn with_pattern_at(self, position: usize) -> Self {
@@ -147,7 +147,7 @@ impl Function {
     /// Pays for one pass over the arguments' text. The body pays for whatever more it does.
     pub(super) fn call<'a>(&self, arguments: &Arguments<'_, 'a>) -> ValResult<'a> {
         let bytes: usize = arguments.values.iter().map(Val::byte_length).sum();
-        (arguments.budget).spend_bytes((bytes + 16).saturating_mul(self.weight))?;
+        (arguments.budget).spend_bytes((bytes + 16).saturating_mul(self.cost))?;
         (self.body)(arguments)
     }
 }
@@ -243,7 +243,7 @@ impl Opaque {
 /// A call's arguments, whose types already fit the overload.
 pub(super) struct Arguments<'c, 'a> {
     pub(super) values: &'c [Val<'a>],
-    pub(super) pattern: Option<&'c Pattern>,
+    pub(super) pattern: Option<&'c CompiledRegex>,
     pub(super) budget: &'c Budget,
     pub(super) host: &'a dyn Host,
 }

@@ -15,9 +15,9 @@ const CIDR: &[T] = &[T::Cidr];
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    global("ip", TEXT, T::Ip, |a| Ok(Val::opaque(Opaque::Ip(address(a, 0)?)))).weighing(16),
-    global("isIP", TEXT, T::Bool, |a| Ok(Val::Bool(parse_address(a.text(0)?).is_some()))).weighing(16),
-    global("ip.isCanonical", TEXT, T::Bool, |a| Ok(Val::Bool(address(a, 0)?.to_string() == a.text(0)?))).weighing(16),
+    global("ip", TEXT, T::Ip, |a| Ok(Val::opaque(Opaque::Ip(address(a, 0)?)))).costing(16),
+    global("isIP", TEXT, T::Bool, |a| Ok(Val::Bool(parse_address(a.text(0)?).is_some()))).costing(16),
+    global("ip.isCanonical", TEXT, T::Bool, |a| Ok(Val::Bool(address(a, 0)?.to_string() == a.text(0)?))).costing(16),
     method("family", IP, T::Int, |a| Ok(Val::Int(if a.ip(0)?.is_ipv4() { 4 } else { 6 }))),
     method("isUnspecified", IP, T::Bool, |a| Ok(Val::Bool(a.ip(0)?.is_unspecified()))),
     method("isLoopback", IP, T::Bool, |a| Ok(Val::Bool(a.ip(0)?.is_loopback()))),
@@ -25,10 +25,10 @@ pub(super) const FUNCTIONS: &[Function] = &[
     method("isLinkLocalUnicast", IP, T::Bool, |a| Ok(Val::Bool(is_link_local_unicast(a.ip(0)?)))),
     method("isGlobalUnicast", IP, T::Bool, |a| Ok(Val::Bool(is_global_unicast(a.ip(0)?)))),
 
-    global("cidr", TEXT, T::Cidr, |a| Ok(Val::opaque(Opaque::Cidr(range(a, 0)?)))).weighing(16),
-    global("isCIDR", TEXT, T::Bool, |a| Ok(Val::Bool(parse_range(a.text(0)?).is_some()))).weighing(16),
-    method("containsIP", &[T::Cidr, T::Dyn], T::Bool, |a| Ok(Val::Bool(a.cidr(0)?.contains(&address(a, 1)?)))).weighing(16),
-    method("containsCIDR", &[T::Cidr, T::Dyn], T::Bool, |a| Ok(Val::Bool(a.cidr(0)?.contains(&range(a, 1)?)))).weighing(16),
+    global("cidr", TEXT, T::Cidr, |a| Ok(Val::opaque(Opaque::Cidr(range(a, 0)?)))).costing(16),
+    global("isCIDR", TEXT, T::Bool, |a| Ok(Val::Bool(parse_range(a.text(0)?).is_some()))).costing(16),
+    method("containsIP", &[T::Cidr, T::Dyn], T::Bool, |a| Ok(Val::Bool(a.cidr(0)?.contains(&address(a, 1)?)))).costing(16),
+    method("containsCIDR", &[T::Cidr, T::Dyn], T::Bool, |a| Ok(Val::Bool(a.cidr(0)?.contains(&range(a, 1)?)))).costing(16),
     method("ip", CIDR, T::Ip, |a| Ok(Val::opaque(Opaque::Ip(a.cidr(0)?.addr())))),
     method("masked", CIDR, T::Cidr, |a| Ok(Val::opaque(Opaque::Cidr(a.cidr(0)?.trunc())))),
     method("prefixLength", CIDR, T::Int, |a| Ok(Val::Int(a.cidr(0)?.prefix_len().into()))),

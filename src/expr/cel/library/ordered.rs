@@ -17,32 +17,32 @@ const VERSIONS: &[T] = &[T::Semver, T::Semver];
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    global("quantity", TEXT, T::Quantity, parse_quantity).weighing(16),
-    global("isQuantity", TEXT, T::Bool, |a| Ok(Val::Bool(Quantity::parse(a.text(0)?).is_some()))).weighing(16),
+    global("quantity", TEXT, T::Quantity, parse_quantity).costing(16),
+    global("isQuantity", TEXT, T::Bool, |a| Ok(Val::Bool(Quantity::parse(a.text(0)?).is_some()))).costing(16),
     global("sign", QUANTITY, T::Int, sign),
     method("sign", QUANTITY, T::Int, sign),
     method("isInteger", QUANTITY, T::Bool, |a| Ok(Val::Bool(a.quantity(0)?.as_i64().is_some()))),
     method("asInteger", QUANTITY, T::Int, |a| a.quantity(0)?.as_i64().map(Val::Int).ok_or_else(|| error("cannot convert value to integer"))),
     method("asApproximateFloat", QUANTITY, T::Double, |a| Ok(Val::Double(a.quantity(0)?.as_f64()))),
-    method("add", QUANTITIES, T::Quantity, |a| arithmetic(a, Quantity::checked_add)).weighing(8),
-    method("add", &[T::Quantity, T::Int], T::Quantity, |a| arithmetic(a, Quantity::checked_add)).weighing(8),
-    method("sub", QUANTITIES, T::Quantity, |a| arithmetic(a, Quantity::checked_sub)).weighing(8),
-    method("sub", &[T::Quantity, T::Int], T::Quantity, |a| arithmetic(a, Quantity::checked_sub)).weighing(8),
+    method("add", QUANTITIES, T::Quantity, |a| arithmetic(a, Quantity::checked_add)).costing(8),
+    method("add", &[T::Quantity, T::Int], T::Quantity, |a| arithmetic(a, Quantity::checked_add)).costing(8),
+    method("sub", QUANTITIES, T::Quantity, |a| arithmetic(a, Quantity::checked_sub)).costing(8),
+    method("sub", &[T::Quantity, T::Int], T::Quantity, |a| arithmetic(a, Quantity::checked_sub)).costing(8),
 
-    global("semver", TEXT, T::Semver, parse_version).weighing(16),
-    global("semver", &[T::String, T::Bool], T::Semver, parse_version).weighing(24),
-    global("isSemver", TEXT, T::Bool, |a| Ok(Val::Bool(parse_version(a).is_ok()))).weighing(16),
-    global("isSemver", &[T::String, T::Bool], T::Bool, |a| Ok(Val::Bool(parse_version(a).is_ok()))).weighing(24),
+    global("semver", TEXT, T::Semver, parse_version).costing(16),
+    global("semver", &[T::String, T::Bool], T::Semver, parse_version).costing(24),
+    global("isSemver", TEXT, T::Bool, |a| Ok(Val::Bool(parse_version(a).is_ok()))).costing(16),
+    global("isSemver", &[T::String, T::Bool], T::Bool, |a| Ok(Val::Bool(parse_version(a).is_ok()))).costing(24),
     method("major", &[T::Semver], T::Int, |a| Ok(Val::Int(a.semver(0)?.major.cast_signed()))),
     method("minor", &[T::Semver], T::Int, |a| Ok(Val::Int(a.semver(0)?.minor.cast_signed()))),
     method("patch", &[T::Semver], T::Int, |a| Ok(Val::Int(a.semver(0)?.patch.cast_signed()))),
 
     method("isLessThan", QUANTITIES, T::Bool, |a| Ok(Val::Bool(order(a)?.is_lt()))),
-    method("isLessThan", VERSIONS, T::Bool, |a| Ok(Val::Bool(order(a)?.is_lt()))).weighing(8),
+    method("isLessThan", VERSIONS, T::Bool, |a| Ok(Val::Bool(order(a)?.is_lt()))).costing(8),
     method("isGreaterThan", QUANTITIES, T::Bool, |a| Ok(Val::Bool(order(a)?.is_gt()))),
-    method("isGreaterThan", VERSIONS, T::Bool, |a| Ok(Val::Bool(order(a)?.is_gt()))).weighing(8),
+    method("isGreaterThan", VERSIONS, T::Bool, |a| Ok(Val::Bool(order(a)?.is_gt()))).costing(8),
     method("compareTo", QUANTITIES, T::Int, |a| Ok(Val::Int(order(a)? as i64))),
-    method("compareTo", VERSIONS, T::Int, |a| Ok(Val::Int(order(a)? as i64))).weighing(8),
+    method("compareTo", VERSIONS, T::Int, |a| Ok(Val::Int(order(a)? as i64))).costing(8),
 ];
 
 fn order(a: &Arguments<'_, '_>) -> Result<Ordering, EvalError> {
@@ -81,7 +81,7 @@ fn parse_version<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
         _ => Version::parse(text),
     };
     let mut version = parsed.map_err(|_| error("the text is not a semantic version"))?;
-    // It plays no part in order or equality.
+    // Build metadata plays no part in order or equality.
     version.build = BuildMetadata::EMPTY;
     Ok(Val::opaque(Opaque::Semver(version)))
 }

@@ -4,7 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use regex::{Captures, Regex};
 
-use super::{Arguments, Function, encodings::borrowed_function, global, method, strings::limit};
+use super::{Arguments, Function, encodings::call_jmespath, global, method, strings::limit};
 use crate::expr::cel::types::Type as T;
 use crate::expr::cel::value::{Val, ValResult, error};
 use crate::expr::{EvalError, re2};
@@ -26,23 +26,23 @@ pub(super) const FUNCTIONS: &[Function] = &[
 
 #[rustfmt::skip]
 pub(super) const KYVERNO: &[Function] = &[
-    global("random", &[], T::String, |a| borrowed_function(a, "random(@)", "[0-9a-z]{8}")),
-    global("random", &[T::String], T::String, |a| borrowed_function(a, "random(@)", a.text(0)?)),
+    global("random", &[], T::String, |a| call_jmespath(a, "random(@)", "[0-9a-z]{8}")),
+    global("random", &[T::String], T::String, |a| call_jmespath(a, "random(@)", a.text(0)?)),
 ];
 
 #[derive(Clone, Debug)]
-pub(in crate::expr::cel) struct Pattern {
+pub(in crate::expr::cel) struct CompiledRegex {
     regex: Arc<Regex>,
     /// About how many states it has. At worst, a search visits each for every byte.
     states: usize,
 }
 
-impl Pattern {
+impl CompiledRegex {
     pub(in crate::expr::cel) fn new(
         source: &str,
-        allowance: &re2::Allowance,
+        budget: &re2::RegexBudget,
     ) -> Result<Self, String> {
-        Ok(Self::of(allowance.compile(source)?.into(), source))
+        Ok(Self::of(budget.compile(source)?.into(), source))
     }
 
     fn of(regex: Arc<Regex>, source: &str) -> Self {
@@ -66,11 +66,14 @@ impl Pattern {
 }
 
 /// The regex in the second argument, paid for one search of the first.
-fn pattern<'c>(a: &Arguments<'c, '_>) -> Result<Cow<'c, Pattern>, EvalError> {
+fn pattern<'c>(a: &Arguments<'c, '_>) -> Result<Cow<'c, CompiledRegex>, EvalError> {
     let source = a.text(1)?;
     let pattern = match a.pattern {
         Some(compiled) => Cow::Borrowed(compiled),
-        None => Cow::Owned(Pattern::of(re2::compile_within(source, a.budget)?, source)),
+        None => Cow::Owned(CompiledRegex::of(
+            re2::compile_within(source, a.budget)?,
+            source,
+        )),
     };
     a.budget
         .spend_items(4 + a.text(0)?.len().saturating_mul(pattern.states) / 4)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Arguments, Function, global, method, printf};
 use crate::expr::EvalError;
 use crate::expr::cel::types::Type as T;
-use crate::expr::cel::value::{Key, Text, Val, ValResult, error};
+use crate::expr::cel::value::{MapKey, Text, Val, ValResult, error};
 use crate::k8s::attributes::service_account;
 use crate::k8s::pointer;
 
@@ -15,29 +15,29 @@ const TWO_AND_INT: &[T] = &[T::String, T::String, T::Int];
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    method("contains", TWO, T::Bool, |a| Ok(Val::Bool(a.text(0)?.contains(a.text(1)?)))).weighing(3),
-    method("startsWith", TWO, T::Bool, |a| Ok(Val::Bool(a.text(0)?.starts_with(a.text(1)?)))).weighing(1),
-    method("endsWith", TWO, T::Bool, |a| Ok(Val::Bool(a.text(0)?.ends_with(a.text(1)?)))).weighing(1),
-    method("charAt", &[T::String, T::Int], T::String, char_at).weighing(4),
-    method("indexOf", TWO, T::Int, index_of).weighing(4),
-    method("indexOf", TWO_AND_INT, T::Int, index_of).weighing(4),
-    method("lastIndexOf", TWO, T::Int, last_index_of).weighing(4),
-    method("lastIndexOf", TWO_AND_INT, T::Int, last_index_of).weighing(4),
-    method("lowerAscii", ONE, T::String, |a| Ok(Val::text(a.text(0)?.to_ascii_lowercase()))).weighing(4),
-    method("upperAscii", ONE, T::String, |a| Ok(Val::text(a.text(0)?.to_ascii_uppercase()))).weighing(4),
+    method("contains", TWO, T::Bool, |a| Ok(Val::Bool(a.text(0)?.contains(a.text(1)?)))).costing(3),
+    method("startsWith", TWO, T::Bool, |a| Ok(Val::Bool(a.text(0)?.starts_with(a.text(1)?)))).costing(1),
+    method("endsWith", TWO, T::Bool, |a| Ok(Val::Bool(a.text(0)?.ends_with(a.text(1)?)))).costing(1),
+    method("charAt", &[T::String, T::Int], T::String, char_at).costing(4),
+    method("indexOf", TWO, T::Int, index_of).costing(4),
+    method("indexOf", TWO_AND_INT, T::Int, index_of).costing(4),
+    method("lastIndexOf", TWO, T::Int, last_index_of).costing(4),
+    method("lastIndexOf", TWO_AND_INT, T::Int, last_index_of).costing(4),
+    method("lowerAscii", ONE, T::String, |a| Ok(Val::text(a.text(0)?.to_ascii_lowercase()))).costing(4),
+    method("upperAscii", ONE, T::String, |a| Ok(Val::text(a.text(0)?.to_ascii_uppercase()))).costing(4),
     method("trim", ONE, T::String, |a| Ok(Val::text(a.text(0)?.trim()))),
-    method("reverse", ONE, T::String, |a| Ok(Val::text(a.text(0)?.chars().rev().collect::<String>()))).weighing(6),
-    method("replace", &[T::String, T::String, T::String], T::String, replace).weighing(4),
-    method("replace", &[T::String, T::String, T::String, T::Int], T::String, replace).weighing(4),
-    method("split", TWO, T::List, split).weighing(4),
-    method("split", TWO_AND_INT, T::List, split).weighing(4),
-    method("substring", &[T::String, T::Int], T::String, substring).weighing(4),
-    method("substring", &[T::String, T::Int, T::Int], T::String, substring).weighing(4),
-    method("join", &[T::List], T::String, join).weighing(4),
-    method("join", &[T::List, T::String], T::String, join).weighing(4),
-    method("format", &[T::String, T::List], T::String, printf::format).weighing(12),
-    global("strings.quote", ONE, T::String, |a| Ok(Val::text(quote(a.text(0)?)))).weighing(8),
-    global("jsonpatch.escapeKey", ONE, T::String, |a| Ok(Val::text(pointer::escape(a.text(0)?)))).weighing(24),
+    method("reverse", ONE, T::String, |a| Ok(Val::text(a.text(0)?.chars().rev().collect::<String>()))).costing(6),
+    method("replace", &[T::String, T::String, T::String], T::String, replace).costing(4),
+    method("replace", &[T::String, T::String, T::String, T::Int], T::String, replace).costing(4),
+    method("split", TWO, T::List, split).costing(4),
+    method("split", TWO_AND_INT, T::List, split).costing(4),
+    method("substring", &[T::String, T::Int], T::String, substring).costing(4),
+    method("substring", &[T::String, T::Int, T::Int], T::String, substring).costing(4),
+    method("join", &[T::List], T::String, join).costing(4),
+    method("join", &[T::List, T::String], T::String, join).costing(4),
+    method("format", &[T::String, T::List], T::String, printf::format).costing(12),
+    global("strings.quote", ONE, T::String, |a| Ok(Val::text(quote(a.text(0)?)))).costing(8),
+    global("jsonpatch.escapeKey", ONE, T::String, |a| Ok(Val::text(pointer::escape(a.text(0)?)))).costing(24),
 ];
 
 #[rustfmt::skip]
@@ -158,10 +158,10 @@ pub(super) fn quote(text: &str) -> String {
     quoted + "\""
 }
 
-/// Both fields are empty for any other user.
+/// Both fields are empty for a user that is not a service account.
 fn parse_service_account<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
     let (namespace, name) = service_account(a.text(0)?).unwrap_or_default();
     let fields = [("Name", name), ("Namespace", namespace)]
-        .map(|(field, text)| (Key::String(Text::Borrowed(field)), Val::text(text)));
+        .map(|(field, text)| (MapKey::String(Text::Borrowed(field)), Val::text(text)));
     Val::map(BTreeMap::from(fields), a.budget)
 }

@@ -21,8 +21,8 @@ const ZONED: &[T] = &[T::Timestamp, T::String];
 macro_rules! fields {
     ($($name:literal => $read:expr,)* ; $($other:expr,)*) => {
         &[$(
-            method($name, UTC, T::Int, |a| field(a, $read)).weighing(4),
-            method($name, ZONED, T::Int, |a| field(a, $read)).weighing(40),
+            method($name, UTC, T::Int, |a| field(a, $read)).costing(4),
+            method($name, ZONED, T::Int, |a| field(a, $read)).costing(40),
         )* $($other,)*]
     };
 }
@@ -47,9 +47,9 @@ pub(super) const FUNCTIONS: &[Function] = fields![
 
 #[rustfmt::skip]
 pub(super) const KYVERNO: &[Function] = &[
-    global("time.now", &[], T::Timestamp, |_| Ok(Val::Timestamp(Timestamp::now(), Offset::UTC))).weighing(8),
+    global("time.now", &[], T::Timestamp, |_| Ok(Val::Timestamp(Timestamp::now(), Offset::UTC))).costing(8),
     global("time.truncate", &[T::Timestamp, T::Duration], T::Timestamp, truncate),
-    global("time.toCron", UTC, T::String, to_cron).weighing(24),
+    global("time.toCron", UTC, T::String, to_cron).costing(24),
 ];
 
 fn parts(value: &Val<'_>) -> Result<(Timestamp, Offset), EvalError> {

@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_e
 
 use super::{Arguments, Function, Opaque, global, method};
 use crate::expr::cel::types::Type as T;
-use crate::expr::cel::value::{Key, Val, ValResult, error};
+use crate::expr::cel::value::{MapKey, Val, ValResult, error};
 
 const URL: &[T] = &[T::Url];
 #[rustfmt::skip]
@@ -17,14 +17,14 @@ const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    global("url", &[T::String], T::Url, parse).weighing(24),
-    global("isURL", &[T::String], T::Bool, |a| Ok(Val::Bool(is_url(a.text(0)?)))).weighing(24),
+    global("url", &[T::String], T::Url, parse).costing(24),
+    global("isURL", &[T::String], T::Bool, |a| Ok(Val::Bool(is_url(a.text(0)?)))).costing(24),
     method("getScheme", URL, T::String, |a| Ok(Val::text(a.url(0)?.scheme.as_str()))),
     method("getHost", URL, T::String, |a| Ok(Val::text(a.url(0)?.host.as_str()))),
     method("getHostname", URL, T::String, |a| Ok(Val::text(split_port(&a.url(0)?.host).0.trim_matches(['[', ']'])))),
     method("getPort", URL, T::String, |a| Ok(Val::text(split_port(&a.url(0)?.host).1))),
-    method("getEscapedPath", URL, T::String, |a| Ok(Val::text(a.url(0)?.escaped_path()))).weighing(24),
-    method("getQuery", URL, T::Map, query).weighing(24),
+    method("getEscapedPath", URL, T::String, |a| Ok(Val::text(a.url(0)?.escaped_path()))).costing(24),
+    method("getQuery", URL, T::Map, query).costing(24),
 ];
 
 #[derive(Debug, PartialEq)]
@@ -121,12 +121,12 @@ fn parse<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
 }
 
 fn query<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
-    let mut values = BTreeMap::<Key<'a>, Vec<Val<'a>>>::new();
+    let mut values = BTreeMap::<MapKey<'a>, Vec<Val<'a>>>::new();
     let pairs = a.url(0)?.query.split('&');
     for pair in pairs.filter(|pair| !pair.contains(';') && well_escaped(pair)) {
         for (name, value) in form_urlencoded::parse(pair.as_bytes()) {
             a.budget.spend(24)?;
-            let name = Key::new(Val::text(name), a.budget)?;
+            let name = MapKey::new(Val::text(name), a.budget)?;
             values.entry(name).or_default().push(Val::text(value));
         }
     }

@@ -4,8 +4,8 @@ use cel::IdedExpr;
 use cel::common::ast::{CallExpr, Expr, LiteralValue, operators};
 use serde_json::Value;
 
-use super::{Local, Lowered, Lowering, above, combine, selected, suggestion};
-use crate::expr::cel::library::{self, Function, Pattern};
+use super::{LocalName, Lowered, Lowering, combine, depth_above, selected, suggestion};
+use crate::expr::cel::library::{self, CompiledRegex, Function};
 use crate::expr::cel::macros::{Macro, MacroKind};
 use crate::expr::cel::reads::plain_path;
 use crate::expr::cel::tree::{Access, Call, Fold, Loop, Node, Typed};
@@ -14,7 +14,7 @@ use crate::expr::cel::types::{Type, no_overload};
 impl<'t> Lowering<'t> {
     pub(super) fn call(&mut self, at: &'t IdedExpr, call: &'t CallExpr) -> Lowered {
         if let Some(found) = Macro::of(call) {
-            let not_a_name = |at| self.parsed.error(at, "the argument must be a simple name");
+            let not_a_name = |at| self.error(at, "the argument must be a simple name");
             return self.expand(at, &found.map_err(not_a_name)?);
         }
         let name = call.func_name.trim_start_matches('.');
@@ -23,15 +23,13 @@ impl<'t> Lowering<'t> {
                 Expr::Select(select) => {
                     self.select(argument, &select.operand, &select.field, Access::Test)
                 }
-                _ => Err(self
-                    .parsed
-                    .error(at, "has() needs a field selection, as in has(a.b)")),
+                _ => Err(self.error(at, "has() needs a field selection, as in has(a.b)")),
             },
             (None, operators::OPT_SELECT, [operand, field]) => match &field.expr {
                 Expr::Literal(LiteralValue::String(field)) => {
                     self.select(at, operand, field.inner(), Access::Optional)
                 }
-                _ => Err(self.parsed.error(at, "syntax error")),
+                _ => Err(self.error(at, "syntax error")),
             },
             (None, operators::INDEX, [operand, key]) => {
                 self.index(at, operand, key, Access::Required)
@@ -72,7 +70,7 @@ impl<'t> Lowering<'t> {
                     operands,
                 }))
             }
-            (target, _, arguments) => self.ordinary(at, target, name, arguments),
+            (target, _, arguments) => self.plain_call(at, target, name, arguments),
         }
     }
 
@@ -89,7 +87,7 @@ impl<'t> Lowering<'t> {
             Type::Dyn | Type::List | Type::Map | Type::Optional
         ) {
             let cause = no_overload("[]", [operand.kind, key.kind]);
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         }
         let kind = selected(operand.kind, access);
         Ok(combine([operand, key], kind, |operands| {
@@ -97,7 +95,7 @@ impl<'t> Lowering<'t> {
         }))
     }
 
-    fn ordinary(
+    fn plain_call(
         &mut self,
         at: &IdedExpr,
         target: Option<&'t IdedExpr>,
@@ -111,17 +109,15 @@ impl<'t> Lowering<'t> {
         let target = target.filter(|_| qualified.is_none());
         let name = qualified.as_deref().unwrap_or(name);
         if let Some(cause) = library::refusal(name, self.environment.dialect) {
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         }
         if name.starts_with("globalContext.") && !self.environment.has_global_context {
             let cause = format!("'{name}' is not supported: kubegate keeps no global context");
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         }
         if !library::is_known(name) {
             let hint = suggestion(name, library::names(self.environment.dialect));
-            return Err(self
-                .parsed
-                .error(at, format!("unknown function '{name}'{hint}")));
+            return Err(self.error(at, format!("unknown function '{name}'{hint}")));
         }
         let receiver = target.map(|target| self.lower(target)).transpose()?;
         let arguments = arguments.iter().map(|argument| self.lower(argument));
@@ -129,7 +125,7 @@ impl<'t> Lowering<'t> {
         if matches!(name, "math.greatest" | "math.least") && arguments.len() > 1 {
             arguments = vec![Typed {
                 kind: Type::List,
-                depth: above(&arguments),
+                depth: depth_above(&arguments),
                 node: Node::List(
                     arguments
                         .into_iter()
@@ -155,21 +151,21 @@ impl<'t> Lowering<'t> {
             .filter(|function| function.method == method && function.accepts(types()))
             .collect();
         let Some(first) = overloads.first() else {
-            return Err(self.parsed.error(at, no_overload(name, types())));
+            return Err(self.error(at, no_overload(name, types())));
         };
         let pattern = match first.pattern.and_then(|position| arguments.get(position)) {
             Some(Typed {
                 node: Node::Constant(Value::String(source)),
                 ..
             }) => Some(
-                Pattern::new(source, &self.environment.regexes)
-                    .map_err(|cause| self.parsed.error(at, cause))?,
+                CompiledRegex::new(source, &self.environment.regexes)
+                    .map_err(|cause| self.error(at, cause))?,
             ),
             _ => None,
         };
         Ok(Typed {
             kind: (overloads.iter()).fold(first.result, |kind, other| kind.or(other.result)),
-            depth: above(&arguments),
+            depth: depth_above(&arguments),
             node: Node::Call(Box::new(Call {
                 name: first.name,
                 arguments: arguments
@@ -195,16 +191,20 @@ impl<'t> Lowering<'t> {
         };
         if !allowed.iter().any(|kind| subject.kind.fits(*kind)) {
             let cause = format!("this macro cannot be applied to type {}", subject.kind);
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         }
         let (kind, depth) = match call.form {
             MacroKind::Bind => (subject.kind, subject.depth + 1),
             _ => (Type::Dyn, 0),
         };
         let outer = self.locals.len();
-        (self.locals).extend(call.names.iter().map(|&name| Local { name, kind, depth }));
-        let (last, filter) = (call.body.split_last())
-            .ok_or_else(|| self.parsed.error(at, "the macro needs a body"))?;
+        (self.locals).extend(
+            call.names
+                .iter()
+                .map(|&name| LocalName { name, kind, depth }),
+        );
+        let (last, filter) =
+            (call.body.split_last()).ok_or_else(|| self.error(at, "the macro needs a body"))?;
         let filter = filter
             .first()
             .map(|filter| self.expecting(filter, Type::Bool));
@@ -220,7 +220,7 @@ impl<'t> Lowering<'t> {
             }),
             MacroKind::Fold(fold) => Typed {
                 kind: result,
-                depth: above([&subject, &step].into_iter().chain(&filter)) + 1,
+                depth: depth_above([&subject, &step].into_iter().chain(&filter)) + 1,
                 node: Node::Loop(Box::new(Loop {
                     fold,
                     pairs: call.names.len() == 2,

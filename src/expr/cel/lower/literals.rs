@@ -4,7 +4,7 @@ use cel::IdedExpr;
 use cel::common::ast::{EntryExpr, IdedEntryExpr, ListExpr, LiteralValue, StructExpr};
 use serde_json::{Number, Value};
 
-use super::{Lowered, Lowering, above};
+use super::{Lowered, Lowering, depth_above};
 use crate::expr::cel::tree::{Node, Typed};
 use crate::expr::cel::types::Type;
 
@@ -20,7 +20,7 @@ impl<'t> Lowering<'t> {
             LiteralValue::Bytes(value) => (Node::Bytes(value.inner().into()), Type::Bytes),
             LiteralValue::Double(value) => {
                 let number = Number::from_f64(*value.inner())
-                    .ok_or_else(|| self.parsed.error(at, "the number is out of range"))?;
+                    .ok_or_else(|| self.error(at, "the number is out of range"))?;
                 (Node::Constant(number.into()), Type::Double)
             }
         };
@@ -37,7 +37,7 @@ impl<'t> Lowering<'t> {
             Node::Constant(value) if !optional => Some(value.clone()),
             _ => None,
         });
-        let depth = above(items.iter().map(|(item, _)| item));
+        let depth = depth_above(items.iter().map(|(item, _)| item));
         let node = match constant.collect::<Option<Value>>() {
             Some(value) => Node::Constant(value),
             None => Node::List(
@@ -64,7 +64,7 @@ impl<'t> Lowering<'t> {
                 }
             };
             let value = self.element(value, optional)?;
-            depth = depth.max(above([&key, &value]));
+            depth = depth.max(depth_above([&key, &value]));
             entries.push((key.node, value.node, optional));
         }
         let constant = entries.iter().map(|entry| match entry {
@@ -93,12 +93,12 @@ impl<'t> Lowering<'t> {
                         "undefined field '{}': a JSONPatch has op, path, from and value",
                         field.field
                     );
-                    return Err(self.parsed.error(&field.value, cause));
+                    return Err(self.error(&field.value, cause));
                 }
             }
         } else if name.split('.').next() != Some("Object") {
             let cause = format!("unknown type '{name}': use Object, Object.<field> or JSONPatch");
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         }
         self.entries(&object.entries)
     }

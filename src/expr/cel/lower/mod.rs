@@ -6,6 +6,7 @@ mod literals;
 use cel::{IdedExpr, common::ast::Expr};
 use serde_json::Value;
 
+use super::Global::{Exceptions, NamespaceObject, Object, OldObject, Params, Request};
 use super::parse::{MAX_DEPTH, Parsed, too_deep, with_tree};
 use super::reads::plain_path;
 use super::tree::{Access, Node, Typed};
@@ -28,10 +29,10 @@ pub(super) fn lower(environment: &Environment, source: &str, result: Type) -> Lo
 struct Lowering<'t> {
     environment: &'t Environment,
     parsed: &'t Parsed,
-    locals: Vec<Local<'t>>,
+    locals: Vec<LocalName<'t>>,
 }
 
-struct Local<'t> {
+struct LocalName<'t> {
     name: &'t str,
     kind: Type,
     /// `cel.bind` is lazy, so its value is evaluated at the depth where it is first used.
@@ -50,12 +51,10 @@ impl<'t> Lowering<'t> {
             Expr::Map(map) => self.entries(&map.entries),
             Expr::Struct(object) => self.object(at, object),
             Expr::Call(call) => self.call(at, call),
-            Expr::Unspecified | Expr::Comprehension(_) => {
-                Err(self.parsed.error(at, "syntax error"))
-            }
+            Expr::Unspecified | Expr::Comprehension(_) => Err(self.error(at, "syntax error")),
         }?;
         if typed.depth > MAX_DEPTH {
-            return Err(self.parsed.error(at, too_deep()));
+            return Err(self.error(at, too_deep()));
         }
         Ok(typed)
     }
@@ -64,9 +63,13 @@ impl<'t> Lowering<'t> {
         let typed = self.lower(at)?;
         if !typed.kind.fits(wanted) {
             let cause = format!("expected type {wanted}, found {}", typed.kind);
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         }
         Ok(typed)
+    }
+
+    fn error(&self, at: &IdedExpr, cause: impl Into<String>) -> CompileError {
+        self.parsed.error(at, cause)
     }
 
     fn is_local(&self, name: &str) -> bool {
@@ -82,12 +85,9 @@ impl<'t> Lowering<'t> {
                 depth: local.depth + 1,
             });
         }
-        use Global::{Exceptions, NamespaceObject, Object, OldObject, Params, Request};
-        let (name, common) = (
-            name.trim_start_matches('.'),
-            [Object, OldObject, Request, NamespaceObject],
-        );
+        let name = name.trim_start_matches('.');
         let is_kubernetes = self.environment.dialect == Dialect::Kubernetes;
+        let common = [Object, OldObject, Request, NamespaceObject];
         let own = if is_kubernetes { Params } else { Exceptions };
         if let Some(global) = common.into_iter().chain([own]).find(|it| it.name() == name) {
             return Ok(Typed::leaf(Node::Global(global), Type::Dyn));
@@ -103,7 +103,7 @@ impl<'t> Lowering<'t> {
                 format!("undeclared reference to '{name}'{hint}")
             }
         };
-        type_name(name).ok_or_else(|| self.parsed.error(at, cause))
+        type_name(name).ok_or_else(|| self.error(at, cause))
     }
 
     fn select(
@@ -133,7 +133,7 @@ impl<'t> Lowering<'t> {
         let operand = self.lower(operand)?;
         if !matches!(operand.kind, Type::Dyn | Type::Map | Type::Optional) {
             let cause = format!("type {} has no field '{field}'", operand.kind);
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         }
         Ok(Typed {
             kind: selected(operand.kind, access),
@@ -149,7 +149,7 @@ impl<'t> Lowering<'t> {
         else {
             let hint = suggestion(name, declared.iter().map(|(known, _)| known.as_str()));
             let cause = format!("no variable '{name}' is declared before this point{hint}");
-            return Err(self.parsed.error(at, cause));
+            return Err(self.error(at, cause));
         };
         let value = Node::Variable(position);
         let (node, kind) = match access {
@@ -187,12 +187,12 @@ fn combine<const N: usize>(
 ) -> Typed {
     Typed {
         kind,
-        depth: above(&operands),
+        depth: depth_above(&operands),
         node: node(Box::new(operands.map(|operand| operand.node))),
     }
 }
 
-fn above<'n>(operands: impl IntoIterator<Item = &'n Typed>) -> usize {
+fn depth_above<'n>(operands: impl IntoIterator<Item = &'n Typed>) -> usize {
     let depths = operands.into_iter().map(|operand| operand.depth);
     depths.max().unwrap_or(0) + 1
 }

@@ -188,7 +188,7 @@ fn sort<'a>(call: &Arguments<'_, 'a>) -> CallResult<'a> {
     Ok(all.into_iter().map(|keyed| keyed.item).collect())
 }
 
-/// The first element that no other exceeds in `direction`.
+/// The minimum for `Less` and the maximum for `Greater`. Of equal elements the first wins.
 fn extreme<'a>(call: &Arguments<'_, 'a>, direction: Ordering) -> CallResult<'a> {
     let better = |best, next| match order(&next, &best) == direction {
         true => next,

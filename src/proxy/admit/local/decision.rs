@@ -135,7 +135,7 @@ impl Local<'_> {
             self.enforce(&judged, base.is_live).await?;
             let after = judged.request.object();
             if after != before {
-                if forecast.uncertain.meet_change(before, after) {
+                if forecast.uncertain.overlap_change(before, after) {
                     return Err(Reason::Field.into());
                 }
                 let mutation = Mutation::new(write, &write.payload, stored, &schema);

@@ -23,7 +23,7 @@ use crate::cluster::discovery::Origin;
 use crate::cluster::lookup_scope::Authorization;
 use crate::cluster::mutators::Prediction;
 use crate::k8s::collection::api_version;
-use crate::k8s::forecast::{Model, Unforeseen};
+use crate::k8s::forecast::{CannotForecast, Model};
 use crate::proxy::headers;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
@@ -114,8 +114,8 @@ impl From<Refusal> for Detour {
     }
 }
 
-impl From<Unforeseen> for Detour {
-    fn from(_: Unforeseen) -> Self {
+impl From<CannotForecast> for Detour {
+    fn from(_: CannotForecast) -> Self {
         Reason::Object.into()
     }
 }

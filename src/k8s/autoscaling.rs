@@ -4,7 +4,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::k8s::pointer::{items, text};
+use crate::k8s::pointer::{items, remove, text, unescape};
 
 const METRICS: &str = "/metadata/annotations/autoscaling.alpha.kubernetes.io~1metrics";
 const CURRENT_METRICS: &str =
@@ -30,13 +30,13 @@ const VALUE: (&str, &str) = ("*Value", "*/value");
 const AVERAGE: (&str, &str) = ("*AverageValue", "*/averageValue");
 const UTILIZATION: (&str, &str) = ("*AverageUtilization", "*/averageUtilization");
 
-pub(super) fn to_v2(mut scaler: Value) -> Value {
+pub(crate) fn to_v2(mut scaler: Value) -> Value {
     let mut annotated = |pointer| -> Option<Value> {
-        serde_json::from_str(take(&mut scaler, pointer)?.as_str()?).ok()
+        serde_json::from_str(remove(&mut scaler, pointer)?.as_str()?).ok()
     };
     let [others, current, conditions, behavior] =
         [METRICS, CURRENT_METRICS, CONDITIONS, BEHAVIOR].map(&mut annotated);
-    let cpu = take(&mut scaler, TARGET_CPU).map(|percentage| {
+    let cpu = remove(&mut scaler, TARGET_CPU).map(|percentage| {
         json!({"type": "Resource", "resource": {"name": "cpu", "targetAverageUtilization": percentage}})
     });
     let others = items(others.as_ref().unwrap_or_default(), "")
@@ -45,31 +45,32 @@ pub(super) fn to_v2(mut scaler: Value) -> Value {
     let metrics = Vec::from_iter(
         others
             .chain(cpu)
-            .map(|it| typed(metric_to_v2(it, "target"))),
+            .map(|it| with_target_type(metric_to_v2(it, "target"))),
     );
-    put(&mut scaler, "/spec/metrics", listed(metrics));
-    let behavior = behavior.map(|it| recased(it, char::to_ascii_lowercase));
-    put(&mut scaler, "/spec/behavior", behavior);
+    insert(&mut scaler, "/spec/metrics", non_empty(metrics));
+    let behavior = behavior.map(|it| change_key_case(it, char::to_ascii_lowercase));
+    insert(&mut scaler, "/spec/behavior", behavior);
 
-    let cpu = take(&mut scaler, CURRENT_CPU).map(|percentage| {
+    let cpu = remove(&mut scaler, CURRENT_CPU).map(|percentage| {
         json!([{"type": "Resource", "resource": {"name": "cpu", "currentAverageUtilization": percentage}}])
     });
     let current = current.or(cpu).unwrap_or_default();
     let current = (items(&current, "").iter()).map(|it| metric_to_v2(it.clone(), "current"));
-    let current = listed(current.collect()).unwrap_or_default();
-    put(&mut scaler, "/status/currentMetrics", Some(current));
-    put(&mut scaler, "/status/conditions", conditions);
+    let current = non_empty(current.collect()).unwrap_or_default();
+    insert(&mut scaler, "/status/currentMetrics", Some(current));
+    insert(&mut scaler, "/status/conditions", conditions);
     // v1 always shows this count, and v2 leaves out a zero.
-    let replicas = take(&mut scaler, "/status/currentReplicas").filter(|count| count != 0);
-    put(&mut scaler, "/status/currentReplicas", replicas);
-    let annotations = take(&mut scaler, "/metadata/annotations").filter(|left| *left != json!({}));
-    put(&mut scaler, "/metadata/annotations", annotations);
+    let replicas = remove(&mut scaler, "/status/currentReplicas").filter(|count| count != 0);
+    insert(&mut scaler, "/status/currentReplicas", replicas);
+    let annotations =
+        remove(&mut scaler, "/metadata/annotations").filter(|left| *left != json!({}));
+    insert(&mut scaler, "/metadata/annotations", annotations);
     scaler
 }
 
-pub(super) fn to_v1(mut scaler: Value) -> Value {
+pub(crate) fn to_v1(mut scaler: Value) -> Value {
     let mut in_v1 = |pointer, role| {
-        let metrics = take(&mut scaler, pointer).unwrap_or_default();
+        let metrics = remove(&mut scaler, pointer).unwrap_or_default();
         Vec::from_iter((items(&metrics, "").iter()).map(|it| metric_to_v1(it.clone(), role)))
     };
     let mut metrics = in_v1("/spec/metrics", "target");
@@ -80,31 +81,31 @@ pub(super) fn to_v1(mut scaler: Value) -> Value {
             .filter(|_| text(metric, "/resource/name") == "cpu")
             .cloned()
     };
-    put(
+    insert(
         &mut scaler,
         TARGET_CPU,
         metrics.iter().find_map(|it| cpu(it, "target")),
     );
-    put(
+    insert(
         &mut scaler,
         CURRENT_CPU,
         current.iter().rev().find_map(|it| cpu(it, "current")),
     );
     metrics.retain(|metric| cpu(metric, "target").is_none());
-    let behavior = take(&mut scaler, "/spec/behavior").map(defaulted);
+    let behavior = remove(&mut scaler, "/spec/behavior").map(with_default_behavior);
     for (pointer, value) in [
-        (METRICS, listed(metrics)),
-        (CURRENT_METRICS, listed(current)),
-        (CONDITIONS, take(&mut scaler, "/status/conditions")),
+        (METRICS, non_empty(metrics)),
+        (CURRENT_METRICS, non_empty(current)),
+        (CONDITIONS, remove(&mut scaler, "/status/conditions")),
         (
             BEHAVIOR,
-            behavior.map(|it| recased(it, char::to_ascii_uppercase)),
+            behavior.map(|it| change_key_case(it, char::to_ascii_uppercase)),
         ),
     ] {
-        put(&mut scaler, pointer, value.map(|it| it.to_string().into()));
+        insert(&mut scaler, pointer, value.map(|it| it.to_string().into()));
     }
-    let replicas = take(&mut scaler, "/status/currentReplicas");
-    put(
+    let replicas = remove(&mut scaler, "/status/currentReplicas");
+    insert(
         &mut scaler,
         "/status/currentReplicas",
         replicas.or(Some(0.into())),
@@ -124,27 +125,27 @@ fn pointers(role: &str) -> impl Iterator<Item = [String; 2]> {
 
 fn metric_to_v2(mut metric: Value, role: &str) -> Value {
     for [v1, v2] in pointers(role) {
-        let value = take(&mut metric, &v1);
-        put(&mut metric, &v2, value);
+        let value = remove(&mut metric, &v1);
+        insert(&mut metric, &v2, value);
     }
     metric
 }
 
 fn metric_to_v1(mut metric: Value, role: &str) -> Value {
     // All are taken first, since an object metric's `target` means something else in v1.
-    let values = Vec::from_iter(pointers(role).map(|[v1, v2]| (v1, take(&mut metric, &v2))));
+    let values = Vec::from_iter(pointers(role).map(|[v1, v2]| (v1, remove(&mut metric, &v2))));
     for (source, _) in FIELDS {
-        take(&mut metric, &format!("/{source}/metric"));
-        take(&mut metric, &format!("/{source}/{role}"));
+        remove(&mut metric, &format!("/{source}/metric"));
+        remove(&mut metric, &format!("/{source}/{role}"));
     }
     for (pointer, value) in values {
-        put(&mut metric, &pointer, value);
+        insert(&mut metric, &pointer, value);
     }
     metric
 }
 
 /// v2 names the sort of target that v1 implies.
-fn typed(mut metric: Value) -> Value {
+fn with_target_type(mut metric: Value) -> Value {
     for (source, _) in FIELDS {
         if let Some(Value::Object(target)) = metric.pointer_mut(&format!("/{source}/target")) {
             let has = |field| target.contains_key(field);
@@ -161,7 +162,7 @@ fn typed(mut metric: Value) -> Value {
 }
 
 /// The server completes a `behavior` only in v2, and a rule may have set a part of one.
-fn defaulted(behavior: Value) -> Value {
+fn with_default_behavior(behavior: Value) -> Value {
     let policy = |sort, value| json!({"type": sort, "value": value, "periodSeconds": 15});
     let mut whole = json!({
         "scaleUp": {"stabilizationWindowSeconds": 0, "selectPolicy": "Max", "policies": [policy("Pods", 4), policy("Percent", 100)]},
@@ -172,11 +173,11 @@ fn defaulted(behavior: Value) -> Value {
 }
 
 /// The annotation of `behavior` spells its keys as Go does, and has nulls for what is unset.
-fn recased(value: Value, first_letter: fn(&char) -> char) -> Value {
+fn change_key_case(value: Value, first_letter: fn(&char) -> char) -> Value {
     match value {
         Value::Array(items) => items
             .into_iter()
-            .map(|it| recased(it, first_letter))
+            .map(|it| change_key_case(it, first_letter))
             .collect(),
         Value::Object(fields) => {
             let set = fields.into_iter().filter(|(_, field)| !field.is_null());
@@ -184,7 +185,7 @@ fn recased(value: Value, first_letter: fn(&char) -> char) -> Value {
                 let mut letters = name.chars();
                 let first = letters.next().as_ref().map(first_letter);
                 let name = String::from_iter(first.into_iter().chain(letters));
-                (name, recased(field, first_letter))
+                (name, change_key_case(field, first_letter))
             });
             renamed.collect()
         }
@@ -192,21 +193,15 @@ fn recased(value: Value, first_letter: fn(&char) -> char) -> Value {
     }
 }
 
-fn listed(items: Vec<Value>) -> Option<Value> {
+fn non_empty(items: Vec<Value>) -> Option<Value> {
     (!items.is_empty()).then(|| items.into())
 }
 
-fn take(object: &mut Value, pointer: &str) -> Option<Value> {
-    let (parent, name) = pointer.rsplit_once('/')?;
-    let fields = object.pointer_mut(parent)?.as_object_mut()?;
-    fields.remove(&name.replace("~1", "/"))
-}
-
 /// Makes the maps on the way.
-fn put(object: &mut Value, pointer: &str, value: Option<Value>) {
+fn insert(object: &mut Value, pointer: &str, value: Option<Value>) {
     let Some(value) = value else { return };
     let place = pointer.split('/').skip(1).try_fold(object, |parent, name| {
-        let entry = parent.as_object_mut()?.entry(name.replace("~1", "/"));
+        let entry = parent.as_object_mut()?.entry(unescape(name));
         Some(entry.or_insert_with(|| Map::new().into()))
     });
     if let Some(place) = place {

@@ -5,9 +5,9 @@
 
 use serde_json::Value;
 
-use super::typed::Defaulter;
+use super::defaulter::Defaulter;
 use super::uncertain_fields::{FieldMarker, UncertainFields};
-use super::{Definition, custom, kinds, pod};
+use super::{Definition, custom, pod, special_cases};
 use crate::k8s::built_in;
 use crate::k8s::pointer::text;
 
@@ -21,7 +21,7 @@ pub(crate) fn fill_defaults(
     definition: Option<&Definition>,
 ) -> Option<UncertainFields> {
     let kind = built_in::kind(text(object, "/apiVersion"), text(object, "/kind")).filter(|kind| {
-        (kinds::MODELLED.iter().chain(&TEMPLATE_HOLDERS)).any(|it| *it == kind.name)
+        (special_cases::MODELLED.iter().chain(&TEMPLATE_HOLDERS)).any(|it| *it == kind.name)
     });
     let (fields, mut marker) = (object.as_object_mut()?, FieldMarker::default());
     // A lenient walk fails only on a part that it cannot default, which then stays as it is.
@@ -36,7 +36,7 @@ pub(crate) fn fill_defaults(
         let _ = Defaulter::lenient(&mut FieldMarker::default()).fields(metadata, message);
     }
     let kind = kind?.name;
-    let _ = kinds::finish(kind, object, &mut marker);
+    let _ = special_cases::finish(kind, object, &mut marker);
     if let Some(spec @ Value::Object(_)) = object.get_mut("spec").filter(|_| kind == "v1.Pod") {
         pod::fill_usual_values(spec);
     }

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::field_defaults::{self, FieldBehavior};
 use super::uncertain_fields::{FIELD_COST, FieldMarker};
-use super::{Unforeseen, kinds, leaves};
+use super::{CannotForecast, scalars, special_cases};
 use crate::k8s::built_in::{Field, Item, Leaf, Message, Wrapper};
 use crate::k8s::member::member;
 
@@ -32,11 +32,14 @@ impl<'a> Defaulter<'a> {
         }
     }
 
-    fn tolerate<T: Default>(&self, outcome: Result<T, Unforeseen>) -> Result<T, Unforeseen> {
+    fn tolerate<T: Default>(
+        &self,
+        outcome: Result<T, CannotForecast>,
+    ) -> Result<T, CannotForecast> {
         outcome.or_else(|cause| self.is_lenient.then(T::default).ok_or(cause))
     }
 
-    fn spend(&mut self) -> Result<(), Unforeseen> {
+    fn spend(&mut self) -> Result<(), CannotForecast> {
         let spent = self.marker.spend(FIELD_COST);
         self.tolerate(spent)
     }
@@ -46,7 +49,7 @@ impl<'a> Defaulter<'a> {
         &mut self,
         object: &mut Map<String, Value>,
         kind: &'static Message,
-    ) -> Result<(), Unforeseen> {
+    ) -> Result<(), CannotForecast> {
         self.members(object, kind, &["metadata", "status"])?;
         self.mark_unknown(kind, &["apiVersion", "kind"]);
         Ok(())
@@ -56,7 +59,7 @@ impl<'a> Defaulter<'a> {
         &mut self,
         object: &mut Map<String, Value>,
         message: &'static Message,
-    ) -> Result<(), Unforeseen> {
+    ) -> Result<(), CannotForecast> {
         self.members(object, message, &[])?;
         self.mark_unknown(message, &[]);
         Ok(())
@@ -67,12 +70,12 @@ impl<'a> Defaulter<'a> {
         object: &mut Map<String, Value>,
         message: &'static Message,
         skipped: &[&str],
-    ) -> Result<(), Unforeseen> {
+    ) -> Result<(), CannotForecast> {
         self.spend()?;
-        let prepared = kinds::prepare(message.name, object, self.marker);
+        let prepared = special_cases::prepare(message.name, object, self.marker);
         self.tolerate(prepared)?;
         if self.is_lenient {
-            kinds::guess(message.name, object);
+            special_cases::guess(message.name, object);
         }
         let mut known = 0;
         each_field(message, &mut |name, field, behavior| {
@@ -85,7 +88,7 @@ impl<'a> Defaulter<'a> {
             Ok(())
         })?;
         if known < object.len() && !self.is_lenient {
-            return Err(Unforeseen);
+            return Err(CannotForecast);
         }
         Ok(())
     }
@@ -110,7 +113,7 @@ impl<'a> Defaulter<'a> {
         name: &'static str,
         field: &Field,
         behavior: Option<FieldBehavior>,
-    ) -> Result<bool, Unforeseen> {
+    ) -> Result<bool, CannotForecast> {
         let sent = member(object, name);
         let is_set = sent.is_some_and(|value| !is_unset(value, field));
         // Where JSON always shows the field, what was sent is a better guess than nothing.
@@ -119,7 +122,7 @@ impl<'a> Defaulter<'a> {
         }
         let start = match (behavior, is_set) {
             (_, true) if self.is_lenient => None,
-            (Some(FieldBehavior::Unmodelled), true) => return Err(Unforeseen),
+            (Some(FieldBehavior::Unmodelled), true) => return Err(CannotForecast),
             (Some(FieldBehavior::ServerManaged), _)
             | (Some(FieldBehavior::Gated), true)
             | (Some(FieldBehavior::Filled), false) => {
@@ -133,7 +136,7 @@ impl<'a> Defaulter<'a> {
             }
             (_, true) => None,
             (Some(FieldBehavior::Default(json)), false) => {
-                Some(serde_json::from_str(json).map_err(|_| Unforeseen)?)
+                Some(serde_json::from_str(json).map_err(|_| CannotForecast)?)
             }
             (_, false) => self.zero(field),
         };
@@ -143,7 +146,7 @@ impl<'a> Defaulter<'a> {
         } else if !is_set {
             return Ok(false);
         }
-        let value = object.get_mut(name).ok_or(Unforeseen)?;
+        let value = object.get_mut(name).ok_or(CannotForecast)?;
         match (field.wrapper, value) {
             (Wrapper::Plain | Wrapper::Pointer, value) => self.item(value, field.item)?,
             (Wrapper::List, Value::Array(items)) => {
@@ -156,7 +159,7 @@ impl<'a> Defaulter<'a> {
             (Wrapper::Map, Value::Object(members)) => {
                 for (key, value) in members {
                     let Item::Leaf(leaf) = field.item else {
-                        return Err(Unforeseen);
+                        return Err(CannotForecast);
                     };
                     if !self.leaf(value, leaf)? {
                         self.marker
@@ -164,7 +167,7 @@ impl<'a> Defaulter<'a> {
                     }
                 }
             }
-            _ => return Err(Unforeseen),
+            _ => return Err(CannotForecast),
         }
         Ok(true)
     }
@@ -188,11 +191,11 @@ impl<'a> Defaulter<'a> {
         None
     }
 
-    fn item(&mut self, value: &mut Value, item: Item) -> Result<(), Unforeseen> {
+    fn item(&mut self, value: &mut Value, item: Item) -> Result<(), CannotForecast> {
         match item {
             Item::Message(message) => match value {
                 Value::Object(fields) => self.fields(fields, message),
-                _ => self.tolerate(Err(Unforeseen)),
+                _ => self.tolerate(Err(CannotForecast)),
             },
             Item::Leaf(leaf) => {
                 if !self.leaf(value, leaf)? {
@@ -203,30 +206,30 @@ impl<'a> Defaulter<'a> {
         }
     }
 
-    /// Whether the result is sure.
-    fn leaf(&self, value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> {
-        let is_sure = self.tolerate(leaves::canonicalize(value, leaf))?;
-        if !is_sure && self.is_lenient && leaf == Leaf::Quantity {
-            leaves::guess_quantity(value);
+    /// Whether the result is certain.
+    fn leaf(&self, value: &mut Value, leaf: Leaf) -> Result<bool, CannotForecast> {
+        let is_certain = self.tolerate(scalars::canonicalize(value, leaf))?;
+        if !is_certain && self.is_lenient && leaf == Leaf::Quantity {
+            scalars::guess_quantity(value);
         }
-        Ok(is_sure)
+        Ok(is_certain)
     }
 }
 
-type Visit<'v> =
-    dyn FnMut(&'static str, &'static Field, Option<FieldBehavior>) -> Result<(), Unforeseen> + 'v;
+type Visit<'v> = dyn FnMut(&'static str, &'static Field, Option<FieldBehavior>) -> Result<(), CannotForecast>
+    + 'v;
 
 /// Visits the fields as JSON shows them.
-fn each_field(message: &'static Message, visit: &mut Visit<'_>) -> Result<(), Unforeseen> {
+fn each_field(message: &'static Message, visit: &mut Visit<'_>) -> Result<(), CannotForecast> {
     let field_defaults = field_defaults::of(message.name);
-    for field in message.fields().ok_or(Unforeseen)? {
+    for field in message.fields().ok_or(CannotForecast)? {
         match (field.name, field.item) {
             (Some(name), _) => {
                 let behavior = field_defaults.iter().find(|(of, _)| *of == name);
                 visit(name, field, behavior.map(|(_, behavior)| *behavior))?;
             }
             (None, Item::Message(inline)) => each_field(inline, visit)?,
-            (None, Item::Leaf(_)) => return Err(Unforeseen),
+            (None, Item::Leaf(_)) => return Err(CannotForecast),
         }
     }
     Ok(())

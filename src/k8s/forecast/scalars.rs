@@ -3,14 +3,14 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use super::Unforeseen;
+use super::CannotForecast;
 use crate::k8s::built_in::Leaf;
 use crate::k8s::quantity::Quantity;
 
 const SUFFIXES: [&str; 10] = ["", "m", "k", "M", "G", "T", "Ki", "Mi", "Gi", "Ti"];
 
 /// Rewrites `value` into its canonical form, and says whether the result is certain.
-pub(super) fn canonicalize(value: &mut Value, leaf: Leaf) -> Result<bool, Unforeseen> {
+pub(super) fn canonicalize(value: &mut Value, leaf: Leaf) -> Result<bool, CannotForecast> {
     let is_int32 = |value: &Value| value.as_i64().is_some_and(|n| i32::try_from(n).is_ok());
     let fits = match leaf {
         Leaf::Bool => value.is_boolean(),
@@ -19,7 +19,7 @@ pub(super) fn canonicalize(value: &mut Value, leaf: Leaf) -> Result<bool, Unfore
         Leaf::String => value.is_string(),
         Leaf::IntOrString => value.is_string() || is_int32(value),
         Leaf::Bytes => {
-            let text = value.as_str().ok_or(Unforeseen)?;
+            let text = value.as_str().ok_or(CannotForecast)?;
             // The server takes spellings that it does not write, and may write no bytes as null.
             return Ok(!text.is_empty() && BASE64_STANDARD.decode(text).is_ok());
         }
@@ -28,7 +28,7 @@ pub(super) fn canonicalize(value: &mut Value, leaf: Leaf) -> Result<bool, Unfore
                 Value::String(text) => quantity(text),
                 // The server reads a number's own digits, of which a float has lost some.
                 Value::Number(number) => number.as_i64().and_then(|n| quantity(&n.to_string())),
-                _ => return Err(Unforeseen),
+                _ => return Err(CannotForecast),
             };
             return Ok(canonical.map(|text| *value = text.into()).is_some());
         }
@@ -41,7 +41,7 @@ pub(super) fn canonicalize(value: &mut Value, leaf: Leaf) -> Result<bool, Unfore
             return Ok(false);
         }
     };
-    if fits { Ok(true) } else { Err(Unforeseen) }
+    if fits { Ok(true) } else { Err(CannotForecast) }
 }
 
 /// Only for plain spellings: the server keeps some others as they came, and rounds the very small.

@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
 use super::uncertain_fields::FieldMarker;
-use super::{Unforeseen, leaves, pod};
+use super::{CannotForecast, pod, scalars};
 use crate::k8s::image::Image;
 use crate::k8s::pointer::text;
 use crate::k8s::server_generated::JOB_LABELS;
@@ -44,16 +44,16 @@ pub(super) fn prepare(
     message: &str,
     object: &mut Map<String, Value>,
     marker: &mut FieldMarker,
-) -> Result<(), Unforeseen> {
+) -> Result<(), CannotForecast> {
     match message {
         "meta.k8s.io/v1.ObjectMeta"
             if has_annotation(object.get("annotations"), &LEGACY_ANNOTATIONS) =>
         {
-            return Err(Unforeseen);
+            return Err(CannotForecast);
         }
         "v1.PodSpec" => pod::prepare_spec(object, marker),
         "v1.Container" if is_blank(object, "imagePullPolicy") => {
-            match leaves::pull_policy(string_field(object, "image")) {
+            match scalars::pull_policy(string_field(object, "image")) {
                 Some(policy) => set(object, "imagePullPolicy", policy),
                 None => marker.mark_field("imagePullPolicy"),
             }
@@ -105,21 +105,21 @@ pub(super) fn guess(message: &str, object: &mut Map<String, Value>) {
 }
 
 /// On failure the Secret is left as it was.
-fn merge_string_data(secret: &mut Map<String, Value>) -> Result<(), Unforeseen> {
+fn merge_string_data(secret: &mut Map<String, Value>) -> Result<(), CannotForecast> {
     let encode = |(key, value): (&String, &Value)| {
-        let text = value.as_str().ok_or(Unforeseen)?;
+        let text = value.as_str().ok_or(CannotForecast)?;
         Ok((key.clone(), BASE64_STANDARD.encode(text).into()))
     };
     let encoded: Map<String, Value> = match secret.get("stringData") {
         None => return Ok(()),
         Some(Value::Null) => Map::new(),
         Some(Value::Object(plain)) => plain.iter().map(encode).collect::<Result<_, _>>()?,
-        Some(_) => return Err(Unforeseen),
+        Some(_) => return Err(CannotForecast),
     };
     match secret.entry("data").or_insert(Value::Null) {
         Value::Object(data) => data.extend(encoded),
         data @ Value::Null => *data = encoded.into(),
-        _ => return Err(Unforeseen),
+        _ => return Err(CannotForecast),
     }
     secret.remove("stringData");
     Ok(())
@@ -130,8 +130,8 @@ pub(super) fn finish(
     kind: &str,
     object: &mut Value,
     marker: &mut FieldMarker,
-) -> Result<(), Unforeseen> {
-    let part = |name: &str| object.get(name).ok_or(Unforeseen);
+) -> Result<(), CannotForecast> {
+    let part = |name: &str| object.get(name).ok_or(CannotForecast);
     match kind {
         "v1.Pod" => pod::mark_admitted(part("metadata")?, part("spec")?, marker)?,
         "batch/v1.Job" => job(part("metadata")?, part("spec")?, marker),
@@ -146,7 +146,7 @@ pub(super) fn finish(
             });
         }
         "v1.Namespace" => {
-            let name = object.pointer("/metadata/name").ok_or(Unforeseen)?;
+            let name = object.pointer("/metadata/name").ok_or(CannotForecast)?;
             let label = json!({"metadata": {"labels": {"kubernetes.io/metadata.name": name}}});
             json_patch::merge(object, &label);
         }
