@@ -118,6 +118,14 @@ pub(crate) fn add_implied_group(username: &str, groups: &mut Vec<String>) {
     }
 }
 
+/// The groups of every service account in `namespace`, beside `system:authenticated`.
+pub(crate) fn service_account_groups(namespace: &str) -> [String; 2] {
+    [
+        "system:serviceaccounts".to_owned(),
+        format!("system:serviceaccounts:{namespace}"),
+    ]
+}
+
 /// The namespace and name in a service account's username.
 pub(crate) fn service_account(username: &str) -> Option<(&str, &str)> {
     let account = username.strip_prefix("system:serviceaccount:")?;

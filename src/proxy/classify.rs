@@ -150,13 +150,7 @@ impl Route {
 
 #[derive(Clone)]
 pub(super) struct Classify<S> {
-    inner: S,
-}
-
-impl<S> Classify<S> {
-    pub(super) fn new(inner: S) -> Self {
-        Self { inner }
-    }
+    pub(super) inner: S,
 }
 
 impl<S> Service<Authenticated> for Classify<S>

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use http::header::{CONNECTION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE, WARNING};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const HOP_BY_HOP: [&str; 9] = [
     "connection",
     "keep-alive",

@@ -3,6 +3,7 @@
 mod admit;
 mod authenticate;
 mod classify;
+mod expiring_cache;
 mod headers;
 mod identity;
 mod owner;
@@ -52,10 +53,10 @@ pub(crate) fn personal_stack(
 fn layers(parts: Arc<Parts>, upstream: Upstream, owner: Option<Arc<Owner>>) -> impl Handler {
     ServiceBuilder::new()
         // Outermost, so that every failure leaves as a Status.
-        .layer_fn(Respond::new)
+        .layer_fn(|inner| Respond { inner })
         // From here on, the headers say exactly who the server will take the caller for.
         .layer_fn(|inner| Authenticate::new(parts.cluster.api.clone(), owner.clone(), inner))
-        .layer_fn(Classify::new)
+        .layer_fn(|inner| Classify { inner })
         // Reads only the writes that a rule may match; everything else streams past.
         .layer_fn(|inner| Admit::new(Arc::clone(&parts), inner))
         .service(upstream)

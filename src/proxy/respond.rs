@@ -27,13 +27,7 @@ static FAULTS: LazyLock<Mutex<Faults>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone)]
 pub(super) struct Respond<S> {
-    inner: S,
-}
-
-impl<S> Respond<S> {
-    pub(super) fn new(inner: S) -> Self {
-        Self { inner }
-    }
+    pub(super) inner: S,
 }
 
 impl<S> Service<Received> for Respond<S>

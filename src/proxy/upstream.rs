@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::future::BoxFuture;
-use http::header::{ACCEPT, ACCEPT_ENCODING, UPGRADE};
+use http::header::{ACCEPT, UPGRADE};
 use http::{HeaderMap, Method, Request, Response, StatusCode};
 use http_body_util::{BodyExt, BodyStream, StreamBody};
 use serde_json::Value;
@@ -24,7 +24,7 @@ use super::{Answer, headers, tunnel};
 use crate::cluster::session::{Credential, Sessions};
 use crate::cluster::{api, impersonation};
 use crate::net::pool::{self, SendError};
-use crate::net::server::{Body, BodyError, Drain, full};
+use crate::net::server::{Body, Drain, full};
 
 /// Longer than the server's own 60 s, so that its timeout is the one that callers see.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(70);
@@ -95,19 +95,17 @@ impl Upstream {
     /// For a request that stores nothing, and so may be sent again.
     pub(super) async fn ask(
         &self,
-        request: Request<Body>,
+        request: Request<Bytes>,
         caller: &Caller,
     ) -> Result<Reply, Refusal> {
         let credential = credential(caller, request.headers())?;
-        let request = whole(request).await?;
         let sent = Box::pin(self.sessions.read(request, credential, MAX_REPLY));
         (Reply::gather(sent, REPLY_TIMEOUT).await).map_err(Refusal::of_read)
     }
 
-    pub(super) async fn commit(&self, admitted: Admitted) -> Result<Reply, Refusal> {
+    pub(super) async fn commit(&self, admitted: Admitted<Bytes>) -> Result<Reply, Refusal> {
         let (request, caller) = admitted.into_parts();
         let credential = credential(&caller, request.headers())?;
-        let request = whole(request).await?;
         let sent = Box::pin(self.sessions.write(request, credential, MAX_REPLY));
         Reply::gather(sent, REPLY_TIMEOUT).await
     }
@@ -182,14 +180,6 @@ fn credential(caller: &Caller, headers: &HeaderMap) -> Result<Credential, Refusa
         Caller::Impersonated(_) if !impersonates(headers) => Err(Refusal::Token),
         Caller::Impersonated(_) | Caller::Owner(_) => Ok(Credential::Lent),
     }
-}
-
-/// A request that can be copied, and whose reply we can read.
-async fn whole(request: Request<Body>) -> Result<Request<Bytes>, Refusal> {
-    let (mut head, body) = request.into_parts();
-    head.headers.remove(ACCEPT_ENCODING);
-    let body = body.collect().await.map_err(BodyError::Broken)?;
-    Ok(Request::from_parts(head, body.to_bytes()))
 }
 
 fn impersonates(headers: &HeaderMap) -> bool {

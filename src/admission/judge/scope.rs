@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use serde_json::{Value, json};
+
 use crate::cluster::Cluster;
 use crate::cluster::discovery::Resource;
 use crate::engine::Exclusions;
 use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
-use crate::k8s::collection::{Collection, escape};
+use crate::k8s::collection::{Collection, api_version, escape};
 use crate::policy::{Footprint, PolicySet, Selection};
 
 /// What is known of a request before its body is read.
@@ -147,6 +149,12 @@ impl<'a> Scope<'a> {
                 version: self.collection.version.to_owned(),
                 kind: self.resource.kind.clone(),
             })
+    }
+
+    /// An object with only the `apiVersion` and `kind` of the body.
+    pub(crate) fn type_meta(&self) -> Value {
+        let kind = self.object_kind();
+        json!({"apiVersion": api_version(&kind.group, &kind.version), "kind": kind.kind})
     }
 
     /// Whether the body is of the resource's kind, and so has its versions.

@@ -29,7 +29,39 @@ const MARGIN: Duration = Duration::from_millis(200);
 /// For a caller that names no timeout. It leaves a slow body to be refused as such.
 const MAX_PATIENCE: Duration = Duration::from_secs(90);
 
-type Refusal = (StatusCode, String);
+/// Why a request gets an HTTP error in place of an AdmissionReview.
+#[derive(Debug, thiserror::Error)]
+enum ReviewError {
+    #[error("no review goes to this path")]
+    Path,
+    #[error("a review is sent with POST")]
+    Method,
+    #[error(transparent)]
+    Busy(#[from] BusyError),
+    #[error(transparent)]
+    Body(#[from] BodyError),
+    #[error("the body is not an AdmissionReview with a request and its uid: {}", redacted(.0))]
+    Malformed(#[from] serde_json::Error),
+    #[error("only {VERSION} is spoken here")]
+    Version,
+    #[error("{0}")]
+    Unjudged(String),
+    #[error("kubegate could not judge the write within the webhook's timeout")]
+    Timeout,
+}
+
+impl ReviewError {
+    fn code(&self) -> StatusCode {
+        match self {
+            Self::Path => StatusCode::NOT_FOUND,
+            Self::Method => StatusCode::METHOD_NOT_ALLOWED,
+            Self::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::Body(BodyError::OverLimit(_)) => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Body(_) | Self::Malformed(_) | Self::Version => StatusCode::BAD_REQUEST,
+            Self::Unjudged(_) | Self::Timeout => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -83,14 +115,11 @@ async fn respond(
         tokio::spawn(async move { answer(&reviewer, &capacity, received, route).await });
     let answered = match timeout_at(deadline, AbortOnDropHandle::new(answering)).await {
         Ok(Ok(answered)) => answered,
-        Ok(Err(_)) | Err(_) => Err((
-            StatusCode::SERVICE_UNAVAILABLE,
-            "kubegate could not judge the write within the webhook's timeout".to_owned(),
-        )),
+        Ok(Err(_)) | Err(_) => Err(ReviewError::Timeout),
     };
-    answered.unwrap_or_else(|(code, message)| {
-        warn!(%address, code = code.as_u16(), "refused a review: {message}");
-        status(code, &message)
+    answered.unwrap_or_else(|error| {
+        warn!(%address, code = error.code().as_u16(), "refused a review: {error}");
+        status(error.code(), &error.to_string())
     })
 }
 
@@ -107,47 +136,19 @@ async fn answer(
     capacity: &Capacity,
     Received { request, peer }: Received,
     route: Option<&'static str>,
-) -> Result<Response<Body>, Refusal> {
-    let Some(route) = route else {
-        return Err((
-            StatusCode::NOT_FOUND,
-            "no review goes to this path".to_owned(),
-        ));
-    };
+) -> Result<Response<Body>, ReviewError> {
+    let route = route.ok_or(ReviewError::Path)?;
     if request.method() != Method::POST {
-        return Err((
-            StatusCode::METHOD_NOT_ALLOWED,
-            "a review is sent with POST".to_owned(),
-        ));
+        return Err(ReviewError::Method);
     }
     let body = request.into_body().map_err(BoxError::from).boxed_unsync();
     let client = peer.address.ip().to_string();
-    let busy = |error: BusyError| (StatusCode::TOO_MANY_REQUESTS, error.to_string());
-    let _room = capacity
-        .room_for(&client, &body, MAX_REVIEW)
-        .await
-        .map_err(busy)?;
-    let bytes = server::read_body(body, MAX_REVIEW)
-        .await
-        .map_err(|error| match error {
-            BodyError::OverLimit(_) => (StatusCode::PAYLOAD_TOO_LARGE, error.to_string()),
-            _ => (StatusCode::BAD_REQUEST, error.to_string()),
-        })?;
+    let _room = capacity.room_for(&client, &body, MAX_REVIEW).await?;
+    let bytes = server::read_body(body, MAX_REVIEW).await?;
     let waiver = review::waiver(reviewer, route);
-    let envelope: Review<Identified> = serde_json::from_slice(&bytes).map_err(|error| {
-        (
-            StatusCode::BAD_REQUEST,
-            format!(
-                "the body is not an AdmissionReview with a request and its uid: {}",
-                place(&error)
-            ),
-        )
-    })?;
+    let envelope: Review<Identified> = serde_json::from_slice(&bytes)?;
     if envelope.api_version != VERSION {
-        return Err((
-            StatusCode::BAD_REQUEST,
-            format!("only {VERSION} is spoken here"),
-        ));
+        return Err(ReviewError::Version);
     }
     // Slow rules must not make the webhook look unreachable, nor hold up another writer.
     let writer = &envelope.request.user_info.username;
@@ -157,22 +158,21 @@ async fn answer(
         _ => Some(capacity.turn_to_judge(writer).await),
     };
     let refusal = (turn.as_ref()).and_then(|turn| turn.as_ref().err().map(Answer::busy));
-    // A denial and not an HTTP error, which `failurePolicy: Ignore` would turn into an admission.
-    let answer = match waiver
-        .or(refusal)
-        .ok_or_else(|| serde_json::from_slice::<Review<AdmissionRequest>>(&bytes))
-    {
-        Ok(answer) => answer,
-        Err(Ok(review)) => Box::pin(review::answer(reviewer, route, review.request))
-            .await
-            .map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))?,
-        Err(Err(error)) => {
-            let cause = format!(
-                "kubegate cannot read this admission request: {}",
-                place(&error)
-            );
-            Answer::refuse(&cause, None, cause.clone())
-        }
+    let answer = match waiver.or(refusal) {
+        Some(answer) => answer,
+        None => match serde_json::from_slice::<Review<AdmissionRequest>>(&bytes) {
+            Ok(review) => Box::pin(review::answer(reviewer, route, review.request))
+                .await
+                .map_err(ReviewError::Unjudged)?,
+            // A denial and not an HTTP error, which `failurePolicy: Ignore` would turn into an admission.
+            Err(error) => {
+                let cause = format!(
+                    "kubegate cannot read this admission request: {}",
+                    redacted(&error)
+                );
+                Answer::refuse(&cause, None, cause.clone())
+            }
+        },
     };
     let review = json!({"apiVersion": VERSION, "kind": "AdmissionReview", "response": answer.render(&envelope.request.uid)});
     Ok(server::respond(
@@ -183,7 +183,7 @@ async fn answer(
 }
 
 /// A type error quotes the value, which may be a Secret's.
-fn place(error: &serde_json::Error) -> String {
+fn redacted(error: &serde_json::Error) -> String {
     let text = error.to_string();
     if text.starts_with("invalid ") {
         return format!(

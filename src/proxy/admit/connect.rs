@@ -7,7 +7,6 @@ use super::exchange::Exchange;
 use crate::admission::judge::{Facts, Judged};
 use crate::admission::report::Outcome;
 use crate::k8s::attributes::Operation;
-use crate::k8s::collection::api_version;
 use crate::net::server::Body;
 use crate::proxy::classify::Route;
 use crate::proxy::headers::add_warnings;
@@ -30,20 +29,15 @@ pub(super) async fn judge(exchange: Exchange<'_>, body: Body) -> Result<Response
 pub(super) async fn foresee(exchange: &Exchange<'_>) -> Result<Judged, Refusal> {
     let (sender, route) = (&exchange.sender, exchange.route);
     exchange.authorize().await?;
-    let mut object = match route.subresource.as_str() {
+    let mut object = Value::Object(match route.subresource.as_str() {
         // The query is the backend's, in any syntax.
         "proxy" => proxy_options(route, sender.head.uri.path()),
         _ => options(&route.subresource, &sender.query()?),
-    };
-    let kind = exchange.scope.object_kind();
-    object.insert(
-        "apiVersion".to_owned(),
-        json!(api_version(&kind.group, &kind.version)),
-    );
-    object.insert("kind".to_owned(), json!(kind.kind));
+    });
+    json_patch::merge(&mut object, &exchange.scope.type_meta());
     let facts = Facts {
         operation: Operation::Connect,
-        object: Value::Object(object),
+        object,
         old_object: Value::Null,
         hides_old_object: false,
         options: Value::Null,
@@ -67,30 +61,28 @@ fn proxy_options(route: &Route, raw_path: &str) -> Map<String, Value> {
 
 /// As the server serializes them: false and empty fields are left out, but for `command`.
 fn options(subresource: &str, query: &Query) -> Map<String, Value> {
-    let mut fields: Vec<(&str, Value)> = Vec::new();
+    let mut fields = Map::new();
     if matches!(subresource, "exec" | "attach") {
-        let streams = ["stdin", "stdout", "stderr", "tty"].into_iter();
-        fields.extend(
-            streams
-                .filter(|name| query.flag(name) == Some(true))
-                .map(|name| (name, json!(true))),
-        );
-        let container = query.first("container").filter(|name| !name.is_empty());
-        fields.extend(container.map(|name| ("container", json!(name))));
+        for stream in ["stdin", "stdout", "stderr", "tty"] {
+            if query.flag(stream) == Some(true) {
+                fields.insert(stream.to_owned(), json!(true));
+            }
+        }
+        if let Some(name) = query.first("container").filter(|name| !name.is_empty()) {
+            fields.insert("container".to_owned(), json!(name));
+        }
     }
     if subresource == "exec" {
         let command: Vec<&str> = query.all("command").collect();
-        fields.push(("command", json!((!command.is_empty()).then_some(command))));
+        let command = (!command.is_empty()).then_some(command);
+        fields.insert("command".to_owned(), json!(command));
     }
     if subresource == "portforward" {
         let listed = query.all("ports").flat_map(|ports| ports.split(','));
         let ports: Vec<u16> = listed.filter_map(|port| port.parse().ok()).collect();
-        fields.extend((!ports.is_empty()).then(|| ("ports", json!(ports))));
+        fields.extend((!ports.is_empty()).then(|| ("ports".to_owned(), json!(ports))));
     }
     fields
-        .into_iter()
-        .map(|(name, value)| (name.to_owned(), value))
-        .collect()
 }
 
 #[cfg(test)]

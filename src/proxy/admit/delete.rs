@@ -7,17 +7,17 @@ use http::StatusCode;
 use serde_json::{Map, Value, json};
 
 use super::body;
-use super::exchange::{ATTEMPTS, Claims, Exchange, JSON, Message, back_off, kept_changing};
+use super::exchange::{ATTEMPTS, Exchange, back_off, kept_changing};
+use super::sender::{Claims, Message};
 use super::stored::Stored;
 use crate::admission::judge::{Facts, Judged};
 use crate::admission::report::Outcome;
 use crate::admission::webhook::handover::PREVIEW_DRY_RUN;
 use crate::k8s::attributes::Operation;
-use crate::k8s::collection::api_version;
 use crate::k8s::pointer::{items, text};
 use crate::net::server::Body;
 use crate::proxy::classify::Action;
-use crate::proxy::headers::add_warnings;
+use crate::proxy::headers::{JSON, add_warnings};
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
@@ -52,40 +52,23 @@ pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Vec<J
 }
 
 fn options_from(query: &Query) -> Result<Value, Refusal> {
-    let mut options = Map::new();
-    let mut set = |name: &str, value: Option<Value>| {
-        options.extend(value.map(|value| (name.to_owned(), value)))
-    };
-    let seconds = query
-        .first("gracePeriodSeconds")
-        .map(str::parse::<i64>)
-        .transpose();
-    let seconds = seconds
+    let seconds = query.first("gracePeriodSeconds").map(str::parse::<i64>);
+    let seconds = (seconds.transpose())
         .map_err(|_| Refusal::Malformed("gracePeriodSeconds is not an integer".to_owned()))?;
-    set("gracePeriodSeconds", seconds.map(Value::from));
-    set(
-        "propagationPolicy",
-        query.first("propagationPolicy").map(Value::from),
-    );
-    for flag in [
-        "orphanDependents",
-        "ignoreStoreReadErrorWithClusterBreakingPotential",
-    ] {
-        set(flag, query.flag(flag).map(Value::from));
-    }
-    set(
-        "dryRun",
-        query.first("dryRun").map(|_| query.all("dryRun").collect()),
-    );
-    let conditions = ["uid", "resourceVersion"].into_iter();
-    let conditions: Map<String, Value> = conditions
-        .filter_map(|name| Some((name.to_owned(), json!(query.first(name)?))))
-        .collect();
-    set(
-        "preconditions",
-        (!conditions.is_empty()).then_some(Value::Object(conditions)),
-    );
-    Ok(Value::Object(options))
+    let (uid, version) = (query.first("uid"), query.first("resourceVersion"));
+    let ignores_errors = "ignoreStoreReadErrorWithClusterBreakingPotential";
+    let given = json!({
+        "gracePeriodSeconds": seconds,
+        "propagationPolicy": query.first("propagationPolicy"),
+        "orphanDependents": query.flag("orphanDependents"),
+        ignores_errors: query.flag(ignores_errors),
+        "dryRun": query.first("dryRun").map(|_| Vec::from_iter(query.all("dryRun"))),
+        "preconditions": uid.or(version).map(|_| json!({"uid": uid, "resourceVersion": version})),
+    });
+    // Merging drops the nulls.
+    let mut options = json!({});
+    json_patch::merge(&mut options, &given);
+    Ok(options)
 }
 
 struct Delete<'a> {
@@ -285,9 +268,7 @@ impl<'a> Delete<'a> {
 
     /// Items of a built-in list come without their type.
     fn take_items(&self, list: &mut Value) -> Result<Vec<Value>, Refusal> {
-        let kind = self.exchange.scope.object_kind();
-        let types =
-            json!({"apiVersion": api_version(&kind.group, &kind.version), "kind": kind.kind});
+        let types = self.exchange.scope.type_meta();
         let mut found = match list.get_mut("items").map(Value::take) {
             Some(Value::Array(found)) => found,
             Some(Value::Null) => Vec::new(),

@@ -11,6 +11,7 @@ use super::write::Write;
 use crate::admission::probe::Probe;
 use crate::admission::webhook::handover::{JUDGED, Proof};
 use crate::admission::webhook::{self, Webhook};
+use crate::cluster::impersonation::append_extra;
 use crate::k8s::warnings;
 use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
@@ -47,7 +48,7 @@ pub(super) fn mark(
         "authentication.k8s.io" | "authorization.k8s.io" | "certificates.k8s.io"
     );
     if parts.webhook.is_some() && matches!(caller, Caller::Impersonated(_)) && !records_identity {
-        impersonation::append_extra(headers, JUDGED, "true")?;
+        append_extra(headers, JUDGED, "true")?;
     }
     Ok(())
 }
@@ -81,14 +82,8 @@ impl Write<'_> {
         if !self.expects_webhook() || !self.has_mutate_rules(operation) {
             return Ok(Preview::Object(object));
         }
-        let once = self
-            .mutate(operation, object.clone(), stored)?
-            .request
-            .into_object();
-        let twice = self
-            .mutate(operation, once.clone(), stored)?
-            .request
-            .into_object();
+        let once = self.mutated_object(operation, &object, stored)?;
+        let twice = self.mutated_object(operation, &once, stored)?;
         Ok(if twice == once {
             Preview::Object(object)
         } else {

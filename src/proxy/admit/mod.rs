@@ -16,6 +16,7 @@ mod payload;
 mod preview;
 #[cfg(test)]
 mod properties;
+mod sender;
 mod stored;
 mod write;
 
@@ -24,11 +25,12 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use http::{Request, Response, StatusCode};
-use tower::{Service, ServiceExt};
+use tower::Service;
 
 use super::Answer;
 use super::authenticate::Caller;
 use super::classify::{Action, Classified, Route};
+use super::expiring_cache::ExpiringCache;
 use super::headers::add_warnings;
 use super::identity::whoami::Users;
 use super::refusal::Refusal;
@@ -44,17 +46,18 @@ use crate::net::limits::Capacity;
 use crate::net::limits::queues::Queues;
 use crate::net::server::Body;
 use crate::proxy::Parts;
-use exchange::{Exchange, Sender};
+use exchange::Exchange;
 use local::{Memory, Recent};
+use sender::Sender;
 
 /// A request that may go to the server. Only this module can make one.
-pub(super) struct Admitted {
-    request: Request<Body>,
+pub(super) struct Admitted<B = Body> {
+    request: Request<B>,
     caller: Caller,
 }
 
-impl Admitted {
-    pub(super) fn into_parts(self) -> (Request<Body>, Caller) {
+impl<B> Admitted<B> {
+    pub(super) fn into_parts(self) -> (Request<B>, Caller) {
         (self.request, self.caller)
     }
 }
@@ -70,7 +73,9 @@ struct Shared {
     turns: Queues,
     capacity: Capacity,
     memory: Memory,
-    forbidden: stored::Forbidden,
+    /// The collections that kubegate was lately forbidden to read. There the caller's rights are
+    /// tried first, which spares each write a request, and the audit log a refusal.
+    forbidden_reads: ExpiringCache<String, ()>,
 }
 
 /// What a request's head says about judging it.
@@ -95,7 +100,7 @@ impl Admit {
             turns: Queues::new(1),
             capacity: Capacity::default(),
             memory: Memory::default(),
-            forbidden: stored::Forbidden::default(),
+            forbidden_reads: ExpiringCache::new(1024),
         }))
     }
 }
@@ -168,10 +173,7 @@ impl Shared {
         request: Request<Body>,
         caller: Caller,
     ) -> Result<Response<Body>, Refusal> {
-        self.upstream
-            .clone()
-            .oneshot(Admitted { request, caller })
-            .await
+        self.upstream.clone().call(Admitted { request, caller }).await
     }
 
     /// The reason for a pause is not for a caller whom the server turns away.

@@ -107,7 +107,7 @@ impl Write<'_> {
                 mutations: Vec::new(),
             })
         };
-        let is_reapply = matches!(payload, Payload::Apply { .. }) && stored.is_some();
+        let is_reapply = payload.is_apply() && stored.is_some();
         if !is_reapply || !self.has_mutate_rules(Operation::Create) {
             return Ok(candidate(Cow::Borrowed(payload), first?));
         }
@@ -118,8 +118,8 @@ impl Write<'_> {
             // What the apply drops may be the very thing refused.
             Err(refusal) if self.may_repair(refusal, stored).await => {
                 let sent = self.as_sent(payload, None, &schema)?;
-                let foreseen = self.mutate(Operation::Update, sent.clone(), stored)?;
-                (sent, foreseen.request.into_object())
+                let mutated = self.mutated_object(Operation::Update, &sent, stored)?;
+                (sent, mutated)
             }
             Err(refusal) => return Err(refusal.clone().into()),
         };
@@ -141,16 +141,12 @@ impl Write<'_> {
     }
 
     pub(super) fn has_mutate_rules(&self, operation: Operation) -> bool {
-        let scope = self.exchange.scope;
-        scope
-            .rules(operation, scope.name, Some(&self.exchange.sender.user))
-            .mutates()
+        self.exchange.rules(operation).mutates()
     }
 
     fn may_mutate(&self, stored: Option<&Value>) -> bool {
-        let is_apply = matches!(self.payload, Payload::Apply { .. });
         self.has_mutate_rules(self.operation(stored))
-            || (is_apply && self.has_mutate_rules(Operation::Create))
+            || (self.payload.is_apply() && self.has_mutate_rules(Operation::Create))
     }
 
     /// Whether the refusal is about the object, and not the caller's rights or a conflict.
@@ -196,14 +192,13 @@ impl<'a> Mutation<'a> {
         let (write, stored) = (self.write, self.stored);
         // An apply drops what an earlier mutation added, which may be the very thing refused. Its
         // configuration shows that, and the stored object would hide it.
-        let is_reapply = matches!(self.payload, Payload::Apply { .. }) && stored.is_some();
+        let is_reapply = self.payload.is_apply() && stored.is_some();
         let mut outcome = Err(Refusal::from(refusal.clone()));
         for base in is_reapply.then_some(None).into_iter().chain([stored]) {
             let Ok(sent) = write.as_sent(self.payload, base, self.schema) else {
                 continue;
             };
-            let trial = write.mutate(write.operation(stored), sent.clone(), stored)?;
-            let mut repaired = trial.request.into_object();
+            let mut repaired = write.mutated_object(write.operation(stored), &sent, stored)?;
             self.retain_created(&sent, &mut repaired)?;
             if repaired == sent {
                 continue;
@@ -224,14 +219,8 @@ impl<'a> Mutation<'a> {
     /// next apply would remove it again.
     fn retain_created(&self, before: &Value, after: &mut Value) -> Result<(), Refusal> {
         if let (Payload::Apply { .. }, Some(stored)) = (self.payload, self.stored) {
-            let replay = self.write.mutate(Operation::Create, before.clone(), None)?;
-            retain::additions(
-                before,
-                replay.request.object(),
-                stored,
-                after,
-                self.schema.root(),
-            );
+            let replay = self.write.mutated_object(Operation::Create, before, None)?;
+            retain::additions(before, &replay, stored, after, self.schema.root());
         }
         Ok(())
     }

@@ -5,12 +5,13 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::{Value, json};
 
 use super::body;
-use super::exchange::{JSON, Message};
+use super::sender::Message;
 use crate::k8s::openapi::Shape;
 use crate::k8s::patch::{apply, json, merge, strategic};
 use crate::k8s::pointer::text;
 use crate::k8s::{protobuf, yaml};
 use crate::proxy::classify::Action;
+use crate::proxy::headers::JSON;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 
@@ -87,8 +88,11 @@ impl Payload {
         })
     }
 
-    pub(super) fn message(&self, query: &Query, pin: Option<&Pin>) -> Result<Message, Refusal> {
-        let mut query = query.clone();
+    pub(super) fn is_apply(&self) -> bool {
+        matches!(self, Self::Apply { .. })
+    }
+
+    pub(super) fn message(&self, mut query: Query, pin: Option<&Pin>) -> Result<Message, Refusal> {
         let (media_type, body) = match self {
             Self::Verbatim { media_type, bytes } => {
                 let body = match pin.filter(|_| !bytes.is_empty()) {
@@ -213,7 +217,7 @@ mod tests {
         let pin = Pin::to(Some(
             &json!({"metadata": {"resourceVersion": "7", "uid": "u"}}),
         ));
-        serde_json::from_slice(&payload.message(&Query::default(), Some(&pin)).unwrap().body)
+        serde_json::from_slice(&payload.message(Query::default(), Some(&pin)).unwrap().body)
             .unwrap()
     }
 

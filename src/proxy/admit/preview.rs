@@ -42,15 +42,16 @@ impl Write<'_> {
     }
 
     pub(super) async fn dry_run(&self, payload: &Payload) -> Result<Reply, Refusal> {
-        let mut message = payload.message(&self.query, None)?;
-        message.query = Self::as_dry_run(message.query);
-        let reply = self.exchange.dry_run(message).await?;
+        let query = || Self::as_dry_run(self.query.clone());
+        let reply = self
+            .exchange
+            .dry_run(payload.message(query(), None)?)
+            .await?;
         if !(self.expects_webhook() && may_have_lost_proof(&reply.headers)) {
             return Ok(reply);
         }
         // Warnings of unknown fields come first, and a caller can cause any number of them.
-        let mut message = payload.message(&self.query, None)?;
-        message.query = Self::as_dry_run(message.query).with("fieldValidation", &["Ignore"]);
+        let message = payload.message(query().with("fieldValidation", &["Ignore"]), None)?;
         let mut quieter = self.exchange.dry_run(message).await?;
         if !quieter.code.is_success() {
             for warning in reply.headers.get_all(WARNING) {
@@ -86,7 +87,7 @@ impl Write<'_> {
                 Preview::Refused(reply)
             });
         }
-        let mut object = reply.json()?;
+        let object = self.previewed_object(&reply)?;
         let route = self.exchange.route;
         let version = |object| text(object, "/metadata/resourceVersion");
         let is_current = match stored {
@@ -98,15 +99,21 @@ impl Write<'_> {
             }
             None => reply.code == StatusCode::CREATED || route.action == Action::Create,
         };
-        if route.subresource == "token" {
-            // Admission runs before the token is issued.
-            json_patch::merge(&mut object, &json!({"status": {"token": ""}}));
-        }
         Ok(match (is_current, by_webhook) {
             (false, _) => Preview::Raced,
             (true, true) => Preview::Mutated(Ok(object)),
             (true, false) => Preview::Object(object),
         })
+    }
+
+    /// The object in a successful dry run, as admission saw it.
+    pub(super) fn previewed_object(&self, reply: &Reply) -> Result<Value, Refusal> {
+        let mut object = reply.json()?;
+        if self.exchange.route.subresource == "token" {
+            // Admission runs before the token is issued.
+            json_patch::merge(&mut object, &json!({"status": {"token": ""}}));
+        }
+        Ok(object)
     }
 
     /// The preview of an amended payload.

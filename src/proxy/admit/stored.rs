@@ -3,10 +3,9 @@
 //! kubegate's own rights leave out Secrets and custom resources, and a caller may write what they
 //! cannot read. So either identity will do. Where neither does, the rules get only the object's name.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::StatusCode;
-use quick_cache::sync::Cache;
 use serde_json::{Value, json};
 
 use super::exchange::Exchange;
@@ -14,7 +13,6 @@ use super::payload::Payload;
 use super::write::Write;
 use crate::cluster::api::ApiError;
 use crate::k8s::attributes::Operation;
-use crate::k8s::collection::api_version;
 use crate::k8s::pointer::text;
 use crate::proxy::classify::Action;
 use crate::proxy::identity;
@@ -28,16 +26,6 @@ pub(super) enum Stored {
     Read(Option<Value>),
     /// Neither kubegate nor the caller may read it.
     Hidden,
-}
-
-/// The collections that we were lately forbidden to read. There the caller's rights are tried
-/// first, which spares each write a request, and the audit log a refusal.
-pub(super) struct Forbidden(Cache<String, Instant>);
-
-impl Default for Forbidden {
-    fn default() -> Self {
-        Self(Cache::new(1024))
-    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,10 +52,10 @@ impl Exchange<'_> {
     /// `path` is within the request's collection.
     pub(super) async fn read(&self, path: &str) -> Result<Stored, Refusal> {
         let (sender, collection) = (&self.sender, self.route.collection().path());
-        let (upstream, forbidden) = (&sender.shared.upstream, &sender.shared.forbidden.0);
+        let (upstream, forbidden) = (&sender.shared.upstream, &sender.shared.forbidden_reads);
         let readers = match forbidden.get(&collection) {
-            Some(since) if since.elapsed() < REFUSAL_LIFETIME => [Reader::Caller, Reader::Kubegate],
-            _ => [Reader::Kubegate, Reader::Caller],
+            Some(()) => [Reader::Caller, Reader::Kubegate],
+            None => [Reader::Kubegate, Reader::Caller],
         };
         for reader in readers {
             let reply = match reader {
@@ -79,7 +67,7 @@ impl Exchange<'_> {
             };
             match (reply.code, reader) {
                 (StatusCode::FORBIDDEN, Reader::Kubegate) => {
-                    forbidden.insert(collection.clone(), Instant::now());
+                    forbidden.insert(collection.clone(), (), REFUSAL_LIFETIME);
                 }
                 (StatusCode::FORBIDDEN, Reader::Caller) => {}
                 (StatusCode::NOT_FOUND, _) => return Ok(Stored::Read(None)),
@@ -96,7 +84,7 @@ impl Exchange<'_> {
 
     /// All that the rules are told of a hidden object. `shown` is a preview, or null.
     pub(super) fn identity(&self, shown: &Value) -> Value {
-        let (route, kind) = (self.route, self.scope.object_kind());
+        let (route, mut object) = (self.route, self.scope.type_meta());
         let known = [
             ("name", route.name.as_str()),
             ("namespace", &route.namespace),
@@ -104,7 +92,8 @@ impl Exchange<'_> {
             ("resourceVersion", text(shown, "/metadata/resourceVersion")),
         ];
         let metadata = Value::from_iter(known.into_iter().filter(|(_, value)| !value.is_empty()));
-        json!({"apiVersion": api_version(&kind.group, &kind.version), "kind": kind.kind, "metadata": metadata})
+        json_patch::merge(&mut object, &json!({"metadata": metadata}));
+        object
     }
 }
 
@@ -119,8 +108,7 @@ impl Write<'_> {
     /// Fails for a patch that has no object to be rewritten against.
     pub(super) fn require_base(&self, stored: Option<&Value>) -> Result<(), Refusal> {
         let is_name_only = |stored: &Value| *stored == self.exchange.identity(stored);
-        let is_patch = self.exchange.route.action == Action::Patch
-            && !matches!(self.payload, Payload::Apply { .. });
+        let is_patch = self.exchange.route.action == Action::Patch && !self.payload.is_apply();
         if self.is_stored_hidden && is_patch && stored.is_some_and(is_name_only) {
             let why = "kubegate cannot mutate this patch unless you or it may get the object: send an update or an apply";
             return Err(Refusal::Forbidden(why.to_owned()));
@@ -145,8 +133,7 @@ impl Write<'_> {
         // A mutated patch is rewritten against the stored object, which an empty patch shows to
         // anybody who may patch. Admission may have changed that copy, so no rule sees it.
         let empty = Payload::MergePatch(json!({}));
-        let mut message = empty.message(&Default::default(), None)?;
-        message.query = Self::as_dry_run(message.query);
+        let message = empty.message(Self::as_dry_run(Default::default()), None)?;
         let reply = self.exchange.dry_run(message).await?;
         match reply.code {
             StatusCode::NOT_FOUND => Ok(None),

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::body;
 use super::exchange::{ATTEMPTS, Exchange, back_off, kept_changing};
 use super::payload::{Payload, Pin};
+use super::sender::Claims;
 use super::stored::Stored;
 use crate::admission::judge::{Facts, Judged};
 use crate::engine::RuleResult;
@@ -25,6 +26,7 @@ pub(super) struct Write<'a> {
     pub(super) exchange: &'a Exchange<'a>,
     pub(super) query: Query,
     pub(super) payload: Payload,
+    pub(super) body_size: usize,
     /// Whether what goes by the name of the stored object only stands in for it.
     pub(super) is_stored_hidden: bool,
 }
@@ -37,18 +39,8 @@ pub(super) struct Candidate<'a> {
 }
 
 pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, Refusal> {
-    let (sender, route) = (&exchange.sender, exchange.route);
-    let (query, bytes, _claims) = sender.read(body).await?;
-    let body_size = bytes.len();
-    let payload = Payload::read(route.action, body::media_type(&sender.head.headers), bytes);
-    let mut write = Write {
-        exchange,
-        query,
-        payload: sender.after_rbac(payload).await?,
-        is_stored_hidden: false,
-    };
-
-    if let Some(outcome) = write.decide_locally(body_size).await {
+    let (mut write, _claims) = Write::read(exchange, body).await?;
+    if let Some(outcome) = write.decide_locally().await {
         return outcome;
     }
     // A version that the caller set needs no case of its own: once stale, it fails the preview.
@@ -61,7 +53,25 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
     Err(kept_changing())
 }
 
-impl Write<'_> {
+impl<'a> Write<'a> {
+    pub(super) async fn read(
+        exchange: &'a Exchange<'a>,
+        body: Body,
+    ) -> Result<(Self, Claims), Refusal> {
+        let (sender, route) = (&exchange.sender, exchange.route);
+        let (query, bytes, claims) = sender.read(body).await?;
+        let body_size = bytes.len();
+        let payload = Payload::read(route.action, body::media_type(&sender.head.headers), bytes);
+        let write = Self {
+            exchange,
+            query,
+            payload: sender.after_rbac(payload).await?,
+            body_size,
+            is_stored_hidden: false,
+        };
+        Ok((write, claims))
+    }
+
     /// `None` when another writer got there first.
     async fn attempt(&mut self) -> Result<Option<Reply>, Refusal> {
         let (exchange, route) = (self.exchange, self.exchange.route);
@@ -97,7 +107,7 @@ impl Write<'_> {
             route.action != Action::Create && (stored.is_some() || route.subresource.is_empty());
         let message = candidate
             .payload
-            .message(&self.query, is_pinned.then_some(&pin))?;
+            .message(self.query.clone(), is_pinned.then_some(&pin))?;
         let mut reply = exchange.sender.commit(message, None).await?;
         if is_pinned && self.lost_race(&reply) {
             return Ok(None);
@@ -162,8 +172,10 @@ impl Write<'_> {
     }
 
     pub(super) fn possible_operations(&self) -> &'static [Operation] {
-        let is_apply = matches!(self.payload, Payload::Apply { .. });
-        self.exchange.route.action.operations(is_apply)
+        self.exchange
+            .route
+            .action
+            .operations(self.payload.is_apply())
     }
 
     pub(super) fn operation(&self, stored: Option<&Value>) -> Operation {
@@ -220,6 +232,17 @@ impl Write<'_> {
         Ok(self.exchange.judge().mutate(facts)?)
     }
 
+    /// Like `mutate`, for a trial whose results are of no interest.
+    pub(super) fn mutated_object(
+        &self,
+        operation: Operation,
+        object: &Value,
+        stored: Option<&Value>,
+    ) -> Result<Value, Refusal> {
+        let judged = self.mutate(operation, object.clone(), stored)?;
+        Ok(judged.request.into_object())
+    }
+
     pub(super) async fn schema(&self) -> Result<Schema, Refusal> {
         let scope = self.exchange.scope;
         let schema = scope
@@ -236,24 +259,18 @@ impl Write<'_> {
         stored: Option<&Value>,
         was_mutated: bool,
     ) -> Result<(), Refusal> {
+        let policies = &self.exchange.parts().policies;
         // A strict CRD has pruned misspelt fields from the preview, so the text as sent goes first.
         let sent = self
             .as_sent(&self.payload, stored, &Schema::default())
             .ok()
             .filter(|_| !was_mutated)
             // It keeps a label that an apply drops, so only the preview says whose policy this is.
-            .filter(|_| (self.exchange.parts().policies.selector()).takes(judged.request.object()));
+            .filter(|_| policies.selector().takes(judged.request.object()));
         let mut notes: Vec<String> = Vec::new();
         for document in sent.iter().chain([judged.request.object()]) {
-            match self
-                .exchange
-                .parts()
-                .policies
-                .review(document, judged.request.old_object())
-            {
-                Ok(warnings) => notes.extend(warnings),
-                Err(message) => return Err(self.exchange.deny(judged, message)),
-            }
+            let review = policies.review(document, judged.request.old_object());
+            notes.extend(review.map_err(|message| self.exchange.deny(judged, message))?);
         }
         judged.notes.extend(notes);
         Ok(())

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use super::access::{self, Attributes};
 use crate::cluster::api::Api;
 use crate::cluster::impersonation::{self, EXTRA, GROUP, UID, USER};
-use crate::k8s::attributes::{self, UserInfo, add_implied_group};
+use crate::k8s::attributes::{self, UserInfo, add_implied_group, service_account_groups};
 use crate::k8s::names::{is_dns_label, is_dns_subdomain};
 use crate::proxy::headers::remove_where;
 use crate::proxy::refusal::Refusal;
@@ -68,10 +68,7 @@ pub(crate) fn completed(mut user: UserInfo) -> UserInfo {
     if let Some((namespace, _)) = service_account(&user.username)
         && user.groups.is_empty()
     {
-        user.groups = vec![
-            "system:serviceaccounts".to_owned(),
-            format!("system:serviceaccounts:{namespace}"),
-        ];
+        user.groups = service_account_groups(namespace).into();
     }
     add_implied_group(&user.username, &mut user.groups);
     user
@@ -123,14 +120,6 @@ pub(in crate::proxy) async fn authorize(
 pub(in crate::proxy) fn write(headers: &mut HeaderMap, user: &UserInfo) -> Result<(), Refusal> {
     remove_where(headers, is_header);
     Ok(impersonation::append_user(headers, user)?)
-}
-
-pub(in crate::proxy) fn append_extra(
-    headers: &mut HeaderMap,
-    key: &str,
-    value: &str,
-) -> Result<(), Refusal> {
-    Ok(impersonation::append_extra(headers, key, value)?)
 }
 
 /// The namespace and name, if the server would take `username` for a service account's.

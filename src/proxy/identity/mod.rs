@@ -5,14 +5,15 @@ pub(super) mod impersonation;
 pub(super) mod token;
 pub(super) mod whoami;
 
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri, header};
 use serde_json::Value;
 
 use super::authenticate::Caller;
+use super::headers::JSON;
 use super::refusal::Refusal;
 use super::upstream::{Reply, Upstream};
 use crate::cluster::api::USER_AGENT;
-use crate::net::server::full;
 
 /// Posts a review as the caller whose request had `headers`.
 async fn review(
@@ -22,14 +23,11 @@ async fn review(
     path: &'static str,
     body: &Value,
 ) -> Result<Reply, Refusal> {
-    let mut request = Request::new(full(body.to_string()));
+    let mut request = Request::new(body.to_string().into());
     *request.method_mut() = Method::POST;
     *request.uri_mut() = Uri::from_static(path);
     *request.headers_mut() = credentials(headers);
-    request.headers_mut().insert(
-        header::CONTENT_TYPE,
-        HeaderValue::from_static("application/json"),
-    );
+    request.headers_mut().insert(header::CONTENT_TYPE, JSON);
     upstream.ask(request, caller).await
 }
 
@@ -40,12 +38,12 @@ pub(super) async fn read(
     headers: &HeaderMap,
     path: &str,
 ) -> Result<Reply, Refusal> {
-    let mut request = Request::new(full(""));
+    let mut request = Request::new(Bytes::new());
     *request.uri_mut() = Uri::try_from(path)
         .map_err(|error| Refusal::Malformed(format!("the request path cannot be read: {error}")))?;
     *request.headers_mut() = credentials(headers);
     request.headers_mut().extend([
-        (header::ACCEPT, HeaderValue::from_static("application/json")),
+        (header::ACCEPT, JSON),
         (header::USER_AGENT, HeaderValue::from_static(USER_AGENT)),
     ]);
     upstream.ask(request, caller).await

@@ -1,10 +1,9 @@
 //! Learns from the server who a token's holder is, and remembers it briefly.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use quick_cache::sync::Cache;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -12,6 +11,7 @@ use super::{impersonation, token};
 use crate::cluster::api::{Api, ApiError};
 use crate::k8s::attributes::{ANONYMOUS, UNAUTHENTICATED, UserInfo};
 use crate::proxy::authenticate::Caller;
+use crate::proxy::expiring_cache::ExpiringCache;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Reply, Upstream};
 
@@ -27,7 +27,7 @@ pub(in crate::proxy) struct Users {
     api: Api,
     upstream: Upstream,
     /// By a hash of the credentials, so that no token is kept.
-    known: Cache<[u8; 32], (Instant, Finding)>,
+    known: ExpiringCache<[u8; 32], Finding>,
 }
 
 impl Users {
@@ -35,7 +35,7 @@ impl Users {
         Self {
             api,
             upstream,
-            known: Cache::new(4096),
+            known: ExpiringCache::new(4096),
         }
     }
 
@@ -57,11 +57,7 @@ impl Users {
             hash.update([name.as_str().as_bytes(), b":", value.as_bytes(), b"\n"].concat());
         }
         let key: [u8; 32] = hash.finalize().into();
-        if let Some((_, finding)) = self
-            .known
-            .get(&key)
-            .filter(|(expires, _)| Instant::now() < *expires)
-        {
+        if let Some(finding) = self.known.get(&key) {
             return Ok(finding?);
         }
         let finding = self.review(caller, headers).await?;
@@ -70,8 +66,7 @@ impl Users {
         } else {
             FAILURE_LIFETIME
         };
-        self.known
-            .insert(key, (Instant::now() + lifetime, finding.clone()));
+        self.known.insert(key, finding.clone(), lifetime);
         Ok(finding?)
     }
 

@@ -15,7 +15,9 @@ use crate::admission::judge::{Judge, Scope};
 use crate::engine::{self, Lookups, Request, RequestParts};
 use crate::expr::Budget;
 use crate::expr::template::{Template, ValueTemplate};
-use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo, service_account};
+use crate::k8s::attributes::{
+    Gvk, Operation, Target, UserInfo, service_account, service_account_groups,
+};
 use crate::k8s::documents::{self, Document};
 use crate::k8s::kinds::group_version;
 use crate::k8s::names::is_dns_label;
@@ -292,8 +294,7 @@ fn reads_only(field: &str, variable: &str, paths: &[Vec<String>]) -> Result<(), 
 fn writer(username: String) -> UserInfo {
     let mut groups = vec!["system:authenticated".to_owned()];
     if let Some((namespace, _)) = service_account(&username) {
-        groups.push("system:serviceaccounts".to_owned());
-        groups.push(format!("system:serviceaccounts:{namespace}"));
+        groups.extend(service_account_groups(namespace));
     }
     UserInfo {
         username,

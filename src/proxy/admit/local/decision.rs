@@ -42,42 +42,35 @@ struct Base {
     is_live: bool,
 }
 
+impl Base {
+    fn live(object: Option<Value>) -> Self {
+        Self {
+            object,
+            is_live: true,
+        }
+    }
+}
+
 impl Local<'_> {
     pub(super) async fn decide(&self) -> Result<Reply, Detour> {
         let (exchange, route) = (self.write.exchange, self.write.exchange.route);
         if route.action == Action::Create {
-            return self
-                .on(Base {
-                    object: None,
-                    is_live: true,
-                })
-                .await;
+            return self.on(Base::live(None)).await;
         }
-        let recent = exchange
-            .sender
-            .shared
-            .memory
-            .recent
-            .take(exchange.sender.head.uri.path());
-        let recent = recent.filter(|object| self.is_addressed(object));
-        let object = match recent {
+        let sender = &exchange.sender;
+        let recent = sender.shared.memory.recent.take(sender.head.uri.path());
+        let object = match recent.filter(|object| self.is_addressed(object)) {
             Some(object) => Some(object),
             None => readable(Box::pin(exchange.lately_stored()).await)?,
         };
-        match self
-            .on(Base {
-                object,
-                is_live: false,
-            })
-            .await
-        {
+        let cached = Base {
+            object,
+            is_live: false,
+        };
+        match self.on(cached).await {
             Err(Detour::Stale) => {
                 let object = readable(exchange.stored().await)?;
-                Box::pin(self.on(Base {
-                    object,
-                    is_live: true,
-                }))
-                .await
+                Box::pin(self.on(Base::live(object))).await
             }
             outcome => outcome,
         }
@@ -87,10 +80,7 @@ impl Local<'_> {
         let (write, exchange) = (self.write, self.write.exchange);
         let stored = base.object.as_ref();
         let operation = write.operation(stored);
-        let rules =
-            exchange
-                .scope
-                .rules(operation, exchange.scope.name, Some(&exchange.sender.user));
+        let rules = exchange.rules(operation);
         let footprints = rules
             .footprints_in(&exchange.route.version)
             .ok_or(Reason::Kind)?;
@@ -159,7 +149,7 @@ impl Local<'_> {
         self.enforce(&judged, base.is_live).await?;
 
         let message = payload
-            .message(&write.query, pin.as_ref())
+            .message(write.query.clone(), pin.as_ref())
             .map_err(|_| Reason::Refusal)?;
         let is_rewritten = pin.is_some() || matches!(payload, Cow::Owned(_));
         let mut reply = exchange.sender.commit(message, None).await?;

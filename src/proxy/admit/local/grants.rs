@@ -4,12 +4,11 @@
 //! time that it takes. So only such callers get one. The server still authorizes each write.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use quick_cache::sync::Cache;
+use std::time::Duration;
 
 use crate::k8s::attributes::UserInfo;
 use crate::proxy::admit::exchange::Exchange;
+use crate::proxy::expiring_cache::ExpiringCache;
 
 const GRANT_LIFETIME: Duration = Duration::from_secs(60);
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
@@ -17,11 +16,11 @@ const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
 const MAX_PATH: usize = 512;
 
 /// By caller, verb and the collection's path.
-pub(super) struct Grants(Cache<(Arc<UserInfo>, &'static str, String), (Instant, bool)>);
+pub(super) struct Grants(ExpiringCache<(Arc<UserInfo>, &'static str, String), bool>);
 
 impl Default for Grants {
     fn default() -> Self {
-        Self(Cache::new(2048))
+        Self(ExpiringCache::new(2048))
     }
 }
 
@@ -33,7 +32,7 @@ impl Grants {
             return false;
         }
         let key = (Arc::clone(&sender.user), sender.verb(), path);
-        if let Some((_, is_granted)) = self.0.get(&key).filter(|(ends, _)| Instant::now() < *ends) {
+        if let Some(is_granted) = self.0.get(&key) {
             return is_granted;
         }
         let is_granted = Box::pin(sender.require_on(sender.verb(), "")).await.is_ok();
@@ -42,7 +41,7 @@ impl Grants {
         } else {
             REFUSAL_LIFETIME
         };
-        self.0.insert(key, (Instant::now() + lifetime, is_granted));
+        self.0.insert(key, is_granted, lifetime);
         is_granted
     }
 }

@@ -122,10 +122,10 @@ impl From<CannotForecast> for Detour {
 
 impl Write<'_> {
     /// `None` when the write needs a preview.
-    pub(super) async fn decide_locally(&self, body_size: usize) -> Option<Result<Reply, Refusal>> {
+    pub(super) async fn decide_locally(&self) -> Option<Result<Reply, Refusal>> {
         let metrics = &self.exchange.parts().metrics;
         let compared = OnceLock::new();
-        let outcome = match self.model(body_size).await {
+        let outcome = match self.model().await {
             Ok(model) => {
                 let local = Local {
                     write: self,
@@ -150,7 +150,7 @@ impl Write<'_> {
     }
 
     /// How the server treats this kind, if this request may be decided by that alone.
-    async fn model(&self, body_size: usize) -> Result<Model<'_>, Reason> {
+    async fn model(&self) -> Result<Model<'_>, Reason> {
         let (exchange, route) = (self.exchange, self.exchange.route);
         let (scope, parts) = (exchange.scope, exchange.parts());
         let mutators = parts.cluster.mutators.as_ref().ok_or(Reason::Forced)?;
@@ -165,7 +165,7 @@ impl Write<'_> {
         {
             return Err(Reason::Kind);
         }
-        if body_size > MAX_BODY || !self.has_plain_forms() {
+        if self.body_size > MAX_BODY || !self.has_plain_forms() {
             return Err(Reason::Form);
         }
         let operations = self.possible_operations();

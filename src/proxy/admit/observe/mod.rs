@@ -14,6 +14,7 @@ use std::time::Duration;
 use http::{Request, Response};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::write::Write;
 use super::{Opened, Shared, connect, delete};
 use crate::net::server::Body;
 use crate::proxy::authenticate::Caller;
@@ -79,7 +80,8 @@ async fn judge(
         Action::Connect => vec![connect::foresee(&exchange).await?],
         Action::Delete | Action::DeleteCollection => delete::foresee(&exchange, body).await?,
         Action::Create | Action::Replace | Action::Patch => {
-            return write::foresee(&exchange, body).await;
+            let (write, _claims) = Write::read(&exchange, body).await?;
+            return write.observe().await;
         }
     };
     Ok(Verdict {

@@ -12,10 +12,6 @@ use crate::k8s::forecast;
 use crate::k8s::openapi::Schema;
 use crate::k8s::patch::carry::{self, Mode};
 use crate::k8s::server_generated;
-use crate::net::server::Body;
-use crate::proxy::admit::body;
-use crate::proxy::admit::exchange::Exchange;
-use crate::proxy::admit::payload::Payload;
 use crate::proxy::admit::preview::Preview;
 use crate::proxy::admit::stored::Stored;
 use crate::proxy::admit::write::Write;
@@ -23,20 +19,8 @@ use crate::proxy::classify::Action;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 
-pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Verdict, Refusal> {
-    let (sender, route) = (&exchange.sender, exchange.route);
-    let (query, bytes, _claims) = sender.read(body).await?;
-    let write = Write {
-        exchange,
-        query,
-        payload: Payload::read(route.action, body::media_type(&sender.head.headers), bytes)?,
-        is_stored_hidden: false,
-    };
-    write.foresee().await
-}
-
 impl Write<'_> {
-    async fn foresee(mut self) -> Result<Verdict, Refusal> {
+    pub(super) async fn observe(mut self) -> Result<Verdict, Refusal> {
         let exchange = self.exchange;
         let stored = match exchange.route.action {
             Action::Create => Stored::Read(None),
@@ -97,13 +81,7 @@ impl Write<'_> {
         let route = self.exchange.route;
         match dry_run {
             Some(reply) if reply.code.is_success() => {
-                let mut object = reply.json()?;
-                if let Some(token) = object.pointer_mut("/status/token")
-                    && route.subresource == "token"
-                {
-                    *token = Value::from("");
-                }
-                return Ok(Some(object));
+                return self.previewed_object(&reply).map(Some);
             }
             // A patch means nothing without the object that it changes.
             Some(reply) if self.is_stored_hidden && route.action == Action::Patch => {
@@ -127,8 +105,8 @@ impl Write<'_> {
         if sent.is_null() || !self.has_mutate_rules(self.operation(stored)) {
             return Ok(preview);
         }
-        let trial = self.mutate(self.operation(stored), sent.clone(), stored)?;
-        if let Some(change) = Change::between(sent.clone(), trial.request.into_object())
+        let trial = self.mutated_object(self.operation(stored), sent, stored)?;
+        if let Some(change) = Change::between(sent.clone(), trial)
             && change.missing_from(&preview).is_none()
         {
             carry::carry(
