@@ -74,24 +74,29 @@ impl<'a> LookupScope<'a> {
 
 impl Lookups for LookupScope<'_> {
     fn namespace(&self, name: &str) -> Answer {
-        let key = Key::Namespace(name.to_owned());
-        resolve(self.ledger.answer(key, self.source.namespace(name)))
+        let question = Question::Namespace(name.to_owned());
+        resolve(self.ledger.answer(question, self.source.namespace(name)))
     }
 
     fn config_map(&self, namespace: &str, name: &str) -> Answer {
-        let key = Key::ConfigMap(namespace.to_owned(), name.to_owned());
+        let question = Question::ConfigMap(namespace.to_owned(), name.to_owned());
         let fetch = self.source.config_map(namespace, name);
-        resolve(self.ledger.answer(key, fetch))
+        resolve(self.ledger.answer(question, fetch))
     }
 
     fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
-        let key = Key::ApiCall(path.to_owned(), body.cloned());
-        resolve(self.ledger.answer(key, self.source.api_call(path, body))).map(Arc::unwrap_or_clone)
+        let question = Question::ApiCall(path.to_owned(), body.cloned());
+        resolve(
+            self.ledger
+                .answer(question, self.source.api_call(path, body)),
+        )
+        .map(Arc::unwrap_or_clone)
     }
 
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
-        let key = Key::ServiceCall(call.clone());
-        resolve(self.ledger.answer(key, self.source.service_call(call))).map(Arc::unwrap_or_clone)
+        let question = Question::ServiceCall(call.clone());
+        resolve(self.ledger.answer(question, self.source.service_call(call)))
+            .map(Arc::unwrap_or_clone)
     }
 
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {
@@ -124,7 +129,7 @@ type Answer = Result<Arc<Value>, LookupError>;
 
 /// Everything that an answer depends on.
 #[derive(PartialEq, Eq, Hash)]
-enum Key {
+enum Question {
     Namespace(String),
     ConfigMap(String, String),
     ApiCall(String, Option<Value>),
@@ -133,31 +138,31 @@ enum Key {
 
 /// The checks and the bookkeeping of a scope, apart from the source of its answers.
 #[derive(Default)]
-struct Ledger(Mutex<State>);
+struct Ledger(Mutex<LedgerState>);
 
 #[derive(Default)]
-struct State {
+struct LedgerState {
     authorization: Authorization,
     has_refused: bool,
     /// Only lookups count towards the deadline: a write also queues, and waits for previews.
     waited: Duration,
     /// Failures too, so that a call which hangs is waited for once.
-    answers: HashMap<Key, Answer>,
+    answers: HashMap<Question, Answer>,
     answers_size: usize,
 }
 
 impl Ledger {
-    async fn answer(&self, key: Key, fetch: impl Future<Output = Answer>) -> Answer {
-        let (needed, body) = match &key {
-            Key::Namespace(_) | Key::ConfigMap(..) => (Authorization::Recent, None),
-            Key::ApiCall(_, body) | Key::ServiceCall(ServiceCall { body, .. }) => {
+    async fn answer(&self, question: Question, fetch: impl Future<Output = Answer>) -> Answer {
+        let (needed, body) = match &question {
+            Question::Namespace(_) | Question::ConfigMap(..) => (Authorization::Recent, None),
+            Question::ApiCall(_, body) | Question::ServiceCall(ServiceCall { body, .. }) => {
                 (Authorization::Confirmed, body.as_ref())
             }
         };
         self.require(needed)?;
         {
             let state = locked(&self.0);
-            if let Some(known) = state.answers.get(&key) {
+            if let Some(known) = state.answers.get(&question) {
                 return known.clone();
             }
             // A cache still answers after the deadline, but no call is started.
@@ -169,7 +174,7 @@ impl Ledger {
         let mut state = locked(&self.0);
         if state.answers_size < MAX_REMEMBERED {
             state.answers_size += body.map_or(0, size) + answer.as_deref().map_or(0, size);
-            state.answers.insert(key, answer.clone());
+            state.answers.insert(question, answer.clone());
         }
         answer
     }
@@ -223,18 +228,18 @@ mod tests {
     use super::*;
 
     fn ledger(authorization: Authorization) -> Ledger {
-        Ledger(Mutex::new(State {
+        Ledger(Mutex::new(LedgerState {
             authorization,
-            ..State::default()
+            ..LedgerState::default()
         }))
     }
 
-    fn get(path: &str) -> Key {
-        Key::ApiCall(path.to_owned(), None)
+    fn get(path: &str) -> Question {
+        Question::ApiCall(path.to_owned(), None)
     }
 
-    fn namespace() -> Key {
-        Key::Namespace("team".to_owned())
+    fn namespace() -> Question {
+        Question::Namespace("team".to_owned())
     }
 
     /// Answers with the number of calls so far.
@@ -272,14 +277,14 @@ mod tests {
     #[tokio::test]
     async fn the_same_call_is_made_once_and_a_failure_is_remembered_too() {
         let (ledger, service) = (ledger(Authorization::Confirmed), Service::default());
-        let post = |body| Key::ApiCall("/a".to_owned(), Some(json!(body)));
-        for (key, expected) in [
+        let post = |body| Question::ApiCall("/a".to_owned(), Some(json!(body)));
+        for (question, expected) in [
             (get("/a"), 1),
             (post("x"), 2),
             (post("y"), 3),
             (post("x"), 2),
         ] {
-            let answer = ledger.answer(key, service.call(0)).await;
+            let answer = ledger.answer(question, service.call(0)).await;
             assert_eq!(*answer.unwrap(), expected);
         }
         let failed = Err(LookupError::Failed("down".to_owned()));
@@ -307,8 +312,8 @@ mod tests {
             (Authorization::Confirmed, 2),
         ] {
             locked(&ledger.0).authorization = authorization;
-            for key in [namespace(), get("/a")] {
-                ledger.answer(key, service.call(0)).await.ok();
+            for question in [namespace(), get("/a")] {
+                ledger.answer(question, service.call(0)).await.ok();
             }
             let has_refused = std::mem::take(&mut locked(&ledger.0).has_refused);
             assert_eq!((service.0.get(), has_refused), (calls, calls < 2));

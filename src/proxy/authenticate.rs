@@ -13,7 +13,7 @@ use tower::Service;
 use super::identity::{impersonation, token};
 use super::owner::{Owner, Recognized};
 use super::refusal::Refusal;
-use super::{Answer, headers, unread};
+use super::{ResponseFuture, headers, unread};
 use crate::admission::webhook::handover::JUDGED;
 use crate::cluster::api::Api;
 use crate::k8s::attributes::UserInfo;
@@ -56,13 +56,13 @@ where
 {
     type Response = Response<Body>;
     type Error = Refusal;
-    type Future = Answer;
+    type Future = ResponseFuture;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, Received { request, peer }: Received) -> Answer {
+    fn call(&mut self, Received { request, peer }: Received) -> ResponseFuture {
         let spare = self.inner.clone();
         let mut inner = std::mem::replace(&mut self.inner, spare);
         let (api, owner) = (self.api.clone(), self.owner.clone());

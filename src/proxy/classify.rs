@@ -7,7 +7,7 @@ use http::{Method, Request, Response, header};
 use percent_encoding::percent_decode_str;
 use tower::Service;
 
-use super::Answer;
+use super::ResponseFuture;
 use super::authenticate::{Authenticated, Caller};
 use super::refusal::Refusal;
 use crate::k8s::attributes::{Operation, connects};
@@ -155,17 +155,17 @@ pub(super) struct Classify<S> {
 
 impl<S> Service<Authenticated> for Classify<S>
 where
-    S: Service<Classified, Response = Response<Body>, Error = Refusal, Future = Answer>,
+    S: Service<Classified, Response = Response<Body>, Error = Refusal, Future = ResponseFuture>,
 {
     type Response = Response<Body>;
     type Error = Refusal;
-    type Future = Answer;
+    type Future = ResponseFuture;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, Authenticated { request, caller }: Authenticated) -> Answer {
+    fn call(&mut self, Authenticated { request, caller }: Authenticated) -> ResponseFuture {
         let upgrades = request.headers().contains_key(header::UPGRADE);
         match Route::parse(request.method(), request.uri().path(), upgrades) {
             Ok(route) => self.inner.call(Classified {

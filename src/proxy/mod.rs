@@ -31,7 +31,7 @@ use respond::Respond;
 pub(crate) use upstream::Upstream;
 
 /// What every layer beneath `Respond` answers with.
-type Answer =
+type ResponseFuture =
     BoxFuture<'static, Result<http::Response<crate::net::server::Body>, refusal::Refusal>>;
 
 /// Serves anybody, and lends our credential to nobody.

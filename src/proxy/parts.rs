@@ -19,9 +19,9 @@ pub(crate) struct Parts {
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) pause: Arc<Switch>,
-    /// A changed policy's reply waits for it.
+    /// The reply to a policy's write waits until the backstop has followed the change.
     pub(crate) backstop: Option<Arc<Backstop>>,
-    /// While it is live, it mutates a token's write in our stead.
+    /// While it is live, it and not the proxy mutates the writes of callers with a token.
     pub(crate) webhook: Option<Arc<Webhook>>,
     /// Only a command's temporary proxy has one.
     pub(crate) probe: Option<Arc<Probe>>,
@@ -30,7 +30,7 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
-    /// After a policy was written: whether the backstop has let go of what only `before` enforced.
+    /// After a policy was written: whether the backstop has stopped enforcing what only `before` did.
     pub(super) async fn settle_backstop(&self, before: Arc<Snapshot>) -> bool {
         match (&self.backstop, self.policies.current()) {
             (Some(backstop), Some(after)) if !Arc::ptr_eq(&before, &after) => {

@@ -122,7 +122,7 @@ impl Refusal {
         }
     }
 
-    /// For a request that stores nothing, however far it got.
+    /// A read that was interrupted has stored nothing, so the caller may safely send it again.
     pub(super) fn of_read(self) -> Self {
         match self {
             Self::Interrupted(cause) => Self::Unreachable(cause),

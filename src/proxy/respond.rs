@@ -22,7 +22,7 @@ use crate::net::server::{self, Body, Received};
 /// An outage fails every request alike, so each kind of failure is logged only this often.
 const QUIET: Duration = Duration::from_secs(30);
 
-/// The log is the process's, and so is this.
+/// Static, since all the stacks of a process share one log.
 static FAULTS: LazyLock<Mutex<Faults>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone)]

@@ -19,7 +19,7 @@ use tower::BoxError;
 use super::refusal::MAX_BODY;
 use crate::net::server::Body;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The request, with a body that is read to its end even if it is dropped.
 pub(super) fn read_to_end(request: Request<Incoming>) -> Request<Body> {
@@ -41,7 +41,7 @@ impl Drop for Unread {
             let mut rest = Limited::new(rest, MAX_BODY);
             runtime.spawn(async move {
                 let discard = async { while let Some(Ok(_)) = rest.frame().await {} };
-                tokio::time::timeout(PATIENCE, discard).await
+                tokio::time::timeout(DISCARD_TIMEOUT, discard).await
             });
         }
     }

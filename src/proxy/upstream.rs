@@ -20,7 +20,7 @@ use super::admit::Admitted;
 use super::authenticate::Caller;
 use super::query::Query;
 use super::refusal::Refusal;
-use super::{Answer, headers, tunnel};
+use super::{ResponseFuture, headers, tunnel};
 use crate::cluster::session::{Credential, Sessions};
 use crate::cluster::{api, impersonation};
 use crate::net::pool::{self, SendError};
@@ -43,10 +43,10 @@ pub(crate) struct Reply {
 impl Reply {
     async fn gather(
         response: BoxFuture<'_, Result<Response<Bytes>, SendError>>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self, Refusal> {
-        let late = |_| Refusal::Interrupted(format!("no answer within {patience:?}"));
-        let response = tokio::time::timeout(patience, response).await;
+        let late = |_| Refusal::Interrupted(format!("no answer within {timeout:?}"));
+        let response = tokio::time::timeout(timeout, response).await;
         let (mut head, body) = response.map_err(late)??.into_parts();
         headers::drop_hop_by_hop(&mut head.headers);
         Ok(Self {
@@ -199,14 +199,14 @@ fn is_watch(request: &Request<Body>) -> bool {
 impl Service<Admitted> for Upstream {
     type Response = Response<Body>;
     type Error = Refusal;
-    type Future = Answer;
+    type Future = ResponseFuture;
 
     /// The pool opens another connection rather than make a request wait.
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, admitted: Admitted) -> Answer {
+    fn call(&mut self, admitted: Admitted) -> ResponseFuture {
         Box::pin(self.clone().stream(admitted))
     }
 }

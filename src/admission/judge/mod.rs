@@ -17,7 +17,7 @@ use crate::k8s::server_generated::TOKEN_VOLUME;
 use crate::net::limits::BusyError;
 use crate::policy::{Phase, Selection};
 use conversion::ConversionError;
-pub(crate) use scope::{Rules, Scope};
+pub(crate) use scope::{RequestScope, VersionedRules};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum JudgeError {
@@ -31,7 +31,7 @@ pub(crate) enum JudgeError {
 
 /// What admission would be told of one write.
 #[derive(Clone)]
-pub(crate) struct Facts {
+pub(crate) struct Attributes {
     pub(crate) operation: Operation,
     pub(crate) object: Value,
     pub(crate) old_object: Value,
@@ -41,7 +41,7 @@ pub(crate) struct Facts {
     pub(crate) dry_run: bool,
 }
 
-impl Facts {
+impl Attributes {
     pub(crate) fn of(request: &Request) -> Self {
         Self {
             operation: request.target().operation,
@@ -88,31 +88,32 @@ impl Judged {
 /// Runs the rules of one request.
 #[derive(Clone, Copy)]
 pub(crate) struct Judge<'a> {
-    pub(crate) scope: Scope<'a>,
+    pub(crate) scope: RequestScope<'a>,
     pub(crate) user: &'a UserInfo,
     pub(crate) lookups: &'a LookupScope<'a>,
 }
 
 impl<'a> Judge<'a> {
-    pub(crate) fn rules(&self, facts: &Facts) -> Rules<'a> {
-        let name = Some(self.name(facts)).filter(|name| !name.is_empty());
-        self.scope.rules(facts.operation, name, Some(self.user))
+    pub(crate) fn rules(&self, attributes: &Attributes) -> VersionedRules<'a> {
+        let name = Some(self.name(attributes)).filter(|name| !name.is_empty());
+        self.scope
+            .rules(attributes.operation, name, Some(self.user))
     }
 
-    fn name<'f>(&'f self, facts: &'f Facts) -> &'f str {
-        let subject = if facts.object.is_null() {
-            &facts.old_object
+    fn name<'f>(&'f self, attributes: &'f Attributes) -> &'f str {
+        let subject = if attributes.object.is_null() {
+            &attributes.old_object
         } else {
-            &facts.object
+            &attributes.object
         };
         self.scope
             .name
             .unwrap_or_else(|| text(subject, "/metadata/name"))
     }
 
-    /// The objects of `facts` are in `version`.
-    pub(crate) fn request(&self, version: &str, facts: Facts) -> Request {
-        let name = self.name(&facts).to_owned();
+    /// The objects of `attributes` are in `version`.
+    pub(crate) fn request(&self, version: &str, attributes: Attributes) -> Request {
+        let name = self.name(&attributes).to_owned();
         let mut object_kind = self.scope.object_kind();
         if self.scope.has_own_kind() {
             version.clone_into(&mut object_kind.version);
@@ -121,16 +122,16 @@ impl<'a> Judge<'a> {
             uid: uuid::Builder::from_random_bytes(fastrand::u128(..).to_le_bytes())
                 .into_uuid()
                 .to_string(),
-            target: self.scope.target(facts.operation, version, &name),
+            target: self.scope.target(attributes.operation, version, &name),
             name,
             object_kind,
             user: Some(UserInfo::clone(self.user)),
-            dry_run: facts.dry_run,
-            object: facts.object,
-            old_object: facts.old_object,
-            options: facts.options,
+            dry_run: attributes.dry_run,
+            object: attributes.object,
+            old_object: attributes.old_object,
+            options: attributes.options,
         });
-        if facts.hides_old_object {
+        if attributes.hides_old_object {
             request.hide_old_object();
         }
         if version != self.scope.request_version {
@@ -139,36 +140,41 @@ impl<'a> Judge<'a> {
         request
     }
 
-    fn converted(&self, facts: &Facts, version: &str) -> Result<Facts, ConversionError> {
-        let old_object = match facts.hides_old_object {
-            true => self.scope.relabel(facts.old_object.clone(), version),
-            false => self.scope.convert(&facts.old_object, version)?,
+    fn converted(
+        &self,
+        attributes: &Attributes,
+        version: &str,
+    ) -> Result<Attributes, ConversionError> {
+        let old_object = match attributes.hides_old_object {
+            true => self.scope.relabel(attributes.old_object.clone(), version),
+            false => self.scope.convert(&attributes.old_object, version)?,
         };
-        Ok(Facts {
-            object: self.scope.convert(&facts.object, version)?,
+        Ok(Attributes {
+            object: self.scope.convert(&attributes.object, version)?,
             old_object,
-            options: facts.options.clone(),
-            ..*facts
+            options: attributes.options.clone(),
+            ..*attributes
         })
     }
 
-    fn relabelled(&self, facts: Facts, version: &str) -> Facts {
-        Facts {
-            object: self.scope.relabel(facts.object, version),
-            old_object: self.scope.relabel(facts.old_object, version),
-            ..facts
+    fn relabelled(&self, attributes: Attributes, version: &str) -> Attributes {
+        Attributes {
+            object: self.scope.relabel(attributes.object, version),
+            old_object: self.scope.relabel(attributes.old_object, version),
+            ..attributes
         }
     }
 
     /// The request in the result holds the mutated object.
-    pub(crate) fn mutate(&self, mut facts: Facts) -> Result<Judged, JudgeError> {
+    pub(crate) fn mutate(&self, mut attributes: Attributes) -> Result<Judged, JudgeError> {
         let own = self.scope.collection.version;
         let (mut results, mut unjudged) = (Vec::new(), Vec::new());
-        let had_token = facts.operation == Operation::Create && has_token_volume(&facts.object);
-        for (version, selection) in self.rules(&facts).0 {
-            let run = |selection: &Selection<'_>, facts: &Facts| {
+        let had_token =
+            attributes.operation == Operation::Create && has_token_volume(&attributes.object);
+        for (version, selection) in self.rules(&attributes).0 {
+            let run = |selection: &Selection<'_>, attributes: &Attributes| {
                 self.evaluate(|lookups| {
-                    let mut request = self.request(version, facts.clone());
+                    let mut request = self.request(version, attributes.clone());
                     let found = engine::mutate(selection, &mut request, lookups);
                     (found, request.into_object())
                 })
@@ -177,13 +183,13 @@ impl<'a> Judge<'a> {
                 continue;
             }
             if version == own {
-                let (found, object) = run(&selection, &facts)?;
+                let (found, object) = run(&selection, &attributes)?;
                 results.extend(found);
-                facts.object = object;
+                attributes.object = object;
                 continue;
             }
             let selection = selection.of_phase(Phase::Mutate);
-            let outcome = match self.converted(&facts, version) {
+            let outcome = match self.converted(&attributes, version) {
                 Ok(converted) => {
                     let (found, object) = run(&selection, &converted)?;
                     (self.change_back(&converted.object, &object)).map(|change| (found, change))
@@ -193,25 +199,26 @@ impl<'a> Judge<'a> {
             match outcome {
                 Ok((found, change)) => {
                     results.extend(found);
-                    json_patch::merge(&mut facts.object, &change);
+                    json_patch::merge(&mut attributes.object, &change);
                 }
                 Err(cause) => {
                     let (anywhere, versioned) = by_metadata_alone(&selection);
-                    let (found, object) = run(&anywhere, &self.relabelled(facts.clone(), version))?;
+                    let (found, object) =
+                        run(&anywhere, &self.relabelled(attributes.clone(), version))?;
                     results.extend(found);
-                    facts.object = self.scope.relabel(object, own);
+                    attributes.object = self.scope.relabel(object, own);
                     unjudged.push((version, versioned, cause));
                 }
             }
         }
         // The server's own admission runs again after ours, and would put the token back.
-        if had_token && !has_token_volume(&facts.object) {
+        if had_token && !has_token_volume(&attributes.object) {
             json_patch::merge(
-                &mut facts.object,
+                &mut attributes.object,
                 &json!({"spec": {"automountServiceAccountToken": false}}),
             );
         }
-        let mut judged = Judged::new(self.request(own, facts), results);
+        let mut judged = Judged::new(self.request(own, attributes), results);
         for (version, selection, cause) in unjudged {
             self.demand_version(version, &selection, &cause, &mut judged)?;
         }
@@ -231,12 +238,12 @@ impl<'a> Judge<'a> {
     /// `results` are the mutations that came before.
     pub(crate) async fn validate(
         &self,
-        facts: Facts,
+        attributes: Attributes,
         results: Vec<RuleResult>,
     ) -> Result<Judged, JudgeError> {
         let own = self.scope.collection.version;
-        let rules = self.rules(&facts).0;
-        let mut judged = Judged::new(self.request(own, facts), results);
+        let rules = self.rules(&attributes).0;
+        let mut judged = Judged::new(self.request(own, attributes), results);
         for (version, selection) in rules {
             let run = |selection: &Selection<'_>, request: &Request| {
                 self.evaluate(|lookups| engine::validate(selection, request, lookups))
@@ -249,44 +256,48 @@ impl<'a> Judge<'a> {
             if selection.is_empty() {
                 continue;
             }
-            let facts = Facts::of(&judged.request);
-            let converted = match self.converted(&facts, version) {
-                Err(cause) => Box::pin(self.deleted_in(version, &facts))
+            let attributes = Attributes::of(&judged.request);
+            let converted = match self.converted(&attributes, version) {
+                Err(cause) => Box::pin(self.deleted_in(version, &attributes))
                     .await?
                     .ok_or(cause),
                 converted => converted,
             };
-            let (selection, facts) = match converted {
+            let (selection, attributes) = match converted {
                 Ok(converted) => (selection, converted),
                 Err(cause) => {
                     let (anywhere, versioned) = by_metadata_alone(&selection);
                     self.demand_version(version, &versioned, &cause, &mut judged)?;
-                    (anywhere, self.relabelled(facts, version))
+                    (anywhere, self.relabelled(attributes, version))
                 }
             };
-            (judged.results).extend(run(&selection, &self.request(version, facts))?);
+            (judged.results).extend(run(&selection, &self.request(version, attributes))?);
         }
         Ok(judged)
     }
 
-    /// A deletion's facts, with the object as the server converts it. If that has changed or gone
+    /// A deletion's attributes, with the object as the server converts it. If that has changed or gone
     /// meanwhile, the delete's preconditions will fail.
-    async fn deleted_in(&self, version: &str, facts: &Facts) -> Result<Option<Facts>, ApiError> {
-        if facts.operation != Operation::Delete {
+    async fn deleted_in(
+        &self,
+        version: &str,
+        attributes: &Attributes,
+    ) -> Result<Option<Attributes>, ApiError> {
+        if attributes.operation != Operation::Delete {
             return Ok(None);
         }
-        let path = self.scope.stored_path(version, self.name(facts));
+        let path = self.scope.stored_path(version, self.name(attributes));
         let stored = match self.scope.cluster.api.find(&path).await {
             Err(error) if error.code() == Some(403) => None,
             found => found?,
         };
-        Ok(stored.map(|old_object| Facts {
+        Ok(stored.map(|old_object| Attributes {
             old_object,
-            ..facts.clone()
+            ..attributes.clone()
         }))
     }
 
-    /// For the rules that could not be given the object in their `version`.
+    /// Denies the write, or warns, for the rules that could not be given the object in their `version`.
     fn demand_version(
         &self,
         version: &str,
@@ -299,7 +310,7 @@ impl<'a> Judge<'a> {
         let sent = api_version(served.group, served.version);
         let request = self.request(
             version,
-            self.relabelled(Facts::of(&judged.request), version),
+            self.relabelled(Attributes::of(&judged.request), version),
         );
         let matching = engine::matching(selection, &request, self.lookups);
         self.lookups.check_authorized()?;

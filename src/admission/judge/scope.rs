@@ -13,7 +13,7 @@ use crate::policy::{Footprint, PolicySet, Selection};
 
 /// What is known of a request before its body is read.
 #[derive(Clone, Copy)]
-pub(crate) struct Scope<'a> {
+pub(crate) struct RequestScope<'a> {
     pub(crate) cluster: &'a Cluster,
     pub(crate) exclusions: &'a Exclusions,
     pub(crate) set: &'a PolicySet,
@@ -27,9 +27,9 @@ pub(crate) struct Scope<'a> {
 }
 
 /// Each rule under the first version that it matches, starting with the request's own.
-pub(crate) struct Rules<'a>(pub(super) Vec<(&'a str, Selection<'a>)>);
+pub(crate) struct VersionedRules<'a>(pub(super) Vec<(&'a str, Selection<'a>)>);
 
-impl Rules<'_> {
+impl VersionedRules<'_> {
     /// What the rules read. `None` if one of them names another version than `version`.
     pub(crate) fn footprints_in(&self, version: &str) -> Option<Vec<Arc<Footprint>>> {
         let selections = self.0.iter();
@@ -50,7 +50,7 @@ impl Rules<'_> {
     }
 }
 
-impl<'a> Scope<'a> {
+impl<'a> RequestScope<'a> {
     /// A write to the resource itself, of an object that names itself.
     pub(crate) fn new(
         cluster: &'a Cluster,
@@ -76,13 +76,13 @@ impl<'a> Scope<'a> {
         operation: Operation,
         name: Option<&str>,
         user: Option<&UserInfo>,
-    ) -> Rules<'a> {
+    ) -> VersionedRules<'a> {
         let mut target = self.target(operation, self.collection.version, name.unwrap_or_default());
         let exclusions = self.exclusions;
         let mut found: Vec<(&str, Selection<'_>)> = Vec::new();
         if exclusions.covers(&target, name) || user.is_some_and(|user| exclusions.covers_user(user))
         {
-            return Rules(found);
+            return VersionedRules(found);
         }
         let others = self.resource.other_versions.iter().map(String::as_str);
         for version in std::iter::once(self.collection.version).chain(others) {
@@ -99,7 +99,7 @@ impl<'a> Scope<'a> {
                 found.push((version, selection));
             }
         }
-        Rules(found)
+        VersionedRules(found)
     }
 
     pub(crate) fn target(&self, operation: Operation, version: &str, name: &str) -> Target {

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use super::canary;
-use super::route::Target;
+use super::route::HookPath;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned::name_prefix;
 use crate::k8s::admission::{MUTATING, VALIDATING};
@@ -90,7 +90,7 @@ impl Callers {
     pub(super) async fn authenticate(
         &self,
         peer: &Peer,
-        target: Option<Target<'_>>,
+        target: Option<HookPath<'_>>,
     ) -> Result<(), CallerError> {
         if self.needs_certificate {
             return match peer.certificate.user() {
@@ -137,7 +137,7 @@ impl Callers {
         ];
         let found = try_join_all(paths.iter().map(|path| self.api.find::<Value>(path))).await?;
         let hooks = (found.iter().flatten()).flat_map(|found| items(found, "/webhooks"));
-        locked(&self.paths).replace(hooks.filter_map(Target::of_hook), Instant::now());
+        locked(&self.paths).replace(hooks.filter_map(HookPath::of_hook), Instant::now());
         Ok(())
     }
 }
@@ -158,11 +158,11 @@ impl Validity {
 }
 
 impl KnownPaths {
-    fn has(&self, target: Target<'_>, now: Instant) -> bool {
+    fn has(&self, target: HookPath<'_>, now: Instant) -> bool {
         (self.0.get(&target.digest())).is_some_and(|validity| validity.holds(now))
     }
 
-    fn replace<'a>(&mut self, registered: impl Iterator<Item = Target<'a>>, now: Instant) {
+    fn replace<'a>(&mut self, registered: impl Iterator<Item = HookPath<'a>>, now: Instant) {
         self.0.retain(|_, validity| {
             validity.withdrawn.get_or_insert(now);
             validity.holds(now)
@@ -185,7 +185,7 @@ mod tests {
     #[test]
     fn a_withdrawn_path_lasts_for_its_grace_and_a_registered_one_for_ever() {
         let (old, new) = (Seed::random().path(VALIDATE), Seed::random().path(VALIDATE));
-        let [plain, old, new] = [VALIDATE, &old, &new].map(|path| Target::of(path).unwrap());
+        let [plain, old, new] = [VALIDATE, &old, &new].map(|path| HookPath::of(path).unwrap());
         let (mut paths, start) = (KnownPaths::default(), Instant::now());
         let at = |seconds| start + Duration::from_secs(seconds);
         let known =

@@ -15,8 +15,8 @@ use tracing::warn;
 
 use super::callers::{CallerError, Callers};
 use super::review::Reviewer;
-use super::review::{self, AdmissionRequest, Answer};
-use super::route::{CANARY, Target};
+use super::review::{self, AdmissionRequest, AdmissionResponse};
+use super::route::{CANARY, HookPath};
 use crate::k8s::attributes::UserInfo;
 use crate::net::limits::{BusyError, Capacity};
 use crate::net::server::{self, Body, BodyError, Handler, Received};
@@ -24,10 +24,11 @@ use crate::net::server::{self, Body, BodyError, Handler, Received};
 const VERSION: &str = "admission.k8s.io/v1";
 /// A review holds the object twice, each up to 3 MiB before its defaults.
 const MAX_REVIEW: usize = 8 << 20;
-/// For an answer to reach the server before it gives up.
+/// The time left for an answer to reach the server before it gives up.
 const MARGIN: Duration = Duration::from_millis(200);
-/// For a caller that names no timeout. It leaves a slow body to be refused as such.
-const MAX_PATIENCE: Duration = Duration::from_secs(90);
+/// For a caller that names no timeout. It is longer than the limit on reading a body, so that a
+/// slow body gets that error.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Why a request gets an HTTP error in place of an AdmissionReview.
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +73,7 @@ struct Review<R> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Identified {
+struct RequestHeader {
     uid: String,
     #[serde(default)]
     user_info: UserInfo,
@@ -97,8 +98,8 @@ async fn respond(
         server::status(code, code.canonical_reason().unwrap_or_default(), message)
     };
     let (uri, address) = (received.request.uri().clone(), received.peer.address);
-    let target = Target::of(uri.path());
-    let deadline = Instant::now() + patience(&uri).unwrap_or(MAX_PATIENCE);
+    let target = HookPath::of(uri.path());
+    let deadline = Instant::now() + timeout_of(&uri).unwrap_or(DEFAULT_TIMEOUT);
     // Before the body is read.
     match callers.authenticate(&received.peer, target).await {
         Ok(()) => {}
@@ -124,7 +125,7 @@ async fn respond(
 }
 
 /// How long an answer may take. A server that gives up first quotes the secret path to the writer.
-fn patience(uri: &Uri) -> Option<Duration> {
+fn timeout_of(uri: &Uri) -> Option<Duration> {
     let mut query = form_urlencoded::parse(uri.query()?.as_bytes());
     let (_, timeout) = query.find(|(key, _)| key == "timeout")?;
     let seconds: u8 = timeout.strip_suffix('s')?.parse().ok()?;
@@ -145,8 +146,8 @@ async fn answer(
     let client = peer.address.ip().to_string();
     let _room = capacity.room_for(&client, &body, MAX_REVIEW).await?;
     let bytes = server::read_body(body, MAX_REVIEW).await?;
-    let waiver = review::waiver(reviewer, route);
-    let envelope: Review<Identified> = serde_json::from_slice(&bytes)?;
+    let unenforced = review::unenforced(reviewer, route);
+    let envelope: Review<RequestHeader> = serde_json::from_slice(&bytes)?;
     if envelope.api_version != VERSION {
         return Err(ReviewError::Version);
     }
@@ -154,11 +155,11 @@ async fn answer(
     let writer = &envelope.request.user_info.username;
     let turn = match route {
         CANARY => None,
-        _ if waiver.is_some() => None,
+        _ if unenforced.is_some() => None,
         _ => Some(capacity.turn_to_judge(writer).await),
     };
-    let refusal = (turn.as_ref()).and_then(|turn| turn.as_ref().err().map(Answer::busy));
-    let answer = match waiver.or(refusal) {
+    let refusal = (turn.as_ref()).and_then(|turn| turn.as_ref().err().map(AdmissionResponse::busy));
+    let answer = match unenforced.or(refusal) {
         Some(answer) => answer,
         None => match serde_json::from_slice::<Review<AdmissionRequest>>(&bytes) {
             Ok(review) => Box::pin(review::answer(reviewer, route, review.request))
@@ -170,7 +171,7 @@ async fn answer(
                     "kubegate cannot read this admission request: {}",
                     redacted(&error)
                 );
-                Answer::refuse(&cause, None, cause.clone())
+                AdmissionResponse::refuse(&cause, None, cause.clone())
             }
         },
     };

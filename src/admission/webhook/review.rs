@@ -11,8 +11,8 @@ use tracing::info;
 
 use super::canary;
 use super::handover::{Proof, is_preview};
-use super::route::{CANARY, CHECK_POLICY, FORESEE, MUTATE, VALIDATE};
-use crate::admission::judge::{Facts, Judge, JudgeError, Judged, Scope};
+use super::route::{CANARY, CHECK_POLICY, LINKS, MUTATE, VALIDATE};
+use crate::admission::judge::{Attributes, Judge, JudgeError, Judged, RequestScope};
 use crate::admission::metrics::Metrics;
 use crate::admission::pause::Switch;
 use crate::admission::policies::{Policies, Snapshot};
@@ -40,9 +40,9 @@ pub(crate) struct Reviewer {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct AdmissionRequest {
-    resource: Resource,
+    resource: GroupVersionResource,
     /// What the writer addressed, if the server has converted it to `resource`.
-    request_resource: Option<Resource>,
+    request_resource: Option<GroupVersionResource>,
     operation: String,
     #[serde(default)]
     sub_resource: String,
@@ -63,7 +63,7 @@ pub(super) struct AdmissionRequest {
 }
 
 #[derive(Deserialize)]
-struct Resource {
+struct GroupVersionResource {
     #[serde(default)]
     group: String,
     version: String,
@@ -71,14 +71,14 @@ struct Resource {
 }
 
 #[derive(Default)]
-pub(super) struct Answer {
+pub(super) struct AdmissionResponse {
     /// A `Status`.
     denial: Option<Value>,
     warnings: Vec<String>,
     patch: json_patch::Patch,
 }
 
-impl Answer {
+impl AdmissionResponse {
     /// A denial that is no rule's. `cause` is for the log, where the message may not go.
     pub(super) fn refuse(cause: &str, request: Option<&AdmissionRequest>, message: String) -> Self {
         let id = DenialId::new();
@@ -141,7 +141,7 @@ impl Answer {
 }
 
 /// The answer to every review while this replica enforces nothing.
-pub(super) fn waiver(reviewer: &Reviewer, route: &str) -> Option<Answer> {
+pub(super) fn unenforced(reviewer: &Reviewer, route: &str) -> Option<AdmissionResponse> {
     let warning = match reviewer.pause.current() {
         _ if route == CANARY => return None,
         _ if reviewer.observes => OBSERVING.to_owned(),
@@ -150,7 +150,7 @@ pub(super) fn waiver(reviewer: &Reviewer, route: &str) -> Option<Answer> {
     if route == VALIDATE && !reviewer.observes {
         reviewer.metrics.passed_paused(Path::Webhook);
     }
-    Some(Answer::allow(vec![warning]))
+    Some(AdmissionResponse::allow(vec![warning]))
 }
 
 /// An error means that nothing was judged, and leaves the write to its policies' `failurePolicy`.
@@ -158,14 +158,15 @@ pub(super) async fn answer(
     reviewer: &Reviewer,
     route: &str,
     request: AdmissionRequest,
-) -> Result<Answer, String> {
-    let refuse = |message| Answer::refuse("the policy is invalid", Some(&request), message);
+) -> Result<AdmissionResponse, String> {
+    let refuse =
+        |message| AdmissionResponse::refuse("the policy is invalid", Some(&request), message);
     match route {
-        CANARY => Ok(Answer::deny(canary::REPLY.to_owned())),
+        CANARY => Ok(AdmissionResponse::deny(canary::REPLY.to_owned())),
         CHECK_POLICY => Ok(reviewer
             .policies
             .review(&request.object, &request.old_object)
-            .map_or_else(refuse, Answer::allow)),
+            .map_or_else(refuse, AdmissionResponse::allow)),
         _ => {
             let snapshot = reviewer
                 .policies
@@ -181,13 +182,17 @@ async fn judge(
     snapshot: &Snapshot,
     route: &str,
     request: AdmissionRequest,
-) -> Result<Answer, String> {
+) -> Result<AdmissionResponse, String> {
     let started = Instant::now();
     let Some(operation) = Operation::parse(&request.operation) else {
         let cause = "the operation is not CREATE, UPDATE, DELETE or CONNECT";
-        return Ok(Answer::refuse(cause, Some(&request), cause.to_owned()));
+        return Ok(AdmissionResponse::refuse(
+            cause,
+            Some(&request),
+            cause.to_owned(),
+        ));
     };
-    let Resource {
+    let GroupVersionResource {
         group,
         version,
         resource,
@@ -201,11 +206,11 @@ async fn judge(
     let found =
         found.ok_or_else(|| format!("the API server does not serve {}", collection.path()))?;
     let requested = (request.request_resource.as_ref()).filter(|it| it.group == *group);
-    let scope = Scope {
+    let scope = RequestScope {
         request_version: requested.map_or(version, |it| &it.version),
         subresource: &request.sub_resource,
         name: Some(request.name.as_str()).filter(|name| !name.is_empty()),
-        ..Scope::new(
+        ..RequestScope::new(
             &reviewer.cluster,
             &reviewer.exclusions,
             &snapshot.set,
@@ -221,7 +226,7 @@ async fn judge(
         user: &request.user_info,
     };
     let is_previewed = is_preview(&request.options);
-    let facts = Facts {
+    let attributes = Attributes {
         operation,
         object: request.object,
         old_object: request.old_object,
@@ -229,38 +234,38 @@ async fn judge(
         options: request.options,
         dry_run: request.dry_run.unwrap_or_default(),
     };
-    if route == FORESEE {
-        let (links, request) = (&reviewer.recorder.links, judge.request(version, facts));
-        return Ok(Answer::allow(links.foresee(judge, &request)));
+    if route == LINKS {
+        let (links, request) = (&reviewer.recorder.links, judge.request(version, attributes));
+        return Ok(AdmissionResponse::allow(links.warnings(judge, &request)));
     }
     let mutates = route == MUTATE;
     let (judged, before) = if mutates {
-        let before = facts.object.clone();
-        (judge.mutate(facts), Some(before))
+        let before = attributes.object.clone();
+        (judge.mutate(attributes), Some(before))
     } else {
-        (judge.validate(facts, Vec::new()).await, None)
+        (judge.validate(attributes, Vec::new()).await, None)
     };
     let judged = match judged {
         Ok(judged) => judged,
         // Not an error, which `failurePolicy: Ignore` would turn into a way past the rules.
-        Err(JudgeError::Busy(error)) => return Ok(Answer::busy(&error)),
+        Err(JudgeError::Busy(error)) => return Ok(AdmissionResponse::busy(&error)),
         Err(error) => return Err(error.to_string()),
     };
     let patch = (before.map(|before| json_patch::diff(&before, judged.request.object())))
         .unwrap_or_default();
     Ok(match (judged.denial(), mutates && is_previewed) {
-        (Some(_), true) => Answer::allow(vec![Proof::Declined.warning()]),
-        (None, true) => Answer {
+        (Some(_), true) => AdmissionResponse::allow(vec![Proof::Declined.warning()]),
+        (None, true) => AdmissionResponse {
             patch,
-            ..Answer::allow(vec![Proof::Ran(snapshot.digest.clone()).warning()])
+            ..AdmissionResponse::allow(vec![Proof::Ran(snapshot.digest.clone()).warning()])
         },
         (Some(message), false) => {
             let id =
                 (reviewer.recorder).record_denial(&decision(&judged, Outcome::Denied, started));
             let (message, warnings) = worded_denial(&judged, message, id);
-            Answer {
+            AdmissionResponse {
                 warnings,
-                ..Answer::deny(message)
+                ..AdmissionResponse::deny(message)
             }
         }
         (None, false) => {
@@ -271,9 +276,9 @@ async fn judge(
             } else if !mutates {
                 reviewer.recorder.record_unmatched(&decision);
             }
-            Answer {
+            AdmissionResponse {
                 patch,
-                ..Answer::allow(judged.warnings())
+                ..AdmissionResponse::allow(judged.warnings())
             }
         }
     })

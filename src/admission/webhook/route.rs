@@ -12,9 +12,9 @@ use crate::k8s::pointer::text;
 pub(crate) const MUTATE: &str = "/mutate";
 pub(crate) const VALIDATE: &str = "/validate";
 pub(crate) const CHECK_POLICY: &str = "/policy";
-pub(crate) const FORESEE: &str = "/links";
+pub(crate) const LINKS: &str = "/links";
 pub(crate) const CANARY: &str = "/canary";
-const ALL: [&str; 5] = [MUTATE, VALIDATE, CHECK_POLICY, FORESEE, CANARY];
+const ALL: [&str; 5] = [MUTATE, VALIDATE, CHECK_POLICY, LINKS, CANARY];
 /// In hexadecimal digits.
 const SECRET_LENGTH: usize = 40;
 
@@ -37,12 +37,12 @@ impl Seed {
 
 /// The end of a path. What comes before it is `--webhook-url`'s, and a load balancer may change that.
 #[derive(Clone, Copy)]
-pub(crate) struct Target<'a> {
+pub(crate) struct HookPath<'a> {
     pub(super) secret: Option<&'a str>,
     pub(crate) route: &'static str,
 }
 
-impl<'a> Target<'a> {
+impl<'a> HookPath<'a> {
     pub(super) fn of(path: &'a str) -> Option<Self> {
         split(path).map(|(_, target)| target)
     }
@@ -60,13 +60,13 @@ impl<'a> Target<'a> {
 }
 
 /// What comes before the target, and the target.
-pub(super) fn split(path: &str) -> Option<(&str, Target<'_>)> {
+pub(super) fn split(path: &str) -> Option<(&str, HookPath<'_>)> {
     let (rest, route) = (ALL.iter()).find_map(|route| Some((path.strip_suffix(route)?, *route)))?;
     let (prefix, secret) = match rest.rsplit_once('/') {
         Some((prefix, secret)) if is_secret(secret) => (prefix, Some(secret)),
         _ => (rest, None),
     };
-    Some((prefix, Target { secret, route }))
+    Some((prefix, HookPath { secret, route }))
 }
 
 fn is_secret(segment: &str) -> bool {
@@ -78,7 +78,7 @@ mod tests {
     use super::*;
 
     fn digest(path: &str) -> [u8; 32] {
-        Target::of(path).unwrap().digest()
+        HookPath::of(path).unwrap().digest()
     }
 
     #[test]
@@ -94,6 +94,6 @@ mod tests {
         ] {
             assert_ne!(digest(&path), digest(&other), "{other}");
         }
-        assert!(Target::of("/").is_none());
+        assert!(HookPath::of("/").is_none());
     }
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::offline::{FileResource, RedactedResults};
-use crate::admission::judge::{Facts, Judge, JudgeError, Scope};
+use crate::admission::judge::{Attributes, Judge, JudgeError, RequestScope};
 use crate::admission::policies::Policies;
 use crate::admission::probe::Probe;
 use crate::cluster::Cluster;
@@ -115,7 +115,7 @@ impl DryRunner {
         let (sent, started) = (write.applied(), Instant::now());
         let snapshot = self.policies.current();
         let snapshot = snapshot.ok_or_else(|| DryRunError::skipped("no policies are loaded"))?;
-        let scope = Scope::new(
+        let scope = RequestScope::new(
             &self.cluster,
             &self.exclusions,
             &snapshot.set,
@@ -133,7 +133,7 @@ impl DryRunner {
             Some(_) => (Operation::Update, "UpdateOptions"),
             None => (Operation::Create, "CreateOptions"),
         };
-        let facts = |object: &Value| Facts {
+        let attributes = |object: &Value| Attributes {
             operation,
             object: object.clone(),
             old_object: write.stored.clone().unwrap_or_default(),
@@ -141,10 +141,10 @@ impl DryRunner {
             options: json!({"apiVersion": "meta.k8s.io/v1", "kind": options, "dryRun": ["All"]}),
             dry_run: true,
         };
-        let mut judged = judge.mutate(facts(&sent))?;
+        let mut judged = judge.mutate(attributes(&sent))?;
         if judged.denial().is_none() {
             judged = judge
-                .validate(facts(judged.request.object()), judged.results)
+                .validate(attributes(judged.request.object()), judged.results)
                 .await?;
         }
         probe.inspect(|probe| probe.decided(&judged.results));

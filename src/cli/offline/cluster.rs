@@ -10,7 +10,7 @@ use super::fields::Fields;
 use super::global_context::GlobalContext;
 use super::suite::paths;
 use super::{Defaults, FileResource};
-use crate::engine::{LookupError, Served};
+use crate::engine::{LookupError, ServedKind};
 use crate::k8s::documents::{self, Document, InputError};
 use crate::k8s::kinds::plural;
 use crate::k8s::pointer::text;
@@ -98,9 +98,9 @@ impl FileCluster {
     }
 
     /// Infers a kind's resource from its name, and its scope from the given objects.
-    pub(super) fn served(&self, kind: &str) -> Served {
+    pub(super) fn served(&self, kind: &str) -> ServedKind {
         let example = self.resources().find(|object| object.kind() == kind);
-        Served {
+        ServedKind {
             resource: plural(kind),
             is_namespaced: example.is_none_or(|object| !object.may_be_cluster_wide()),
         }

@@ -10,7 +10,7 @@ use super::values::namespace_object;
 use super::{Defaults, FileCluster, FileResource, RedactedResults, User, Values};
 use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::{
-    self, Explainer, LookupError, Lookups, Request, RequestParts, Roles, RuleResult, Served,
+    self, Explainer, LookupError, Lookups, Request, RequestParts, Roles, RuleResult, ServedKind,
     ServiceCall, Status,
 };
 use crate::k8s::attributes::{Gvk, Operation, UserInfo};
@@ -366,7 +366,7 @@ impl Lookups for PolicyRun<'_> {
         Ok(user.map(|user| user.roles.clone()).unwrap_or_default())
     }
 
-    fn served(&self, _: &str, kind: &str) -> Result<Served, LookupError> {
+    fn served(&self, _: &str, kind: &str) -> Result<ServedKind, LookupError> {
         Ok(self.judge.cluster.served(kind))
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::interest::{Interest, Namespaces};
 use crate::admission::webhook::handover::{JUDGED, NOT_A_PREVIEW};
-use crate::admission::webhook::route::{self, Seed, Target};
+use crate::admission::webhook::route::{self, HookPath, Seed};
 use crate::admission::webhook::{Webhook, canary};
 use crate::cluster::leader::LEASES;
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
@@ -147,7 +147,7 @@ impl Webhook {
         );
         let mut hook = self.hook(
             "links.kubegate.io",
-            &seed.path(route::FORESEE),
+            &seed.path(route::LINKS),
             "Ignore",
             rules,
             conditions,
@@ -214,7 +214,7 @@ fn configuration(phase: Phase, name: &str, hooks: Vec<Value>) -> Value {
 
 /// Has the webhooks of `wanted` call where those of `stored` do. One with no counterpart is dropped.
 pub(super) fn keep_address(wanted: &mut Value, stored: &Value) {
-    let route = |hook: &Value| Target::of_hook(hook).map(|target| target.route);
+    let route = |hook: &Value| HookPath::of_hook(hook).map(|target| target.route);
     let Some(Value::Array(hooks)) = wanted.get_mut("webhooks") else {
         return;
     };

@@ -11,7 +11,7 @@ use crate::expr::EvalError;
 use crate::expr::cel::{Evaluator, Global, Host, HttpCall, ResourceCall};
 use crate::policy::{Exception, Exemption, Program};
 
-pub(super) struct World<'a> {
+pub(super) struct RuleHost<'a> {
     pub(super) run: &'a Run<'a>,
     pub(super) lookups: Confined<'a>,
     pub(super) params: &'a Value,
@@ -21,7 +21,7 @@ pub(super) struct World<'a> {
     kept: OnceCell<Arena<Value>>,
 }
 
-impl<'a> World<'a> {
+impl<'a> RuleHost<'a> {
     pub(super) fn new(run: &'a Run<'a>, exceptions: &'a [&'a Exception]) -> Self {
         Self {
             exceptions,
@@ -59,7 +59,7 @@ impl<'a> World<'a> {
     }
 }
 
-impl Host for World<'_> {
+impl Host for RuleHost<'_> {
     fn global(&self, name: Global) -> Result<&Value, EvalError> {
         let request = self.run.request;
         Ok(match name {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use self::host::World;
+use self::host::RuleHost;
 pub(super) use self::mutate::mutate;
 pub(super) use self::validate::validate;
 use super::result::Status;
@@ -90,15 +90,15 @@ pub(super) fn match_conditions_hold(run: &Run) -> Result<bool, Response> {
     let Some(program) = run.policy.match_conditions() else {
         return Ok(true);
     };
-    let world = World::new(run, &[]);
-    conditions_hold(run, program, &world.evaluator(program)).map_err(condition_error)
+    let host = RuleHost::new(run, &[]);
+    conditions_hold(run, program, &host.evaluator(program)).map_err(condition_error)
 }
 
 /// An exception that cannot be evaluated does not apply. The right to write one gives no lookups
 /// beyond its namespace.
 pub(super) fn exempts(run: &Run, exception: &Exception, exemption: &Exemption) -> bool {
-    let world = World::confined_to(exception.key.namespace.as_deref(), run);
-    let evaluator = world.evaluator(&exemption.program);
+    let host = RuleHost::confined_to(exception.key.namespace.as_deref(), run);
+    let evaluator = host.evaluator(&exemption.program);
     let is_payload = run.request.target().resource.is_empty();
     exemption.is_for_payloads.is_none_or(|it| it == is_payload)
         && conditions_hold(run, &exemption.program, &evaluator).unwrap_or(false)

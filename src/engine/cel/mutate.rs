@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use serde_json::Value;
 
-use super::host::World;
+use super::host::RuleHost;
 use super::{ExpressionError, properties, unmatched};
 use crate::engine::effect::Effect;
 use crate::engine::lookups::LookupError;
@@ -23,7 +23,7 @@ pub(in crate::engine) fn mutate(
 ) -> Response {
     let mutator = CelMutator {
         mutation,
-        world: World::new(run, exceptions),
+        host: RuleHost::new(run, exceptions),
         definition: OnceCell::new(),
     };
     let (mut response, changed) = match mutator.run(run.request.object()) {
@@ -61,7 +61,7 @@ impl From<ExpressionError> for MutationError {
 
 struct CelMutator<'a> {
     mutation: &'a CelMutation,
-    world: World<'a>,
+    host: RuleHost<'a>,
     /// The CRD of a custom resource, read only when a list must be merged.
     definition: OnceCell<Result<Value, LookupError>>,
 }
@@ -69,7 +69,7 @@ struct CelMutator<'a> {
 impl CelMutator<'_> {
     /// Whether this is a copy for controllers that has a JSON patch.
     fn is_json_copy(&self) -> bool {
-        !self.world.run.rule.pod_template.is_empty()
+        !self.host.run.rule.pod_template.is_empty()
             && self
                 .mutation
                 .patches
@@ -80,10 +80,10 @@ impl CelMutator<'_> {
     /// The response, and the object if it changed.
     fn run(&self, original: &Value) -> Result<(Response, Option<Value>), MutationError> {
         let (program, patches) = (&self.mutation.program, &self.mutation.patches);
-        let run = self.world.run;
+        let run = self.host.run;
         // Variables borrow from the version that they first saw, so every version is kept.
         let versions = vec![OnceCell::new(); patches.len()];
-        let evaluator = self.world.evaluator(program);
+        let evaluator = self.host.evaluator(program);
         evaluator.set_object(original);
         if let Some(response) = unmatched(run, program, &evaluator) {
             return Ok((response, None));
@@ -120,7 +120,7 @@ impl CelMutator<'_> {
     ) -> Result<Option<Value>, PatchError> {
         let patch = match patch {
             Value::Object(fields) if fields.is_empty() => return Ok(None),
-            Value::Object(_) => nested(patch, &self.world.run.rule.pod_template),
+            Value::Object(_) => nested(patch, &self.host.run.rule.pod_template),
             _ => return malformed("the expression must give an Object"),
         };
         let options = apply::ApplyOptions {
@@ -132,7 +132,7 @@ impl CelMutator<'_> {
 
     /// Null where no definition is known, so that no list has a merge key.
     fn custom_schema(&self) -> Result<&Value, PatchError> {
-        let Run { request, facts, .. } = self.world.run;
+        let Run { request, facts, .. } = self.host.run;
         let target = request.target();
         let read = || facts.definition(target);
         let definition = match self.definition.get_or_init(read) {
@@ -150,7 +150,7 @@ impl CelMutator<'_> {
         let Value::Array(mut operations) = patch else {
             return malformed("the expression must give a list of JSONPatch");
         };
-        let template = &self.world.run.rule.pod_template;
+        let template = &self.host.run.rule.pod_template;
         let maps = operations.iter_mut().filter_map(Value::as_object_mut);
         for (key, field) in maps.flatten().filter(|_| !template.is_empty()) {
             if let ("path" | "from", Value::String(pointer)) = (key.as_str(), field) {

@@ -2,14 +2,14 @@
 
 use serde_json::Value;
 
-use super::host::World;
+use super::host::RuleHost;
 use crate::engine::lookups::LookupError;
 use crate::expr::cel::ResourceCall;
 use crate::policy::Params;
 
 /// Empty only where that is allowed.
-pub(super) fn find(world: &World, params: &Params) -> Result<Vec<Value>, LookupError> {
-    let found = match fetch(world, params) {
+pub(super) fn find(host: &RuleHost, params: &Params) -> Result<Vec<Value>, LookupError> {
+    let found = match fetch(host, params) {
         Err(LookupError::NotFound(_)) => Vec::new(),
         found => found?,
     };
@@ -22,12 +22,12 @@ pub(super) fn find(world: &World, params: &Params) -> Result<Vec<Value>, LookupE
     Ok(found)
 }
 
-fn fetch(world: &World, params: &Params) -> Result<Vec<Value>, LookupError> {
-    let lookups = world.lookups;
+fn fetch(host: &RuleHost, params: &Params) -> Result<Vec<Value>, LookupError> {
+    let lookups = host.lookups;
     // A kind that is not served is a broken rule, not a missing object.
     let served = (lookups.served(&params.api_version, &params.kind))
         .map_err(|error| LookupError::Failed(error.to_string()))?;
-    let of_request = world.run.request.target().object_namespace();
+    let of_request = host.run.request.target().object_namespace();
     let refuse = |cause: &str| Err(LookupError::Failed(format!("{} {cause}", params.kind)));
     if !served.is_namespaced {
         lookups.require_within(None)?;

@@ -1,6 +1,6 @@
 //! Runs a `validate.cel` rule or a ValidatingPolicy. Only the first failure is reported.
 
-use super::host::World;
+use super::host::RuleHost;
 use super::{ExpressionError, conditions_hold, params, properties, text, unmatched};
 use crate::engine::result::Status;
 use crate::engine::rule::Response;
@@ -15,14 +15,14 @@ pub(in crate::engine) fn validate(
     run: &Run,
     exceptions: &[&Exception],
 ) -> Response {
-    let world = World::new(run, exceptions);
+    let host = RuleHost::new(run, exceptions);
     if run.policy.key().kind.is_cel() {
-        return validating_policy(check, &world);
+        return validating_policy(check, &host);
     }
     let Some(params) = &check.params else {
-        return rule(check, &world);
+        return rule(check, &host);
     };
-    let found = match params::find(&world, params) {
+    let found = match params::find(&host, params) {
         Ok(found) => found,
         Err(error) => return Response::error("error in parameterized resource", error),
     };
@@ -32,9 +32,9 @@ pub(in crate::engine) fn validate(
         Response::new(Status::Skip, UNMET)
     };
     for params in &found {
-        let mut world = World::new(run, exceptions);
-        world.params = params;
-        let response = rule(check, &world);
+        let mut host = RuleHost::new(run, exceptions);
+        host.params = params;
+        let response = rule(check, &host);
         match response.status {
             Status::Fail | Status::Error => return response,
             Status::Pass => outcome = response,
@@ -44,11 +44,11 @@ pub(in crate::engine) fn validate(
     outcome
 }
 
-fn validating_policy(check: &CelCheck, world: &World) -> Response {
-    let evaluator = world.evaluator(&check.program);
-    unmatched(world.run, &check.program, &evaluator).unwrap_or_else(|| {
+fn validating_policy(check: &CelCheck, host: &RuleHost) -> Response {
+    let evaluator = host.evaluator(&check.program);
+    unmatched(host.run, &check.program, &evaluator).unwrap_or_else(|| {
         // As in Kyverno, an expression's error denies whatever the failure policy. A limit does not.
-        run_validations(check, world.run, &evaluator).unwrap_or_else(|failure| Response {
+        run_validations(check, host.run, &evaluator).unwrap_or_else(|failure| Response {
             ignores_failure_policy: !failure.is_limit,
             ..Response::new(Status::Error, failure.message)
         })
@@ -56,10 +56,10 @@ fn validating_policy(check: &CelCheck, world: &World) -> Response {
 }
 
 /// Here Kyverno reports an expression's error as a violation.
-fn rule(check: &CelCheck, world: &World) -> Response {
-    let evaluator = world.evaluator(&check.program);
-    let response = match conditions_hold(world.run, &check.program, &evaluator) {
-        Ok(true) => run_validations(check, world.run, &evaluator),
+fn rule(check: &CelCheck, host: &RuleHost) -> Response {
+    let evaluator = host.evaluator(&check.program);
+    let response = match conditions_hold(host.run, &check.program, &evaluator) {
+        Ok(true) => run_validations(check, host.run, &evaluator),
         Ok(false) => Ok(Response::new(Status::Skip, UNMET)),
         Err((_, failure)) => Err(failure),
     };

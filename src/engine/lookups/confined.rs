@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::paths::{is_within, label_query, resource_path};
-use super::{LookupError, Lookups, Served, ServiceCall};
+use super::{LookupError, Lookups, ServedKind, ServiceCall};
 use crate::engine::run::Run;
 use crate::expr::cel::ResourceCall;
 use crate::k8s::credential;
@@ -132,7 +132,7 @@ impl<'a> Confined<'a> {
         self,
         api_version: &str,
         kind: &str,
-    ) -> Result<Served, LookupError> {
+    ) -> Result<ServedKind, LookupError> {
         self.source.served(api_version, kind)
     }
 

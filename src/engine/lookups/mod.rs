@@ -32,7 +32,7 @@ pub(crate) trait Lookups {
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError>;
 
     /// How a kind is served, for a rule that names its `params` by kind.
-    fn served(&self, api_version: &str, kind: &str) -> Result<Served, LookupError> {
+    fn served(&self, api_version: &str, kind: &str) -> Result<ServedKind, LookupError> {
         let listed = self.api_call(&version_path(api_version)?, None)?;
         let entries = listed.get("resources").and_then(Value::as_array);
         let served = |entry: &Value| {
@@ -40,7 +40,7 @@ pub(crate) trait Lookups {
                 .get("name")?
                 .as_str()
                 .filter(|name| !name.contains('/'))?;
-            (*entry.get("kind")? == kind).then_some(Served {
+            (*entry.get("kind")? == kind).then_some(ServedKind {
                 resource: resource.to_owned(),
                 is_namespaced: entry.get("namespaced")?.as_bool()?,
             })
@@ -96,7 +96,7 @@ impl From<LookupError> for EvalError {
     }
 }
 
-pub(crate) struct Served {
+pub(crate) struct ServedKind {
     pub(crate) resource: String,
     pub(crate) is_namespaced: bool,
 }

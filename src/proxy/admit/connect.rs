@@ -4,7 +4,7 @@ use http::{Request, Response};
 use serde_json::{Map, Value, json};
 
 use super::exchange::Exchange;
-use crate::admission::judge::{Facts, Judged};
+use crate::admission::judge::{Attributes, Judged};
 use crate::admission::report::Outcome;
 use crate::k8s::attributes::Operation;
 use crate::net::server::Body;
@@ -14,7 +14,7 @@ use crate::proxy::query::Query;
 use crate::proxy::refusal::Refusal;
 
 pub(super) async fn judge(exchange: Exchange<'_>, body: Body) -> Result<Response<Body>, Refusal> {
-    let judged = foresee(&exchange).await?;
+    let judged = evaluate(&exchange).await?;
     exchange.enforce(&judged)?;
     exchange.record(&judged, Outcome::Allowed);
     let sender = exchange.sender;
@@ -26,7 +26,7 @@ pub(super) async fn judge(exchange: Exchange<'_>, body: Body) -> Result<Response
     Ok(response)
 }
 
-pub(super) async fn foresee(exchange: &Exchange<'_>) -> Result<Judged, Refusal> {
+pub(super) async fn evaluate(exchange: &Exchange<'_>) -> Result<Judged, Refusal> {
     let (sender, route) = (&exchange.sender, exchange.route);
     exchange.authorize().await?;
     let mut object = Value::Object(match route.subresource.as_str() {
@@ -35,7 +35,7 @@ pub(super) async fn foresee(exchange: &Exchange<'_>) -> Result<Judged, Refusal> 
         _ => options(&route.subresource, &sender.query()?),
     });
     json_patch::merge(&mut object, &exchange.scope.type_meta());
-    let facts = Facts {
+    let attributes = Attributes {
         operation: Operation::Connect,
         object,
         old_object: Value::Null,
@@ -48,7 +48,7 @@ pub(super) async fn foresee(exchange: &Exchange<'_>) -> Result<Judged, Refusal> 
         .capacity
         .turn_to_judge(&sender.user.username)
         .await?;
-    exchange.foresee(facts, Vec::new()).await
+    exchange.evaluate(attributes, Vec::new()).await
 }
 
 fn proxy_options(route: &Route, raw_path: &str) -> Map<String, Value> {

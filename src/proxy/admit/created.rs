@@ -12,11 +12,11 @@ struct Object {
 
 #[derive(Deserialize)]
 struct Table {
-    rows: [Row; 1],
+    rows: [TableRow; 1],
 }
 
 #[derive(Deserialize)]
-struct Row {
+struct TableRow {
     object: Object,
 }
 

@@ -7,10 +7,10 @@ use http::StatusCode;
 use serde_json::{Map, Value, json};
 
 use super::body;
-use super::exchange::{ATTEMPTS, Exchange, back_off, kept_changing};
-use super::sender::{Claims, Message};
-use super::stored::Stored;
-use crate::admission::judge::{Facts, Judged};
+use super::exchange::{ATTEMPTS, Exchange, back_off, too_many_conflicts};
+use super::sender::{Outgoing, Permits};
+use super::stored::StoredObject;
+use crate::admission::judge::{Attributes, Judged};
 use crate::admission::report::Outcome;
 use crate::admission::webhook::handover::PREVIEW_DRY_RUN;
 use crate::k8s::attributes::Operation;
@@ -24,7 +24,7 @@ use crate::proxy::upstream::Reply;
 
 pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, Refusal> {
     let route = exchange.route;
-    let (delete, _claims) = Delete::read(exchange, body).await?;
+    let (delete, _permits) = Delete::read(exchange, body).await?;
     let mut reply = match route.action {
         Action::DeleteCollection => delete.collection().await?,
         _ => delete.one().await?,
@@ -34,19 +34,22 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
 }
 
 /// Judges each object that the request would delete, and deletes none.
-pub(super) async fn foresee(exchange: &Exchange<'_>, body: Body) -> Result<Vec<Judged>, Refusal> {
-    let (delete, _claims) = Delete::read(exchange, body).await?;
+pub(super) async fn evaluate(exchange: &Exchange<'_>, body: Body) -> Result<Vec<Judged>, Refusal> {
+    let (delete, _permits) = Delete::read(exchange, body).await?;
     exchange.authorize().await?;
     let deletions = match exchange.route.action {
         Action::DeleteCollection => {
             let items = delete.take_items(&mut delete.selection().await?)?;
-            items.into_iter().map(|item| delete.facts(item)).collect()
+            items
+                .into_iter()
+                .map(|item| delete.attributes(item))
+                .collect()
         }
-        _ => Vec::from_iter(delete.facts_of(exchange.stored().await?)),
+        _ => Vec::from_iter(delete.attributes_of(exchange.stored().await?)),
     };
     let mut verdicts = Vec::new();
-    for facts in deletions {
-        verdicts.push(exchange.foresee(facts, Vec::new()).await?);
+    for attributes in deletions {
+        verdicts.push(exchange.evaluate(attributes, Vec::new()).await?);
     }
     Ok(verdicts)
 }
@@ -78,9 +81,9 @@ struct Delete<'a> {
 }
 
 impl<'a> Delete<'a> {
-    async fn read(exchange: &'a Exchange<'a>, body: Body) -> Result<(Self, Claims), Refusal> {
+    async fn read(exchange: &'a Exchange<'a>, body: Body) -> Result<(Self, Permits), Refusal> {
         let sender = &exchange.sender;
-        let (query, bytes, claims) = sender.read(body).await?;
+        let (query, bytes, permits) = sender.read(body).await?;
         let options = if bytes.is_empty() {
             options_from(&query)
         } else {
@@ -91,7 +94,7 @@ impl<'a> Delete<'a> {
             options: sender.after_rbac(options).await?,
             query,
         };
-        Ok((delete, claims))
+        Ok((delete, permits))
     }
 
     /// What a collection delete selects. We list it ourselves where another engine denies the dry run.
@@ -108,15 +111,15 @@ impl<'a> Delete<'a> {
         });
         let path = format!("{}?{}", exchange.route.collection().path(), query.encode());
         match exchange.read(&path).await? {
-            Stored::Read(list) => Ok(list.unwrap_or_default()),
-            Stored::Hidden => Ok(Value::Null),
+            StoredObject::Read(list) => Ok(list.unwrap_or_default()),
+            StoredObject::Hidden => Ok(Value::Null),
         }
     }
 
-    fn message(&self, query: Query, overrides: &Value) -> Message {
+    fn message(&self, query: Query, overrides: &Value) -> Outgoing {
         let mut options = self.options.clone();
         json_patch::merge(&mut options, overrides);
-        Message {
+        Outgoing {
             query,
             content_type: JSON,
             body: options.to_string().into(),
@@ -136,16 +139,18 @@ impl<'a> Delete<'a> {
     }
 
     async fn validate(&self, stored: Value) -> Result<Judged, Refusal> {
-        self.exchange.validate(self.facts(stored), Vec::new()).await
+        self.exchange
+            .validate(self.attributes(stored), Vec::new())
+            .await
     }
 
-    fn facts(&self, stored: Value) -> Facts {
+    fn attributes(&self, stored: Value) -> Attributes {
         let mut options = self.options.clone();
         json_patch::merge(
             &mut options,
             &json!({"apiVersion": "meta.k8s.io/v1", "kind": "DeleteOptions"}),
         );
-        Facts {
+        Attributes {
             operation: Operation::Delete,
             object: Value::Null,
             old_object: stored,
@@ -156,18 +161,18 @@ impl<'a> Delete<'a> {
     }
 
     /// `None` if there is nothing to delete.
-    fn facts_of(&self, stored: Stored) -> Option<Facts> {
+    fn attributes_of(&self, stored: StoredObject) -> Option<Attributes> {
         match stored {
-            Stored::Read(stored) => stored.map(|stored| self.facts(stored)),
-            Stored::Hidden => Some(Facts {
+            StoredObject::Read(stored) => stored.map(|stored| self.attributes(stored)),
+            StoredObject::Hidden => Some(Attributes {
                 hides_old_object: true,
-                ..self.facts(self.exchange.identity(&Value::Null))
+                ..self.attributes(self.exchange.identity(&Value::Null))
             }),
         }
     }
 
     /// The caller's own preconditions stay, so one that is stale fails as it would have.
-    fn pinned(&self, query: Query, stored: &Value) -> Result<Message, Refusal> {
+    fn pinned(&self, query: Query, stored: &Value) -> Result<Outgoing, Refusal> {
         let mut pins = Map::new();
         for name in ["uid", "resourceVersion"] {
             let judged = text(stored, &format!("/metadata/{name}"));
@@ -201,20 +206,20 @@ impl<'a> Delete<'a> {
             };
             let (allowed, stored) = tokio::join!(allowed, exchange.stored());
             allowed?;
-            let facts = match self.facts_of(stored?) {
-                Some(facts) => facts,
+            let attributes = match self.attributes_of(stored?) {
+                Some(attributes) => attributes,
                 None if exchange.is_aggregated() => return Err(Refusal::NotServed),
                 None => continue,
             };
-            let message = self.pinned(self.query.clone(), &facts.old_object)?;
-            let judged = exchange.validate(facts, Vec::new()).await?;
+            let message = self.pinned(self.query.clone(), &attributes.old_object)?;
+            let judged = exchange.validate(attributes, Vec::new()).await?;
             let mut reply = exchange.sender.commit(message, None).await?;
             if reply.code != StatusCode::CONFLICT {
                 exchange.conclude(&judged, &mut reply);
                 return Ok(reply);
             }
         }
-        Err(kept_changing())
+        Err(too_many_conflicts())
     }
 
     /// Judges all before it deletes any. Each then goes by a collection delete of its own, since
@@ -263,7 +268,7 @@ impl<'a> Delete<'a> {
                 None => return Ok(None),
             }
         }
-        Err(kept_changing())
+        Err(too_many_conflicts())
     }
 
     /// Items of a built-in list come without their type.

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use http::header::ACCEPT;
 
 use super::created;
-use super::sender::{Message, Sender};
-use crate::admission::judge::{Facts, Judge, Judged, Rules, Scope};
+use super::sender::{Outgoing, Sender};
+use crate::admission::judge::{Attributes, Judge, Judged, RequestScope, VersionedRules};
 use crate::admission::policies::Snapshot;
 use crate::admission::report::{Decision, Outcome, Path, worded_denial};
 use crate::cluster::discovery::Origin;
@@ -26,7 +26,7 @@ pub(super) const ATTEMPTS: u32 = 20;
 pub(super) struct Exchange<'a> {
     pub(super) sender: Sender<'a>,
     pub(super) route: &'a Route,
-    pub(super) scope: Scope<'a>,
+    pub(super) scope: RequestScope<'a>,
     pub(super) lookups: LookupScope<'a>,
     /// Set when the object written is itself a policy or an exception.
     pub(super) policy_kind: Option<PolicyKind>,
@@ -44,7 +44,7 @@ impl<'a> Exchange<'a> {
         self.scope.resource.origin == Origin::Aggregated
     }
 
-    pub(super) fn rules(&self, operation: Operation) -> Rules<'a> {
+    pub(super) fn rules(&self, operation: Operation) -> VersionedRules<'a> {
         (self.scope).rules(operation, self.scope.name, Some(&self.sender.user))
     }
 
@@ -57,7 +57,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// `message` must be a dry run. One that succeeds shows that RBAC allows the write.
-    pub(super) async fn dry_run(&self, message: Message) -> Result<Reply, Refusal> {
+    pub(super) async fn dry_run(&self, message: Outgoing) -> Result<Reply, Refusal> {
         let sender = &self.sender;
         let mut request = sender.request(message)?;
         request.headers_mut().insert(ACCEPT, JSON);
@@ -90,21 +90,21 @@ impl<'a> Exchange<'a> {
     /// Fails with the denial, if there is one.
     pub(super) async fn validate(
         &self,
-        facts: Facts,
+        attributes: Attributes,
         mutations: Vec<RuleResult>,
     ) -> Result<Judged, Refusal> {
-        let judged = self.foresee(facts, mutations).await?;
+        let judged = self.evaluate(attributes, mutations).await?;
         self.enforce(&judged)?;
         Ok(judged)
     }
 
     /// Validates, and neither enforces nor records.
-    pub(super) async fn foresee(
+    pub(super) async fn evaluate(
         &self,
-        facts: Facts,
+        attributes: Attributes,
         mutations: Vec<RuleResult>,
     ) -> Result<Judged, Refusal> {
-        Ok(self.judge().validate(facts, mutations).await?)
+        Ok(self.judge().validate(attributes, mutations).await?)
     }
 
     /// Ends the request if a rule blocks it.
@@ -147,7 +147,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Records an allowed write, and tells its caller what the rules had to say.
+    /// Records an allowed write, and adds the rules' warnings to its reply.
     pub(super) fn conclude(&self, judged: &Judged, reply: &mut Reply) {
         let decision = self.decision(judged, Outcome::of_commit(reply.code));
         (self.parts().recorder).record_committed(&decision, || created::read(&reply.body));
@@ -179,7 +179,7 @@ pub(super) async fn back_off(attempt: u32) {
     }
 }
 
-pub(super) fn kept_changing() -> Refusal {
+pub(super) fn too_many_conflicts() -> Refusal {
     Refusal::Conflict(format!(
         "the object has been modified each of the {ATTEMPTS} times that kubegate judged this write; please try again"
     ))

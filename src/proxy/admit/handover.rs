@@ -21,14 +21,15 @@ use crate::proxy::identity::impersonation;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 
-/// Registration trails a policy by about a second. This must run out before the attempts do.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// How long a write waits for the webhook's registration, which trails a policy by about a second.
+/// This must run out before the write's attempts do.
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(4);
 const POLL: Duration = Duration::from_millis(250);
 const CROWDED_OUT: &str = "kubegate cannot tell whether its webhook mutates this write: other \
     admission plugins fill the 4,096 characters that the API server allows for warnings";
 
 #[derive(PartialEq, Eq)]
-pub(super) enum Mutator {
+pub(super) enum MutatedBy {
     Proxy,
     Webhook,
     /// The webhook may start to run between this preview and the commit.
@@ -71,8 +72,8 @@ impl Write<'_> {
             && !impersonation::has_extra(&exchange.sender.head.headers, JUDGED)
     }
 
-    /// With no dry run there is no proof to be had. A mutation that is harmless twice is made
-    /// here. Any other is left to the webhook, and only foreseen for validation's sake.
+    /// Without a dry run, nothing proves that the webhook will mutate. So an idempotent mutation is
+    /// made here. Any other is left to the webhook, and run here only to have an object to validate.
     pub(super) fn without_proof(
         &self,
         object: Value,
@@ -96,19 +97,19 @@ impl Write<'_> {
         &self,
         preview: &mut Reply,
         stored: Option<&Value>,
-    ) -> Result<Mutator, Refusal> {
+    ) -> Result<MutatedBy, Refusal> {
         let exchange = self.exchange;
         let parts = exchange.parts();
         let proof = take_proof(&mut preview.headers);
         if matches!(proof, Some(Proof::Ran(_)))
             && parts.probe.as_deref().is_some_and(Probe::webhook_mutated)
         {
-            return Ok(Mutator::Webhook);
+            return Ok(MutatedBy::Webhook);
         }
         let proof = proof.filter(|_| parts.webhook.is_some());
-        let is_patient = exchange.started.elapsed() < PATIENCE;
+        let may_wait = exchange.started.elapsed() < REGISTRATION_TIMEOUT;
         match proof {
-            Some(Proof::Declined) => return Ok(Mutator::Proxy),
+            Some(Proof::Declined) => return Ok(MutatedBy::Proxy),
             Some(Proof::Ran(digest)) => {
                 let is_latest = || {
                     parts
@@ -117,9 +118,9 @@ impl Write<'_> {
                         .is_some_and(|latest| latest.digest == digest)
                 };
                 if digest == exchange.snapshot.digest || is_latest() {
-                    return Ok(Mutator::Webhook);
+                    return Ok(MutatedBy::Webhook);
                 }
-                if !is_patient {
+                if !may_wait {
                     return Err(Refusal::WebhookLags);
                 }
             }
@@ -128,19 +129,19 @@ impl Write<'_> {
                     self.expects_webhook() && self.has_mutate_rules(self.operation(stored));
                 // A refusal may have come before admission, so it says nothing of the webhook.
                 if !(is_due && preview.code.is_success()) {
-                    return Ok(Mutator::Proxy);
+                    return Ok(MutatedBy::Proxy);
                 }
-                if !is_patient {
+                if !may_wait {
                     // A guess would mutate the write twice, or not at all.
                     return match may_have_lost_proof(&preview.headers) {
                         true => Err(Refusal::Forbidden(CROWDED_OUT.to_owned())),
-                        false => Ok(Mutator::Proxy),
+                        false => Ok(MutatedBy::Proxy),
                     };
                 }
             }
         }
         tokio::time::sleep(POLL).await;
-        Ok(Mutator::Undecided)
+        Ok(MutatedBy::Undecided)
     }
 }
 

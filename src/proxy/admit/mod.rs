@@ -27,15 +27,15 @@ use std::time::Instant;
 use http::{Request, Response, StatusCode};
 use tower::Service;
 
-use super::Answer;
+use super::ResponseFuture;
 use super::authenticate::Caller;
 use super::classify::{Action, Classified, Route};
 use super::expiring_cache::ExpiringCache;
 use super::headers::add_warnings;
-use super::identity::whoami::Users;
+use super::identity::whoami::UserCache;
 use super::refusal::Refusal;
 use super::upstream::Upstream;
-use crate::admission::judge::Scope;
+use crate::admission::judge::RequestScope;
 use crate::admission::pause::Pause;
 use crate::admission::policies::{Snapshot, kind_served_as};
 use crate::admission::report::Path;
@@ -47,7 +47,7 @@ use crate::net::limits::queues::Queues;
 use crate::net::server::Body;
 use crate::proxy::Parts;
 use exchange::Exchange;
-use local::{Memory, Recent};
+use local::{LocalState, RecentObjects};
 use sender::Sender;
 
 /// A request that may go to the server. Only this module can make one.
@@ -68,11 +68,11 @@ pub(super) struct Admit(Arc<Shared>);
 struct Shared {
     parts: Arc<Parts>,
     upstream: Upstream,
-    users: Users,
-    /// Writers to one object take turns, or they would keep undoing each other's pins.
+    users: UserCache,
+    /// Writers to one object take turns, or each would keep outdating the version that another judged.
     turns: Queues,
     capacity: Capacity,
-    memory: Memory,
+    local: LocalState,
     /// The collections that kubegate was lately forbidden to read. There the caller's rights are
     /// tried first, which spares each write a request, and the audit log a refusal.
     forbidden_reads: ExpiringCache<String, ()>,
@@ -90,7 +90,7 @@ enum Opened<'a> {
 
 impl Admit {
     pub(super) fn new(parts: Arc<Parts>, upstream: Upstream) -> Self {
-        let users = Users::new(parts.cluster.api.clone(), upstream.clone());
+        let users = UserCache::new(parts.cluster.api.clone(), upstream.clone());
         let checked = Arc::clone(&parts);
         tokio::spawn(async move { checked.cluster.recheck().await });
         Self(Arc::new(Shared {
@@ -99,7 +99,7 @@ impl Admit {
             users,
             turns: Queues::new(1),
             capacity: Capacity::default(),
-            memory: Memory::default(),
+            local: LocalState::default(),
             forbidden_reads: ExpiringCache::new(1024),
         }))
     }
@@ -108,7 +108,7 @@ impl Admit {
 impl Service<Classified> for Admit {
     type Response = Response<Body>;
     type Error = Refusal;
-    type Future = Answer;
+    type Future = ResponseFuture;
 
     /// A write makes several upstream requests, and each waits for itself.
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
@@ -122,16 +122,16 @@ impl Service<Classified> for Admit {
             caller,
             route,
         }: Classified,
-    ) -> Answer {
+    ) -> ResponseFuture {
         let Some(route) = route else {
             let wanted =
-                Recent::wanted(&request).filter(|_| self.0.parts.cluster.mutators.is_some());
+                RecentObjects::wanted(&request).filter(|_| self.0.parts.cluster.mutators.is_some());
             let answer = self.0.upstream.clone().call(Admitted { request, caller });
             let Some(path) = wanted else {
                 return answer;
             };
-            let recent = self.0.memory.recent.clone();
-            return Box::pin(async move { Ok(recent.overhear(path, answer.await?).await) });
+            let recent = self.0.local.recent.clone();
+            return Box::pin(async move { Ok(recent.keep_response(path, answer.await?).await) });
         };
         let shared = Arc::clone(&self.0);
         Box::pin(async move {
@@ -173,10 +173,13 @@ impl Shared {
         request: Request<Body>,
         caller: Caller,
     ) -> Result<Response<Body>, Refusal> {
-        self.upstream.clone().call(Admitted { request, caller }).await
+        self.upstream
+            .clone()
+            .call(Admitted { request, caller })
+            .await
     }
 
-    /// The reason for a pause is not for a caller whom the server turns away.
+    /// Warns of the pause, unless the server refuses the caller: they may not learn its reason.
     async fn pass_paused(
         &self,
         request: Request<Body>,
@@ -247,10 +250,10 @@ impl Shared {
             return Err(Refusal::NotServed);
         };
         let (collection, resource) = (route.collection(), resource.insert(found));
-        let scope = Scope {
+        let scope = RequestScope {
             subresource: &route.subresource,
             name: route.known_name(),
-            ..Scope::new(
+            ..RequestScope::new(
                 &self.parts.cluster,
                 &self.parts.exclusions,
                 &snapshot.set,

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::payload::Payload;
 use super::preview::Preview;
-use super::write::{Candidate, Write};
+use super::write::{PreparedWrite, Write};
 use crate::cluster::lookup_scope::Authorization;
 use crate::k8s::attributes::Operation;
 use crate::k8s::openapi::Schema;
@@ -20,7 +20,7 @@ use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 
 /// One attempt's mutation.
-pub(super) struct Mutation<'a> {
+pub(super) struct MutationAttempt<'a> {
     write: &'a Write<'a>,
     payload: &'a Payload,
     stored: Option<&'a Value>,
@@ -34,9 +34,9 @@ impl Write<'_> {
         payload: &'p Payload,
         preview: Preview,
         stored: Option<&Value>,
-    ) -> Result<Option<Candidate<'p>>, Refusal> {
+    ) -> Result<Option<PreparedWrite<'p>>, Refusal> {
         let unchanged = |object, mutations| {
-            Some(Candidate {
+            Some(PreparedWrite {
                 payload: Cow::Borrowed(payload),
                 object,
                 mutations,
@@ -55,7 +55,7 @@ impl Write<'_> {
             Preview::Refused(reply) => return Err(reply.into()),
         };
         let schema = self.schema().await?;
-        let mutation = Mutation::new(self, payload, stored, &schema);
+        let mutation = MutationAttempt::new(self, payload, stored, &schema);
         let defaulted = match &first {
             Ok(object) => Some(object.clone()),
             Err(refusal) => mutation.defaulted_by_repair(refusal).await?,
@@ -85,7 +85,7 @@ impl Write<'_> {
             );
             return Err(self.exchange.deny(&judged, message));
         }
-        Ok(Some(Candidate {
+        Ok(Some(PreparedWrite {
             payload: Cow::Owned(amended),
             object,
             mutations: judged.results,
@@ -99,9 +99,9 @@ impl Write<'_> {
         payload: &'p Payload,
         first: Result<Value, Reply>,
         stored: Option<&Value>,
-    ) -> Result<Option<Candidate<'p>>, Refusal> {
+    ) -> Result<Option<PreparedWrite<'p>>, Refusal> {
         let candidate = |payload, object| {
-            Some(Candidate {
+            Some(PreparedWrite {
                 payload,
                 object,
                 mutations: Vec::new(),
@@ -112,7 +112,7 @@ impl Write<'_> {
             return Ok(candidate(Cow::Borrowed(payload), first?));
         }
         let schema = self.schema().await?;
-        let mutation = Mutation::new(self, payload, stored, &schema);
+        let mutation = MutationAttempt::new(self, payload, stored, &schema);
         let (previewed, before) = match &first {
             Ok(object) => (object.clone(), object.clone()),
             // What the apply drops may be the very thing refused.
@@ -169,7 +169,7 @@ impl Write<'_> {
     }
 }
 
-impl<'a> Mutation<'a> {
+impl<'a> MutationAttempt<'a> {
     pub(super) fn new(
         write: &'a Write<'a>,
         payload: &'a Payload,
@@ -186,8 +186,8 @@ impl<'a> Mutation<'a> {
 
     /// The defaulted, unmutated form of an object that the server refuses as sent.
     ///
-    /// The body stands in for a trial mutation. The preview of that brings the defaults, and
-    /// undoing the trial there lets the real mutation see them, yet run only once.
+    /// The rules are tried on the body, and the result is previewed to get its defaults. The trial's
+    /// change is then undone, so that the real mutation sees the defaults and takes effect only once.
     async fn defaulted_by_repair(&self, refusal: &Reply) -> Result<Option<Value>, Refusal> {
         let (write, stored) = (self.write, self.stored);
         // An apply drops what an earlier mutation added, which may be the very thing refused. Its

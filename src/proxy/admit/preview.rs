@@ -4,7 +4,7 @@ use http::StatusCode;
 use http::header::WARNING;
 use serde_json::{Value, json};
 
-use super::handover::{Mutator, may_have_lost_proof};
+use super::handover::{MutatedBy, may_have_lost_proof};
 use super::payload::Payload;
 use super::write::Write;
 use crate::admission::webhook::handover::PREVIEW_DRY_RUN;
@@ -77,8 +77,8 @@ impl Write<'_> {
         stored: Option<&Value>,
     ) -> Result<Preview, Refusal> {
         let by_webhook = match self.mutator(&mut reply, stored).await? {
-            Mutator::Undecided => return Ok(Preview::Raced),
-            mutator => mutator == Mutator::Webhook,
+            MutatedBy::Undecided => return Ok(Preview::Raced),
+            mutator => mutator == MutatedBy::Webhook,
         };
         if !reply.code.is_success() {
             return Ok(if by_webhook {

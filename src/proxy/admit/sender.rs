@@ -15,12 +15,12 @@ use crate::net::server::{Body, read_body};
 use crate::net::tls::clients::ANONYMOUS;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
-use crate::proxy::identity::access::{self, Attributes};
+use crate::proxy::identity::access::{self, ResourceAttributes};
 use crate::proxy::query::Query;
 use crate::proxy::refusal::{MAX_BODY, Refusal};
 use crate::proxy::upstream::Reply;
 
-const TURN_PATIENCE: Duration = Duration::from_secs(30);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct Sender<'a> {
     pub(super) shared: &'a Shared,
@@ -30,14 +30,14 @@ pub(super) struct Sender<'a> {
     route: &'a Route,
 }
 
-/// What a request holds while it is judged.
-pub(super) struct Claims {
+/// The share of the limits that a request holds while it is judged.
+pub(super) struct Permits {
     _held: [Held; 2],
     _turn: Option<OwnedSemaphorePermit>,
 }
 
 /// What one upstream request has in place of the caller's query and body.
-pub(super) struct Message {
+pub(super) struct Outgoing {
     pub(super) query: Query,
     pub(super) content_type: HeaderValue,
     pub(super) body: Bytes,
@@ -84,7 +84,7 @@ impl<'a> Sender<'a> {
     /// An empty `name` stands for every object.
     pub(super) async fn require_on(&self, verb: &str, name: &str) -> Result<(), Refusal> {
         let route = self.route;
-        let attributes = Attributes {
+        let attributes = ResourceAttributes {
             verb,
             group: &route.group,
             version: &route.version,
@@ -107,7 +107,7 @@ impl<'a> Sender<'a> {
         .await
     }
 
-    /// Holds a complaint of ours back from a caller whom RBAC would have stopped first.
+    /// Replaces an error of ours with the server's 403 if the caller may not make the request at all.
     pub(super) async fn after_rbac<T>(&self, outcome: Result<T, Refusal>) -> Result<T, Refusal> {
         if outcome.is_err() {
             self.require_access().await?;
@@ -120,9 +120,9 @@ impl<'a> Sender<'a> {
     }
 
     /// Reads the body, and waits until this request may be judged.
-    pub(super) async fn read(&self, body: Body) -> Result<(Query, Bytes, Claims), Refusal> {
+    pub(super) async fn read(&self, body: Body) -> Result<(Query, Bytes, Permits), Refusal> {
         let (shared, name) = (self.shared, &self.user.username);
-        // Strangers get no body buffered and no place in a queue.
+        // Anonymous callers without the right get no body buffered and no place in a queue.
         if name == ANONYMOUS {
             self.require_access().await?;
         }
@@ -139,7 +139,7 @@ impl<'a> Sender<'a> {
         Ok((
             query,
             bytes,
-            Claims {
+            Permits {
                 _held: [room, judging],
                 _turn: turn,
             },
@@ -163,7 +163,7 @@ impl<'a> Sender<'a> {
         }
         // Only somebody who may write the object gets to stand in its queue.
         self.require_access().await?;
-        let turn = tokio::time::timeout(TURN_PATIENCE, queue.acquire_owned()).await;
+        let turn = tokio::time::timeout(QUEUE_TIMEOUT, queue.acquire_owned()).await;
         Ok(turn
             .ok()
             .and_then(Result::ok)
@@ -173,7 +173,7 @@ impl<'a> Sender<'a> {
     /// `accept` replaces the caller's choice of reply format.
     pub(super) async fn commit(
         &self,
-        message: Message,
+        message: Outgoing,
         accept: Option<HeaderValue>,
     ) -> Result<Reply, Refusal> {
         let mut request = self.request(message)?;
@@ -189,7 +189,7 @@ impl<'a> Sender<'a> {
             .await
     }
 
-    pub(super) fn request(&self, message: Message) -> Result<Request<Bytes>, Refusal> {
+    pub(super) fn request(&self, message: Outgoing) -> Result<Request<Bytes>, Refusal> {
         let mut request = Request::new(message.body);
         request.method_mut().clone_from(&self.head.method);
         let target = format!("{}?{}", self.head.uri.path(), message.query.encode());

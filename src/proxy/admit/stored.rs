@@ -21,7 +21,7 @@ use crate::proxy::upstream::Reply;
 
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(60);
 
-pub(super) enum Stored {
+pub(super) enum StoredObject {
     /// `None` if there is no such object.
     Read(Option<Value>),
     /// Neither kubegate nor the caller may read it.
@@ -35,12 +35,12 @@ enum Reader {
 }
 
 impl Exchange<'_> {
-    pub(super) async fn stored(&self) -> Result<Stored, Refusal> {
+    pub(super) async fn stored(&self) -> Result<StoredObject, Refusal> {
         self.read(&self.stored_path()).await
     }
 
     /// As the server's cache has it, which may trail the live object.
-    pub(super) async fn lately_stored(&self) -> Result<Stored, Refusal> {
+    pub(super) async fn stored_in_cache(&self) -> Result<StoredObject, Refusal> {
         self.read(&(self.stored_path() + "?resourceVersion=0"))
             .await
     }
@@ -50,7 +50,7 @@ impl Exchange<'_> {
     }
 
     /// `path` is within the request's collection.
-    pub(super) async fn read(&self, path: &str) -> Result<Stored, Refusal> {
+    pub(super) async fn read(&self, path: &str) -> Result<StoredObject, Refusal> {
         let (sender, collection) = (&self.sender, self.route.collection().path());
         let (upstream, forbidden) = (&sender.shared.upstream, &sender.shared.forbidden_reads);
         let readers = match forbidden.get(&collection) {
@@ -70,16 +70,16 @@ impl Exchange<'_> {
                     forbidden.insert(collection.clone(), (), REFUSAL_LIFETIME);
                 }
                 (StatusCode::FORBIDDEN, Reader::Caller) => {}
-                (StatusCode::NOT_FOUND, _) => return Ok(Stored::Read(None)),
+                (StatusCode::NOT_FOUND, _) => return Ok(StoredObject::Read(None)),
                 (StatusCode::METHOD_NOT_ALLOWED, _) if self.is_aggregated() => {
-                    return Ok(Stored::Read(None));
+                    return Ok(StoredObject::Read(None));
                 }
                 // Passed on, it would have the caller doubt their own credential.
                 (StatusCode::UNAUTHORIZED, Reader::Kubegate) => return Err(own_refusal(&reply)),
-                _ => return Ok(Stored::Read(Some(reply.success()?.json()?))),
+                _ => return Ok(StoredObject::Read(Some(reply.success()?.json()?))),
             }
         }
-        Ok(Stored::Hidden)
+        Ok(StoredObject::Hidden)
     }
 
     /// All that the rules are told of a hidden object. `shown` is a preview, or null.

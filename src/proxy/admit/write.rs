@@ -7,11 +7,11 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 use super::body;
-use super::exchange::{ATTEMPTS, Exchange, back_off, kept_changing};
+use super::exchange::{ATTEMPTS, Exchange, back_off, too_many_conflicts};
 use super::payload::{Payload, Pin};
-use super::sender::Claims;
-use super::stored::Stored;
-use crate::admission::judge::{Facts, Judged};
+use super::sender::Permits;
+use super::stored::StoredObject;
+use crate::admission::judge::{Attributes, Judged};
 use crate::engine::RuleResult;
 use crate::k8s::attributes::Operation;
 use crate::k8s::openapi::Schema;
@@ -27,19 +27,19 @@ pub(super) struct Write<'a> {
     pub(super) query: Query,
     pub(super) payload: Payload,
     pub(super) body_size: usize,
-    /// Whether what goes by the name of the stored object only stands in for it.
+    /// Whether nobody may read the stored object, so that `stored` is only a stand-in for it.
     pub(super) is_stored_hidden: bool,
 }
 
 /// A payload, and the object that it would store.
-pub(super) struct Candidate<'a> {
+pub(super) struct PreparedWrite<'a> {
     pub(super) payload: Cow<'a, Payload>,
     pub(super) object: Value,
     pub(super) mutations: Vec<RuleResult>,
 }
 
 pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, Refusal> {
-    let (mut write, _claims) = Write::read(exchange, body).await?;
+    let (mut write, _permits) = Write::read(exchange, body).await?;
     if let Some(outcome) = write.decide_locally().await {
         return outcome;
     }
@@ -50,16 +50,16 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
             return Ok(reply);
         }
     }
-    Err(kept_changing())
+    Err(too_many_conflicts())
 }
 
 impl<'a> Write<'a> {
     pub(super) async fn read(
         exchange: &'a Exchange<'a>,
         body: Body,
-    ) -> Result<(Self, Claims), Refusal> {
+    ) -> Result<(Self, Permits), Refusal> {
         let (sender, route) = (&exchange.sender, exchange.route);
-        let (query, bytes, claims) = sender.read(body).await?;
+        let (query, bytes, permits) = sender.read(body).await?;
         let body_size = bytes.len();
         let payload = Payload::read(route.action, body::media_type(&sender.head.headers), bytes);
         let write = Self {
@@ -69,7 +69,7 @@ impl<'a> Write<'a> {
             body_size,
             is_stored_hidden: false,
         };
-        Ok((write, claims))
+        Ok((write, permits))
     }
 
     /// `None` when another writer got there first.
@@ -95,14 +95,14 @@ impl<'a> Write<'a> {
             true => Pin::to(stored.and(Some(&candidate.object))),
             false => Pin::to(stored),
         };
-        let facts = self.facts(self.operation(stored), candidate.object, stored);
-        let mut judged = exchange.validate(facts, candidate.mutations).await?;
+        let attributes = self.attributes(self.operation(stored), candidate.object, stored);
+        let mut judged = exchange.validate(attributes, candidate.mutations).await?;
         if exchange.policy_kind.is_some() {
             self.review_policy(&mut judged, stored, was_mutated)?;
         }
         let links = &exchange.parts().recorder.links;
-        let foreseen = links.foresee(exchange.judge(), &judged.request);
-        judged.notes.extend(foreseen);
+        let warnings = links.warnings(exchange.judge(), &judged.request);
+        judged.notes.extend(warnings);
         let is_pinned =
             route.action != Action::Create && (stored.is_some() || route.subresource.is_empty());
         let message = candidate
@@ -131,7 +131,7 @@ impl<'a> Write<'a> {
         let exchange = self.exchange;
         let read = async {
             match exchange.route.action {
-                Action::Create => Ok(Stored::Read(None)),
+                Action::Create => Ok(StoredObject::Read(None)),
                 _ => exchange.stored().await,
             }
         };
@@ -146,21 +146,21 @@ impl<'a> Write<'a> {
             exchange.authorize().await?;
             (None, read.await?)
         };
-        let stored = self.settle_stored(stored, reply.as_ref()).await?;
+        let stored = self.resolve_stored(stored, reply.as_ref()).await?;
         Ok((reply, stored))
     }
 
     /// The stored object, or what stands in for a hidden one.
-    pub(super) async fn settle_stored(
+    pub(super) async fn resolve_stored(
         &mut self,
-        stored: Stored,
+        stored: StoredObject,
         dry_run: Option<&Reply>,
     ) -> Result<Option<Value>, Refusal> {
-        self.is_stored_hidden = matches!(stored, Stored::Hidden);
+        self.is_stored_hidden = matches!(stored, StoredObject::Hidden);
         match (stored, dry_run) {
-            (Stored::Read(stored), _) => Ok(stored),
-            (Stored::Hidden, Some(reply)) => self.stand_in(reply).await,
-            (Stored::Hidden, None) => Err(Refusal::Forbidden(format!(
+            (StoredObject::Read(stored), _) => Ok(stored),
+            (StoredObject::Hidden, Some(reply)) => self.stand_in(reply).await,
+            (StoredObject::Hidden, None) => Err(Refusal::Forbidden(format!(
                 "kubegate cannot judge this write to an aggregated API unless you or it may get {}",
                 self.exchange.route.resource
             ))),
@@ -189,12 +189,12 @@ impl<'a> Write<'a> {
         }
     }
 
-    pub(super) fn facts(
+    pub(super) fn attributes(
         &self,
         operation: Operation,
         object: Value,
         stored: Option<&Value>,
-    ) -> Facts {
+    ) -> Attributes {
         let kind = if operation == Operation::Create {
             "CreateOptions"
         } else {
@@ -208,7 +208,7 @@ impl<'a> Write<'a> {
         });
         json_patch::merge(&mut options, &given);
         let hidden = stored.filter(|_| self.is_stored_hidden);
-        Facts {
+        Attributes {
             operation,
             object,
             old_object: match hidden {
@@ -228,8 +228,8 @@ impl<'a> Write<'a> {
         object: Value,
         stored: Option<&Value>,
     ) -> Result<Judged, Refusal> {
-        let facts = self.facts(operation, object, stored);
-        Ok(self.exchange.judge().mutate(facts)?)
+        let attributes = self.attributes(operation, object, stored);
+        Ok(self.exchange.judge().mutate(attributes)?)
     }
 
     /// Like `mutate`, for a trial whose results are of no interest.

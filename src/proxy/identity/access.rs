@@ -14,7 +14,7 @@ use crate::proxy::upstream::Upstream;
 const OWN_REVIEW: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub(in crate::proxy) struct Attributes<'a> {
+pub(in crate::proxy) struct ResourceAttributes<'a> {
     pub(in crate::proxy) verb: &'a str,
     pub(in crate::proxy) group: &'a str,
     pub(in crate::proxy) version: &'a str,
@@ -29,7 +29,7 @@ pub(in crate::proxy) async fn require(
     upstream: &Upstream,
     api: &Api,
     (caller, user, headers): (&Caller, &UserInfo, &HeaderMap),
-    attributes: &Attributes<'_>,
+    attributes: &ResourceAttributes<'_>,
 ) -> Result<(), Refusal> {
     let review = json!({"spec": {"resourceAttributes": attributes}});
     let reply = super::review(upstream, caller, headers, OWN_REVIEW, &review).await?;
@@ -44,7 +44,7 @@ pub(in crate::proxy) async fn require(
 pub(super) async fn require_of(
     api: &Api,
     user: &UserInfo,
-    attributes: &Attributes<'_>,
+    attributes: &ResourceAttributes<'_>,
 ) -> Result<(), Refusal> {
     let allowed = allows(api, user, attributes).await;
     verdict(
@@ -54,7 +54,11 @@ pub(super) async fn require_of(
     )
 }
 
-fn verdict(allowed: bool, user: &UserInfo, attributes: &Attributes<'_>) -> Result<(), Refusal> {
+fn verdict(
+    allowed: bool,
+    user: &UserInfo,
+    attributes: &ResourceAttributes<'_>,
+) -> Result<(), Refusal> {
     if allowed {
         Ok(())
     } else {
@@ -63,8 +67,8 @@ fn verdict(allowed: bool, user: &UserInfo, attributes: &Attributes<'_>) -> Resul
 }
 
 /// Worded as clients, and people, know it from the server.
-fn forbidden(username: &str, attributes: &Attributes<'_>) -> String {
-    let Attributes {
+fn forbidden(username: &str, attributes: &ResourceAttributes<'_>) -> String {
+    let ResourceAttributes {
         verb,
         group,
         resource,

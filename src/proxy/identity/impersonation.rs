@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName};
 use percent_encoding::percent_decode_str;
 
-use super::access::{self, Attributes};
+use super::access::{self, ResourceAttributes};
 use crate::cluster::api::Api;
 use crate::cluster::impersonation::{self, EXTRA, GROUP, UID, USER};
 use crate::k8s::attributes::{self, UserInfo, add_implied_group, service_account_groups};
@@ -74,21 +74,21 @@ pub(crate) fn completed(mut user: UserInfo) -> UserInfo {
     user
 }
 
-/// Makes the checks that the server would make of `holder`, since it will make them of us.
+/// Checks that `holder` may impersonate `wanted`. The server will check only that kubegate may.
 pub(in crate::proxy) async fn authorize(
     api: &Api,
     holder: &UserInfo,
     wanted: &UserInfo,
 ) -> Result<(), Refusal> {
-    let impersonate = |group, resource, name| Attributes {
+    let impersonate = |group, resource, name| ResourceAttributes {
         verb: "impersonate",
         group,
         resource,
         name,
-        ..Attributes::default()
+        ..ResourceAttributes::default()
     };
     let mut checks = vec![match service_account(&wanted.username) {
-        Some((namespace, name)) => Attributes {
+        Some((namespace, name)) => ResourceAttributes {
             namespace,
             ..impersonate("", "serviceaccounts", name)
         },
@@ -101,7 +101,7 @@ pub(in crate::proxy) async fn authorize(
             .map(|group| impersonate("", "groups", group)),
     );
     for (subresource, values) in &wanted.extra {
-        let extra = |value| Attributes {
+        let extra = |value| ResourceAttributes {
             subresource,
             ..impersonate(AUTHENTICATION, "userextras", value)
         };

@@ -21,16 +21,16 @@ const TOKEN_REVIEW: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
 const USER_LIFETIME: Duration = Duration::from_secs(10);
 const FAILURE_LIFETIME: Duration = Duration::from_secs(1);
 
-type Finding = Result<Arc<UserInfo>, Reply>;
+type Identity = Result<Arc<UserInfo>, Reply>;
 
-pub(in crate::proxy) struct Users {
+pub(in crate::proxy) struct UserCache {
     api: Api,
     upstream: Upstream,
     /// By a hash of the credentials, so that no token is kept.
-    known: ExpiringCache<[u8; 32], Finding>,
+    known: ExpiringCache<[u8; 32], Identity>,
 }
 
-impl Users {
+impl UserCache {
     pub(in crate::proxy) fn new(api: Api, upstream: Upstream) -> Self {
         Self {
             api,
@@ -57,20 +57,20 @@ impl Users {
             hash.update([name.as_str().as_bytes(), b":", value.as_bytes(), b"\n"].concat());
         }
         let key: [u8; 32] = hash.finalize().into();
-        if let Some(finding) = self.known.get(&key) {
-            return Ok(finding?);
+        if let Some(identity) = self.known.get(&key) {
+            return Ok(identity?);
         }
-        let finding = self.review(caller, headers).await?;
-        let lifetime = if finding.is_ok() {
+        let identity = self.review(caller, headers).await?;
+        let lifetime = if identity.is_ok() {
             USER_LIFETIME
         } else {
             FAILURE_LIFETIME
         };
-        self.known.insert(key, finding.clone(), lifetime);
-        Ok(finding?)
+        self.known.insert(key, identity.clone(), lifetime);
+        Ok(identity?)
     }
 
-    async fn review(&self, caller: &Caller, headers: &HeaderMap) -> Result<Finding, Refusal> {
+    async fn review(&self, caller: &Caller, headers: &HeaderMap) -> Result<Identity, Refusal> {
         let reply = super::review(&self.upstream, caller, headers, OWN_REVIEW, &json!({})).await?;
         let user = match reply.code {
             StatusCode::FORBIDDEN
@@ -84,7 +84,7 @@ impl Users {
         Ok(Ok(Arc::new(user)))
     }
 
-    /// For a caller whom the server knows, but does not let ask.
+    /// For a caller whom the server authenticates, but does not allow a SelfSubjectReview.
     async fn without_review(&self, headers: &HeaderMap) -> Result<UserInfo, Refusal> {
         if let Some(user) = impersonation::requested(headers)? {
             return Ok(impersonation::completed(user));

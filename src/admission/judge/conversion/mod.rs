@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Scope;
+use super::RequestScope;
 use crate::cluster::discovery::Origin;
 use crate::k8s::collection::api_version;
 use crate::k8s::pointer::text;
@@ -16,7 +16,7 @@ pub(super) enum ConversionError {
     Webhook(String),
 }
 
-impl Scope<'_> {
+impl RequestScope<'_> {
     /// `object` is in any version of the resource, or null.
     pub(super) fn convert(&self, object: &Value, version: &str) -> Result<Value, ConversionError> {
         let (group, kind) = (self.collection.group, self.resource.kind.as_str());
@@ -42,7 +42,7 @@ impl Scope<'_> {
         Ok(self.relabel(converted, version))
     }
 
-    /// Changes `apiVersion` alone, which is all that a conversion does to `metadata`'s readers.
+    /// Changes only `apiVersion`. That is conversion enough for a rule that reads only `metadata`.
     pub(super) fn relabel(&self, mut object: Value, version: &str) -> Value {
         if let Some(fields) = object.as_object_mut().filter(|_| self.has_own_kind()) {
             let named = api_version(self.collection.group, version);

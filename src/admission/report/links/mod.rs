@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tracing::debug;
 
 use super::events::policy_and_rule;
-use crate::admission::judge::{Judge, Scope};
+use crate::admission::judge::{Judge, RequestScope};
 use crate::engine::{self, Lookups, Request, RequestParts};
 use crate::expr::Budget;
 use crate::expr::template::{Template, ValueTemplate};
@@ -114,7 +114,7 @@ impl Links {
     }
 
     /// Warnings for the creator of a source whose product the policies would deny.
-    pub(crate) fn foresee(&self, judge: Judge<'_>, request: &Request) -> Vec<String> {
+    pub(crate) fn warnings(&self, judge: Judge<'_>, request: &Request) -> Vec<String> {
         if !self.is_source(&request.target().group, &request.target().resource) {
             return Vec::new();
         }
@@ -126,7 +126,12 @@ impl Links {
         })
     }
 
-    fn denials(&self, scope: Scope<'_>, request: &Request, lookups: &dyn Lookups) -> Vec<String> {
+    fn denials(
+        &self,
+        scope: RequestScope<'_>,
+        request: &Request,
+        lookups: &dyn Lookups,
+    ) -> Vec<String> {
         let mut warnings = Vec::new();
         for mut product in self.products_of(request) {
             let is_excluded = scope

@@ -11,7 +11,7 @@ use crate::k8s::pointer::{items, text};
 const LAST_APPLIED: &str =
     "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration";
 
-/// Whether the server reads the configuration as it stands.
+/// Whether the server applies the configuration literally, with no special case.
 pub(super) fn is_plain(configuration: &Value, manager: &str) -> bool {
     !is_migrated(configuration, manager) && has_plain_values(configuration)
 }

@@ -6,15 +6,15 @@ use std::time::Instant;
 use serde_json::Value;
 use tracing::{Level, debug, enabled, warn};
 
-use super::trust::Trust;
+use super::history::ForecastHistory;
 use crate::admission::metrics::Metrics;
 use crate::k8s::attributes::Target;
 use crate::k8s::forecast::{UncertainFields, first_difference};
 use crate::k8s::pointer::text;
 use crate::policy::Footprint;
 
-pub(super) struct Comparison<'a> {
-    pub(super) trust: &'a Trust,
+pub(super) struct ForecastCheck<'a> {
+    pub(super) history: &'a ForecastHistory,
     pub(super) metrics: &'a Metrics,
     pub(super) target: &'a Target,
     pub(super) forecast: &'a Value,
@@ -22,13 +22,13 @@ pub(super) struct Comparison<'a> {
     pub(super) footprints: &'a [Arc<Footprint>],
 }
 
-impl Comparison<'_> {
+impl ForecastCheck<'_> {
     /// Whether the two agree wherever a rule reads.
     pub(super) fn with_preview(&self, preview: &Value) -> bool {
         let surprises = self.surprises(preview);
         let agrees = self.agrees(preview);
         if agrees {
-            self.trust.agreed(self.target, surprises, Instant::now());
+            self.history.agreed(self.target, surprises, Instant::now());
         }
         agrees
     }
@@ -50,7 +50,7 @@ impl Comparison<'_> {
         let Some(field) = self.footprints.iter().find_map(differs) else {
             return true;
         };
-        self.trust.disprove(self.target);
+        self.history.disprove(self.target);
         warn!(
             namespace = self.target.namespace,
             name = text(actual, "/metadata/name"),

@@ -7,10 +7,10 @@ use std::time::Instant;
 use http::StatusCode;
 use serde_json::Value;
 
-use super::comparison::Comparison;
+use super::comparison::ForecastCheck;
 use super::post_commit_check::PostCommitCheck;
-use super::{Detour, Reason, applied, patched};
-use crate::admission::judge::{Facts, Judged};
+use super::{Fallback, PreviewReason, applied, patched};
+use crate::admission::judge::{Attributes, Judged};
 use crate::engine::{Lookups, Status};
 use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::api_version;
@@ -18,21 +18,21 @@ use crate::k8s::forecast::{Forecast, Model, UncertainFields};
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::text;
 use crate::policy::Footprint;
-use crate::proxy::admit::mutation::Mutation;
+use crate::proxy::admit::mutation::MutationAttempt;
 use crate::proxy::admit::payload::{Payload, Pin};
 use crate::proxy::admit::preview::Preview;
-use crate::proxy::admit::stored::Stored;
+use crate::proxy::admit::stored::StoredObject;
 use crate::proxy::admit::write::Write;
 use crate::proxy::classify::Action;
 use crate::proxy::headers::add_warnings;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 
-pub(super) struct Local<'a> {
+pub(super) struct LocalDecision<'a> {
     pub(super) write: &'a Write<'a>,
     pub(super) model: Model<'a>,
     /// Why the forecast was compared with a preview, if it was.
-    pub(super) compared: &'a OnceLock<Reason>,
+    pub(super) compared: &'a OnceLock<PreviewReason>,
 }
 
 /// The stored object that a write is built on.
@@ -51,24 +51,24 @@ impl Base {
     }
 }
 
-impl Local<'_> {
-    pub(super) async fn decide(&self) -> Result<Reply, Detour> {
+impl LocalDecision<'_> {
+    pub(super) async fn decide(&self) -> Result<Reply, Fallback> {
         let (exchange, route) = (self.write.exchange, self.write.exchange.route);
         if route.action == Action::Create {
             return self.on(Base::live(None)).await;
         }
         let sender = &exchange.sender;
-        let recent = sender.shared.memory.recent.take(sender.head.uri.path());
+        let recent = sender.shared.local.recent.take(sender.head.uri.path());
         let object = match recent.filter(|object| self.is_addressed(object)) {
             Some(object) => Some(object),
-            None => readable(Box::pin(exchange.lately_stored()).await)?,
+            None => readable(Box::pin(exchange.stored_in_cache()).await)?,
         };
         let cached = Base {
             object,
             is_live: false,
         };
         match self.on(cached).await {
-            Err(Detour::Stale) => {
+            Err(Fallback::Stale) => {
                 let object = readable(exchange.stored().await)?;
                 Box::pin(self.on(Base::live(object))).await
             }
@@ -76,14 +76,14 @@ impl Local<'_> {
         }
     }
 
-    async fn on(&self, mut base: Base) -> Result<Reply, Detour> {
+    async fn on(&self, mut base: Base) -> Result<Reply, Fallback> {
         let (write, exchange) = (self.write, self.write.exchange);
         let stored = base.object.as_ref();
         let operation = write.operation(stored);
         let rules = exchange.rules(operation);
         let footprints = rules
             .footprints_in(&exchange.route.version)
-            .ok_or(Reason::Kind)?;
+            .ok_or(PreviewReason::Kind)?;
         let needs_schema = rules.mutates()
             || stored.is_some()
                 && matches!(
@@ -96,23 +96,23 @@ impl Local<'_> {
                 .await
                 .ok()
                 .filter(Schema::is_known)
-                .ok_or(Reason::Kind)?,
+                .ok_or(PreviewReason::Kind)?,
             false => Schema::default(),
         };
         if !self.is_certain(stored, &schema) {
             // The server's cache may not have the object yet.
             let is_unsure = stored.is_none() && !base.is_live;
             return Err(if is_unsure {
-                Detour::Stale
+                Fallback::Stale
             } else {
-                Reason::Patch.into()
+                PreviewReason::Patch.into()
             });
         }
         let mut forecast = self.forecast(&write.payload, &base, &schema, &footprints)?;
         let name = text(&forecast.object, "/metadata/name");
         let target = (exchange.scope).target(operation, &exchange.route.version, name);
-        let trust = &exchange.sender.shared.memory.trust;
-        let due = trust.demands_preview(&target, &footprints, Instant::now())?;
+        let history = &exchange.sender.shared.local.history;
+        let due = history.preview_due(&target, &footprints, Instant::now())?;
         // The lookup scope would refuse the call, and the write would need a preview.
         if footprints.iter().any(|footprint| footprint.looks_up) {
             exchange.authorize_as(operation).await?;
@@ -126,10 +126,12 @@ impl Local<'_> {
             let after = judged.request.object();
             if after != before {
                 if forecast.uncertain.overlap_change(before, after) {
-                    return Err(Reason::Field.into());
+                    return Err(PreviewReason::Field.into());
                 }
-                let mutation = Mutation::new(write, &write.payload, stored, &schema);
-                let (amended, _) = mutation.amend(before, after).map_err(|_| Reason::Refusal)?;
+                let mutation = MutationAttempt::new(write, &write.payload, stored, &schema);
+                let (amended, _) = mutation
+                    .amend(before, after)
+                    .map_err(|_| PreviewReason::Refusal)?;
                 forecast = self.forecast(&amended, &base, &schema, &footprints)?;
                 payload = Cow::Owned(amended);
             }
@@ -141,23 +143,23 @@ impl Local<'_> {
         }
         let Forecast { object, uncertain } = forecast;
         let pin = (exchange.route.action != Action::Create).then(|| Pin::to(stored));
-        let facts = Facts {
+        let attributes = Attributes {
             old_object: base.object.take().unwrap_or_default(),
-            ..write.facts(operation, object, None)
+            ..write.attributes(operation, object, None)
         };
-        let judged = exchange.foresee(facts, mutations).await?;
+        let judged = exchange.evaluate(attributes, mutations).await?;
         self.enforce(&judged, base.is_live).await?;
 
         let message = payload
             .message(write.query.clone(), pin.as_ref())
-            .map_err(|_| Reason::Refusal)?;
+            .map_err(|_| PreviewReason::Refusal)?;
         let is_rewritten = pin.is_some() || matches!(payload, Cow::Owned(_));
         let mut reply = exchange.sender.commit(message, None).await?;
         match reply.code {
             StatusCode::CONFLICT if pin.is_some() => Err(Self::suspect_base(&base)),
             // Perhaps the fault of our rewriting, so the caller's own request gets its answer.
             StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY if is_rewritten => {
-                Err(Reason::Refusal.into())
+                Err(PreviewReason::Refusal.into())
             }
             // A preview would have ended here too, and told nothing of the rules.
             code if code.is_client_error() => Ok(reply),
@@ -176,17 +178,17 @@ impl Local<'_> {
         forecast: &Forecast,
         target: &Target,
         footprints: &[Arc<Footprint>],
-    ) -> Result<(), Detour> {
+    ) -> Result<(), Fallback> {
         let (write, shared) = (self.write, self.write.exchange.sender.shared);
         let reply = write.dry_run(payload).await?;
         let preview = match write.read_dry_run(reply, base.object.as_ref()).await? {
             Preview::Object(preview) => preview,
             Preview::Raced => return Err(Self::suspect_base(base)),
-            Preview::Refused(_) => return Err(Reason::Refusal.into()),
-            Preview::Mutated(_) => return Err(Reason::Mutator.into()),
+            Preview::Refused(_) => return Err(PreviewReason::Refusal.into()),
+            Preview::Mutated(_) => return Err(PreviewReason::MutatedBy.into()),
         };
-        let comparison = Comparison {
-            trust: &shared.memory.trust,
+        let comparison = ForecastCheck {
+            history: &shared.local.history,
             metrics: &shared.parts.metrics,
             target,
             forecast: &forecast.object,
@@ -195,16 +197,17 @@ impl Local<'_> {
         };
         match comparison.with_preview(&preview) {
             true => Ok(()),
-            false => Err(Reason::Disproved.into()),
+            false => Err(PreviewReason::Disproved.into()),
         }
     }
 
-    /// The way on from a result that may be due to an outdated base.
-    fn suspect_base(base: &Base) -> Detour {
+    /// After a failure that an outdated base could explain: reads the live object if that has not
+    /// been done, and otherwise previews.
+    fn suspect_base(base: &Base) -> Fallback {
         if base.is_live {
-            Reason::Refusal.into()
+            PreviewReason::Refusal.into()
         } else {
-            Detour::Stale
+            Fallback::Stale
         }
     }
 
@@ -257,7 +260,7 @@ impl Local<'_> {
         base: &Base,
         schema: &Schema,
         footprints: &[Arc<Footprint>],
-    ) -> Result<Forecast, Detour> {
+    ) -> Result<Forecast, Fallback> {
         let (route, stored) = (self.write.exchange.route, base.object.as_ref());
         let mut object = payload
             .project(stored, schema.root())
@@ -266,7 +269,7 @@ impl Local<'_> {
             self.write.fill_from_path(&mut object);
         }
         if !self.is_addressed(&object) {
-            return Err(Reason::Object.into());
+            return Err(PreviewReason::Object.into());
         }
         if !self.is_pinnable(&object, stored) {
             return Err(Self::suspect_base(base));
@@ -276,7 +279,7 @@ impl Local<'_> {
             .iter()
             .any(|footprint| forecast.uncertain.first_in(&footprint.object).is_some())
         {
-            return Err(Reason::Field.into());
+            return Err(PreviewReason::Field.into());
         }
         Ok(forecast)
     }
@@ -313,7 +316,7 @@ impl Local<'_> {
     }
 
     /// Ends the request if a rule blocks it, once that is sure and the caller may know.
-    async fn enforce(&self, judged: &Judged, is_live: bool) -> Result<(), Detour> {
+    async fn enforce(&self, judged: &Judged, is_live: bool) -> Result<(), Fallback> {
         let (exchange, route) = (self.write.exchange, self.write.exchange.route);
         let Some(message) = judged.denial() else {
             return Ok(());
@@ -324,7 +327,7 @@ impl Local<'_> {
             .iter()
             .any(|result| result.blocks && result.status == Status::Error)
         {
-            return Err(Reason::Refusal.into());
+            return Err(PreviewReason::Refusal.into());
         }
         let old = judged.request.old_object();
         let is_current = async {
@@ -338,9 +341,9 @@ impl Local<'_> {
             is_current
         );
         // The preview's refusal is in the server's own words.
-        rights.map_err(|_| Reason::Refusal)?;
+        rights.map_err(|_| PreviewReason::Refusal)?;
         if !is_current {
-            return Err(Detour::Stale);
+            return Err(Fallback::Stale);
         }
         let is_active = |name| {
             exchange
@@ -349,7 +352,7 @@ impl Local<'_> {
                 .is_ok_and(|namespace| text(&namespace, "/status/phase") == "Active")
         };
         if old.is_null() && !route.namespace.is_empty() && !is_active(&route.namespace) {
-            return Err(Reason::Refusal.into());
+            return Err(PreviewReason::Refusal.into());
         }
         Err(exchange.deny(judged, message).into())
     }
@@ -364,12 +367,12 @@ impl Local<'_> {
         let (exchange, shared) = (self.write.exchange, self.write.exchange.sender.shared);
         if reply.code.is_success() && !judged.request.dry_run() {
             let path = exchange.route.collection().item(judged.request.name());
-            shared.memory.recent.keep(path, &reply.headers, &reply.body);
+            shared.local.recent.keep(path, &reply.headers, &reply.body);
         }
         add_warnings(&mut reply.headers, &judged.warnings());
         let post_commit_check = PostCommitCheck {
             parts: Arc::clone(&shared.parts),
-            trust: Arc::clone(&shared.memory.trust),
+            history: Arc::clone(&shared.local.history),
             judged,
             footprints,
             uncertain,
@@ -380,11 +383,11 @@ impl Local<'_> {
     }
 }
 
-/// A failed read is left to the preview, after which the caller may hear of it.
-fn readable(read: Result<Stored, Refusal>) -> Result<Option<Value>, Reason> {
+/// A failed read falls back to a preview, which lets RBAC speak before the failure is reported.
+fn readable(read: Result<StoredObject, Refusal>) -> Result<Option<Value>, PreviewReason> {
     match read {
-        Ok(Stored::Read(object)) => Ok(object),
-        Ok(Stored::Hidden) => Err(Reason::Rights),
-        Err(_) => Err(Reason::Refusal),
+        Ok(StoredObject::Read(object)) => Ok(object),
+        Ok(StoredObject::Hidden) => Err(PreviewReason::Rights),
+        Err(_) => Err(PreviewReason::Refusal),
     }
 }

@@ -1,4 +1,4 @@
-//! Who has lately been allowed to write a resource.
+//! Remembers who was recently allowed to write a resource.
 //!
 //! How a local decision goes depends on the policies and on the stored object, and shows in the
 //! time that it takes. So only such callers get one. The server still authorizes each write.
@@ -12,7 +12,7 @@ use crate::proxy::expiring_cache::ExpiringCache;
 
 const GRANT_LIFETIME: Duration = Duration::from_secs(60);
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
-/// Anything longer is no namespace, and is not worth the room.
+/// A longer path cannot name a real namespace, and must not fill the cache.
 const MAX_PATH: usize = 512;
 
 /// By caller, verb and the collection's path.

@@ -1,16 +1,16 @@
 //! Decides a write without a preview, where the preview could not change the verdict.
 //!
 //! The object is forecast, judged and committed, pinned to the stored version that it was built
-//! on. Whatever is not certain takes a detour to the preview, before anything has been stored.
+//! on. Whatever is not certain falls back to a preview, before anything has been stored.
 
 mod applied;
 mod comparison;
 mod decision;
 mod grants;
+mod history;
 mod patched;
 mod post_commit_check;
 mod recent;
-mod trust;
 
 use std::sync::{Arc, OnceLock};
 
@@ -27,34 +27,34 @@ use crate::k8s::forecast::{CannotForecast, Model};
 use crate::proxy::headers;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
-use decision::Local;
+use decision::LocalDecision;
 use grants::Grants;
-pub(super) use recent::Recent;
-use trust::Trust;
+use history::ForecastHistory;
+pub(super) use recent::RecentObjects;
 
 /// Parsed, a body can take a hundred times its size. The server bears that for a preview.
 const MAX_BODY: usize = 256 << 10;
 
 /// What local decisions remember from one request to the next.
 #[derive(Default)]
-pub(super) struct Memory {
-    pub(super) recent: Recent,
+pub(super) struct LocalState {
+    pub(super) recent: RecentObjects,
     grants: Grants,
-    trust: Arc<Trust>,
+    history: Arc<ForecastHistory>,
 }
 
 /// Why a write is previewed.
 #[derive(Clone, Copy)]
-pub(super) enum Reason {
+pub(super) enum PreviewReason {
     Forced,
     /// A subresource, a policy, or a kind or definition that is not modelled.
     Kind,
-    /// A large or YAML body, or a reply in a form that cannot be audited.
+    /// A large or YAML body, or a reply in a form that the post-commit check cannot read.
     Form,
     /// The caller may not make this write under every name, or nobody may read the stored object.
     Rights,
     /// Another mutating webhook or policy may match, or our own.
-    Mutator,
+    MutatedBy,
     /// What else mutates is not known at present.
     MutatorsUnknown,
     /// The object holds an unknown or unmodelled field, or has no name yet.
@@ -71,14 +71,14 @@ pub(super) enum Reason {
     Disproved,
 }
 
-impl Reason {
+impl PreviewReason {
     pub(super) fn as_str(self) -> &'static str {
         match self {
             Self::Forced => "forced",
             Self::Kind => "kind",
             Self::Form => "form",
             Self::Rights => "rights",
-            Self::Mutator => "mutator",
+            Self::MutatedBy => "mutator",
             Self::MutatorsUnknown => "mutators_unknown",
             Self::Object => "object",
             Self::Field => "field",
@@ -91,32 +91,32 @@ impl Reason {
     }
 }
 
-/// How a local decision ends short of a commit.
-pub(super) enum Detour {
-    Preview(Reason),
+/// Why a local decision ended without a commit.
+pub(super) enum Fallback {
+    Preview(PreviewReason),
     Refused(Refusal),
     /// The stored object was not the live one.
     Stale,
 }
 
-impl From<Reason> for Detour {
-    fn from(reason: Reason) -> Self {
+impl From<PreviewReason> for Fallback {
+    fn from(reason: PreviewReason) -> Self {
         Self::Preview(reason)
     }
 }
 
-impl From<Refusal> for Detour {
+impl From<Refusal> for Fallback {
     fn from(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::UnauthorizedLookup(_) => Reason::Rights.into(),
+            Refusal::UnauthorizedLookup(_) => PreviewReason::Rights.into(),
             refusal => Self::Refused(refusal),
         }
     }
 }
 
-impl From<CannotForecast> for Detour {
+impl From<CannotForecast> for Fallback {
     fn from(_: CannotForecast) -> Self {
-        Reason::Object.into()
+        PreviewReason::Object.into()
     }
 }
 
@@ -127,7 +127,7 @@ impl Write<'_> {
         let compared = OnceLock::new();
         let outcome = match self.model().await {
             Ok(model) => {
-                let local = Local {
+                let local = LocalDecision {
                     write: self,
                     model,
                     compared: &compared,
@@ -138,9 +138,9 @@ impl Write<'_> {
         };
         let decided = match outcome {
             Ok(reply) => Ok(Ok(reply)),
-            Err(Detour::Refused(refusal)) => Ok(Err(refusal)),
-            Err(Detour::Preview(reason)) => Err(reason),
-            Err(Detour::Stale) => Err(Reason::Refusal),
+            Err(Fallback::Refused(refusal)) => Ok(Err(refusal)),
+            Err(Fallback::Preview(reason)) => Err(reason),
+            Err(Fallback::Stale) => Err(PreviewReason::Refusal),
         };
         match decided.as_ref().err().or(compared.get()) {
             None => metrics.decided_locally(),
@@ -150,11 +150,15 @@ impl Write<'_> {
     }
 
     /// How the server treats this kind, if this request may be decided by that alone.
-    async fn model(&self) -> Result<Model<'_>, Reason> {
+    async fn model(&self) -> Result<Model<'_>, PreviewReason> {
         let (exchange, route) = (self.exchange, self.exchange.route);
         let (scope, parts) = (exchange.scope, exchange.parts());
-        let mutators = parts.cluster.mutators.as_ref().ok_or(Reason::Forced)?;
-        // What a link foresees depends on places that no footprint names.
+        let mutators = parts
+            .cluster
+            .mutators
+            .as_ref()
+            .ok_or(PreviewReason::Forced)?;
+        // A link's warnings depend on fields that no rule's footprint names.
         if !route.subresource.is_empty()
             || exchange.is_aggregated()
             || exchange.policy_kind.is_some()
@@ -163,23 +167,23 @@ impl Write<'_> {
                 .links
                 .is_source(&route.group, &route.resource)
         {
-            return Err(Reason::Kind);
+            return Err(PreviewReason::Kind);
         }
         if self.body_size > MAX_BODY || !self.has_plain_forms() {
-            return Err(Reason::Form);
+            return Err(PreviewReason::Form);
         }
         let operations = self.possible_operations();
         // Our webhook's registration trails the policies, so it may be about to match.
         if self.expects_webhook() && operations.iter().any(|op| self.has_mutate_rules(*op)) {
-            return Err(Reason::Mutator);
+            return Err(PreviewReason::MutatedBy);
         }
         let (discovery, skipped) = (&parts.cluster.discovery, self.skipped_webhook());
         let prediction =
             mutators.predict(discovery, scope.collection, operations, skipped.as_deref());
         let is_newer = match prediction.await {
             Prediction::Clear { is_newer } => is_newer,
-            Prediction::Mutated => return Err(Reason::Mutator),
-            Prediction::Unknown => return Err(Reason::MutatorsUnknown),
+            Prediction::Mutated => return Err(PreviewReason::MutatedBy),
+            Prediction::Unknown => return Err(PreviewReason::MutatorsUnknown),
         };
         let model = if scope.resource.origin == Origin::BuiltIn {
             Model::built_in(
@@ -193,16 +197,16 @@ impl Write<'_> {
                 .await
                 .map(Model::Custom)
         };
-        let model = model.ok_or(Reason::Kind)?;
-        if !exchange.sender.shared.memory.grants.cover(exchange).await {
-            return Err(Reason::Rights);
+        let model = model.ok_or(PreviewReason::Kind)?;
+        if !exchange.sender.shared.local.grants.cover(exchange).await {
+            return Err(PreviewReason::Rights);
         }
         exchange.lookups.authorize(Authorization::Recent);
         Ok(model)
     }
 
     /// The server's YAML differs from ours in corners. It may also fail to make a Table of an
-    /// object that it has just stored, and neither form of reply can be audited.
+    /// object that it has just stored, and the post-commit check can read neither form of reply.
     fn has_plain_forms(&self) -> bool {
         let is_plain = |media_type: &[u8]| {
             ["application/json", body::PROTOBUF, "*/*"]

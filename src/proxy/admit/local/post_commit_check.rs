@@ -1,4 +1,4 @@
-//! What follows a local decision's commit, and need not hold up its reply.
+//! Checks that the server stored what a local decision judged, after the reply is sent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use tower::BoxError;
 use tracing::warn;
 
-use super::comparison::Comparison;
-use super::trust::Trust;
-use crate::admission::judge::{Facts, Judge, Judged, Scope};
+use super::comparison::ForecastCheck;
+use super::history::ForecastHistory;
+use crate::admission::judge::{Attributes, Judge, Judged, RequestScope};
 use crate::admission::report::{Created, Decision, Outcome, Path, policy_and_rule};
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{Phase, RuleResult};
@@ -27,7 +27,7 @@ const DELAY: Duration = Duration::from_millis(2);
 
 pub(super) struct PostCommitCheck {
     pub(super) parts: Arc<Parts>,
-    pub(super) trust: Arc<Trust>,
+    pub(super) history: Arc<ForecastHistory>,
     pub(super) judged: Judged,
     pub(super) footprints: Vec<Arc<Footprint>>,
     pub(super) uncertain: UncertainFields,
@@ -43,7 +43,7 @@ impl PostCommitCheck {
             let stored = body::of_reply(&self.reply).filter(|_| self.reply.code.is_success());
             let created =
                 (stored.as_ref()).and_then(|it| Created::deserialize(it.get("metadata")?).ok());
-            if let Some(stored) = stored.and_then(|stored| self.unforeseen(stored))
+            if let Some(stored) = stored.and_then(|stored| self.if_mispredicted(stored))
                 && let Err(error) = Box::pin(self.judge_again(stored)).await
             {
                 warn!(%error, "cannot judge the object as it was stored");
@@ -63,7 +63,7 @@ impl PostCommitCheck {
     }
 
     /// The stored object, if a rule could tell it from the one that was judged.
-    fn unforeseen(&self, mut stored: Value) -> Option<Value> {
+    fn if_mispredicted(&self, mut stored: Value) -> Option<Value> {
         let request = &self.judged.request;
         // Admission sees the version that a write replaces.
         let version = request.object().pointer("/metadata/resourceVersion");
@@ -71,8 +71,8 @@ impl PostCommitCheck {
             &mut stored,
             &json!({"metadata": {"resourceVersion": version}}),
         );
-        let comparison = Comparison {
-            trust: &self.trust,
+        let comparison = ForecastCheck {
+            history: &self.history,
             metrics: &self.parts.metrics,
             target: request.target(),
             forecast: request.object(),
@@ -95,9 +95,9 @@ impl PostCommitCheck {
         let lookups = LookupScope::new(&parts.cluster.lookups, Authorization::Confirmed);
         let judge = Judge {
             lookups: &lookups,
-            scope: Scope {
+            scope: RequestScope {
                 name: Some(request.name()),
-                ..Scope::new(
+                ..RequestScope::new(
                     &parts.cluster,
                     &parts.exclusions,
                     &snapshot.set,
@@ -109,11 +109,11 @@ impl PostCommitCheck {
         };
         let is_mutation = |result: &&RuleResult| result.phase == Phase::Mutate;
         let mutations = self.judged.results.iter().filter(is_mutation).cloned();
-        let facts = Facts {
+        let attributes = Attributes {
             object: stored,
-            ..Facts::of(request)
+            ..Attributes::of(request)
         };
-        let judged = judge.validate(facts, mutations.collect()).await?;
+        let judged = judge.validate(attributes, mutations.collect()).await?;
         let blocking = judged.results.iter().filter(|result| result.blocks);
         let rules = Vec::from_iter(blocking.map(policy_and_rule));
         if !rules.is_empty() && !request.dry_run() {

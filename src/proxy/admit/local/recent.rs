@@ -21,42 +21,42 @@ use crate::net::server::{Body, full};
 /// Controllers soon change an object's status, and a wrong guess costs more than a read. This
 /// also ends an entry before a changed definition, whose defaults it lacks, is trusted again.
 const LIFETIME: Duration = Duration::from_millis(1500);
-/// An aggregated API may stream from any path.
-const PATIENCE: Duration = Duration::from_millis(50);
+/// How long a reply is buffered at most, since an aggregated API may stream from any path.
+const BUFFER_TIMEOUT: Duration = Duration::from_millis(50);
 const CAPACITY: u64 = 512 << 10;
 const MAX_OBJECT: usize = 64 << 10;
 
-type Entry = (Instant, Bytes);
+type Seen = (Instant, Bytes);
 
 #[derive(Clone)]
 struct BySize;
 
-impl Weighter<String, Entry> for BySize {
-    fn weight(&self, path: &String, (_, object): &Entry) -> u64 {
+impl Weighter<String, Seen> for BySize {
+    fn weight(&self, path: &String, (_, object): &Seen) -> u64 {
         (path.len() + object.len()) as u64
     }
 }
 
 /// By the object's path.
 #[derive(Clone)]
-pub(in crate::proxy::admit) struct Recent(Arc<Cache<String, Entry, BySize>>);
+pub(in crate::proxy::admit) struct RecentObjects(Arc<Cache<String, Seen, BySize>>);
 
-impl Default for Recent {
+impl Default for RecentObjects {
     fn default() -> Self {
         // Few items mean few shards, each with room for the largest object.
         Self(Arc::new(Cache::with_weighter(128, CAPACITY, BySize)))
     }
 }
 
-impl Recent {
-    /// The write that asks is about to outdate the entry.
+impl RecentObjects {
+    /// Removes the entry, since the write that asks for it is about to outdate it.
     pub(super) fn take(&self, path: &str) -> Option<Value> {
         let (_, (seen, object)) = self.0.remove(path)?;
         (seen.elapsed() < LIFETIME).then(|| serde_json::from_slice(&object).ok())?
     }
 
     pub(super) fn keep(&self, path: String, headers: &HeaderMap, object: &[u8]) {
-        if is_json(headers) && object.len() <= MAX_OBJECT && !is_unfit(&path) {
+        if is_json(headers) && object.len() <= MAX_OBJECT && !is_uncacheable(&path) {
             // A copy, since a slice would hold on to its whole read buffer.
             self.0
                 .insert(path, (Instant::now(), Bytes::copy_from_slice(object)));
@@ -68,7 +68,7 @@ impl Recent {
         let (uri, path) = (request.uri(), request.uri().path());
         if request.method() != Method::GET
             || uri.query().is_some_and(|query| query.contains("watch"))
-            || is_unfit(path)
+            || is_uncacheable(path)
         {
             return None;
         }
@@ -85,7 +85,7 @@ impl Recent {
     }
 
     /// Keeps the object in `response`. It then goes on in one piece, which spares the client too.
-    pub(in crate::proxy::admit) async fn overhear(
+    pub(in crate::proxy::admit) async fn keep_response(
         &self,
         path: String,
         response: Response<Body>,
@@ -106,7 +106,7 @@ impl Recent {
             }
             false
         };
-        if tokio::time::timeout(PATIENCE, gather).await == Ok(true) {
+        if tokio::time::timeout(BUFFER_TIMEOUT, gather).await == Ok(true) {
             self.keep(path, &head.headers, &object);
             return Response::from_parts(head, full(object));
         }
@@ -125,7 +125,7 @@ fn is_json(headers: &HeaderMap) -> bool {
 }
 
 /// An entry is found by its path as written, so one with another spelling is of no use.
-fn is_unfit(path: &str) -> bool {
+fn is_uncacheable(path: &str) -> bool {
     path.contains('%') || credential::at_path(path)
 }
 
@@ -148,7 +148,11 @@ mod tests {
             ("/openapi/v3/apis/apps", false),
         ] {
             let request = Request::get(target).body(full("")).unwrap();
-            assert_eq!(Recent::wanted(&request).is_some(), expected, "{target}");
+            assert_eq!(
+                RecentObjects::wanted(&request).is_some(),
+                expected,
+                "{target}"
+            );
         }
     }
 }

@@ -6,12 +6,12 @@ use crate::k8s::diff::{Place, includes, is_zero};
 
 const MAX_SHOWN: usize = 10;
 
-pub(super) struct Change {
+pub(super) struct ObservedChange {
     pub(super) before: Value,
     pub(super) after: Value,
 }
 
-impl Change {
+impl ObservedChange {
     /// `None` if they are the same.
     pub(super) fn between(before: Value, after: Value) -> Option<Self> {
         let differs = !Place::differing(&before, &after).is_empty();
@@ -52,7 +52,7 @@ mod tests {
     fn a_change_is_found_under_defaults_and_missed_where_it_is_absent() {
         let before = json!({"c": [{"name": "a"}], "old": 1, "list": ["x", "y"]});
         let after = json!({"c": [{"name": "a", "cpu": "1000m"}], "host": false, "list": ["x"]});
-        let change = Change::between(before.clone(), after).unwrap();
+        let change = ObservedChange::between(before.clone(), after).unwrap();
         assert_eq!(change.paths(), "c[a].cpu, host, list, old");
         let stored = json!({"c": [{"name": "z"}, {"name": "a", "cpu": "1"}], "list": ["x"]});
         assert_eq!(change.missing_from(&stored), None);

@@ -2,9 +2,9 @@
 //!
 //! The copy never comes near a commit, and its failure is only ever a warning.
 
-mod answer;
 mod change;
-mod tap;
+mod outcome;
+mod replayable;
 mod verdict;
 mod write;
 
@@ -21,12 +21,12 @@ use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
 use crate::proxy::headers::add_warnings;
 use crate::proxy::refusal::Refusal;
-use answer::Answer;
-use tap::Tap;
-use verdict::{Observation, Verdict};
+use outcome::ServerOutcome;
+use replayable::ReplayableBody;
+use verdict::{Observation, ObservedVerdict};
 
 /// How long a write is held back for the sake of a verdict that changes nothing.
-const PATIENCE: Duration = Duration::from_secs(10);
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn pass(
     shared: &Arc<Shared>,
@@ -35,25 +35,26 @@ pub(super) async fn pass(
     route: &Route,
 ) -> Result<Response<Body>, Refusal> {
     let (head, body) = request.into_parts();
-    let tap = Tap::new(body);
-    let copy = Request::from_parts(head.clone(), tap.reader());
+    let replayable = ReplayableBody::new(body);
+    let copy = Request::from_parts(head.clone(), replayable.reader());
     // A lookup parks its task, and would keep a timer in the same task from firing.
     let judging = tokio::spawn({
         let (shared, caller, route) = (Arc::clone(shared), caller.clone(), route.clone());
         async move { judge(&shared, copy, caller, &route).await }
     });
-    let verdict = match tokio::time::timeout(PATIENCE, AbortOnDropHandle::new(judging)).await {
+    let verdict = match tokio::time::timeout(VERDICT_TIMEOUT, AbortOnDropHandle::new(judging)).await
+    {
         Ok(Ok(verdict)) => verdict,
-        _ => Err(Refusal::NoVerdict(PATIENCE)),
+        _ => Err(Refusal::NoVerdict(VERDICT_TIMEOUT)),
     };
-    let request = Request::from_parts(head, tap.replay());
+    let request = Request::from_parts(head, replayable.replay());
     let response = shared.pass(request, caller).await?;
-    let wants_object = verdict.as_ref().is_ok_and(Verdict::mutates);
-    let (answer, mut response) = Answer::read(response, route, wants_object).await;
+    let wants_object = verdict.as_ref().is_ok_and(ObservedVerdict::mutates);
+    let (outcome, mut response) = ServerOutcome::read(response, route, wants_object).await;
     let observation = Observation {
         metrics: &shared.parts.metrics,
         route,
-        answer,
+        outcome,
     };
     let warnings = match verdict {
         Ok(verdict) => observation.record(&verdict),
@@ -69,23 +70,23 @@ async fn judge(
     request: Request<Body>,
     caller: Caller,
     route: &Route,
-) -> Result<Verdict, Refusal> {
+) -> Result<ObservedVerdict, Refusal> {
     let snapshot = (shared.parts.policies.current()).ok_or(Refusal::PoliciesNotLoaded)?;
     let mut resource = None;
     let opened = shared.open(request, caller, route, &snapshot, &mut resource);
     let Opened::Matched(exchange, body) = opened.await? else {
-        return Ok(Verdict::default());
+        return Ok(ObservedVerdict::default());
     };
     let judged = match route.action {
-        Action::Connect => vec![connect::foresee(&exchange).await?],
-        Action::Delete | Action::DeleteCollection => delete::foresee(&exchange, body).await?,
+        Action::Connect => vec![connect::evaluate(&exchange).await?],
+        Action::Delete | Action::DeleteCollection => delete::evaluate(&exchange, body).await?,
         Action::Create | Action::Replace | Action::Patch => {
-            let (write, _claims) = Write::read(&exchange, body).await?;
+            let (write, _permits) = Write::read(&exchange, body).await?;
             return write.observe().await;
         }
     };
-    Ok(Verdict {
+    Ok(ObservedVerdict {
         judged,
-        ..Verdict::default()
+        ..ObservedVerdict::default()
     })
 }

@@ -3,8 +3,8 @@
 
 use tracing::{info, warn};
 
-use super::answer::Answer;
-use super::change::Change;
+use super::change::ObservedChange;
+use super::outcome::ServerOutcome;
 use crate::admission::judge::Judged;
 use crate::admission::metrics::Metrics;
 use crate::admission::report::{DenialId, log, policy_and_rule};
@@ -13,15 +13,15 @@ use crate::proxy::classify::Route;
 use crate::proxy::refusal::Refusal;
 
 #[derive(Default)]
-pub(super) struct Verdict {
+pub(super) struct ObservedVerdict {
     /// None where no rule matches, and one for each object of a collection delete.
     pub(super) judged: Vec<Judged>,
-    pub(super) change: Option<Change>,
+    pub(super) change: Option<ObservedChange>,
     /// Whether the body stood in for the preview, and so lacked the server's defaults.
     pub(super) is_from_body: bool,
 }
 
-impl Verdict {
+impl ObservedVerdict {
     pub(super) fn mutates(&self) -> bool {
         self.change.is_some()
     }
@@ -30,12 +30,12 @@ impl Verdict {
 pub(super) struct Observation<'a> {
     pub(super) metrics: &'a Metrics,
     pub(super) route: &'a Route,
-    pub(super) answer: Answer,
+    pub(super) outcome: ServerOutcome,
 }
 
 impl Observation<'_> {
     /// Gives the warnings for the caller.
-    pub(super) fn record(&self, verdict: &Verdict) -> Vec<String> {
+    pub(super) fn record(&self, verdict: &ObservedVerdict) -> Vec<String> {
         let denial = (verdict.judged.iter()).find_map(|judged| Some((judged, judged.denial()?)));
         let change = verdict.change.as_ref().filter(|_| denial.is_none());
         let subject = (denial.as_ref().map(|(judged, _)| *judged)).or(verdict.judged.first());
@@ -45,7 +45,7 @@ impl Observation<'_> {
             .flatten();
         let mut warnings = Vec::new();
         if let Some(judged) = subject {
-            let paths = change.map(Change::paths);
+            let paths = change.map(ObservedChange::paths);
             let (would, warning) = match (&denial, &paths) {
                 (Some((_, message)), _) => ("deny", Some(would_deny(message, id))),
                 (None, Some(paths)) => ("mutate", Some(would_mutate(&judged.results, paths))),
@@ -53,7 +53,7 @@ impl Observation<'_> {
             };
             let line = log::Observed {
                 would,
-                server: self.answer.as_str(),
+                server: self.outcome.as_str(),
                 paths: paths.as_deref(),
                 is_from_body: verdict.is_from_body,
                 id,
@@ -76,7 +76,7 @@ impl Observation<'_> {
                 "the API server disagrees: {detail}"
             );
         }
-        if self.answer == Answer::Forbidden {
+        if self.outcome == ServerOutcome::Forbidden {
             return Vec::new();
         }
         warnings.extend(verdict.judged.iter().flat_map(Judged::warnings));
@@ -86,18 +86,18 @@ impl Observation<'_> {
     fn disagreement(
         &self,
         denies: bool,
-        change: Option<&Change>,
+        change: Option<&ObservedChange>,
     ) -> Option<(&'static str, String)> {
-        match &self.answer {
-            Answer::Allowed(_) if denies => Some((
+        match &self.outcome {
+            ServerOutcome::Allowed(_) if denies => Some((
                 "would_deny",
                 "it allowed what kubegate would deny".to_owned(),
             )),
-            Answer::Denied(name) if !denies => Some((
+            ServerOutcome::Denied(name) if !denies => Some((
                 "would_allow",
                 format!("{name} denied what kubegate would allow"),
             )),
-            Answer::Allowed(object) => {
+            ServerOutcome::Allowed(object) => {
                 // A Table or a Status does not show what was stored.
                 let change = change.filter(|it| it.after.get("kind") == object.get("kind"))?;
                 let paths = change.missing_from(object)?;
@@ -112,7 +112,10 @@ impl Observation<'_> {
 
     /// A request that the server refuses before admission needed no verdict.
     pub(super) fn record_failure(&self, refusal: &Refusal) -> Vec<String> {
-        if matches!(self.answer, Answer::Forbidden | Answer::Failed) {
+        if matches!(
+            self.outcome,
+            ServerOutcome::Forbidden | ServerOutcome::Failed
+        ) {
             return Vec::new();
         }
         let (route, (code, _)) = (self.route, refusal.code_and_reason());
@@ -128,7 +131,7 @@ impl Observation<'_> {
             namespace = route.namespace,
             name = route.name,
             would = "unjudged",
-            server = self.answer.as_str(),
+            server = self.outcome.as_str(),
             cause,
             "observed"
         );

@@ -1,36 +1,36 @@
 //! Our own verdict on a create, update or patch, while another engine may be live.
 //!
 //! That engine denies or mutates our preview too. A refused preview gives way to the body, and
-//! what the other engine did in our stead is taken out before our rules run.
+//! any change of ours that the other engine already made is undone before our rules run.
 
 use serde_json::Value;
 
-use super::change::Change;
-use super::verdict::Verdict;
+use super::change::ObservedChange;
+use super::verdict::ObservedVerdict;
 use crate::admission::judge::Judged;
 use crate::k8s::forecast;
 use crate::k8s::openapi::Schema;
 use crate::k8s::patch::carry::{self, Mode};
 use crate::k8s::server_generated;
 use crate::proxy::admit::preview::Preview;
-use crate::proxy::admit::stored::Stored;
+use crate::proxy::admit::stored::StoredObject;
 use crate::proxy::admit::write::Write;
 use crate::proxy::classify::Action;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 
 impl Write<'_> {
-    pub(super) async fn observe(mut self) -> Result<Verdict, Refusal> {
+    pub(super) async fn observe(mut self) -> Result<ObservedVerdict, Refusal> {
         let exchange = self.exchange;
         let stored = match exchange.route.action {
-            Action::Create => Stored::Read(None),
+            Action::Create => StoredObject::Read(None),
             _ => exchange.stored().await?,
         };
         let dry_run = match self.has_dry_run() {
             true => Some(self.dry_run(&self.payload).await?),
             false => None,
         };
-        let stored = self.settle_stored(stored, dry_run.as_ref()).await?;
+        let stored = self.resolve_stored(stored, dry_run.as_ref()).await?;
         let (stored, schema) = (stored.as_ref(), self.schema().await?);
         let preview = self.preview_or_access(dry_run, stored).await?;
         let sent = self.as_sent(&self.payload, stored, &schema);
@@ -44,7 +44,7 @@ impl Write<'_> {
             None => sent.map(|sent| (sent.clone(), forecast::with_defaults(sent), None))?,
         };
         let mut judged = self.mutate(self.operation(stored), before.clone(), stored)?;
-        let change = Change::between(before, judged.request.object().clone());
+        let change = ObservedChange::between(before, judged.request.object().clone());
         let is_made = |preview: &Value| {
             (change.as_ref()).is_some_and(|it| it.missing_from(preview).is_none())
         };
@@ -59,13 +59,13 @@ impl Write<'_> {
                 }
             }
             let object = object.unwrap_or_else(|| judged.request.into_object());
-            let facts = self.facts(self.operation(stored), object, stored);
+            let attributes = self.attributes(self.operation(stored), object, stored);
             let objection = judged.objection;
-            judged = exchange.foresee(facts, judged.results).await?;
+            judged = exchange.evaluate(attributes, judged.results).await?;
             judged.objection = objection.or(judged.objection);
-            self.foresee_review(&mut judged, &sent);
+            self.observe_policy_review(&mut judged, &sent);
         }
-        Ok(Verdict {
+        Ok(ObservedVerdict {
             judged: vec![judged],
             change,
             is_from_body,
@@ -93,7 +93,7 @@ impl Write<'_> {
         Ok(None)
     }
 
-    /// The preview less our own change, if it has that already. A rule may not be idempotent.
+    /// The preview without our own change, if the other engine made it: a rule may not be idempotent.
     fn unmutated(
         &self,
         mut preview: Value,
@@ -106,7 +106,7 @@ impl Write<'_> {
             return Ok(preview);
         }
         let trial = self.mutated_object(self.operation(stored), sent, stored)?;
-        if let Some(change) = Change::between(sent.clone(), trial)
+        if let Some(change) = ObservedChange::between(sent.clone(), trial)
             && change.missing_from(&preview).is_none()
         {
             carry::carry(
@@ -120,7 +120,7 @@ impl Write<'_> {
         Ok(preview)
     }
 
-    fn foresee_review(&self, judged: &mut Judged, sent: &Value) {
+    fn observe_policy_review(&self, judged: &mut Judged, sent: &Value) {
         if self.exchange.policy_kind.is_none() {
             return;
         }

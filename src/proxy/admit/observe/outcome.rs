@@ -7,7 +7,7 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::{Response, StatusCode};
 use serde_json::Value;
 
-use super::tap::Tap;
+use super::replayable::ReplayableBody;
 use crate::k8s::pointer::text;
 use crate::k8s::protobuf;
 use crate::k8s::support::one_line;
@@ -18,7 +18,7 @@ use crate::proxy::refusal::MAX_BODY;
 const MAX_NAME: usize = 253;
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Answer {
+pub(super) enum ServerOutcome {
     /// With the reply, or null where that was not read.
     Allowed(Value),
     /// By the admission webhook or policy of this name.
@@ -29,7 +29,7 @@ pub(super) enum Answer {
     Failed,
 }
 
-impl Answer {
+impl ServerOutcome {
     /// Gives the response back as it came.
     pub(super) async fn read(
         response: Response<Body>,
@@ -37,23 +37,23 @@ impl Answer {
         wants_object: bool,
     ) -> (Self, Response<Body>) {
         let (head, body) = response.into_parts();
-        let tap = Tap::new(body);
+        let replayable = ReplayableBody::new(body);
         let is_allowed = head.status.is_success() || head.status.is_informational();
         // Whatever is behind a connection may answer with a stream.
         let ends = route.action != Action::Connect || head.headers.contains_key(CONTENT_LENGTH);
         let mut bytes = Vec::new();
         if ends && (wants_object || !is_allowed) {
-            let read = read_body(tap.reader(), MAX_BODY).await;
+            let read = read_body(replayable.reader(), MAX_BODY).await;
             bytes = read.unwrap_or_default().into();
         }
         if head.headers.contains_key(CONTENT_ENCODING) {
             bytes = unzipped(&bytes).unwrap_or_default();
         }
-        let answer = match is_allowed {
+        let outcome = match is_allowed {
             true => Self::Allowed(object(&bytes).unwrap_or_default()),
             false => Self::of_failure(head.status, &bytes),
         };
-        (answer, Response::from_parts(head, tap.replay()))
+        (outcome, Response::from_parts(head, replayable.replay()))
     }
 
     fn of_failure(code: StatusCode, body: &[u8]) -> Self {
@@ -109,25 +109,28 @@ mod tests {
     fn only_admission_counts_as_a_denial() {
         let read = |code, message: &str| {
             let status = json!({"message": message}).to_string();
-            Answer::of_failure(StatusCode::from_u16(code).unwrap(), status.as_bytes())
+            ServerOutcome::of_failure(StatusCode::from_u16(code).unwrap(), status.as_bytes())
         };
         let native = "ValidatingAdmissionPolicy 'p' with binding 'b' denied request: no";
         assert_eq!(
             read(422, &format!("pods \"a\" is forbidden: {native}")),
-            Answer::Denied("p".to_owned())
+            ServerOutcome::Denied("p".to_owned())
         );
         assert_eq!(
             read(
                 403,
                 &format!("roles {native:?} is forbidden: User \"u\" cannot patch")
             ),
-            Answer::Forbidden
+            ServerOutcome::Forbidden
         );
-        assert_eq!(read(500, "failed calling webhook \"w\""), Answer::Failed);
+        assert_eq!(
+            read(500, "failed calling webhook \"w\""),
+            ServerOutcome::Failed
+        );
         let binary = b"k8s\0\x1a\x90\x01admission webhook \"w\" denied the request: no";
         assert_eq!(
-            Answer::of_failure(StatusCode::BAD_REQUEST, binary),
-            Answer::Denied("w".to_owned())
+            ServerOutcome::of_failure(StatusCode::BAD_REQUEST, binary),
+            ServerOutcome::Denied("w".to_owned())
         );
     }
 }

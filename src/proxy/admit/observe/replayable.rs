@@ -15,21 +15,21 @@ use crate::proxy::refusal::MAX_BODY;
 
 type Next = Option<Result<Frame<Bytes>, BoxError>>;
 
-pub(super) struct Tap(Arc<Mutex<Tape>>);
+pub(super) struct ReplayableBody(Arc<Mutex<Recording>>);
 
 #[derive(Default)]
-struct Tape {
+struct Recording {
     read: BytesMut,
     /// What followed the data, if the reader got that far: the end, trailers or a failure.
     ending: Option<Next>,
     rest: Body,
 }
 
-impl Tap {
+impl ReplayableBody {
     pub(super) fn new(body: Body) -> Self {
-        Self(Arc::new(Mutex::new(Tape {
+        Self(Arc::new(Mutex::new(Recording {
             rest: body,
-            ..Tape::default()
+            ..Recording::default()
         })))
     }
 
@@ -43,30 +43,32 @@ impl Tap {
     }
 }
 
-impl http_body::Body for Tap {
+impl http_body::Body for ReplayableBody {
     type Data = Bytes;
     type Error = BoxError;
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Next> {
-        let mut tape = locked(&self.0);
-        if tape.ending.is_some() || tape.read.len() > MAX_BODY {
+        let mut recording = locked(&self.0);
+        if recording.ending.is_some() || recording.read.len() > MAX_BODY {
             return Poll::Ready(None);
         }
-        Poll::Ready(match ready!(Pin::new(&mut tape.rest).poll_frame(context)) {
-            Some(Ok(frame)) if frame.is_data() => {
-                tape.read.extend(frame.data_ref().cloned());
-                Some(Ok(frame))
-            }
-            Some(Err(error)) => {
-                let copy = error.to_string().into();
-                tape.ending = Some(Some(Err(error)));
-                Some(Err(copy))
-            }
-            ending => {
-                tape.ending = Some(ending);
-                None
-            }
-        })
+        Poll::Ready(
+            match ready!(Pin::new(&mut recording.rest).poll_frame(context)) {
+                Some(Ok(frame)) if frame.is_data() => {
+                    recording.read.extend(frame.data_ref().cloned());
+                    Some(Ok(frame))
+                }
+                Some(Err(error)) => {
+                    let copy = error.to_string().into();
+                    recording.ending = Some(Some(Err(error)));
+                    Some(Err(copy))
+                }
+                ending => {
+                    recording.ending = Some(ending);
+                    None
+                }
+            },
+        )
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -74,7 +76,7 @@ impl http_body::Body for Tap {
     }
 }
 
-impl http_body::Body for Tape {
+impl http_body::Body for Recording {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -117,18 +119,18 @@ mod tests {
     #[tokio::test]
     async fn a_body_over_the_limit_is_held_in_part_and_replayed_whole() {
         let chunks: Vec<Vec<u8>> = (0..8).map(|byte| vec![byte; 1 << 20]).collect();
-        let tap = Tap::new(body(chunks.iter().cloned().map(Ok).collect()));
-        let read = read_body(tap.reader(), MAX_BODY).await;
+        let replayable = ReplayableBody::new(body(chunks.iter().cloned().map(Ok).collect()));
+        let read = read_body(replayable.reader(), MAX_BODY).await;
         assert!(matches!(read, Err(BodyError::OverLimit(_))));
-        assert_eq!(locked(&tap.0).read.len(), 4 << 20);
-        assert!(tap.replay().collect().await.unwrap().to_bytes() == chunks.concat());
+        assert_eq!(locked(&replayable.0).read.len(), 4 << 20);
+        assert!(replayable.replay().collect().await.unwrap().to_bytes() == chunks.concat());
     }
 
     #[tokio::test]
     async fn a_body_that_broke_off_is_not_replayed_as_complete() {
-        let tap = Tap::new(body(vec![Ok(b"{}".to_vec()), Err("reset")]));
-        assert!(read_body(tap.reader(), MAX_BODY).await.is_err());
-        let replayed = tap.replay().collect().await;
+        let replayable = ReplayableBody::new(body(vec![Ok(b"{}".to_vec()), Err("reset")]));
+        assert!(read_body(replayable.reader(), MAX_BODY).await.is_err());
+        let replayed = replayable.replay().collect().await;
         assert_eq!(replayed.unwrap_err().to_string(), "reset");
     }
 }
