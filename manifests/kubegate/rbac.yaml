@@ -95,12 +95,13 @@ rules:
     verbs: [update, delete]
   # Install the backstop, whose names follow the policies', and remove it when it is turned off.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resources:
+      - validatingadmissionpolicies
+      - validatingadmissionpolicybindings
+      - mutatingadmissionpolicies
+      - mutatingadmissionpolicybindings
     verbs: [get, list, watch, create, update, delete]
   # Know that nothing else mutates a write, so that it needs no preview.
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingadmissionpolicies]
-    verbs: [list, watch]
   # Scan, and read the stored object that an update or delete replaces. These are the built-in
   # kinds that the role `view` leaves out, except Secrets.
   - apiGroups: [""]

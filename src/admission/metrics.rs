@@ -67,6 +67,9 @@ pub(crate) struct Metrics {
     unreported: Family<Labels<2>, Counter>,
     /// Has no series where there is no webhook.
     webhook_reachable: Family<Labels<0>, Gauge>,
+    /// Has no series where there is no backstop, nor on a follower.
+    backstop_denies: Family<Labels<0>, Gauge>,
+    delegated_writes: Counter,
     observed: Family<Labels<1>, Counter>,
     observed_decisions: Family<RuleLabels, Counter>,
     disagreements: Family<Labels<1>, Counter>,
@@ -152,6 +155,10 @@ impl Metrics {
         add(r, &this.unreported, "reporting_dropped", help);
         let help = "1 while the API server reaches the webhook";
         add(r, &this.webhook_reachable, "webhook_reachable", help);
+        let help = "1 while the native policies deny, rather than stand by for the webhook";
+        add(r, &this.backstop_denies, "backstop_active", help);
+        let help = "Writes that the proxy left to the API server to judge";
+        add(r, &this.delegated_writes, "delegated_writes", help);
         let help = "Requests by what enforcing would have done";
         add(r, &this.observed, "observed_requests", help);
         let help = "Rule results that changed nothing";
@@ -312,6 +319,16 @@ impl Metrics {
         self.webhook_reachable
             .get_or_create(&[])
             .set(i64::from(reachable));
+    }
+
+    pub(crate) fn backstop_denies(&self, denies: bool) {
+        self.backstop_denies
+            .get_or_create(&[])
+            .set(i64::from(denies));
+    }
+
+    pub(crate) fn delegated(&self) {
+        self.delegated_writes.inc();
     }
 
     pub(crate) fn policy_files_broken(&self, broken: bool) {

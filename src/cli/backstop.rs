@@ -7,7 +7,7 @@ use serde_json::json;
 use super::console::{self, CommandResult};
 use super::judging::JudgingArgs;
 use super::{flags, input};
-use crate::admission::backstop::Plan;
+use crate::admission::backstop::{Plan, ServerFacts};
 use crate::cluster::owned::MANAGED_BY;
 use crate::k8s::yaml;
 use crate::policy::PolicySet;
@@ -47,7 +47,8 @@ impl BackstopCommand {
             return Err(input::nothing_in(&self.policies, "policy"));
         }
         let exclusions = self.judging.exclusions(&self.namespace);
-        let plan = Plan::new(&set, &exclusions, &self.namespace, None);
+        let plan =
+            Plan::new(&set, &exclusions, &self.namespace, &ServerFacts::default()).validating;
         let mut is_complete = true;
         for (key, rules) in &plan.coverage {
             for rule in rules.iter().filter(|rule| !rule.is_complete()) {

@@ -3,7 +3,7 @@
 use super::cluster_access::InstallationArgs;
 use super::console::{self, CommandResult};
 use crate::cluster::owned;
-use crate::k8s::admission::{BINDINGS, MUTATING, POLICIES, VALIDATING};
+use crate::k8s::admission::{BINDINGS, MUTATING, MUTATIONS, POLICIES, VALIDATING};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
 
@@ -28,7 +28,7 @@ impl Unregister {
         let (api, namespace) = (self.cluster.connect().await?, &self.cluster.namespace);
         let mut removed = String::new();
         let removal = async {
-            for &collection in REGISTERED {
+            for &collection in REGISTERED.iter().chain(MUTATIONS.as_flattened()) {
                 for object in owned::list(&api, collection, namespace).await? {
                     let name = text(&object, "/metadata/name");
                     api.delete(&collection.item(name), None).await?;

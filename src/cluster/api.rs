@@ -29,7 +29,7 @@ const REVIEWS: [&str; 2] = [
     "/apis/authorization.k8s.io/",
 ];
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum ApiError {
     #[error("{message}")]
     Refused { code: u16, message: String },

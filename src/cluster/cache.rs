@@ -153,6 +153,7 @@ impl<V: Clone + Send + 'static> WatchedCache<V> {
         let change = Change::Object {
             namespace: written.namespace,
             name: name.unwrap_or_default(),
+            is_status: false,
         };
         self.shared.apply(source.resource, stale, &change);
     }
@@ -178,7 +179,12 @@ impl<V> SharedEntries<V> {
                 state.entries.clear();
             }
             (Change::Following, _) => state.unwatched.retain(|unwatched| *unwatched != resource),
-            (Change::Object { namespace, name }, Stale::ItsEntry) => {
+            (
+                Change::Object {
+                    namespace, name, ..
+                },
+                Stale::ItsEntry,
+            ) => {
                 state.entries.remove(&object_key(namespace, name));
             }
             (Change::Object { .. }, Stale::Everything) => state.entries.clear(),

@@ -6,6 +6,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::api::{Api, ApiError};
+use crate::k8s::admission::is_optional;
 use crate::k8s::collection::{Collection, escape};
 use crate::k8s::pointer::text;
 
@@ -37,7 +38,12 @@ pub(crate) async fn list(
 ) -> Result<Vec<Value>, ApiError> {
     let selector = format!("{MANAGED_BY}=kubegate,{INSTANCE}={namespace}");
     let path = format!("{}?labelSelector={}", collection.path(), escape(&selector));
-    api.list(path, |object| object).await
+    match api.list(path, |object| object).await {
+        Err(error) if matches!(error.code(), Some(403 | 404)) && is_optional(collection) => {
+            Ok(Vec::new())
+        }
+        found => found,
+    }
 }
 
 /// False only if the ClusterRole of an installation in `namespace` is known not to exist.
@@ -58,6 +64,8 @@ pub(crate) struct Owned {
     /// What we last wrote, and its `revision` then. The server's defaults rule out comparing content.
     written: BTreeMap<String, (Value, Value)>,
     has_had_owner: bool,
+    /// How many objects it has tried to write.
+    pub(crate) writes: u64,
 }
 
 impl Owned {
@@ -68,6 +76,7 @@ impl Owned {
             namespace: namespace.to_owned(),
             written: BTreeMap::new(),
             has_had_owner: false,
+            writes: 0,
         }
     }
 
@@ -130,6 +139,7 @@ impl Owned {
 
     /// Looks the name up, since somebody may have taken our labels off it.
     async fn write(&mut self, name: &str, mut object: Value) -> Result<Value, ApiError> {
+        self.writes += 1;
         let path = self.collection.item(name);
         let live: Option<Value> = self.api.find(&path).await?;
         let metadata = json!({"metadata": {

@@ -1,12 +1,10 @@
 //! The roles that RBAC bindings give a user.
 
-use serde_json::Value;
-
 use super::api::{Api, ApiError};
 use crate::engine::Roles;
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::collection::Collection;
-use crate::k8s::pointer::{items, text};
+use crate::k8s::rbac::RoleBinding;
 
 pub(super) const BINDINGS: &[Collection<'static>] = &[
     Collection::new("rbac.authorization.k8s.io", "v1", "rolebindings"),
@@ -14,16 +12,7 @@ pub(super) const BINDINGS: &[Collection<'static>] = &[
 ];
 
 #[derive(Default)]
-pub(super) struct Bindings(Vec<Binding>);
-
-struct Binding {
-    /// Empty for a ClusterRoleBinding.
-    namespace: String,
-    role: String,
-    is_cluster_role: bool,
-    users: Vec<String>,
-    groups: Vec<String>,
-}
+pub(super) struct Bindings(Vec<RoleBinding>);
 
 impl Bindings {
     pub(super) async fn fetch(api: &Api) -> Result<Self, ApiError> {
@@ -31,7 +20,7 @@ impl Bindings {
         for collection in BINDINGS {
             let mut pages = api.pages(collection.path());
             while let Some(page) = pages.next().await? {
-                bindings.extend(page.iter().map(Binding::read));
+                bindings.extend(page.iter().map(RoleBinding::read));
             }
         }
         Ok(Self(bindings))
@@ -41,9 +30,9 @@ impl Bindings {
         let (mut roles, mut cluster_roles) = (Vec::new(), Vec::new());
         for binding in self.0.iter().filter(|binding| binding.names(user)) {
             if !binding.is_cluster_role {
-                roles.push(format!("{}:{}", binding.namespace, binding.role));
+                roles.push(binding.role_name());
             } else if binding.namespace.is_empty() || binding.namespace == namespace {
-                cluster_roles.push(binding.role.clone());
+                cluster_roles.push(binding.role_name());
             }
         }
         for names in [&mut roles, &mut cluster_roles] {
@@ -57,43 +46,16 @@ impl Bindings {
     }
 }
 
-impl Binding {
-    fn read(object: &Value) -> Self {
-        let namespace = text(object, "/metadata/namespace");
-        let (mut users, mut groups) = (Vec::new(), Vec::new());
-        for subject in items(object, "/subjects") {
-            let name = text(subject, "/name");
-            match (text(subject, "/kind"), text(subject, "/namespace")) {
-                ("Group", _) => groups.push(name.to_owned()),
-                ("User", _) => users.push(name.to_owned()),
-                (_, "") => users.push(format!("system:serviceaccount:{namespace}:{name}")),
-                (_, home) => users.push(format!("system:serviceaccount:{home}:{name}")),
-            }
-        }
-        Self {
-            namespace: namespace.to_owned(),
-            role: text(object, "/roleRef/name").to_owned(),
-            is_cluster_role: text(object, "/roleRef/kind") == "ClusterRole",
-            users,
-            groups,
-        }
-    }
-
-    fn names(&self, user: &UserInfo) -> bool {
-        self.users.contains(&user.username) || user.groups.iter().any(|g| self.groups.contains(g))
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
     #[test]
     fn a_cluster_role_bound_in_a_namespace_counts_only_there() {
         let bind = |namespace: &str, kind: &str, role: &str, subject: Value| {
-            Binding::read(&json!({
+            RoleBinding::read(&json!({
                 "metadata": {"namespace": namespace},
                 "roleRef": {"kind": kind, "name": role},
                 "subjects": [subject],

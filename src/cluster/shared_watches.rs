@@ -8,6 +8,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use serde_json::Value;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tower::BoxError;
@@ -16,10 +17,12 @@ use tracing::debug;
 use super::api::Api;
 use super::watch::{Watch, WatchError, WatchEvent};
 use crate::k8s::collection::Collection;
-use crate::k8s::pointer::text;
+use crate::k8s::pointer::{items, text};
 use crate::k8s::support::locked;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// A missing right is seldom granted soon.
+const RETRY_FORBIDDEN: Duration = Duration::from_secs(16);
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 #[derive(Clone, Copy)]
@@ -29,6 +32,8 @@ pub(crate) enum Change<'a> {
     Object {
         namespace: &'a str,
         name: &'a str,
+        /// Whether its latest write was one of its status.
+        is_status: bool,
     },
     /// Changes may be missed until the next `Following`.
     Lost,
@@ -107,12 +112,28 @@ impl Subscribers {
 
 async fn follow(api: Api, path: String, subscribers: Arc<Mutex<Subscribers>>) {
     let report = |change: Change<'_>| locked(&subscribers).report(change);
+    let mut wait = RETRY;
     loop {
         let Err(error) = follow_until_failed(&api, &path, &report).await;
         debug!(path, %error, "watch broke");
         report(Change::Lost);
-        sleep(RETRY).await;
+        sleep(wait).await;
+        let is_forbidden = error.to_string().contains(" is forbidden: ");
+        wait = if is_forbidden {
+            (wait * 2).min(RETRY_FORBIDDEN)
+        } else {
+            RETRY
+        };
     }
+}
+
+/// Times count in seconds, so another write in the same second outweighs it.
+fn was_status_written(object: &Value) -> bool {
+    let writes = items(object, "/metadata/managedFields").iter();
+    let latest = writes
+        .map(|it| (text(it, "/time"), text(it, "/subresource") != "status"))
+        .max();
+    latest.is_some_and(|(_, is_other)| !is_other)
 }
 
 async fn follow_until_failed(
@@ -129,6 +150,7 @@ async fn follow_until_failed(
                 report(Change::Object {
                     namespace: text(&object, "/metadata/namespace"),
                     name: text(&object, "/metadata/name"),
+                    is_status: was_status_written(&object),
                 });
             }
             // Going on from the same version brings what happened in the meantime.

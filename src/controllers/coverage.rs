@@ -1,24 +1,27 @@
 //! What each loaded rule can meet, as the running kubegate works it out.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::admission::backstop::verified::RuleSet;
 use crate::admission::backstop::{Backstop, Plan};
 use crate::admission::policies::Policies;
+use crate::admission::webhook::Webhook;
 use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::Served;
 use crate::cluster::notes::{CONFIG_MAPS, merge_data};
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
+use crate::controllers::native_policies::conditions::{Judges, Paths, shortfall};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
-use crate::policy::{self, Action, Phase, Policy, PolicySet, Selection};
+use crate::policy::{self, Action, Phase, Policy, PolicySet, Selected};
 
 const NAME: &str = "kubegate-rules";
 const REFRESH: Duration = Duration::from_secs(30);
@@ -50,6 +53,12 @@ pub(crate) struct Rule {
     /// The native policy that is to enforce it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) native: Option<String>,
+    /// Who judges a write that goes around the proxy, if the rule enforces.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) direct: Option<String>,
+    /// What becomes of the rule with every replica down.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) outage: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) notes: Vec<String>,
 }
@@ -71,25 +80,6 @@ impl Rule {
     }
 }
 
-/// Rules by address, which is stable for as long as their set is borrowed.
-#[derive(Default)]
-struct RuleSet(HashSet<usize>);
-
-impl RuleSet {
-    fn add(&mut self, selection: &Selection<'_>) {
-        self.0.extend(
-            selection
-                .rules()
-                .iter()
-                .map(|selected| std::ptr::from_ref(selected.rule).addr()),
-        );
-    }
-
-    fn has(&self, rule: &policy::Rule) -> bool {
-        self.0.contains(&std::ptr::from_ref(rule).addr())
-    }
-}
-
 impl Coverage {
     /// The rules of `policies` with no kubegate to run them.
     pub(crate) fn unserved(policies: &[Arc<Policy>]) -> Self {
@@ -102,7 +92,13 @@ impl Coverage {
         }
     }
 
-    fn of(set: &PolicySet, exclusions: &Exclusions, catalog: &[Served], plan: &Plan) -> Self {
+    fn of(
+        set: &PolicySet,
+        exclusions: &Exclusions,
+        catalog: &[Served],
+        plan: &Plan,
+        paths: Paths,
+    ) -> Self {
         let mut coverage = Self::default();
         let (mut admitted, mut scanned, mut excluded) =
             (RuleSet::default(), RuleSet::default(), RuleSet::default());
@@ -111,13 +107,13 @@ impl Coverage {
                 let target = served.target(operation);
                 let selection = set.select(&target);
                 if exclusions.covers(&target, None) {
-                    excluded.add(&selection);
+                    excluded.extend(selection.rules().iter().copied());
                     continue;
                 }
-                admitted.add(&selection);
+                admitted.extend(selection.rules().iter().copied());
                 if operation == Operation::Create && served.subresource.is_empty() {
                     let rules = set.select_for_scan(&target).of_phase(Phase::Validate);
-                    scanned.add(&rules);
+                    scanned.extend(rules.rules().iter().copied());
                     if !rules.is_empty() {
                         coverage
                             .lists
@@ -126,36 +122,32 @@ impl Coverage {
                 }
             }
         }
-        for policy in set.policies() {
-            coverage.policies.insert(policy.key().to_string());
-            for rule in policy.rules() {
-                let mut row = Rule::named(policy, rule);
-                match rule.body.unrunnable_reason() {
-                    Some(reason) => row.notes.push(format!("cannot run: {reason}")),
-                    None if admitted.has(rule) || scanned.has(rule) => {
-                        (row.at_admission, row.in_scans) = (admitted.has(rule), scanned.has(rule));
-                    }
-                    None if excluded.has(rule) => row
-                        .notes
-                        .push("kubegate's exclusions cover all that it matches".to_owned()),
-                    None => row
-                        .notes
-                        .push("it matches nothing that this server serves".to_owned()),
+        coverage
+            .policies
+            .extend(set.policies().iter().map(|it| it.key().to_string()));
+        for selected @ Selected { policy, rule, .. } in set.rules() {
+            let mut row = Rule::named(policy, rule);
+            let note = match rule.body.unrunnable_reason() {
+                Some(reason) => Some(format!("cannot run: {reason}")),
+                None if admitted.has(rule) || scanned.has(rule) => {
+                    (row.at_admission, row.in_scans) = (admitted.has(rule), scanned.has(rule));
+                    shortfall(selected, plan)
+                        .filter(|_| row.at_admission)
+                        .map(|it| format!("backstop: {it}"))
                 }
-                if let Some(cover) = plan
-                    .cover(policy.key(), &rule.name)
-                    .filter(|_| row.at_admission)
-                {
-                    row.native = plan
-                        .name_of(policy.key())
-                        .filter(|_| cover.is_enforced())
-                        .map(str::to_owned);
-                    row.notes.extend(
-                        (!cover.is_complete()).then(|| format!("backstop: {}", cover.cover)),
-                    );
+                None if excluded.has(rule) => {
+                    Some("kubegate's exclusions cover all that it matches".to_owned())
                 }
-                coverage.rules.push(row);
+                None => Some("it matches nothing that this server serves".to_owned()),
+            };
+            row.notes.extend(note);
+            if row.at_admission {
+                let judges = Judges::of(selected, plan, paths);
+                row.native = plan.native_of(selected).map(str::to_owned);
+                row.direct = judges.map(|it| it.now.to_owned());
+                row.outage = judges.map(|it| it.outage.to_owned());
             }
+            coverage.rules.push(row);
         }
         coverage
     }
@@ -206,6 +198,7 @@ pub(crate) struct CoveragePublisher {
     pub(crate) policies: Arc<Policies>,
     pub(crate) exclusions: Arc<Exclusions>,
     pub(crate) backstop: Option<Arc<Backstop>>,
+    pub(crate) webhook: Option<Arc<Webhook>>,
     pub(crate) observes: bool,
     /// As last read. An uninstall deletes the ClusterRole while we may still be running.
     pub(crate) installation: Option<String>,
@@ -218,10 +211,16 @@ impl Controller for CoveragePublisher {
     const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), REFRESH);
 
     fn triggers(&self) -> Vec<Trigger> {
-        vec![
+        let mut all = vec![
             triggers::policy_set(&self.policies),
             triggers::changes(self.cluster.catalog.changes()),
-        ]
+        ];
+        all.extend((self.webhook.iter()).map(|it| triggers::changes(it.state.subscribe())));
+        if let Some(backstop) = &self.backstop {
+            all.push(triggers::changes(backstop.replanned.subscribe()));
+            all.push(triggers::changes(backstop.duty.changes()));
+        }
+        all
     }
 
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
@@ -235,10 +234,21 @@ impl Controller for CoveragePublisher {
         let (api, catalog) = (&self.cluster.api, self.cluster.catalog.get().await?);
         self.installation = (installation(api, &self.namespace).await).or(self.installation.take());
         let plan = plan.unwrap_or_default();
+        let paths = Paths {
+            webhook: self.webhook.as_deref().is_some_and(Webhook::is_live),
+            natives: (self.backstop.as_ref())
+                .is_some_and(|it| it.duty.get().natives_since.is_some()),
+        };
         let coverage = Coverage {
             observes: self.observes,
             installation: self.installation.clone(),
-            ..Coverage::of(&snapshot.set, &self.exclusions, &catalog.served, &plan)
+            ..Coverage::of(
+                &snapshot.set,
+                &self.exclusions,
+                &catalog.served,
+                &plan,
+                paths,
+            )
         };
         let data = json!({"coverage": coverage.encoded()});
         merge_data(api, &self.namespace, NAME, &data).await?;

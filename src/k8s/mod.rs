@@ -24,6 +24,7 @@ pub(crate) mod pod_controllers;
 pub(crate) mod pointer;
 pub(crate) mod protobuf;
 pub(crate) mod quantity;
+pub(crate) mod rbac;
 pub(crate) mod reads;
 pub(crate) mod reference;
 pub(crate) mod server_generated;

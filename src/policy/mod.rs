@@ -64,7 +64,7 @@ use self::reader::{LoadedFrom, Node, PolicyReader};
 pub(crate) use self::reads::{Footprint, RulePart};
 pub(crate) use self::rule::Rule;
 pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
-pub(crate) use self::selector::{Selector, has_pairs};
+pub(crate) use self::selector::{Requirement, Selector, has_pairs};
 pub(crate) use self::set::{PolicySet, Selected, Selection};
 pub(crate) use self::target::KindSelector;
 pub(crate) use self::validation::{Check, CheckLoop, Validation};

@@ -63,7 +63,7 @@ impl Operand {
 }
 
 impl Scalar {
-    pub(super) fn text(source: &str) -> Self {
+    pub(crate) fn text(source: &str) -> Self {
         let terms = |alternative: &str| alternative.split('&').map(Term::parse).collect();
         Self::Text {
             source: source.to_owned(),

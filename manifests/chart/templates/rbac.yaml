@@ -89,11 +89,12 @@ rules:
     resourceNames: [{{ $name }}, {{ $name }}-canary]
     verbs: [update, delete]
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resources:
+      - validatingadmissionpolicies
+      - validatingadmissionpolicybindings
+      - mutatingadmissionpolicies
+      - mutatingadmissionpolicybindings
     verbs: [get, list, watch, create, update, delete]
-  - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingadmissionpolicies]
-    verbs: [list, watch]
   - apiGroups: [""]
     resources: [nodes, persistentvolumes, podtemplates]
     verbs: [get, list]

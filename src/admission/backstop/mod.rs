@@ -1,26 +1,32 @@
 //! The backstop: native admission policies that the API server enforces by itself, for writers
 //! that reach neither the proxy nor the webhook.
 
+pub(crate) mod duty;
 pub(crate) mod plan;
 #[cfg(test)]
 mod tests;
+pub(crate) mod verified;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use serde_json::Value;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-pub(crate) use self::plan::Plan;
+use self::duty::SharedDuty;
+pub(crate) use self::plan::{Plan, ServerFacts};
+use self::verified::{Translated, Verified};
 use crate::admission::policies::Snapshot;
 use crate::cluster::api::Api;
 use crate::cluster::catalog::{self, Served};
 use crate::cluster::shared_watches::Change;
 use crate::engine::Exclusions;
 use crate::engine::native::Plurals;
-use crate::k8s::admission::POLICIES;
+use crate::engine::native::inputs::{Input, Inputs, Objects};
+use crate::k8s::admission::{MUTATIONS, POLICIES};
 use crate::k8s::support::locked;
 
 /// The API server looks for changed admission policies once a second.
@@ -34,11 +40,18 @@ pub(crate) struct Backstop {
     memory: Mutex<Memory>,
     /// Held from reading the policies until their plan is installed.
     pub(crate) installing: tokio::sync::Mutex<()>,
+    /// Ticks when the same policies would give another plan.
+    pub(crate) replanned: watch::Sender<()>,
+    pub(crate) duty: SharedDuty,
+    pub(crate) translated: ArcSwapOption<Translated>,
+    pub(crate) verified: ArcSwapOption<Verified>,
 }
 
 #[derive(Default)]
 struct Memory {
-    plurals: Option<Plurals>,
+    facts: ServerFacts,
+    /// Whether the leader has found that it cannot write MutatingAdmissionPolicies.
+    cannot_mutate: bool,
     /// The latest two, which `settle` compares.
     plans: VecDeque<(Weak<Snapshot>, Arc<Plan>)>,
 }
@@ -50,6 +63,10 @@ impl Backstop {
             exclusions,
             memory: Mutex::default(),
             installing: tokio::sync::Mutex::default(),
+            replanned: watch::Sender::default(),
+            duty: SharedDuty::default(),
+            translated: ArcSwapOption::empty(),
+            verified: ArcSwapOption::empty(),
         }
     }
 
@@ -64,24 +81,55 @@ impl Backstop {
             .ok()
     }
 
-    /// Notes what the server calls the resource of each kind.
-    pub(crate) async fn learn_plurals(self: &Arc<Self>, catalog: &[Served]) {
-        let mut plurals = Plurals::new();
-        for served in catalog {
-            plurals
-                .entry(served.kind.clone())
-                .or_default()
-                .insert(served.resource.clone());
-        }
-        let keep = move |_: &Self, memory: &mut Memory| {
-            if memory.plurals.as_ref() != Some(&plurals) {
-                *memory = Memory {
-                    plurals: Some(plurals),
-                    plans: VecDeque::new(),
-                };
+    /// `change` returns whether it has changed anything.
+    async fn learn(self: &Arc<Self>, change: impl FnOnce(&mut Memory) -> bool + Send + 'static) {
+        let forget_plans = |this: &Self, memory: &mut Memory| {
+            if change(memory) {
+                memory.plans.clear();
+                this.replanned.send_replace(());
             }
         };
-        self.remembering(keep).await;
+        self.remembering(forget_plans).await;
+    }
+
+    /// Notes what the server calls the resource of each kind, and whether it mutates natively.
+    pub(crate) async fn learn_kinds(self: &Arc<Self>, catalog: &[Served]) {
+        let mut plurals = Plurals::new();
+        for served in catalog {
+            (plurals.entry(served.kind.clone()).or_default()).insert(served.resource.clone());
+        }
+        let mut versions = MUTATIONS.iter().map(|[policies, _]| policies);
+        let served = versions.find(|wanted| {
+            (catalog.iter())
+                .any(|it| it.resource == wanted.resource && it.version == wanted.version)
+        });
+        let (plurals, version) = (Some(plurals), served.map(|it| it.version));
+        let change = move |Memory {
+                               facts,
+                               cannot_mutate,
+                               ..
+                           }: &mut Memory| {
+            let version = version.filter(|_| !*cannot_mutate);
+            let is_new = (&facts.plurals, facts.mutation_version) != (&plurals, version);
+            (facts.plurals, facts.mutation_version) = (plurals, version);
+            is_new
+        };
+        self.learn(change).await;
+    }
+
+    /// Counts from the next `learn_kinds`.
+    pub(crate) async fn learn_cannot_mutate(self: &Arc<Self>, cannot: bool) {
+        self.remembering(move |_, memory| memory.cannot_mutate = cannot)
+            .await;
+    }
+
+    pub(crate) async fn learn_inputs(self: &Arc<Self>, found: BTreeMap<Input, Objects>) {
+        let change = |Memory { facts, .. }: &mut Memory| {
+            let is_new = facts.inputs.found != found;
+            facts.inputs = Arc::new(Inputs::new(found));
+            is_new
+        };
+        self.learn(change).await;
     }
 
     pub(crate) async fn plan(self: &Arc<Self>, snapshot: Arc<Snapshot>) -> Option<Arc<Plan>> {
@@ -94,7 +142,7 @@ impl Backstop {
                 &snapshot.set,
                 &this.exclusions,
                 &this.namespace,
-                memory.plurals.as_ref(),
+                &memory.facts,
             ));
             memory.plans.push_front((source, Arc::clone(&plan)));
             memory.plans.truncate(2);
@@ -115,17 +163,21 @@ impl Backstop {
         let Ok(served) = catalog::fetch(api).await else {
             return false;
         };
-        self.learn_plurals(&served).await;
+        self.learn_kinds(&served).await;
         let (Some(before), Some(after)) = (self.plan(before).await, self.plan(after).await) else {
             return false;
         };
         let is_changed = |(name, old): &(&String, &plan::Native)| {
-            after
-                .natives
+            (after.validating.natives)
                 .get(*name)
                 .is_none_or(|new| new.policy != old.policy)
         };
-        let changed: Vec<_> = before.natives.iter().filter(is_changed).collect();
+        let changed: Vec<_> = before
+            .validating
+            .natives
+            .iter()
+            .filter(is_changed)
+            .collect();
         if changed.is_empty() {
             return true;
         }

@@ -1,36 +1,60 @@
 //! The native objects for a set of policies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use crate::admission::webhook::handover::{NOT_A_PREVIEW, not_marked};
 use crate::cluster::owned::name_prefix;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
-use crate::engine::native::{Plurals, Translation, translate};
+use crate::engine::native::inputs::Inputs;
+use crate::engine::native::match_conditions::is_translated;
+use crate::engine::native::{Plurals, Setting, Translation};
+use crate::k8s::admission::GROUP;
 use crate::k8s::names::is_dns_label;
-use crate::policy::{Key, PolicySet};
+use crate::policy::{Key, Phase, PolicySet, Selected};
 
-const API_VERSION: &str = "admissionregistration.k8s.io/v1";
 const SOURCE: &str = "kubegate.io/policy";
 /// Of the `spec`, which the server's defaults rule out comparing.
 pub(super) const DIGEST: &str = "kubegate.io/digest";
 const MAX_NAME: usize = 253;
 
-/// A ValidatingAdmissionPolicy and its binding, which share a name.
+/// What is known of the API server. The default is for printing, with no server to ask.
+#[derive(Clone, Default)]
+pub(crate) struct ServerFacts {
+    pub(crate) plurals: Option<Plurals>,
+    /// The version in which it serves MutatingAdmissionPolicies, if we can write them.
+    pub(crate) mutation_version: Option<&'static str>,
+    pub(crate) inputs: Arc<Inputs>,
+}
+
+/// An admission policy and its binding, which share a name.
 pub(crate) struct Native {
     pub(crate) key: Key,
     pub(crate) policy: Value,
     pub(crate) binding: Value,
 }
 
+/// The native form of the rules of one phase.
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct PhasePlan {
     /// By name.
     pub(crate) natives: BTreeMap<String, Native>,
-    /// For each policy with an enforcing validate rule.
+    /// For each policy with a rule that enforces in this phase.
     pub(crate) coverage: BTreeMap<Key, Vec<RuleCover>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    pub(crate) validating: PhasePlan,
+    /// It has coverage even where the server would not run it, and then no natives.
+    pub(crate) mutating: PhasePlan,
+    pub(crate) facts: ServerFacts,
+    /// The validate rules, Audit ones too, for which a write that passes calls no webhook.
+    translated: BTreeSet<(Key, Arc<str>)>,
 }
 
 impl Plan {
@@ -39,50 +63,118 @@ impl Plan {
         set: &PolicySet,
         exclusions: &Exclusions,
         namespace: &str,
-        plurals: Option<&Plurals>,
+        facts: &ServerFacts,
+    ) -> Self {
+        let inputs = Arc::new(Inputs::new(facts.inputs.found.clone()));
+        // The proxy judges a preview itself, and has judged a marked write.
+        let conditions = [
+            json!({"name": "not-a-preview", "expression": NOT_A_PREVIEW}),
+            json!({"name": "not-judged-by-the-proxy", "expression": not_marked()}),
+        ];
+        let setting = Setting {
+            exclusions,
+            plurals: facts.plurals.as_ref(),
+            inputs: &inputs,
+            conditions: &conditions,
+            mutates: facts.mutation_version.is_some(),
+        };
+        let (mutating, validating) = setting.translate(set);
+        let translated = set.rules().filter(|it| {
+            it.policy.admission() && it.rule.phase == Phase::Validate && is_translated(*it, &inputs)
+        });
+        Self {
+            validating: PhasePlan::new(validating, Phase::Validate, Some("v1"), namespace),
+            mutating: PhasePlan::new(mutating, Phase::Mutate, facts.mutation_version, namespace),
+            translated: translated.map(id).collect(),
+            facts: ServerFacts {
+                inputs: Arc::clone(&inputs),
+                ..facts.clone()
+            },
+        }
+    }
+
+    pub(crate) fn of_phase(&self, phase: Phase) -> &PhasePlan {
+        match phase {
+            Phase::Mutate => &self.mutating,
+            Phase::Validate => &self.validating,
+        }
+    }
+
+    pub(crate) fn cover(&self, Selected { policy, rule, .. }: Selected) -> Option<&RuleCover> {
+        let rules = self.of_phase(rule.phase).coverage.get(policy.key())?;
+        rules.iter().find(|cover| *cover.rule == *rule.name)
+    }
+
+    /// The name of the native policy that runs the rule, if only in places.
+    pub(crate) fn native_of(&self, selected: Selected) -> Option<&str> {
+        self.cover(selected).filter(|cover| cover.is_enforced())?;
+        let mut natives = self.of_phase(selected.rule.phase).natives.iter();
+        let found = natives.find(|(_, native)| native.key == *selected.policy.key());
+        found.map(|(name, _)| name.as_str())
+    }
+
+    /// Whether a write that the rule lets through as it is calls no webhook. Such a mutate rule is
+    /// harmless to run twice.
+    pub(crate) fn is_translated(&self, selected: Selected) -> bool {
+        match selected.rule.phase {
+            Phase::Mutate => self.cover(selected).is_some_and(RuleCover::is_complete),
+            Phase::Validate => self.translated.contains(&id(selected)),
+        }
+    }
+}
+
+fn id(Selected { policy, rule, .. }: Selected) -> (Key, Arc<str>) {
+    (policy.key().clone(), Arc::clone(&rule.name))
+}
+
+impl PhasePlan {
+    fn new(
+        translations: Vec<Translation>,
+        phase: Phase,
+        version: Option<&str>,
+        namespace: &str,
     ) -> Self {
         let mut plan = Self::default();
-        for Translation { key, spec, rules } in translate(set, exclusions, plurals) {
+        for Translation { key, spec, rules } in translations {
             plan.coverage.insert(key.clone(), rules);
-            let Some(spec) = spec else { continue };
+            let Some((spec, version)) = spec.zip(version) else {
+                continue;
+            };
             let name = name(&key, namespace);
-            let object = |kind, spec: Value| {
+            let (kind, binding) = match phase {
+                Phase::Mutate => ("MutatingAdmissionPolicy", json!({"policyName": name})),
+                Phase::Validate => (
+                    "ValidatingAdmissionPolicy",
+                    json!({"policyName": name, "validationActions": ["Deny"]}),
+                ),
+            };
+            let object = |kind: &str, spec: Value| {
                 let source = format!("{} {key}", key.kind.kind());
                 json!({
-                    "apiVersion": API_VERSION,
+                    "apiVersion": format!("{GROUP}/{version}"),
                     "kind": kind,
                     "metadata": {"name": name, "annotations": {SOURCE: source, DIGEST: digest(&spec.to_string())}},
                     "spec": spec,
                 })
             };
-            let binding = json!({"policyName": name, "validationActions": ["Deny"]});
-            let native = Native {
-                policy: object("ValidatingAdmissionPolicy", spec),
-                binding: object("ValidatingAdmissionPolicyBinding", binding),
-                key,
-            };
-            plan.natives.insert(name, native);
+            let (policy, binding) = (
+                object(kind, spec),
+                object(&format!("{kind}Binding"), binding),
+            );
+            plan.natives.insert(
+                name,
+                Native {
+                    key,
+                    policy,
+                    binding,
+                },
+            );
         }
         plan
     }
-
-    pub(crate) fn cover(&self, policy: &Key, rule: &str) -> Option<&RuleCover> {
-        self.coverage
-            .get(policy)?
-            .iter()
-            .find(|cover| cover.rule == rule)
-    }
-
-    pub(crate) fn name_of(&self, policy: &Key) -> Option<&str> {
-        let found = self
-            .natives
-            .iter()
-            .find(|(_, native)| native.key == *policy);
-        found.map(|(name, _)| name.as_str())
-    }
 }
 
-fn digest(text: &str) -> String {
+pub(crate) fn digest(text: &str) -> String {
     hex::encode(Sha256::digest(text).split_at(8).0)
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Plan;
+use super::{Plan, ServerFacts};
 use crate::engine::Exclusions;
 use crate::k8s::yaml;
 use crate::policy::{self, Options, PolicySet};
@@ -24,13 +24,13 @@ fn plan(documents: &[Value]) -> Plan {
         &PolicySet::new(documents.iter().map(compile)),
         &exclusions,
         "kubegate",
-        None,
+        &ServerFacts::default(),
     )
 }
 
 /// Of the first rule of the first enforcing policy.
 fn cover(documents: &[Value]) -> String {
-    plan(documents).coverage.values().next().unwrap()[0]
+    plan(documents).validating.coverage.values().next().unwrap()[0]
         .cover
         .to_string()
 }
@@ -141,13 +141,14 @@ fn the_same_policies_give_the_same_objects_under_valid_names() {
     let objects = || {
         Vec::from_iter(
             plan(&documents)
+                .validating
                 .natives
                 .into_values()
                 .map(|native| native.policy),
         )
     };
     assert_eq!(objects(), objects());
-    let names = Vec::from_iter(plan(&documents).natives.into_keys());
+    let names = Vec::from_iter(plan(&documents).validating.natives.into_keys());
     assert!(
         names[0].starts_with("kubegate.clusterpolicy-") && !names[0].contains(' '),
         "{names:?}"

@@ -9,7 +9,7 @@ use crate::cluster::discovery::Resource;
 use crate::engine::Exclusions;
 use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
 use crate::k8s::collection::{Collection, api_version, escape};
-use crate::policy::{Footprint, PolicySet, Selection};
+use crate::policy::{Footprint, PolicySet, Selected, Selection};
 
 /// What is known of a request before its body is read.
 #[derive(Clone, Copy)]
@@ -39,6 +39,11 @@ impl VersionedRules<'_> {
                 .flat_map(|(_, selection)| selection.footprints().cloned())
                 .collect()
         })
+    }
+
+    /// Whether all of them name `version`, and pass `test`.
+    pub(crate) fn all_in(&self, version: &str, test: impl Fn(&Selected) -> bool) -> bool {
+        (self.0.iter()).all(|(named, it)| *named == version && it.rules().iter().all(&test))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -14,10 +14,15 @@ pub(crate) const JUDGED: &str = "kubegate.io/judged";
 pub(crate) const PREVIEW_DRY_RUN: [&str; 2] = ["All", "All"];
 
 /// CEL that is false for the proxy's previews.
-pub(crate) const NOT_A_PREVIEW: &str = "!(request.dryRun && has(request.options) && has(request.options.dryRun) && size(request.options.dryRun) > 1)";
+pub(crate) const NOT_A_PREVIEW: &str = "!(request.?dryRun.orValue(false) && dyn(request).?options.?dryRun.orValue([]) == ['All', 'All'])";
 
 const PROOF: &str = "kubegate-mutation: ";
 const DECLINED: &str = "declined";
+
+/// CEL that is false for a write that the proxy has dealt with.
+pub(crate) fn not_marked() -> String {
+    format!("!(has(request.userInfo.extra) && '{JUDGED}' in request.userInfo.extra)")
+}
 
 pub(super) fn is_preview(options: &Value) -> bool {
     options

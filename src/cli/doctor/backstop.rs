@@ -7,7 +7,7 @@ use super::{CheckResults, Health, Installation, poll_until};
 use crate::cluster::api::ApiError;
 use crate::cluster::owned;
 use crate::controllers::coverage::Coverage;
-use crate::k8s::admission::{BINDINGS, POLICIES};
+use crate::k8s::admission::{BINDINGS, MUTATIONS, POLICIES};
 use crate::k8s::pointer::text;
 
 pub(super) async fn check(
@@ -88,8 +88,12 @@ fn names<'n>(names: impl Iterator<Item = &'n String>) -> String {
 /// The names of our native policies that have a binding.
 async fn bound(install: &Installation<'_>) -> Result<BTreeSet<String>, ApiError> {
     let name = |object: &_| text(object, "/metadata/name").to_owned();
-    let policies = owned::list(install.api, POLICIES, install.namespace).await?;
-    let bindings = owned::list(install.api, BINDINGS, install.namespace).await?;
     let names = |objects: Vec<_>| BTreeSet::from_iter(objects.iter().map(name));
-    Ok(&names(policies) & &names(bindings))
+    let mut bound = BTreeSet::new();
+    for [policies, bindings] in [[POLICIES, BINDINGS]].into_iter().chain(MUTATIONS) {
+        let policies = owned::list(install.api, policies, install.namespace).await?;
+        let bindings = owned::list(install.api, bindings, install.namespace).await?;
+        bound.extend(&names(policies) & &names(bindings));
+    }
+    Ok(bound)
 }

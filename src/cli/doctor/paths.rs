@@ -58,6 +58,12 @@ pub(super) struct RuleCoverage {
     /// The paths that may enforce it, but could not be checked.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) unknown: Vec<&'static str>,
+    /// For a rule that enforces: who judges a write around the proxy now, as the leader says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) direct: Option<String>,
+    /// What becomes of it with every replica down.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) outage: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) notes: Vec<String>,
 }
@@ -88,6 +94,8 @@ impl EnforcementPaths {
             policy: rule.policy,
             rule: rule.rule,
             action: rule.action,
+            direct: rule.direct,
+            outage: rule.outage,
             notes: rule.notes,
         }
     }

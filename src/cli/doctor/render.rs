@@ -29,10 +29,32 @@ pub(super) fn text(diagnosis: &Diagnosis) -> String {
                 (paths, unknown) => format!("{paths} (cannot see: {unknown})"),
             };
             let notes = row.notes.join("; ");
-            [&*row.policy, &row.rule, &row.action, &paths, &notes].map(cell)
+            let [direct, outage] =
+                [&row.direct, &row.outage].map(|it| it.as_deref().unwrap_or("-"));
+            [
+                &*row.policy,
+                &row.rule,
+                &row.action,
+                &paths,
+                direct,
+                outage,
+                &notes,
+            ]
+            .map(cell)
         });
         page += "\n";
-        page += &table(["POLICY", "RULE", "ACTION", "COVERED BY", "NOTES"], rules);
+        page += &table(
+            [
+                "POLICY",
+                "RULE",
+                "ACTION",
+                "COVERED BY",
+                "DIRECT WRITES",
+                "IN AN OUTAGE",
+                "NOTES",
+            ],
+            rules,
+        );
         page += "\nThe proxy covers only the clients that point at it. A scan reports and does not block.\n";
     }
     page + if diagnosis.has(Health::Broken) {

@@ -18,7 +18,7 @@ use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
 use crate::cluster::{access, mutators};
 use crate::controllers::certificates::{SECRET, SECRETS};
 use crate::controllers::coverage::Coverage;
-use crate::k8s::admission::{BINDINGS, MUTATING, POLICIES, VALIDATING};
+use crate::k8s::admission::{BINDINGS, MUTATING, MUTATIONS, POLICIES, VALIDATING};
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::collection::Collection;
 use crate::policy::PolicyKind;
@@ -185,6 +185,10 @@ fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> V
         let verbs = "get list watch create update delete";
         rights.add_on(required("install the backstop"), verbs, POLICIES);
         rights.add_on(required("install the backstop"), verbs, BINDINGS);
+        let [mutations, _] = MUTATIONS;
+        for collection in mutations {
+            rights.add_on(optional("mutate natively"), verbs, collection);
+        }
     }
     rights.0
 }

@@ -13,6 +13,7 @@ use crate::controllers::events::EventWriter;
 use crate::controllers::heartbeat::{Heartbeat, ObserverLeadership};
 use crate::controllers::migration::leftovers::Leftovers;
 use crate::controllers::migration::{self, Migration};
+use crate::controllers::native_policies::verifier::Verifier;
 use crate::controllers::native_policies::{NativePolicies, NativePolicyRemover};
 use crate::controllers::pause::registrations::{Registration, Suspender};
 use crate::controllers::pause::state::PauseReader;
@@ -124,6 +125,7 @@ pub(super) async fn start(
         policies: policies(),
         exclusions: exclusions(),
         backstop: parts.backstop.clone(),
+        webhook: parts.webhook.clone(),
         observes: parts.observes,
         installation: None,
     };
@@ -151,6 +153,7 @@ pub(super) async fn start(
             exclusions: exclusions(),
             events: queues(),
             metrics: metrics(),
+            has_backstop: parts.backstop.is_some(),
             state: Default::default(),
         };
         reports.start(runtime, backlog, pause());
@@ -165,7 +168,14 @@ pub(super) async fn start(
     };
     if let Some(webhook) = &parts.webhook {
         let (webhook, recorder) = (|| Arc::clone(webhook), Arc::clone(&parts.recorder));
-        let registrar = Registrar::new(cluster(), policies(), exclusions(), recorder, webhook());
+        let registrar = Registrar::new(
+            cluster(),
+            policies(),
+            exclusions(),
+            recorder,
+            webhook(),
+            parts.backstop.clone(),
+        );
         let canary = Canary::new(api(), webhook(), events(), metrics());
         runtime.spawn_while(When::Enforcing, registrar);
         runtime.spawn_while(When::Serving, canary);
@@ -175,7 +185,14 @@ pub(super) async fn start(
         runtime.spawn_while(When::Leading, leftovers(Registration::Webhook));
     }
     if let Some(backstop) = parts.backstop.clone() {
-        let natives = NativePolicies::new(cluster(), policies(), backstop);
+        let webhook = || parts.webhook.clone();
+        runtime.spawn(Verifier::new(
+            cluster(),
+            policies(),
+            Arc::clone(&backstop),
+            webhook(),
+        ));
+        let natives = NativePolicies::new(cluster(), policies(), backstop, webhook());
         runtime.spawn_while(When::Enforcing, natives);
         runtime.spawn_while(When::Paused, suspender(Registration::Backstop));
     } else if wiring.removes_backstop {

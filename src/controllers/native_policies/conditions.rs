@@ -1,35 +1,166 @@
-//! What a policy's status says of its native policy.
+//! What a policy's status says of its native form, and of who judges each of its rules.
 
+use std::collections::BTreeMap;
+
+use crate::admission::backstop::Plan;
 use crate::admission::policies::Condition;
 use crate::engine::native::coverage::RuleCover;
+use crate::policy::{FailurePolicy, Key, Phase, PolicySet, Selected};
 
-const CONDITION: &str = "Backstop";
+const BACKSTOP: &str = "Backstop";
+const NO_NATIVE_MUTATION: &str = "the API server runs no MutatingAdmissionPolicy for kubegate, which takes \
+    --feature-gates=MutatingAdmissionPolicy=true and --runtime-config=admissionregistration.k8s.io/v1beta1=true \
+    on Kubernetes 1.34, and the chart's rights";
 
-/// What a policy's status says of its `rules`.
-pub(super) fn condition(rules: &[RuleCover]) -> Condition {
-    let lacking = rules.iter().filter(|rule| !rule.is_complete());
-    let lacking: Vec<String> = lacking.map(ToString::to_string).collect();
-    let (reason, message) = match rules.iter().any(RuleCover::is_enforced) {
-        _ if lacking.is_empty() => (
-            "Enforced",
-            "The API server enforces every enforcing rule by itself".to_owned(),
-        ),
-        true => ("PartlyEnforced", lacking.join("; ")),
-        false => ("NotTranslated", lacking.join("; ")),
-    };
-    Condition {
-        kind: CONDITION,
-        holds: lacking.is_empty(),
-        reason,
-        message,
+/// What is in force for writers that go around the proxy.
+#[derive(Clone, Copy)]
+pub(crate) struct Paths {
+    pub(crate) webhook: bool,
+    /// Whether the validating native policies deny, rather than stand by.
+    pub(crate) natives: bool,
+}
+
+/// Who judges one rule for a writer that goes around the proxy.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Judges {
+    pub(crate) now: &'static str,
+    /// What happens with every replica down.
+    pub(crate) outage: &'static str,
+}
+
+impl Judges {
+    const NOBODY: &str = "nobody";
+
+    /// `None` for a rule that only reports.
+    pub(crate) fn of(selected: Selected, plan: &Plan, paths: Paths) -> Option<Self> {
+        let Selected { policy, rule, .. } = selected;
+        let is_native =
+            plan.native_of(selected).is_some() && (paths.natives || rule.phase == Phase::Mutate);
+        let is_complete = plan.cover(selected).is_some_and(RuleCover::is_complete);
+        let fails_closed = policy.failure_policy() == FailurePolicy::Fail;
+        let (now, outage) = match (is_native, paths.webhook) {
+            (true, _) if is_complete => ("backstop", "holds"),
+            (true, false) => ("backstop in places", "holds in places"),
+            (false, false) => (Self::NOBODY, "is not enforced"),
+            _ if rule.phase == Phase::Validate && plan.is_translated(selected) => {
+                ("webhook", "holds")
+            }
+            _ if fails_closed => ("webhook", "fails writes"),
+            _ => ("webhook", "is not enforced"),
+        };
+        (policy.admission() && policy.can_intervene(rule)).then_some(Self { now, outage })
     }
 }
 
-pub(super) fn failure(cause: &str) -> Condition {
-    Condition {
-        kind: CONDITION,
-        holds: false,
-        reason: "NotInstalled",
-        message: format!("the native policy cannot be written: {cause}"),
+/// Why the API server does not run all of a rule by itself, if it does not.
+pub(crate) fn shortfall(selected: Selected, plan: &Plan) -> Option<String> {
+    match plan.cover(selected) {
+        Some(cover) if !cover.is_enforced() => Some(cover.cover.to_string()),
+        Some(_)
+            if selected.rule.phase == Phase::Mutate && plan.facts.mutation_version.is_none() =>
+        {
+            Some(format!("left out because {NO_NATIVE_MUTATION}"))
+        }
+        cover => cover
+            .filter(|it| !it.is_complete())
+            .map(|it| it.cover.to_string()),
     }
+}
+
+fn title(selected: Selected) -> String {
+    match &*selected.rule.name {
+        "" => "the policy".to_owned(),
+        name => format!("rule {name}"),
+    }
+}
+
+fn by_policy<'s>(
+    set: &'s PolicySet,
+    keep: impl Fn(&Selected) -> bool,
+) -> BTreeMap<Key, Vec<Selected<'s>>> {
+    let mut all: BTreeMap<Key, Vec<Selected>> = BTreeMap::new();
+    for selected in set.rules().filter(keep) {
+        all.entry(selected.policy.key().clone())
+            .or_default()
+            .push(selected);
+    }
+    all
+}
+
+/// `failures` says why a policy's native form could not be written.
+pub(super) fn backstop(
+    set: &PolicySet,
+    plan: &Plan,
+    failures: &BTreeMap<Key, String>,
+) -> BTreeMap<Key, Condition> {
+    let condition = |key: &Key, rules: Vec<Selected>| {
+        let lacking = (rules.iter())
+            .filter_map(|it| Some(format!("{} is {}", title(*it), shortfall(*it, plan)?)));
+        let lacking = Vec::from_iter(lacking).join("; ");
+        let (reason, message) = match failures.get(key) {
+            Some(cause) => (
+                "NotInstalled",
+                format!("the native policy cannot be written: {cause}"),
+            ),
+            None if lacking.is_empty() => (
+                "Enforced",
+                "The API server enforces every enforcing rule by itself".to_owned(),
+            ),
+            None if rules.iter().any(|it| plan.native_of(*it).is_some()) => {
+                ("PartlyEnforced", lacking)
+            }
+            None => ("NotTranslated", lacking),
+        };
+        Condition {
+            kind: BACKSTOP,
+            holds: reason == "Enforced",
+            reason,
+            message,
+        }
+    };
+    let policies = by_policy(set, |it| plan.cover(*it).is_some()).into_iter();
+    policies
+        .map(|(key, rules)| (key.clone(), condition(&key, rules)))
+        .collect()
+}
+
+pub(super) fn direct_writes(
+    set: &PolicySet,
+    plan: &Plan,
+    paths: Paths,
+    failures: &BTreeMap<Key, String>,
+) -> BTreeMap<Key, Condition> {
+    let condition = |key: &Key, rules: Vec<Selected>| {
+        let paths = Paths {
+            natives: paths.natives && !failures.contains_key(key),
+            ..paths
+        };
+        let mut groups: BTreeMap<Judges, Vec<String>> = BTreeMap::new();
+        for selected in rules {
+            (Judges::of(selected, plan, paths).into_iter())
+                .for_each(|it| groups.entry(it).or_default().push(title(selected)));
+        }
+        let holds = groups
+            .keys()
+            .all(|it| ["backstop", "webhook"].contains(&it.now));
+        let lines = groups.iter().map(|(Judges { now, outage }, titles)| {
+            format!(
+                "{}: judged by {now} around the proxy, and {outage} while kubegate is down",
+                titles.join(", ")
+            )
+        });
+        Condition {
+            kind: "DirectWritesJudged",
+            holds,
+            reason: if holds { "Judged" } else { "OnlyThroughProxy" },
+            message: format!(
+                "The proxy judges every write through it. {}",
+                Vec::from_iter(lines).join("; ")
+            ),
+        }
+    };
+    let policies = by_policy(set, |it| Judges::of(*it, plan, paths).is_some()).into_iter();
+    policies
+        .map(|(key, rules)| (key.clone(), condition(&key, rules)))
+        .collect()
 }

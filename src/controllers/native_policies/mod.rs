@@ -1,33 +1,47 @@
 //! Keeps the cluster's native policies in step with ours.
 
-mod conditions;
+pub(crate) mod conditions;
+mod inputs;
+mod standby;
+pub(crate) mod verifier;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-use tracing::warn;
+use serde_json::{Value, json};
+use tracing::{info, warn};
 
-use crate::admission::backstop::plan::{Native, Plan};
-use crate::admission::backstop::{Backstop, SERVER_LAG};
-use crate::admission::policies::{Condition, Policies, Snapshot};
+use self::conditions::Paths;
+use self::inputs::InputReader;
+use self::standby::{Standby, WebhookHealth};
+use crate::admission::backstop::duty::Term;
+use crate::admission::backstop::plan::PhasePlan;
+use crate::admission::backstop::{Backstop, Plan, SERVER_LAG};
+use crate::admission::policies::{Policies, Snapshot};
+use crate::admission::webhook::Webhook;
+use crate::admission::webhook::canary::Reach;
 use crate::cluster::Cluster;
-use crate::cluster::api::Api;
+use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned::{self, Owned, may_be_ours};
 use crate::controllers::runtime::{
     Controller, ReconcileError, Reconciled, Trigger, Work, triggers,
 };
-use crate::k8s::admission::{BINDINGS, POLICIES};
+use crate::k8s::admission::{BINDINGS, MUTATIONS, POLICIES, matches_nothing, matching_nothing};
+use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
 use crate::k8s::support::clipped;
 use crate::policy::Key;
 
 const PATH: &str = "backstop";
 const MAX_LOGGED: usize = 4096;
+/// While time alone may decide who is to judge.
+const RECHECK: Duration = Duration::from_millis(500);
+/// The value of one input can name another.
+const MAX_INPUT_ROUNDS: usize = 4;
 
-/// Why each native policy, by name, is not as planned.
-type Failures = BTreeMap<String, String>;
+/// Each native object, by name, that is not as planned.
+type Failures = Vec<(String, ApiError)>;
 
 /// Stopping it leaves the objects in force, as a restart must.
 #[derive(Clone)]
@@ -35,9 +49,23 @@ pub(crate) struct NativePolicies {
     cluster: Arc<Cluster>,
     policies: Arc<Policies>,
     backstop: Arc<Backstop>,
-    natives: Owned,
-    bindings: Owned,
+    webhook: Option<Arc<Webhook>>,
+    validating: Writer,
+    /// For each of `MUTATIONS`.
+    mutating: [Writer; 2],
+    inputs: InputReader,
+    standby: Option<(Standby, Arc<Term>)>,
     installed: Option<Weak<Snapshot>>,
+    /// The policies for which the server has refused a MutatingAdmissionPolicy.
+    refused_mutation: Option<Weak<Snapshot>>,
+}
+
+/// Admission policies of one kind, and their bindings.
+#[derive(Clone)]
+struct Writer {
+    collection: Collection<'static>,
+    policies: Owned,
+    bindings: Owned,
 }
 
 impl Controller for NativePolicies {
@@ -46,41 +74,97 @@ impl Controller for NativePolicies {
     const MIN_INTERVAL: Duration = Duration::from_millis(50);
 
     fn triggers(&self) -> Vec<Trigger> {
-        vec![
+        let mut all = vec![
             triggers::policy_set(&self.policies),
             triggers::changes(self.cluster.catalog.changes()),
+            triggers::changes(self.inputs.changed.subscribe()),
+            triggers::changes(self.backstop.duty.changes()),
             triggers::objects(&self.cluster.api, POLICIES, may_be_ours),
             triggers::objects(&self.cluster.api, BINDINGS, may_be_ours),
-        ]
+        ];
+        all.extend((self.webhook.iter()).map(|it| triggers::changes(it.state.subscribe())));
+        all
     }
 
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
-        if self.installed.is_none() {
+        if self.standby.is_none() {
             self.policies.expect_path(PATH);
         }
         let backstop = Arc::clone(&self.backstop);
-        // Until this works, policies for custom kinds look at every resource.
-        if let Ok(catalog) = self.cluster.catalog.get().await {
-            backstop.learn_plurals(&catalog.served).await;
-        }
         let _installing = backstop.installing.lock().await;
         let (as_of, Some(snapshot)) = (Instant::now(), self.policies.current()) else {
             return Ok(None);
         };
-        let plan = (backstop.plan(Arc::clone(&snapshot)).await)
-            .ok_or_else(|| ReconcileError::Other("the translation did not finish".to_owned()))?;
-        let failures = self.install(&plan).await;
-        (self.policies).set_conditions(PATH, conditions(&plan, &failures));
+        let mut plan = self.plan(&snapshot).await?;
+        let mut failures = self.install_mutating(&plan).await;
+        if plan.facts.mutation_version.is_some()
+            && failures.iter().any(|(_, it)| !it.is_transient())
+        {
+            // Validation must not count on a mutation that the server will not make.
+            let error = clipped(&listed(&failures), MAX_LOGGED);
+            warn!(
+                error,
+                "cannot write a MutatingAdmissionPolicy, so the backstop does not mutate"
+            );
+            self.refused_mutation = Some(Arc::downgrade(&snapshot));
+            plan = self.plan(&snapshot).await?;
+            failures = self.install_mutating(&plan).await;
+        }
+        let (stands_by, may_change) = self.decide_standby().await?;
+        failures.extend(
+            self.validating
+                .install(&self.cluster.api, &plan.validating, stands_by)
+                .await,
+        );
+        let key_of = |name| {
+            let mut phases = [&plan.validating, &plan.mutating].into_iter();
+            phases.find_map(|it| Some(it.natives.get(name)?.key.clone()))
+        };
+        let failed: BTreeMap<Key, String> = (failures.iter())
+            .filter_map(|(name, why)| Some((key_of(name)?, why.to_string())))
+            .collect();
+        if !stands_by {
+            backstop.duty.bound(failed.keys().cloned().collect());
+        }
+        self.policies.metrics.backstop_denies(!stands_by);
+        let paths = Paths {
+            webhook: self.health() == WebhookHealth::Live,
+            natives: !stands_by,
+        };
+        (self.policies).set_conditions(PATH, conditions::backstop(&snapshot.set, &plan, &failed));
+        (self.policies).set_conditions(
+            "direct",
+            conditions::direct_writes(&snapshot.set, &plan, paths, &failed),
+        );
         let snapshot = Arc::downgrade(&snapshot);
-        if (self.installed.replace(snapshot.clone())).is_none_or(|last| !last.ptr_eq(&snapshot)) {
-            self.policies.installed(PATH, as_of, SERVER_LAG);
+        let is_judged = !stands_by || paths.webhook;
+        if is_judged
+            && (self.installed.replace(snapshot.clone())).is_none_or(|last| !last.ptr_eq(&snapshot))
+        {
+            let is_idle = stands_by && plan.mutating.natives.is_empty();
+            self.policies.installed(
+                PATH,
+                as_of,
+                if is_idle { Duration::ZERO } else { SERVER_LAG },
+            );
         }
-        let lines = failures.iter().map(|(name, why)| format!("{name}: {why}"));
-        match Vec::from_iter(lines).join("; ") {
-            all if all.is_empty() => Ok(None),
-            all => Err(ReconcileError::Other(clipped(&all, MAX_LOGGED))),
+        if !failures.is_empty() {
+            return Err(ReconcileError::Other(clipped(
+                &listed(&failures),
+                MAX_LOGGED,
+            )));
         }
+        // No watch tells of an edit of a mutating policy, nor of an input that we may only read.
+        let needs_resync =
+            !(plan.mutating.natives.is_empty() && plan.facts.inputs.found.is_empty());
+        Ok(may_change
+            .then_some(RECHECK)
+            .or(needs_resync.then_some(inputs::RESYNC)))
     }
+}
+
+fn listed(failures: &Failures) -> String {
+    Vec::from_iter(failures.iter().map(|(name, why)| format!("{name}: {why}"))).join("; ")
 }
 
 impl NativePolicies {
@@ -88,56 +172,158 @@ impl NativePolicies {
         cluster: Arc<Cluster>,
         policies: Arc<Policies>,
         backstop: Arc<Backstop>,
+        webhook: Option<Arc<Webhook>>,
     ) -> Self {
         policies.expect_path(PATH);
         let owned = |collection| Owned::new(cluster.api.clone(), collection, &backstop.namespace);
+        let writer = |[collection, bindings]: [Collection<'static>; 2]| Writer {
+            collection,
+            policies: owned(collection),
+            bindings: owned(bindings),
+        };
         Self {
-            natives: owned(POLICIES),
-            bindings: owned(BINDINGS),
+            validating: writer([POLICIES, BINDINGS]),
+            mutating: MUTATIONS.map(writer),
+            inputs: InputReader::default(),
+            standby: None,
             installed: None,
+            refused_mutation: None,
             cluster,
             policies,
             backstop,
+            webhook,
         }
     }
 
-    async fn install(&mut self, plan: &Plan) -> Failures {
-        let (natives, bindings) = match (self.natives.list().await, self.bindings.list().await) {
-            (Ok(natives), Ok(bindings)) => (natives, bindings),
-            (Err(error), _) | (_, Err(error)) => {
-                let names = (plan.natives.keys().cloned()).chain([POLICIES.resource.to_owned()]);
-                return names.map(|name| (name, error.to_string())).collect();
+    /// With what the rules look up, as it is now.
+    async fn plan(&mut self, snapshot: &Arc<Snapshot>) -> Result<Arc<Plan>, ReconcileError> {
+        let (backstop, catalog) = (&self.backstop, self.cluster.catalog.get().await?);
+        let is_refused =
+            (self.refused_mutation.as_ref()).is_some_and(|it| it.ptr_eq(&Arc::downgrade(snapshot)));
+        backstop.learn_cannot_mutate(is_refused).await;
+        backstop.learn_kinds(&catalog.served).await;
+        let mut rounds = 1..;
+        loop {
+            let plan = (backstop.plan(Arc::clone(snapshot)).await).ok_or_else(|| {
+                ReconcileError::Other("the translation did not finish".to_owned())
+            })?;
+            let (wanted, known) = (plan.facts.inputs.wanted(), &plan.facts.inputs.found);
+            let found = self
+                .inputs
+                .read(&self.cluster.api, &catalog, wanted, known)
+                .await?;
+            if found == *known || rounds.next() > Some(MAX_INPUT_ROUNDS) {
+                return Ok(plan);
+            }
+            backstop.learn_inputs(found).await;
+        }
+    }
+
+    fn health(&self) -> WebhookHealth {
+        let state = self.webhook.as_ref().map(|it| it.state.borrow().clone());
+        match state
+            .filter(|it| it.registration_error.is_none())
+            .map(|it| it.reach)
+        {
+            Some(Reach::Reachable) => WebhookHealth::Live,
+            Some(Reach::Unasked) => WebhookHealth::Unknown,
+            _ => WebhookHealth::Failed,
+        }
+    }
+
+    /// Also gives whether time alone may change the answer.
+    async fn decide_standby(&mut self) -> Result<(bool, bool), ApiError> {
+        let (mut standby, term) = match self.standby.take() {
+            Some(known) => known,
+            None => {
+                let stored = self.validating.bindings.list().await?;
+                (
+                    Standby::new(stored.iter().all(matches_nothing)),
+                    self.backstop.duty.term(),
+                )
             }
         };
-        let all = |part: fn(&Native) -> &Value| plan.natives.values().map(part).cloned().collect();
-        let mut failures = self.natives.sync(&natives, all(|it| &it.policy)).await;
+        let (before, may_change) = (
+            standby.stands_by,
+            standby.decide(self.health(), &self.backstop.duty),
+        );
+        let stands_by = standby.stands_by;
+        match (before, stands_by, &self.webhook) {
+            (false, true, _) => {
+                info!("the webhook judges direct writes, and the native policies stand by")
+            }
+            (true, false, Some(_)) => {
+                warn!("the native policies judge direct writes, until the webhook works")
+            }
+            _ => {}
+        }
+        self.standby = Some((standby, term));
+        Ok((stands_by, may_change))
+    }
+
+    /// Returns once the server runs them, so that validation never sees an object that lacks them.
+    async fn install_mutating(&mut self, plan: &Plan) -> Failures {
+        let (api, version) = (&self.cluster.api, plan.facts.mutation_version);
+        let Ok(catalog) = self.cluster.catalog.get().await else {
+            return Vec::new();
+        };
+        let is_served = |it: &&mut Writer| {
+            let Collection {
+                group,
+                version: own,
+                resource,
+                ..
+            } = it.collection;
+            version.is_none_or(|wanted| wanted == own)
+                && catalog
+                    .named(group, resource)
+                    .is_some_and(|it| it.versions.iter().any(|v| v == own))
+        };
+        let Some(writer) = self.mutating.iter_mut().find(is_served) else {
+            return Vec::new();
+        };
+        let writes = |it: &Writer| it.policies.writes + it.bindings.writes;
+        let (before, failures) = (
+            writes(writer),
+            writer.install(api, &plan.mutating, false).await,
+        );
+        if writes(writer) != before && !plan.validating.natives.is_empty() {
+            tokio::time::sleep(SERVER_LAG).await;
+        }
+        failures
+    }
+}
+
+impl Writer {
+    async fn install(&mut self, api: &Api, plan: &PhasePlan, stands_by: bool) -> Failures {
+        let (policies, bindings) = match (self.policies.list().await, self.bindings.list().await) {
+            (Ok(policies), Ok(bindings)) => (policies, bindings),
+            (Err(error), _) | (_, Err(error)) => {
+                let names =
+                    (plan.natives.keys().cloned()).chain([self.collection.resource.to_owned()]);
+                return names.map(|name| (name, error.clone())).collect();
+            }
+        };
+        let wanted = plan.natives.values().map(|it| it.policy.clone());
+        let mut failures = self.policies.sync(&policies, wanted.collect()).await;
         for (name, error) in &failures {
             // The version that a refused one was to replace may deny what is now allowed.
             if matches!(error.code(), Some(400 | 413 | 422))
-                && let Err(error) = self.cluster.api.delete(&POLICIES.item(name), None).await
+                && let Err(error) = api.delete(&self.collection.item(name), None).await
             {
                 warn!(name, %error, "cannot remove an outdated backstop policy");
             }
         }
-        failures.extend(self.bindings.sync(&bindings, all(|it| &it.binding)).await);
-        (failures.into_iter())
-            .map(|(name, error)| (name, error.to_string()))
-            .collect()
+        let bound = |mut binding: Value| {
+            if stands_by {
+                json_patch::merge(&mut binding, &json!({"spec": matching_nothing()}));
+            }
+            binding
+        };
+        let wanted = plan.natives.values().map(|it| bound(it.binding.clone()));
+        failures.extend(self.bindings.sync(&bindings, wanted.collect()).await);
+        failures
     }
-}
-
-fn conditions(plan: &Plan, failures: &Failures) -> BTreeMap<Key, Condition> {
-    let translated = plan
-        .coverage
-        .iter()
-        .map(|(key, rules)| (key.clone(), conditions::condition(rules)));
-    let failed = failures.iter().filter_map(|(name, cause)| {
-        Some((
-            plan.natives.get(name)?.key.clone(),
-            conditions::failure(cause),
-        ))
-    });
-    translated.chain(failed).collect()
 }
 
 /// Removes what an earlier run with the backstop left.
@@ -154,7 +340,7 @@ impl Controller for NativePolicyRemover {
     const BACK_OFF: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
 
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
-        for collection in [BINDINGS, POLICIES] {
+        for collection in [[BINDINGS, POLICIES].as_slice(), MUTATIONS.as_flattened()].concat() {
             for object in owned::list(&self.api, collection, &self.namespace).await? {
                 let (resource, name) = (collection.resource, text(&object, "/metadata/name"));
                 self.api.delete(&collection.item(name), None).await?;

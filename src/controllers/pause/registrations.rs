@@ -13,7 +13,9 @@ use crate::admission::webhook::{Webhook, canary};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned;
 use crate::controllers::runtime::{Controller, Reconciled, Work};
-use crate::k8s::admission::{BINDINGS, MUTATING, VALIDATING};
+use crate::k8s::admission::{
+    BINDINGS, MUTATING, MUTATIONS, VALIDATING, is_optional, matching_nothing,
+};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
 
@@ -49,7 +51,7 @@ impl Registration {
     pub(crate) fn collections(self) -> &'static [Collection<'static>] {
         match self {
             Self::Webhook => &[VALIDATING, MUTATING],
-            Self::Backstop => &[BINDINGS],
+            Self::Backstop => const { &[BINDINGS, MUTATIONS[0][1], MUTATIONS[1][1]] },
         }
     }
 
@@ -96,6 +98,10 @@ impl Registration {
                     &mut object,
                     warns && collection.resource == VALIDATING.resource,
                 ),
+                // A mutating policy has no way to warn.
+                Self::Backstop if is_optional(collection) => {
+                    json_patch::merge(&mut object, &json!({"spec": matching_nothing()}));
+                }
                 Self::Backstop => {
                     json_patch::merge(
                         &mut object,

@@ -1,24 +1,29 @@
 //! The webhook configurations that say what we want to be called for.
 //!
 //! A request meets one of our webhooks in each phase, which runs every rule: the one that fails
-//! closed if any policy that can match it does, else the one that fails open.
+//! closed if any policy that can match it does, else the one that fails open. With the backstop on,
+//! it meets none if it surely passes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
+use super::conditional::{Calls, Group};
 use super::interest::{Interest, Namespaces};
-use crate::admission::webhook::handover::{JUDGED, NOT_A_PREVIEW};
+use crate::admission::webhook::handover::{NOT_A_PREVIEW, not_marked};
 use crate::admission::webhook::route::{self, HookPath, Seed};
 use crate::admission::webhook::{Webhook, canary};
 use crate::cluster::leader::LEASES;
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
 use crate::engine::Exclusions;
+use crate::k8s::admission::NAMESPACE_NAME;
 use crate::k8s::attributes::Operation;
-use crate::k8s::pointer::items;
-use crate::policy::{Phase, PolicyKind};
+use crate::k8s::pointer::{items, text};
+use crate::k8s::support::is_dns_label;
+use crate::policy::{Phase, PolicyKind, Requirement};
 
-const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
+/// All that a write can lose, while we hang, to rules that only report and look nothing up.
+const REPORT_TIMEOUT_SECONDS: u8 = 2;
 /// Past this, narrowing by namespace would near the server's limit on an expression.
 const MAX_NARROWING_BYTES: usize = 30_000;
 const REQUEST_KEY: &str = "request.operation + ' ' + request.resource.group + '/' + request.resource.resource \
@@ -55,7 +60,7 @@ impl Webhook {
         &self,
         seed: &Seed,
         phase: Phase,
-        interests: &[Interest],
+        calls: &Calls,
         exclusions: &Exclusions,
         link_sources: &[(&str, &str)],
     ) -> Value {
@@ -63,6 +68,7 @@ impl Webhook {
             Phase::Mutate => ("mutate", seed.path(route::MUTATE)),
             Phase::Validate => ("validate", seed.path(route::VALIDATE)),
         };
+        let interests = &calls.always;
         let strict: Vec<&Interest> = interests
             .iter()
             .filter(|i| i.strict != Namespaces::None)
@@ -115,6 +121,9 @@ impl Webhook {
             );
             hooks.push(hook);
         }
+        for group in &calls.conditional {
+            self.add_conditional(&mut hooks, (stem, &path), group, exclusions);
+        }
         if phase == Phase::Validate {
             let rule = |kind: &PolicyKind| json!({"apiGroups": [kind.group()], "apiVersions": ["*"], "resources": [kind.plural()], "operations": ["CREATE", "UPDATE"]});
             // It fails open, so that a policy can be mended while the webhook is down.
@@ -136,6 +145,66 @@ impl Webhook {
             hooks.push(self.links_hook(seed, link_sources));
         }
         configuration(phase, &self.name(), hooks)
+    }
+
+    fn add_conditional(
+        &self,
+        hooks: &mut Vec<Value>,
+        (stem, path): (&str, &str),
+        group: &Group,
+        exclusions: &Exclusions,
+    ) {
+        let interests = Vec::from_iter(&group.interests);
+        let timeout = interests
+            .iter()
+            .map(|it| it.timeout_seconds)
+            .max()
+            .unwrap_or(1);
+        for own in &group.conditions {
+            let failure = if own.fails_closed { "Fail" } else { "Ignore" };
+            let name = format!("{stem}-{}.kubegate.io", failure.to_lowercase());
+            let name = match hooks
+                .iter()
+                .filter(|it| text(it, "/name").ends_with(&name))
+                .count()
+            {
+                0 => name,
+                earlier => format!("{}.{name}", earlier + 1),
+            };
+            // The proxy runs these mutate rules itself, so a preview skips them too.
+            let conditions = (not_judged(Phase::Validate).into_iter())
+                .chain(not_excluded(exclusions))
+                .chain(self.not_an_uninstall(&interests))
+                .chain(
+                    own.expression
+                        .iter()
+                        .map(|it| condition("a-rule-may-object", it)),
+                );
+            let mut hook = self.hook(
+                &name,
+                path,
+                failure,
+                rules(&interests),
+                conditions.collect(),
+            );
+            let mut selector = Vec::from_iter(own.requirements.iter().map(requirement));
+            selector.push(json!({"key": NAMESPACE_NAME, "operator": "NotIn", "values": exclusions.whole_namespaces()}));
+            let names = own
+                .namespaces
+                .as_ref()
+                .filter(|all| all.iter().all(|it| is_dns_label(it)));
+            selector.extend(
+                names.map(|it| json!({"key": NAMESPACE_NAME, "operator": "In", "values": it})),
+            );
+            let timeout = if own.only_reports {
+                timeout.min(REPORT_TIMEOUT_SECONDS)
+            } else {
+                timeout
+            };
+            let narrowing = json!({"timeoutSeconds": timeout, "namespaceSelector": {"matchExpressions": selector}});
+            json_patch::merge(&mut hook, &narrowing);
+            hooks.push(hook);
+        }
     }
 
     /// It only warns, so it fails open.
@@ -263,14 +332,28 @@ fn rules(interests: &[&Interest]) -> Vec<Value> {
     resources.into_iter().map(rule).collect()
 }
 
+fn requirement(
+    Requirement {
+        key,
+        values,
+        is_negated,
+    }: &Requirement,
+) -> Value {
+    let operator = match (values.is_empty(), is_negated) {
+        (true, false) => "Exists",
+        (true, true) => "DoesNotExist",
+        (false, false) => "In",
+        (false, true) => "NotIn",
+    };
+    json!({"key": key, "operator": operator, "values": values})
+}
+
 fn condition(name: &str, expression: &str) -> Value {
     json!({"name": name, "expression": expression})
 }
 
 fn not_judged(phase: Phase) -> Vec<Value> {
-    let unmarked =
-        format!("!(has(request.userInfo.extra) && '{JUDGED}' in request.userInfo.extra)");
-    let mut conditions = vec![condition("not-judged-by-the-proxy", &unmarked)];
+    let mut conditions = vec![condition("not-judged-by-the-proxy", &not_marked())];
     if phase == Phase::Validate {
         conditions.push(condition("not-a-preview", NOT_A_PREVIEW));
     }

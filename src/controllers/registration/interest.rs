@@ -31,25 +31,30 @@ impl Namespaces {
 }
 
 /// One operation on one resource or subresource.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Interest {
     pub(super) group: String,
     /// As a registration writes it: `pods` or `pods/exec`.
     pub(super) resource: String,
     pub(super) operation: Operation,
     pub(super) versions: Vec<String>,
+    pub(super) is_namespaced: bool,
     /// Where a policy with `failurePolicy: Fail` can match.
     pub(super) strict: Namespaces,
     pub(super) lenient: Namespaces,
     pub(super) timeout_seconds: u8,
 }
 
-pub(super) fn of(
-    set: &PolicySet,
+/// Its rules, each with whether the server may send a version that the rule does not name.
+pub(super) type Rules<'s> = Vec<(Selected<'s>, bool)>;
+
+pub(super) fn of<'s>(
+    set: &'s PolicySet,
     exclusions: &Exclusions,
     catalog: &[Served],
     phase: Phase,
-) -> Vec<Interest> {
+    is_needed: impl Fn(&Selected) -> bool,
+) -> Vec<(Interest, Rules<'s>)> {
     let mut by_resource: BTreeMap<(&str, &str, &str), Vec<&Served>> = BTreeMap::new();
     for served in catalog
         .iter()
@@ -69,7 +74,7 @@ pub(super) fn of(
         {
             let select = |served: &&'_ Served| {
                 let target = served.target(operation);
-                let selection = set.select(&target).of_phase(phase);
+                let selection = set.select(&target).of_phase(phase).only(&is_needed);
                 (!selection.is_empty() && !exclusions.covers(&target, None)).then_some(selection)
             };
             let selections: Vec<(&Served, Selection<'_>)> = versions
@@ -82,7 +87,10 @@ pub(super) fn of(
     interests
 }
 
-fn interest(selections: &[(&Served, Selection<'_>)], operation: Operation) -> Option<Interest> {
+fn interest<'s>(
+    selections: &[(&Served, Selection<'s>)],
+    operation: Operation,
+) -> Option<(Interest, Rules<'s>)> {
     let (served, _) = selections.first()?;
     // The server converts only to a version that is registered when the request's own is not.
     let has_every_rule = |own: &Selection<'_>| {
@@ -109,14 +117,23 @@ fn interest(selections: &[(&Served, Selection<'_>)], operation: Operation) -> Op
             .iter()
             .map(|(served, _)| served.version.clone())
             .collect(),
+        is_namespaced: served.namespaced,
         strict: Namespaces::None,
         lenient: Namespaces::None,
         timeout_seconds: 1,
     };
+    let mut rules = Rules::new();
     for selected in selections
         .iter()
         .flat_map(|(_, selection)| selection.rules())
     {
+        let is_same = |other: &Selected| std::ptr::eq(other.rule, selected.rule);
+        if !rules.iter().any(|(known, _)| is_same(known)) {
+            rules.push((
+                *selected,
+                !chosen.iter().all(|(_, it)| it.rules().iter().any(is_same)),
+            ));
+        }
         let namespaces = match selected.policy.failure_policy() {
             FailurePolicy::Fail => &mut interest.strict,
             FailurePolicy::Ignore => &mut interest.lenient,
@@ -126,7 +143,7 @@ fn interest(selections: &[(&Served, Selection<'_>)], operation: Operation) -> Op
             .timeout_seconds
             .max(selected.policy.timeout_seconds());
     }
-    Some(interest)
+    Some((interest, rules))
 }
 
 #[cfg(test)]
@@ -168,12 +185,15 @@ mod tests {
             "autoscaling|v1|scalers||Scaler|create",
         ];
         let exclusions = Exclusions::new("kubegate", true, &[], &[], &[]);
-        of(
-            &PolicySet::new(compiled),
+        let set = PolicySet::new(compiled);
+        let found = of(
+            &set,
             &exclusions,
             &catalog.map(served),
             Phase::Validate,
-        )
+            |_| true,
+        );
+        found.into_iter().map(|(interest, _)| interest).collect()
     }
 
     #[test]

@@ -5,6 +5,7 @@
 //! reason, it moves to another address only once the canary has arrived there.
 
 pub(crate) mod canary;
+mod conditional;
 mod configuration;
 mod interest;
 pub(crate) mod readers;
@@ -12,27 +13,35 @@ pub(crate) mod readers;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-use tracing::debug;
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+use tracing::{debug, warn};
 
+use self::conditional::{Calls, Planner};
+use crate::admission::backstop::duty::{Duty, Term};
+use crate::admission::backstop::verified::{SEAL, seal};
+use crate::admission::backstop::{Backstop, Plan};
 use crate::admission::policies::{Condition, Policies, Snapshot};
-use crate::admission::report::Recorder;
+use crate::admission::report::{Recorder, Topic};
 use crate::admission::webhook::canary::{Reach, configuration_name, send};
 use crate::admission::webhook::route::Seed;
 use crate::admission::webhook::{State, Webhook};
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
+use crate::cluster::catalog::Catalog;
 use crate::cluster::notes::Note;
 use crate::cluster::owned::{Owned, may_be_ours};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::Exclusions;
 use crate::k8s::admission::{MUTATING, VALIDATING};
 use crate::k8s::pointer::{items, text};
+use crate::k8s::support::clipped;
 use crate::policy::Phase;
 
 const PATH: &str = "webhook";
 /// The time that the server usually takes to act on a changed registration.
 const SERVER_LAG: Duration = Duration::from_millis(300);
+const MAX_LOGGED: usize = 4096;
 const RETRY: Duration = Duration::from_secs(1);
 const RESYNC: Duration = Duration::from_secs(30);
 /// Bounds the use of a secret that the server quoted when a single call failed.
@@ -46,6 +55,9 @@ pub(crate) struct Registrar {
     /// For its links.
     recorder: Arc<Recorder>,
     webhook: Arc<Webhook>,
+    backstop: Option<Arc<Backstop>>,
+    term: Option<Arc<Term>>,
+    planned: Option<Planned>,
     validating: Owned,
     mutating: Owned,
     /// With the time that it was made.
@@ -55,6 +67,19 @@ pub(crate) struct Registrar {
     canary_since: Option<Instant>,
     /// Whether the registration still has another address than ours.
     is_elsewhere: bool,
+}
+
+/// Translating the rules takes long, and most reconciliations would get the same answer.
+#[derive(Clone)]
+struct Planned {
+    snapshot: Arc<Snapshot>,
+    catalog: Arc<Catalog>,
+    plan: Option<Arc<Plan>>,
+    relieved_by: Option<Duty>,
+    /// Whether the server has refused the match conditions, which are then left out.
+    is_refused: bool,
+    mutating: Calls,
+    validating: Calls,
 }
 
 /// Where the leader tells the other replicas why it cannot register.
@@ -73,14 +98,19 @@ impl Controller for Registrar {
     const BACK_OFF: (Duration, Duration) = (RETRY, Duration::from_secs(2));
 
     fn triggers(&self) -> Vec<Trigger> {
-        vec![
+        let mut all = vec![
             triggers::policy_set(&self.policies),
             triggers::changes(self.webhook.state.subscribe()),
             triggers::changes(self.webhook.serving.changes()),
             triggers::changes(self.cluster.catalog.changes()),
             triggers::objects(&self.cluster.api, VALIDATING, may_be_ours),
             triggers::objects(&self.cluster.api, MUTATING, may_be_ours),
-        ]
+        ];
+        if let Some(backstop) = &self.backstop {
+            all.push(triggers::changes(backstop.replanned.subscribe()));
+            all.push(triggers::changes(backstop.duty.changes()));
+        }
+        all
     }
 
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
@@ -89,6 +119,7 @@ impl Controller for Registrar {
         };
         if self.seed.is_none() {
             self.policies.expect_path(PATH);
+            self.term = self.backstop.as_ref().map(|it| it.duty.term());
         }
         let reach = self.webhook.state.borrow().reach.clone();
         let outcome = self.sync(&snapshot, &reach).await;
@@ -104,7 +135,21 @@ impl Controller for Registrar {
             debug!(%error, "cannot tell the other replicas about the registration");
         }
         outcome?;
-        Ok(Some(if self.is_elsewhere { RETRY } else { RESYNC }))
+        // The native policies may be about to come into force.
+        let awaits_natives = reach != Reach::Reachable
+            && self
+                .backstop
+                .as_ref()
+                .is_some_and(|it| it.duty.get().natives_since.is_some())
+            && self
+                .planned
+                .as_ref()
+                .is_some_and(|it| it.relieved_by.is_none());
+        Ok(Some(if self.is_elsewhere || awaits_natives {
+            RETRY
+        } else {
+            RESYNC
+        }))
     }
 }
 
@@ -115,6 +160,7 @@ impl Registrar {
         exclusions: Arc<Exclusions>,
         recorder: Arc<Recorder>,
         webhook: Arc<Webhook>,
+        backstop: Option<Arc<Backstop>>,
     ) -> Self {
         policies.expect_path(PATH);
         let owned = |collection| Owned::new(cluster.api.clone(), collection, &webhook.namespace);
@@ -126,6 +172,9 @@ impl Registrar {
             exclusions,
             recorder,
             webhook,
+            backstop,
+            term: None,
+            planned: None,
             seed: None,
             last_reach: Reach::Unasked,
             canary_since: None,
@@ -150,7 +199,59 @@ impl Registrar {
             && send(&self.cluster.api, &self.webhook.namespace).await == Reach::Reachable
     }
 
-    async fn sync(&mut self, snapshot: &Snapshot, reach: &Reach) -> Result<(), ApiError> {
+    async fn planned(
+        &mut self,
+        snapshot: &Arc<Snapshot>,
+        is_reachable: bool,
+    ) -> Result<Planned, ApiError> {
+        let (catalog, mut plan, mut relieved_by) = (self.cluster.catalog.get().await?, None, None);
+        if let Some(backstop) = &self.backstop {
+            plan = backstop.plan(Arc::clone(snapshot)).await;
+            relieved_by =
+                (!is_reachable && backstop.duty.relieve_webhook()).then(|| backstop.duty.get());
+        }
+        let last = self.planned.take().filter(|last| {
+            Arc::ptr_eq(&last.snapshot, snapshot)
+                && last.plan.as_ref().map(Arc::as_ptr) == plan.as_ref().map(Arc::as_ptr)
+        });
+        let is_refused = last.as_ref().is_some_and(|last| last.is_refused);
+        let is_same = |last: &Planned| {
+            Arc::ptr_eq(&last.catalog, &catalog) && last.relieved_by == relieved_by
+        };
+        let planned = last.filter(is_same).unwrap_or_else(|| {
+            let (snapshot, (mutating, validating)) = (Arc::clone(snapshot), Default::default());
+            self.with_calls(Planned {
+                snapshot,
+                catalog,
+                plan,
+                relieved_by,
+                is_refused,
+                mutating,
+                validating,
+            })
+        });
+        Ok(self.planned.insert(planned).clone())
+    }
+
+    fn with_calls(&self, planned: Planned) -> Planned {
+        let planner = Planner {
+            set: &planned.snapshot.set,
+            exclusions: &self.exclusions,
+            catalog: &planned.catalog.served,
+            plan: planned.plan.as_deref().filter(|_| !planned.is_refused),
+            relieved_by: planned.relieved_by.as_ref(),
+            reports_passes: self.recorder.events.topics.contains(&Topic::Successes),
+        };
+        let [mutating, validating] =
+            block_in_place(|| [Phase::Mutate, Phase::Validate].map(|it| planner.calls(it)));
+        Planned {
+            mutating,
+            validating,
+            ..planned
+        }
+    }
+
+    async fn sync(&mut self, snapshot: &Arc<Snapshot>, reach: &Reach) -> Result<(), ApiError> {
         let (seed, webhook) = (&self.current_seed(reach), Arc::clone(&self.webhook));
         let (mutating, validating) = (self.mutating.list().await?, self.validating.list().await?);
         let is_main = |object: &&Value| text(object, "/metadata/name") == webhook.name();
@@ -160,20 +261,31 @@ impl Registrar {
         self.is_elsewhere =
             would_move && !(*reach == Reach::Reachable && self.is_own_address_proven().await);
         let is_reachable = *reach == Reach::Reachable && !self.is_elsewhere;
-        let catalog = &self.cluster.catalog.get().await?.served;
+        let planned = self.planned(snapshot, is_reachable).await?;
+        let catalog = &planned.catalog.served;
         let mut failures = Vec::new();
         // Mutation first, or validation would for a moment deny what a mutation would have repaired.
-        for (phase, owned, found) in [
-            (Phase::Mutate, &mut self.mutating, mutating),
-            (Phase::Validate, &mut self.validating, validating),
+        for (phase, owned, found, calls) in [
+            (
+                Phase::Mutate,
+                &mut self.mutating,
+                mutating,
+                &planned.mutating,
+            ),
+            (
+                Phase::Validate,
+                &mut self.validating,
+                validating,
+                &planned.validating,
+            ),
         ] {
             let registered = found.iter().find(is_main);
             let mut wanted = Vec::from_iter(
                 (phase == Phase::Validate).then(|| webhook.canary_configuration(seed)),
             );
             if is_reachable || registered.is_some() {
-                let mut interests = interest::of(&snapshot.set, &self.exclusions, catalog, phase);
-                interests.retain(|i| {
+                let mut calls = calls.clone();
+                calls.retain(|i| {
                     is_reachable
                         || registered.is_some_and(|stored| configuration::covers(stored, i))
                 });
@@ -183,9 +295,14 @@ impl Registrar {
                 let sources = self.recorder.links.sources().filter(is_served);
                 let sources = Vec::from_iter(sources.filter(|_| is_reachable));
                 let mut main =
-                    webhook.configuration(seed, phase, &interests, &self.exclusions, &sources);
+                    webhook.configuration(seed, phase, &calls, &self.exclusions, &sources);
                 if let Some(stored) = registered.filter(|_| self.is_elsewhere) {
                     configuration::keep_address(&mut main, stored);
+                }
+                if is_reachable && phase == Phase::Validate && self.backstop.is_some() {
+                    let sealed =
+                        json!({"metadata": {"annotations": {SEAL: seal(snapshot, &main)}}});
+                    json_patch::merge(&mut main, &sealed);
                 }
                 wanted.push(main);
             }
@@ -194,6 +311,26 @@ impl Registrar {
         let canary = configuration_name(&webhook.namespace);
         if failures.iter().all(|(name, _)| *name != canary) {
             self.canary_since.get_or_insert_with(Instant::now);
+        }
+        if let Some(backstop) = &self.backstop {
+            backstop
+                .duty
+                .registered(is_reachable && failures.is_empty());
+        }
+        let refusal = failures
+            .iter()
+            .find(|(_, it)| matches!(it.code(), Some(400 | 413 | 422)));
+        if let Some((_, error)) = refusal.filter(|_| planned.plan.is_some() && !planned.is_refused)
+        {
+            let error = clipped(&error.to_string(), MAX_LOGGED);
+            warn!(
+                error,
+                "the API server refuses the webhook's match conditions, so every write that a rule matches will call it"
+            );
+            self.planned = Some(self.with_calls(Planned {
+                is_refused: true,
+                ..planned
+            }));
         }
         failures.pop().map_or(Ok(()), |(_, error)| Err(error))
     }

@@ -40,6 +40,8 @@ pub(crate) struct Reports {
     /// Takes the violations that a scan finds.
     pub(crate) events: Arc<Events>,
     pub(crate) metrics: Arc<Metrics>,
+    /// With it, a direct write that passes calls no webhook.
+    pub(crate) has_backstop: bool,
     pub(crate) state: ReportsState,
 }
 

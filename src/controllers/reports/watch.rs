@@ -1,9 +1,12 @@
-//! Follows the objects of policies with admission off, whose writes no enforcement path sees.
+//! Follows the objects whose writes may reach neither the proxy nor the webhook: those of policies
+//! with admission off, and with the backstop on those of every kind that a rule names.
 //!
 //! What changes while the watches are down is left to the next scan.
 
 use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::Reports;
 use super::access::RECHECK;
@@ -17,7 +20,10 @@ use crate::controllers::runtime::{
 };
 use crate::k8s::collection::api_version;
 use crate::k8s::reference::ObjectReference;
+use crate::policy::Selected;
 
+/// The proxy or the webhook may have seen the write, and is to report it first.
+const DELAY: Duration = Duration::from_secs(3);
 const CAPACITY: usize = 4096;
 
 pub(super) fn start(runtime: &mut Runtime, reports: Arc<Reports>) {
@@ -42,7 +48,7 @@ struct Subscriber {
 
 impl Controller for Subscriber {
     const NAME: &str = "report-watches";
-    const JOB: &str = "watch the objects of policies that have admission off";
+    const JOB: &str = "watch the objects that reports are about";
 
     fn triggers(&self) -> Vec<Trigger> {
         vec![
@@ -53,8 +59,9 @@ impl Controller for Subscriber {
 
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
         let reports = &self.reports;
-        let snapshot = (reports.policies.current())
-            .filter(|snapshot| snapshot.set.policies().iter().any(|it| !it.admission()));
+        let snapshot = (reports.policies.current()).filter(|snapshot| {
+            reports.has_backstop || snapshot.set.policies().iter().any(|it| !it.admission())
+        });
         let Some(snapshot) = snapshot else {
             self.subscriptions = Arc::default();
             return Ok(None);
@@ -63,27 +70,42 @@ impl Controller for Subscriber {
             self.subscriptions = Arc::default();
             return Ok(Some(RECHECK.0));
         }
-        let is_unseen = |served: &&Listable| {
+        let subscribe = |served: &Listable| {
             let scanned = reports.scope(&snapshot).scanned_anywhere(served);
             let mut rules = scanned.iter().flat_map(|(_, selection)| selection.rules());
-            !is_record(&served.group, &served.resource) && rules.any(|it| !it.policy.admission())
+            let is_unadmitted = rules.clone().any(|it| !it.policy.admission());
+            // A wildcard would bring every Lease's renewals.
+            let names_kinds =
+                |it: &Selected| it.rule.matches.kinds().all(|kind| kind.name().is_some());
+            let is_unseen = is_unadmitted || reports.has_backstop && rules.any(names_kinds);
+            (is_unseen && !is_record(&served.group, &served.resource))
+                .then(|| self.subscribe(served, is_unadmitted))
         };
         let catalog = reports.cluster.catalog.get().await?;
-        let unseen = catalog.listable.iter().filter(is_unseen);
         // The old subscriptions go last, so a watch that is still needed is not broken.
-        self.subscriptions = unseen.map(|served| self.subscribe(served)).collect();
+        self.subscriptions = catalog.listable.iter().filter_map(subscribe).collect();
         Ok(None)
     }
 }
 
 impl Subscriber {
-    fn subscribe(&self, served: &Listable) -> Subscription {
+    fn subscribe(&self, served: &Listable, is_unadmitted: bool) -> Subscription {
         let (collection, kind) = (served.collection(), served.kind.clone());
         let api_version = api_version(collection.group, collection.version);
         let (changed, metrics) = (Arc::clone(&self.changed), Arc::clone(&self.reports.metrics));
         (self.reports.cluster.api).subscribe(collection, move |change| {
-            if let Change::Object { namespace, name } = change
-                && !changed.add(ObjectReference::new(&api_version, &kind, namespace, name))
+            if let Change::Object {
+                namespace,
+                name,
+                is_status,
+            } = change
+                && (is_unadmitted || !is_status)
+                && let due = Instant::now() + if is_unadmitted { Duration::ZERO } else { DELAY }
+                && !changed.push(
+                    ObjectReference::new(&api_version, &kind, namespace, name),
+                    None,
+                    due,
+                )
             {
                 metrics.unreported("report", "queue_full");
             }

@@ -1,7 +1,7 @@
 //! Expressions that are CEL already, written out again for the API server.
 //!
-//! An error in one denies, but a native policy that denied on errors would also deny when it ran out
-//! of budget. So the usual error, a missing field, becomes a condition like any other.
+//! An error in one denies. The usual error, a missing field, becomes a condition like any other, so
+//! that the denial has the rule's message, and a webhook's match condition calls the webhook.
 
 use std::collections::HashMap;
 use std::ops::{BitAnd, BitOr};
@@ -9,9 +9,11 @@ use std::ops::{BitAnd, BitOr};
 use serde_json::json;
 
 use super::Untranslatable;
-use super::code::{Code, FALSE, TRUE, Test, call, code};
+use super::code::{Code, call, code};
 use super::condition::ConditionResult;
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::{Extent, FieldPath, ReadSet};
+use super::scope::{Scope, request_name};
 use super::term::Term;
 use super::value::{INT, LIST, STRING, Value};
 use crate::expr::cel::{Access, Call, Environment, Expression, Fold, Global, Loop, Node};
@@ -37,6 +39,8 @@ const ORDER_MATTERS: [&str; 6] = ["_==_", "_!=_", "indexOf", "lastIndexOf", "joi
 pub(super) struct CelTranslator<'a> {
     environment: &'a Environment,
     reads: &'a ReadSet,
+    scope: &'a Scope<'a>,
+    params: Option<&'a serde_json::Value>,
     variables: HashMap<usize, Term>,
     locals: Vec<Term>,
 }
@@ -45,23 +49,36 @@ type TermResult = Result<Term, Untranslatable>;
 type Join = fn(Test, Test) -> Test;
 
 impl<'a> CelTranslator<'a> {
-    pub(super) fn new(program: &'a Program, reads: &'a ReadSet) -> Self {
+    pub(super) fn new(program: &'a Program, scope: &'a Scope<'a>) -> Self {
         Self {
             environment: &program.environment,
-            reads,
+            reads: scope.reads,
+            scope,
+            params: None,
             variables: HashMap::new(),
             locals: Vec::new(),
         }
     }
 
-    /// One condition that is false outweighs an error in another.
+    pub(super) fn with_params(self, params: Option<&'a serde_json::Value>) -> Self {
+        Self { params, ..self }
+    }
+
     pub(super) fn conditions(
         program: &'a Program,
-        reads: &'a ReadSet,
+        scope: &'a Scope<'a>,
     ) -> Result<ConditionResult, Untranslatable> {
-        let (mut this, mut holds, mut none_is_false) = (Self::new(program, reads), TRUE, TRUE);
+        Self::new(program, scope).all_hold(program)
+    }
+
+    /// One condition that is false outweighs an error in another.
+    pub(super) fn all_hold(
+        &mut self,
+        program: &Program,
+    ) -> Result<ConditionResult, Untranslatable> {
+        let (mut holds, mut none_is_false) = (TRUE, TRUE);
         for (_, condition) in &program.conditions {
-            let term = this.expression(condition)?;
+            let term = self.expression(condition)?;
             (holds, none_is_false) = (holds & !term.not_true(), none_is_false & term.not_false());
         }
         let errs = if program.conditions.is_empty() {
@@ -94,6 +111,9 @@ impl<'a> CelTranslator<'a> {
             }
             Node::Bytes(_) | Node::Type(_) => {
                 return Err("it names bytes or a library's type".into());
+            }
+            Node::Global(Global::Params) if let Some(params) = self.params => {
+                Term::new(Value::literal(params).code.part(), FALSE)
             }
             Node::Global(name) => global(*name)?,
             Node::Variable(position) => self.variable(*position)?,
@@ -148,7 +168,12 @@ impl<'a> CelTranslator<'a> {
                 let (subject, local) = (self.content(first)?, Term::new(Code::fresh(), FALSE));
                 let name = local.value.code.clone();
                 let body = self.with_local(local, |this| this.content(second)?.plain())?;
-                let mapped = code!("{}.optMap({name}, {})", subject.value.code, body.in_order());
+                let (optional, (body, guard)) = (&subject.value.code, body.in_order().split());
+                let guard = match guard {
+                    FALSE => FALSE,
+                    _ => call!("{optional}.optMap({name}, {guard}).orValue(false)"),
+                };
+                let mapped = code!("{optional}.optMap({name}, {body})").unknown_if(guard);
                 Term {
                     is_optional: true,
                     ..Term::typed(&mapped, subject.errs)
@@ -170,27 +195,26 @@ impl<'a> CelTranslator<'a> {
         }
         let keys: Vec<&str> = steps.iter().map(|(key, _)| *key).collect();
         let name = match (root, keys.as_slice()) {
-            // The proxy may know a generated name, and the API server does not tell it.
             (Node::Global(Global::Request), ["name"])
                 if matches!(node, Node::Select(.., Access::Required)) =>
             {
-                return Some(Term::new(code!("dyn(request).name"), FALSE));
+                return Some(Term::new(request_name(), FALSE));
             }
             (
                 Node::Global(Global::Request),
                 ["operation" | "namespace" | "subResource" | "kind" | "resource"]
                 | ["userInfo", "username" | "groups"],
-            ) => "request",
+            ) => code!("dyn(request)"),
             (
                 Node::Global(Global::NamespaceObject),
                 ["metadata", "name" | "labels" | "annotations"],
-            ) => "namespaceObject",
+            ) => self.scope.namespace_object().code,
             _ => return None,
         };
         let select = |holder, (key, access): (&str, Access)| {
             self.member(&holder, |map| map.maybe(key), Some(key), access)
         };
-        Some(steps.into_iter().fold(Term::typed(&name, FALSE), select))
+        Some(steps.into_iter().fold(Term::new(name, FALSE), select))
     }
 
     fn with_local<T>(&mut self, local: Term, body: impl FnOnce(&mut Self) -> T) -> T {
@@ -335,9 +359,10 @@ impl<'a> CelTranslator<'a> {
         })?;
         let test = filter.iter().map(|filter| filter.value.code.clone());
         let body = Code::join(test.chain([step.in_order()]), ", ");
-        let code = code!("{list}.{}({variable}, {body})", each.fold.name());
-        let some = |test| range.errs.clone() | list.exists(&variable, test);
-        let every = |test: Test| range.errs.clone() | !list.exists(&variable, !test);
+        let write = |body: &Code| code!("{list}.{}({variable}, {body})", each.fold.name());
+        let code = list.each(&variable, &body, write);
+        let some = |test| range.errs.clone() | list.exists_if_short(&variable, test);
+        let every = |test: Test| range.errs.clone() | !list.exists_if_short(&variable, !test);
         let mut term = match (each.fold, filter) {
             (Fold::All, _) => Term::boolean(&code, some(step.not_true()), every(step.not_false())),
             (Fold::Exists, _) => {

@@ -1,12 +1,12 @@
 //! The body of a validate rule.
 
-use super::code::{FALSE, TRUE, Test, code};
-use super::condition::Effect;
+use super::code::code;
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::Extent;
 use super::scope::Scope;
 use super::value::{LIST, Layout, MAP, NULL, Value};
 use super::{Untranslatable, pattern};
-use crate::policy::{Check, CheckLoop, Pattern};
+use crate::policy::{Check, CheckLoop, ConditionUse, Pattern};
 
 /// When a check has each result. In a `foreach`, one element may fail while another has an error.
 pub(super) struct CheckResult {
@@ -14,6 +14,8 @@ pub(super) struct CheckResult {
     /// Holds at least where an error is the result.
     pub(super) may_err: Test,
     pub(super) fails_or_errs: Test,
+    /// Where a `foreach` has no list, for an error that may be the result or may not.
+    pub(super) may_lack_list: Test,
     /// Holds at least where the check passes.
     pub(super) may_pass: Test,
 }
@@ -24,6 +26,7 @@ impl CheckResult {
             fails_or_errs: errs.clone() | fails.clone(),
             fails: !errs.clone() & fails,
             may_err: errs,
+            may_lack_list: FALSE,
             may_pass: !skips,
         }
     }
@@ -37,6 +40,7 @@ impl CheckResult {
             fails: change(self.fails),
             may_err: change(self.may_err),
             fails_or_errs: change(self.fails_or_errs),
+            may_lack_list: change(self.may_lack_list),
             may_pass: change(self.may_pass),
         }
     }
@@ -46,6 +50,7 @@ impl CheckResult {
             fails: self.fails | other.fails,
             may_err: self.may_err | other.may_err,
             fails_or_errs: self.fails_or_errs | other.fails_or_errs,
+            may_lack_list: self.may_lack_list | other.may_lack_list,
             may_pass: self.may_pass | other.may_pass,
         }
     }
@@ -71,7 +76,7 @@ impl Scope<'_> {
             Check::Pattern(pattern) => self.patterns(std::slice::from_ref(pattern), subject),
             Check::AnyPattern(patterns) => self.patterns(patterns, subject),
             Check::Deny(conditions) => {
-                let decision = self.decide(conditions, Effect::Restricts)?;
+                let decision = self.decide(conditions, ConditionUse::Restrict)?;
                 Ok(CheckResult::new(decision.errs, decision.holds, FALSE))
             }
             Check::ForEach(loops) => (loops.iter())
@@ -138,23 +143,23 @@ impl Scope<'_> {
         // The subject gets a name of its own, since a pattern mentions it at every step.
         let named = subject.with_code(subject.element().code);
         let is_met = scope
-            .decide(&entry.each.preconditions, Effect::Restricts)?
+            .decide(&entry.each.preconditions, ConditionUse::Restrict)?
             .is_met();
         let is_misfit = Test::from(entry.element_scope == Some(true)) & !element.is(MAP);
         let checked = match entry.check {
             Check::Deny(_) => scope.check(&entry.check, &subject)?,
-            _ => (scope.check(&entry.check, &named)?).map(|test| match test {
-                Test::Fixed(_) => test,
-                _ => code!("[{}]", subject.code).exists(&named.code, test),
-            }),
+            _ => (scope.check(&entry.check, &named)?)
+                .map(|test| subject.code.named(&named.code, test)),
         };
         let each = (checked.map(|test| !is_misfit.clone() & is_met.clone() & test))
             .or(CheckResult::new(is_misfit, FALSE, TRUE));
         // A list that is missing is null here, so it has no elements.
         let has_no_list = found.errors.refused | found.errors.fatal;
-        let mut outcome =
-            each.map(|test| !has_no_list.clone() & list.exists(&element, !element.is(NULL) & test));
-        outcome.may_err = outcome.may_err | has_no_list;
+        let mut outcome = each.map(|test| {
+            !has_no_list.clone() & list.exists_if_short(&element, !element.is(NULL) & test)
+        });
+        outcome.may_err = outcome.may_err | has_no_list.clone();
+        outcome.may_lack_list = outcome.may_lack_list | has_no_list;
         Ok(outcome)
     }
 }

@@ -1,12 +1,13 @@
 //! CEL source text, built so that constants fold and the size is bounded.
 
 use std::fmt::{self, Display, Write};
-use std::ops::{BitAnd, BitOr, Not};
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::logic::{FALSE, Precedence, TRUE, Test};
+
 const MAX_DRAFT_BYTES: usize = 400_000;
-// Four control characters mark up a draft; string literals escape them. `source.rs` removes them.
+// Control characters mark up a draft; string literals escape them. `source.rs` removes them.
 /// Takes the place of text that is too long.
 pub(super) const OVERFLOW: &str = "\0";
 /// Surrounds the number of a loop variable until it gets its name.
@@ -14,6 +15,11 @@ pub(super) const VARIABLE: char = '\u{1}';
 /// These surround a part that may become a variable of the policy.
 pub(super) const PART_START: char = '\u{2}';
 pub(super) const PART_END: char = '\u{3}';
+/// Two of these surround the test for where a value is unknown. The condition that uses the value
+/// takes that test out.
+const GUARD: char = '\u{4}';
+/// These stand for the most elements that are looked through: in a list, and in a list of lists.
+pub(super) const LIST_LIMITS: [char; 2] = ['\u{5}', '\u{6}'];
 
 /// An expression that can stand anywhere without brackets.
 #[derive(Clone, PartialEq)]
@@ -24,7 +30,7 @@ macro_rules! code {
 }
 /// A [`Test`] from a call or another expression that needs no brackets.
 macro_rules! call {
-    ($($format:tt)*) => { $crate::engine::native::code::Test::of(code!($($format)*)) };
+    ($($format:tt)*) => { $crate::engine::native::logic::Test::of(code!($($format)*)) };
 }
 pub(super) use {call, code};
 
@@ -42,9 +48,47 @@ impl Code {
         code!("{VARIABLE}{number:08x}{VARIABLE}")
     }
 
-    /// An error, which stands for a result that the API server cannot work out.
+    /// A value that the API server cannot work out.
     pub(super) fn unknown() -> Self {
-        code!("dyn({{}}).unknown")
+        code!("dyn({{}}).unknown").unknown_if(TRUE)
+    }
+
+    /// Where `test` may hold, a condition on this value is unknown, and does not evaluate it.
+    pub(super) fn unknown_if(&self, test: Test) -> Self {
+        match test.possibly() {
+            FALSE => self.clone(),
+            test => code!("{self}{GUARD}{}{GUARD}", test.within(Precedence::Primary)),
+        }
+    }
+
+    /// The bare expression, and where it is unknown.
+    pub(super) fn split(&self) -> (Self, Test) {
+        if !self.0.contains(GUARD) {
+            return (self.clone(), FALSE);
+        }
+        let (mut guards, pieces) = (Vec::new(), self.0.split(GUARD));
+        for guard in pieces.clone().skip(1).step_by(2) {
+            if !guards.contains(&guard) {
+                guards.push(guard);
+            }
+        }
+        let test = |guard| match guard {
+            "true" => TRUE,
+            _ => Test::of(code!("{guard}")),
+        };
+        let bare = Self::new(pieces.step_by(2).collect());
+        (bare, Test::any(guards.into_iter().map(test)))
+    }
+
+    /// A loop over this list, which `write` makes of the bare `body`. A guard that speaks of
+    /// `variable` has to stay inside a loop.
+    pub(super) fn each(&self, variable: &Self, body: &Self, write: impl Fn(&Self) -> Self) -> Self {
+        let (body, is_unknown) = body.split();
+        write(&body).unknown_if(self.split().0.exists(variable, is_unknown))
+    }
+
+    pub(super) fn before(&self, suffix: &str) -> Option<Self> {
+        self.0.strip_suffix(suffix).map(|rest| code!("{rest}"))
     }
 
     pub(super) fn string(text: &str) -> Self {
@@ -85,15 +129,30 @@ impl Code {
 
     /// `self operator other`.
     pub(super) fn is(&self, operator: &str, other: impl Display) -> Test {
-        Test::Open(code!("{self} {operator} {other}"), Precedence::Comparison)
+        Test::with_precedence(&code!("{self} {operator} {other}"), Precedence::Comparison)
     }
 
     pub(super) fn exists(&self, variable: &Self, test: Test) -> Test {
         match test {
             Test::Fixed(false) => test,
             Test::Fixed(true) => code!("size({self})").is(">", 0),
+            Test::Between(_) => Test::between(
+                self.exists(variable, test.surely()).surely(),
+                self.exists(variable, test.possibly()).possibly(),
+            ),
             _ => Test::of(code!("{self}.exists({variable}, {test})").part()),
         }
+    }
+
+    /// The same, but unknown for a list so long that the API server could run out of budget.
+    pub(super) fn exists_if_short(&self, variable: &Self, test: Test) -> Test {
+        if matches!(test, Test::Fixed(_)) {
+            return self.exists(variable, test);
+        }
+        let [inner, outer] = LIST_LIMITS;
+        let is_outer = test.possibly().to_string().contains(LIST_LIMITS);
+        let is_long = code!("size({self})").is(">", if is_outer { outer } else { inner });
+        self.exists(variable, test).unknown_if(is_long)
     }
 
     pub(super) fn any(&self, test: impl FnOnce(&Self) -> Test) -> Test {
@@ -107,9 +166,18 @@ impl Code {
             return test(self);
         }
         let variable = Self::fresh();
-        match test(&variable) {
-            Test::Fixed(holds) => Test::Fixed(holds),
-            test => code!("[{self}]").exists(&variable, test),
+        self.named(&variable, test(&variable))
+    }
+
+    /// `test`, in which `variable` stands for this value.
+    pub(super) fn named(&self, variable: &Self, test: Test) -> Test {
+        match test {
+            Test::Fixed(_) => test,
+            Test::Between(_) => Test::between(
+                self.named(variable, test.surely()).surely(),
+                self.named(variable, test.possibly()).possibly(),
+            ),
+            _ => code!("[{self}]").exists(variable, test),
         }
     }
 
@@ -129,138 +197,5 @@ impl Code {
 impl Display for Code {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&self.0)
-    }
-}
-
-/// How tightly the outermost operator of a test binds.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Precedence {
-    Or,
-    And,
-    Comparison,
-    Primary,
-}
-
-/// A condition. At run time it is true, false or an error, which `&&` and `||` treat as unknown.
-#[derive(Clone, PartialEq)]
-pub(super) enum Test {
-    Fixed(bool),
-    Open(Code, Precedence),
-    Not(Code),
-}
-
-pub(super) const TRUE: Test = Test::Fixed(true);
-pub(super) const FALSE: Test = Test::Fixed(false);
-
-impl Test {
-    pub(super) fn of(code: Code) -> Self {
-        Self::Open(code, Precedence::Primary)
-    }
-
-    pub(super) fn unknown() -> Self {
-        Self::of(Code::unknown())
-    }
-
-    pub(super) fn any(tests: impl IntoIterator<Item = Self>) -> Self {
-        tests.into_iter().fold(FALSE, BitOr::bitor)
-    }
-
-    pub(super) fn all(tests: impl IntoIterator<Item = Self>) -> Self {
-        tests.into_iter().fold(TRUE, BitAnd::bitand)
-    }
-
-    /// `self ? then : otherwise`.
-    pub(super) fn choose(self, then: Self, otherwise: Self) -> Self {
-        match (self, then, otherwise) {
-            (TRUE, then, _) => then,
-            (FALSE, _, otherwise) => otherwise,
-            (_, then, otherwise) if then == otherwise => then,
-            (test, TRUE, otherwise) => test | otherwise,
-            (test, FALSE, otherwise) => !test & otherwise,
-            (test, then, TRUE) => !test | then,
-            (test, then, FALSE) => test & then,
-            (test, then, otherwise) => Self::of(code!("({test} ? {then} : {otherwise})").part()),
-        }
-    }
-
-    pub(super) fn negated_if(self, negates: bool) -> Self {
-        if negates { !self } else { self }
-    }
-
-    /// One of two expressions of the same type.
-    pub(super) fn pick(&self, then: Code, otherwise: Code) -> Code {
-        match *self {
-            TRUE => then,
-            FALSE => otherwise,
-            _ => code!("({self} ? {then} : {otherwise})").part(),
-        }
-    }
-
-    fn within(&self, precedence: Precedence) -> Code {
-        match self {
-            Self::Open(code, own) if *own < precedence => code!("({code})"),
-            _ => code!("{self}"),
-        }
-    }
-
-    fn combine(self, other: Self, decisive: bool, operator: &str, precedence: Precedence) -> Self {
-        match (self, other) {
-            (Self::Fixed(fixed), rest) | (rest, Self::Fixed(fixed)) => match fixed == decisive {
-                true => Self::Fixed(fixed),
-                false => rest,
-            },
-            (left, right) if left == right => left,
-            (left, right) => {
-                let (left, right) = (left.within(precedence), right.within(precedence));
-                Self::Open(code!("{left} {operator} {right}").part(), precedence)
-            }
-        }
-    }
-}
-
-impl From<bool> for Test {
-    fn from(holds: bool) -> Self {
-        Self::Fixed(holds)
-    }
-}
-
-impl BitAnd for Test {
-    type Output = Self;
-
-    fn bitand(self, other: Self) -> Self {
-        self.combine(other, false, "&&", Precedence::And)
-    }
-}
-
-impl BitOr for Test {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        self.combine(other, true, "||", Precedence::Or)
-    }
-}
-
-impl Not for Test {
-    type Output = Self;
-
-    fn not(self) -> Self {
-        match self {
-            Self::Fixed(holds) => Self::Fixed(!holds),
-            Self::Not(code) => Self::of(code),
-            Self::Open(code, Precedence::Comparison) if code.0.ends_with(" == null") => {
-                code!("{}", code.0.trim_end_matches(" == null")).is("!=", "null")
-            }
-            open => Self::Not(open.within(Precedence::Primary)),
-        }
-    }
-}
-
-impl Display for Test {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Fixed(holds) => holds.fmt(out),
-            Self::Open(code, _) => code.fmt(out),
-            Self::Not(code) => write!(out, "!{code}"),
-        }
     }
 }

@@ -3,20 +3,13 @@
 use semver::Version;
 
 use super::Untranslatable;
-use super::code::{Code, FALSE, TRUE, Test, code};
+use super::code::{Code, code};
+use super::logic::{FALSE, TRUE, Test};
 use super::scalar::compare_as_number;
 use super::scope::Scope;
 use super::text::{Str, symbol};
 use super::value::{BOOL, LIST, MAP, NULL, NUMBER, STRING, Value};
-use crate::policy::{Condition, Conditions, Operator, Relation, Tree};
-
-/// What follows when conditions hold. A wildcard in text from the request acts as one only where
-/// that works against the sender.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Effect {
-    Restricts,
-    Exempts,
-}
+use crate::policy::{Condition, ConditionUse, Conditions, Operator, Relation, Tree};
 
 pub(super) struct ConditionResult {
     /// Means something only where there is no error.
@@ -34,13 +27,13 @@ impl Scope<'_> {
     pub(super) fn decide(
         &self,
         conditions: &Conditions,
-        effect: Effect,
+        usage: ConditionUse,
     ) -> Result<ConditionResult, Untranslatable> {
         // Each list stops at the first condition that is `decisive`.
         let short_circuit = |list: &[Condition], decisive: bool| {
             let (mut found, mut errs) = (FALSE, FALSE);
             for condition in list.iter().rev() {
-                let ConditionResult { holds, errs: own } = self.condition(condition, effect)?;
+                let ConditionResult { holds, errs: own } = self.condition(condition, usage)?;
                 let decides = holds.negated_if(!decisive);
                 errs = own | !decides.clone() & errs;
                 found = decides | found;
@@ -58,14 +51,14 @@ impl Scope<'_> {
     fn condition(
         &self,
         condition: &Condition,
-        effect: Effect,
+        usage: ConditionUse,
     ) -> Result<ConditionResult, Untranslatable> {
         let (key, value) = (self.tree(&condition.key)?, self.tree(&condition.value)?);
         let operator = condition.operator;
         let wildcards = |tree: &Tree| {
             let origins = self.origins(&tree.reads);
             match (
-                operator.is_negative() == (effect == Effect::Exempts) || !origins.request,
+                usage.honours_request_wildcards(operator) || !origins.request,
                 origins.author_wildcard,
             ) {
                 (true, _) => TRUE,
@@ -169,7 +162,8 @@ fn has_duration_unit(text: &Str) -> Test {
 }
 
 fn seconds(number: &Value) -> Code {
-    code!("duration(string(int({})) + 's')", number.code)
+    let is_huge = number.code.is(">", "1e9") | number.code.is("<", "-1e9");
+    code!("duration(string(int({})) + 's')", number.code).unknown_if(is_huge)
 }
 
 fn order(key: &Value, relation: Relation, value: &Value) -> Test {

@@ -1,14 +1,17 @@
 //! Whom and what a rule applies to: `match`, `exclude`, action overrides and the operator's exclusions.
 
 use super::Untranslatable;
-use super::code::{FALSE, TRUE, Test, code};
+use super::code::code;
 use super::kinds::KindSet;
-use super::scope::{RuleInput, Scope, request_text, username};
+use super::logic::{FALSE, TRUE, Test};
+use super::scope::{RuleInput, Scope, request_name, request_text, username};
 use super::text::Str;
 use super::value::{LIST, MAP, NULL, STRING, Value};
 use crate::engine::Exclusions;
 use crate::expr::glob::Glob;
-use crate::policy::{Action, Filter, Filters, Override, Policy, Rule, Selector, Subject};
+use crate::policy::{
+    Action, Filter, Filters, Override, Policy, Requirement, Rule, Selector, Subject,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum MatchOwner {
@@ -27,12 +30,15 @@ impl<'m> MatchTranslator<'m> {
     }
 
     pub(super) fn rule(&self, rule: &Rule) -> Result<Test, Untranslatable> {
-        let mut filters = rule.matches.filters.iter().chain(&rule.excludes.filters);
-        if filters.any(names_roles) {
-            return Err("the API server does not tell a policy which roles a user has".into());
-        }
+        self.check_roles(&rule.matches)?;
+        self.check_roles(&rule.excludes)?;
         Ok(self.block(&rule.matches, MatchOwner::Rule)
             & !self.block(&rule.excludes, MatchOwner::Rule))
+    }
+
+    /// Fails if `block` would be unknown for want of the role bindings.
+    pub(super) fn check_roles(&self, block: &Filters) -> Result<(), Untranslatable> {
+        (block.filters.iter()).try_for_each(|filter| self.scope.has_roles(filter).map(drop))
     }
 
     /// Whether the engine selects the rule at all. A wildcard or a subresource in its kinds selects
@@ -92,8 +98,7 @@ impl<'m> MatchTranslator<'m> {
                 MatchOwner::Exception => self.selects(selector, &subject),
                 MatchOwner::Rule => FALSE,
             };
-            (is_namespace.clone())
-                .choose(of_own_labels, self.selects(selector, &namespace_object()))
+            (is_namespace.clone()).choose(of_own_labels, self.selects_namespace(selector))
         };
         let unless_empty =
             |is_empty: bool, test: &dyn Fn() -> Test| if is_empty { TRUE } else { test() };
@@ -129,14 +134,13 @@ impl<'m> MatchTranslator<'m> {
             )
         };
         let picks_namespace = |selector| {
-            let of_object = is_cluster_wide.clone() | self.selects(selector, &namespace_object());
+            let of_object = is_cluster_wide.clone() | self.selects_namespace(selector);
             match self.targets.is_namespace() {
                 FALSE => of_object,
                 test => test.choose(self.selects(selector, &self.scope.subject()), of_object),
             }
         };
-        // Unknown for a generated name, which only the proxy may know.
-        let name = Str::Computed(code!("dyn(request).name"));
+        let name = Str::Computed(request_name());
         filter.is_namespaced.map_or(TRUE, in_scope)
             & (Test::from(filter.names.is_empty()) | name.fits_any(&filter.names))
             & filter.selector.as_ref().map_or(TRUE, picks)
@@ -187,6 +191,22 @@ impl<'m> MatchTranslator<'m> {
         Test::all(requirements) & self.has_pairs(&labels, &selector.labels)
     }
 
+    fn selects_namespace(&self, selector: &Selector) -> Test {
+        let pairs = selector.labels.iter().map(|(key, value)| {
+            (key.is_literal() && value.is_literal()).then(|| Requirement {
+                key: key.as_str().to_owned(),
+                values: vec![value.as_str().to_owned()],
+                is_negated: false,
+            })
+        });
+        let all = pairs.chain(selector.requirements.iter().cloned().map(Some));
+        let tests: Option<Vec<Test>> = all.map(|it| self.scope.namespace_meets(&it?)).collect();
+        tests.map_or_else(
+            || self.selects(selector, &self.scope.namespace_object()),
+            Test::all,
+        )
+    }
+
     fn identity(&self, filter: &Filter) -> Test {
         if !filter.names_identity() || self.scope.rule_input == RuleInput::OldObject {
             return (!filter.names_identity()).into();
@@ -195,11 +215,10 @@ impl<'m> MatchTranslator<'m> {
             Subject::User(name) => username().fits(name.as_str()),
             Subject::Group(name) => in_group(std::slice::from_ref(name)),
         });
-        let has_roles = if names_roles(filter) {
-            Test::unknown()
-        } else {
-            TRUE
-        };
+        let has_roles = self
+            .scope
+            .has_roles(filter)
+            .unwrap_or_else(|_| Test::unknown());
         (Test::from(filter.subjects.is_empty()) | Test::any(subjects)) & has_roles
     }
 
@@ -239,7 +258,7 @@ impl<'m> MatchTranslator<'m> {
         let is_selected = entry
             .selector
             .as_ref()
-            .map(|selector| self.selects(selector, &namespace_object()));
+            .map(|selector| self.selects_namespace(selector));
         match is_selected {
             _ if entry.namespaces.is_empty() => is_selected.unwrap_or(TRUE),
             None => is_listed,
@@ -269,20 +288,14 @@ impl<'m> MatchTranslator<'m> {
     }
 }
 
-pub(super) fn names_roles(filter: &Filter) -> bool {
-    !(filter.roles.is_empty() && filter.cluster_roles.is_empty())
-}
-
 pub(super) fn request_namespace() -> Str {
     request_text(&["namespace"])
 }
 
-/// Null for an object that is in no namespace.
-pub(super) fn namespace_object() -> Value {
-    Value::typed(&"namespaceObject", MAP | NULL)
+pub(super) fn groups() -> Value {
+    Value::new(code!("dyn(request).?userInfo.?groups.orValue([])"), LIST)
 }
 
 fn in_group(globs: &[Glob]) -> Test {
-    let groups = Value::new(code!("dyn(request).?userInfo.?groups.orValue([])"), LIST);
-    groups.any(|group| group.text().fits_any(globs))
+    groups().any(|group| group.text().fits_any(globs))
 }

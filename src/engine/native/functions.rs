@@ -1,7 +1,8 @@
 //! The JMESPath functions that have an equivalent in the API server's CEL.
 
-use super::code::{Code, FALSE, Test, call, code};
+use super::code::{Code, call, code};
 use super::jmespath::{either, try_then};
+use super::logic::{FALSE, Test};
 use super::scope::{Evaluated, Translated};
 use super::text::Str;
 use super::value::{BOOL, INT, LIST, MAP, NULL, NUMBER, STRING, Types, Value};
@@ -117,7 +118,8 @@ fn contains(holder: &Value, wanted: &Value) -> Test {
 fn change_case(text: &Value, method: &str) -> Value {
     text.then(|text| {
         let is_ascii = text.text().matches("^[[:ascii:]]*$");
-        let changed = is_ascii.pick(code!("dyn({}.{method}())", text.code), Code::unknown());
+        let changed =
+            code!("dyn({}.{method}())", text.code).unknown_if(text.is(STRING) & !is_ascii);
         Value::new(changed, STRING)
     })
 }
@@ -130,7 +132,10 @@ fn as_text(value: &Value) -> Str {
     let text = value.then(|value| {
         let is_small = value.is(INT) & value.code.is("<", 1 << 24) & value.code.is(">", -(1 << 24));
         Value::new(
-            is_small.pick(code!("dyn(string({}))", value.code), value.code.clone()),
+            is_small.pick(
+                code!("dyn(string({}))", value.code),
+                value.code.unknown_if(value.is(NUMBER)),
+            ),
             STRING,
         )
     });

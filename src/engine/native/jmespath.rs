@@ -2,7 +2,8 @@
 
 use jmespath::ast::Comparator;
 
-use super::code::{FALSE, TRUE, Test, call, code};
+use super::code::{call, code};
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::Extent;
 use super::scope::{ErrorTests, Evaluated, Scope, Translated, gather};
 use super::value::{LIST, Layout, MAP, NULL, NUMBER, Value};
@@ -87,7 +88,7 @@ impl JmesPathTranslator<'_> {
             Node::Field(name) => match current {
                 None => self.scope.variable(name),
                 Some(map) => {
-                    Ok(Evaluated::from(map.field(name)).missing_if(map.is(MAP) & !map.has(name)))
+                    Ok(Evaluated::from(map.select(name)).missing_if(map.is(MAP) & !map.has(name)))
                 }
             },
             Node::Follow(slot) => Ok(self.follow(here()?, &self.slot(*slot))),

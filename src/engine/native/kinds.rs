@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value as Json, json};
 
 use super::Untranslatable;
-use super::code::{Code, FALSE, TRUE, Test, code};
+use super::code::{Code, call, code};
+use super::logic::{FALSE, TRUE, Test};
 use super::scope::{RuleInput, request_text};
 use super::text::Str;
 use crate::expr::glob::Glob;
@@ -212,12 +213,18 @@ impl<'r> KindSet<'r> {
             request_text(&["resource", "resource"]).code(),
         );
         let by_resource = code!(
-            "{{{}}}[{group} + '/' + {resource}]",
+            "{{{}}}[?{group} + '/' + {resource}]",
             Code::join(parents, ", ")
         );
         request_text(&["subResource"])
             .is_among(["", "status"])
-            .choose(own, Test::of(by_resource))
+            .choose(
+                own,
+                Test::between(
+                    call!("{by_resource}.orValue(false)"),
+                    call!("{by_resource}.orValue(true)"),
+                ),
+            )
     }
 
     /// The entries of `resourceRules` that bring these requests to a policy.

@@ -3,7 +3,8 @@
 use serde_json::Value as Json;
 
 use super::Untranslatable;
-use super::code::{Code, TRUE, Test, code};
+use super::code::{Code, code};
+use super::logic::{TRUE, Test};
 use super::reads::FieldPath;
 use super::value::{ANY, INT, LIST, Layout, NULL, Value};
 
@@ -50,6 +51,30 @@ impl Value {
         self.code.exists(&variable, test)
     }
 
+    /// The same, but unknown for a very long list.
+    pub(super) fn exists_if_short(&self, element: &Self, test: Test) -> Test {
+        if self.known.is_some() {
+            return self.exists(element, test);
+        }
+        // Only the lists that hold the elements are measured.
+        let mut outer = self.clone();
+        match (self.layout.depth.checked_sub(1), &self.optional) {
+            (Some(depth), _) => {
+                outer.layout.depth = depth;
+                outer.any(|list| list.code.exists_if_short(&element.code, test))
+            }
+            (None, Some(_)) => self.code.exists_if_short(&element.code, test),
+            (None, None) => self
+                .code
+                .bind(|list| list.exists_if_short(&element.code, test)),
+        }
+    }
+
+    pub(super) fn any_if_short(&self, test: impl FnOnce(&Self) -> Test) -> Test {
+        let element = self.element();
+        self.exists_if_short(&element, test(&element))
+    }
+
     pub(super) fn any(&self, test: impl FnOnce(&Self) -> Test) -> Test {
         let element = self.element();
         self.exists(&element, test(&element))
@@ -81,7 +106,12 @@ impl Value {
         filter: &Test,
         each: &Self,
     ) -> Result<Self, Untranslatable> {
-        let variable = &element.code;
+        let (variable, (code, is_unknown)) = (&element.code, each.code.split());
+        let is_unknown = filter.is_unknown() | filter.surely() & is_unknown;
+        let is_unknown = self
+            .with_code(self.code.split().0)
+            .exists(element, is_unknown);
+        let (filter, each) = (&filter.surely(), &each.with_code(code));
         let innermost = |list: &Code| {
             if each.code == *variable {
                 return code!(
@@ -98,7 +128,7 @@ impl Value {
                 false => mapped,
             }
         };
-        let mut list = Self::typed(&self.rebuild(innermost, ""), LIST);
+        let mut list = Self::typed(&self.rebuild(innermost, "").unknown_if(is_unknown), LIST);
         let layout = Layout {
             inner_depth: 0,
             ..self.layout

@@ -2,7 +2,8 @@
 
 use serde_json::json;
 
-use super::code::{FALSE, TRUE, Test, code};
+use super::code::code;
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::{Extent, ReadSet};
 use super::scope::{Scope, gather};
 use super::value::{LIST, MAP, NULL, Value};
@@ -116,7 +117,8 @@ impl PatternTranslator<'_> {
             Shape::Positions(shapes) => self.positions(shapes, value),
             Shape::Exists(shapes) => {
                 self.reads.note(value, Extent::Presence);
-                let is_found = |shape| value.any(|element| self.value(shape, element).passes());
+                let is_found =
+                    |shape| value.any_if_short(|element| self.value(shape, element).passes());
                 PatternResult::failing(!Test::all(shapes.iter().map(is_found)))
             }
             Shape::Each(shape) => self.each(shape, value),
@@ -163,10 +165,10 @@ impl PatternTranslator<'_> {
         let element = list.element();
         let PatternResult { fails, skips } = self.value(shape, &element);
         PatternResult {
-            fails: list.exists(&element, fails),
+            fails: list.exists_if_short(&element, fails),
             skips: match skips {
                 FALSE => FALSE,
-                _ => list.any(|_| TRUE) & !list.exists(&element, !skips),
+                _ => list.any(|_| TRUE) & !list.exists_if_short(&element, !skips),
             },
         }
     }

@@ -2,7 +2,8 @@
 
 use serde_json::Value as Json;
 
-use super::code::{FALSE, TRUE, Test, code};
+use super::code::code;
+use super::logic::{FALSE, TRUE, Test};
 use super::text::{Str, symbol};
 use super::value::{BOOL, DOUBLE, INT, NULL, NUMBER, STRING, Value};
 use crate::engine::scalar_matches;

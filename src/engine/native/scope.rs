@@ -3,7 +3,9 @@
 use std::rc::Rc;
 
 use super::Untranslatable;
-use super::code::{Code, FALSE, TRUE, Test, call, code};
+use super::code::{Code, call, code};
+use super::inputs::Host;
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::{FieldPath, ReadSet};
 use super::text::Str;
 use super::value::{ANY, MAP, NULL, STRING, Value};
@@ -70,6 +72,11 @@ impl Evaluated {
         self
     }
 
+    pub(super) fn fatal_if(mut self, fatal: Test) -> Self {
+        self.errors.fatal = fatal;
+        self
+    }
+
     /// With the errors of what was evaluated before it.
     pub(super) fn after(self, earlier: ErrorTests) -> Self {
         let errors = earlier.then(self.errors);
@@ -124,6 +131,9 @@ struct ScopeEntry {
 pub(super) struct Scope<'a> {
     pub(super) rule_input: RuleInput,
     pub(super) reads: &'a ReadSet,
+    pub(super) host: &'a Host<'a>,
+    /// That of a namespaced policy.
+    pub(super) own_namespace: Option<&'a str>,
     bindings: Option<Rc<ScopeEntry>>,
     depth: usize,
     /// Inside `{{ }}`, the `request.object` of a deletion is the old object.
@@ -134,13 +144,23 @@ pub(super) struct Scope<'a> {
 const MAX_ENTRIES: usize = 100;
 
 impl<'a> Scope<'a> {
-    pub(super) fn new(rule_input: RuleInput, reads: &'a ReadSet) -> Self {
+    pub(super) fn new(rule_input: RuleInput, reads: &'a ReadSet, host: &'a Host<'a>) -> Self {
         Self {
             rule_input,
             reads,
+            host,
+            own_namespace: None,
             bindings: None,
             depth: 0,
             in_braces: true,
+        }
+    }
+
+    /// A scope of the same rule, with none of its variables.
+    pub(super) fn beside(&self, rule_input: RuleInput, reads: &'a ReadSet) -> Self {
+        Self {
+            own_namespace: self.own_namespace,
+            ..Self::new(rule_input, reads, self.host)
         }
     }
 
@@ -190,16 +210,23 @@ impl<'a> Scope<'a> {
             return Err(format!("it has more than {MAX_ENTRIES} context entries").into());
         }
         for Entry { name, source } in entries {
-            let (found, origins) = match source {
+            let looks_up = || Err(format!("it looks `{name}` up").into());
+            // What a lookup gives counts as the author's.
+            let mut origins = Origins {
+                request: false,
+                author_wildcard: true,
+            };
+            let found = match source {
                 EntrySource::Variable(variable) => {
-                    let origins = variable.reads().map(|reads| self.origins(reads));
-                    let origins = origins.fold(Origins::default(), Origins::and);
-                    (self.entry(variable), origins)
+                    let each = variable.reads().map(|reads| self.origins(reads));
+                    origins = each.fold(Origins::default(), Origins::and);
+                    self.entry(variable)
                 }
-                _ => (
-                    Err(format!("it looks `{name}` up").into()),
-                    Origins::default(),
-                ),
+                EntrySource::ConfigMap { name, namespace } => {
+                    self.config_map(name, namespace.as_ref())
+                }
+                EntrySource::ApiCall(call) => self.namespace_call(call).unwrap_or_else(looks_up),
+                EntrySource::Global { .. } => looks_up(),
             };
             self.bind(name.clone(), found, origins);
         }
@@ -294,8 +321,7 @@ impl<'a> Scope<'a> {
             ["oldObject", ..] if self.rule_input == RuleInput::OldObject => Value::null().into(),
             ["oldObject", ..] => Value::typed(&"oldObject", MAP | NULL).into(),
             ["operation", ..] => Value::of_text(&self.operation()).into(),
-            // The proxy may know a generated name, and the API server does not tell it.
-            ["name", ..] => Value::new(code!("dyn(request).name"), ANY).into(),
+            ["name", ..] => Value::new(request_name(), ANY).into(),
             [
                 name @ ("namespace" | "subResource" | "kind" | "resource"),
                 ..,
@@ -386,6 +412,11 @@ pub(super) fn request_text(path: &[&str]) -> Str {
         .iter()
         .fold(code!("dyn(request)"), |map, key| Code::maybe(&map, key));
     Str::Computed(code!("{optional}.orValue('')"))
+}
+
+/// Unknown where the request has none, since the engine may then take the object's.
+pub(super) fn request_name() -> Code {
+    code!("dyn(request).name").unknown_if(!call!("dyn(request).?name.hasValue()"))
 }
 
 pub(super) fn username() -> Str {

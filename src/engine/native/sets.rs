@@ -1,7 +1,8 @@
 //! The operators that look a key up in a set.
 
-use super::code::{Code, FALSE, Test};
+use super::code::Code;
 use super::condition::Comparison;
+use super::logic::{FALSE, Test};
 use super::scalar::satisfies;
 use super::text::Str;
 use super::value::{BOOL, LIST, NUMBER, STRING, Value};
@@ -52,7 +53,7 @@ impl Comparison {
                     ValueSet::Known(keys) => {
                         Test::any(keys.into_iter().map(|key| test(&Str::Known(key))))
                     }
-                    _ => keys.any(|key| key.as_text(NULL_MEMBER).bind(test)),
+                    _ => keys.any_if_short(|key| key.as_text(NULL_MEMBER).bind(test)),
                 }
             };
             match operator {
@@ -110,7 +111,9 @@ impl Comparison {
                         & Test::any(wild.map(|member| key.fits(member)))
                     | key_is_glob & covers_one
             }
-            ValueSet::Members(list) => list.any(|member| member.as_text(NULL_MEMBER).bind(is_same)),
+            ValueSet::Members(list) => {
+                list.any_if_short(|member| member.as_text(NULL_MEMBER).bind(is_same))
+            }
             ValueSet::Single(member) => is_same(member),
             ValueSet::Range(range) => satisfies(range, key),
         }

@@ -8,12 +8,15 @@ use std::collections::HashMap;
 use std::fmt::{Display, Write};
 
 use super::Untranslatable;
-use super::code::{OVERFLOW, PART_END, PART_START, VARIABLE};
+use super::code::{LIST_LIMITS, OVERFLOW, PART_END, PART_START, VARIABLE};
 
 /// The API server's parser takes no more.
 const MAX_BYTES: usize = 100_000;
 /// Its limit of 250 also counts operators and selections, so brackets get a share of it.
 const MAX_BRACKETS: usize = 64;
+/// The longest list that a policy looks through. The API server's time for a loop grows with the
+/// square of its length.
+const LONGEST_LIST: &str = "2000";
 const LONG_PART: usize = 240;
 const BINDERS: [&str; 6] = [
     ".exists(",
@@ -81,6 +84,10 @@ fn is_closed(part: &str) -> bool {
 /// An expression in one piece, with its loop variables named in order of appearance.
 pub(super) fn finish(draft: &impl Display) -> Result<String, Untranslatable> {
     let draft = draft.to_string().replace([PART_START, PART_END], "");
+    let draft = draft.replace(LIST_LIMITS, LONGEST_LIST);
+    if !is_closed(&draft) {
+        return Err("the API server could not tell where its result is unknown".into());
+    }
     let (mut source, mut names) = (String::new(), HashMap::new());
     for (position, piece) in draft.split(VARIABLE).enumerate() {
         if position % 2 == 0 {

@@ -1,9 +1,10 @@
 //! A translated CEL expression, with what is known of its errors.
 
 use super::Untranslatable;
-use super::code::{Code, TRUE, Test, code};
+use super::code::{Code, code};
+use super::logic::{TRUE, Test};
 use super::reads::FieldPath;
-use super::value::{ANY, Value};
+use super::value::{ANY, LIST, Value};
 
 #[derive(Clone)]
 pub(super) struct Term {
@@ -69,8 +70,8 @@ impl Term {
 
     /// The code, or unknown where the order of the list may differ from the engine's.
     pub(super) fn in_order(&self) -> Code {
-        self.is_ordered
-            .pick(self.value.code.clone(), Code::unknown())
+        let is_unordered = !self.is_ordered.clone() & self.value.is(LIST);
+        self.value.code.unknown_if(is_unordered)
     }
 
     /// Fails for an optional.

@@ -1,6 +1,7 @@
 //! Strings, and the engine's ways to read them: as globs, quantities and durations.
 
-use super::code::{Code, FALSE, TRUE, Test, call, code};
+use super::code::{Code, call, code};
+use super::logic::{FALSE, TRUE, Test};
 use crate::expr::glob::{self, Glob};
 use crate::k8s::duration;
 use crate::k8s::quantity::Quantity;
@@ -135,7 +136,8 @@ impl Str {
         match self {
             Self::Known(text) => duration::parse(text)
                 .map_or_else(Code::unknown, |length| code!("duration('{length}ns')")),
-            Self::Computed(text) => code!("duration({text})"),
+            // It could overflow.
+            Self::Computed(text) => code!("duration({text})").unknown_if(self.matches("[0-9]{7}")),
         }
     }
 

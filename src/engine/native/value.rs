@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use serde_json::Value as Json;
 
-use super::code::{Code, FALSE, TRUE, Test, call, code};
+use super::code::{Code, call, code};
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::FieldPath;
 use super::text::{Str, symbol};
 use crate::policy::Relation;
@@ -33,6 +34,11 @@ pub(super) const TYPE_NAMES: [&str; 7] = [
     "map",
 ];
 
+/// Fields that no object has as a list, so far as a policy selects from them.
+#[rustfmt::skip]
+const ALWAYS_MAPS: [&str; 7] =
+    ["metadata", "labels", "annotations", "spec", "template", "jobTemplate", "securityContext"];
+
 impl BitOr for Types {
     type Output = Self;
 
@@ -51,7 +57,9 @@ pub(super) struct Value {
     /// The value itself, if it is a constant.
     pub(super) known: Option<Rc<Json>>,
     /// The same as an optional, if it is a field: empty where the field is missing.
-    optional: Option<Code>,
+    pub(super) optional: Option<Code>,
+    /// For a field: where selecting from `optional` would meet a list, which is an error in CEL.
+    meets_list: Test,
     pub(super) layout: Layout,
     /// The fields of the new object that it may be.
     pub(super) paths: Vec<FieldPath>,
@@ -76,6 +84,7 @@ impl Value {
             types,
             known: None,
             optional: None,
+            meets_list: FALSE,
             layout: Layout::default(),
             paths: Vec::new(),
         }
@@ -207,7 +216,9 @@ impl Value {
         match made.known {
             Some(_) => made,
             None => {
-                made.with_code(code!("[{}].map({variable}, {})[0]", self.code, made.code).part())
+                let (body, is_unknown) = made.code.split();
+                let mapped = code!("[{}].map({variable}, {body})[0]", self.code).part();
+                made.with_code(mapped.unknown_if(self.code.split().0.named(&variable, is_unknown)))
             }
         }
     }
@@ -240,6 +251,22 @@ impl Value {
     }
 
     /// Null where it is missing, or this is no map.
+    pub(super) fn select(&self, name: &str) -> Self {
+        let mut field = self.field(name);
+        if field.optional.is_some() {
+            let is_list = |value: &Self| value.is(LIST);
+            let above = self
+                .optional
+                .as_ref()
+                .map_or_else(|| is_list(self), |_| self.meets_list.clone());
+            field.meets_list =
+                above.clone() | Test::from(!ALWAYS_MAPS.contains(&name)) & is_list(&field);
+            field.code = above.pick(code!("dyn(null)"), field.code);
+        }
+        field
+    }
+
+    /// The same, but an error if this is a list.
     pub(super) fn field(&self, name: &str) -> Self {
         let mut field = match &self.known {
             Some(json) => Self::literal(json.get(name).unwrap_or(&Json::Null)),
@@ -304,10 +331,8 @@ impl Value {
             None => {}
         }
         let text = self.then(|value| {
-            let plain = value.is(DOUBLE).pick(Code::unknown(), value.code.clone());
-            let text = value
-                .is(NULL)
-                .pick(Code::string(null), code!("string({plain})"));
+            let text = code!("string({})", value.code).unknown_if(value.is(DOUBLE | LIST | MAP));
+            let text = value.is(NULL).pick(Code::string(null), text);
             Self::new(text, STRING)
         });
         Str::Computed(text.code)

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value as Json};
 
-use super::code::Test;
 use super::kinds::KindSet;
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::{ANYWHERE, Extent, FieldPath};
+use super::text::Str;
 use super::value::{LIST, MAP, Value};
 use crate::expr::cel::{Fold, Node};
 use crate::expr::glob::Glob;
@@ -82,6 +83,10 @@ impl FieldWrite {
 pub(super) struct MutateRule<'s> {
     pub(super) selected: Selected<'s>,
     writes: Vec<FieldWrite>,
+    /// Whether lists of containers merge by name, rather than being replaced.
+    pub(super) has_pods: bool,
+    /// If the API server runs it too: the namespaces in which it does not.
+    pub(super) native_unless: Option<Vec<Glob>>,
 }
 
 /// How a mutate rule can affect what a validate rule reads.
@@ -112,7 +117,12 @@ impl<'s> MutateRule<'s> {
             }
         }
         let writes = finder.writes.into_iter().map(FieldWrite::widened).collect();
-        policy.admission().then_some(Self { selected, writes })
+        policy.admission().then_some(Self {
+            selected,
+            writes,
+            has_pods: finder.has_pods,
+            native_unless: None,
+        })
     }
 
     pub(super) fn may_run_at(&self, targets: &KindSet, operations: &BTreeSet<Operation>) -> bool {
@@ -137,6 +147,27 @@ impl<'s> MutateRule<'s> {
                 .all(|list| !list.is_empty())
                 .then(|| lists.flatten().cloned().collect()),
         }
+    }
+
+    /// The same where `request.namespace` is what they are compared with.
+    pub(super) fn namespaces_at(&self, targets: &KindSet) -> Option<Vec<Glob>> {
+        let is_namespaced = self.selected.policy.key().namespace.is_some();
+        (self.namespaces()).filter(|_| is_namespaced || targets.is_namespace() == FALSE)
+    }
+
+    pub(super) fn may_run_in(&self, namespace: &Str, targets: &KindSet) -> Test {
+        (self.namespaces_at(targets)).map_or(TRUE, |globs| namespace.fits_any(&globs))
+    }
+
+    /// Whether it may change anything in `reads`.
+    pub(super) fn touches(&self, reads: &BTreeSet<(FieldPath, Extent)>) -> bool {
+        !matches!(self.conflict(reads, &Value::null()), Conflict::Parents(all) if all.is_empty())
+    }
+
+    /// Whether the two may write the same field.
+    pub(super) fn overwrites(&self, other: &Self) -> bool {
+        let overlap = |a: &FieldWrite, b: &FieldWrite| a.keys().zip(b.keys()).all(|(a, b)| a == b);
+        (self.writes.iter()).any(|own| other.writes.iter().any(|theirs| overlap(own, theirs)))
     }
 
     pub(super) fn conflict(

@@ -13,6 +13,7 @@ use crate::admission::webhook::handover::{JUDGED, Proof};
 use crate::admission::webhook::{self, Webhook};
 use crate::cluster::impersonation::append_extra;
 use crate::k8s::warnings;
+use crate::policy::Phase;
 use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::Route;
@@ -125,8 +126,9 @@ impl Write<'_> {
                 }
             }
             None => {
-                let is_due =
-                    self.expects_webhook() && self.has_mutate_rules(self.operation(stored));
+                let is_due = self.expects_webhook() && self.has_mutate_rules(self.operation(stored))
+                    // These are harmless to run twice, and a preview does not call the webhook for them.
+                    && !self.is_translated(|it| it.rule.phase == Phase::Mutate);
                 // A refusal may have come before admission, so it says nothing of the webhook.
                 if !(is_due && preview.code.is_success()) {
                     return Ok(MutatedBy::Proxy);

@@ -6,6 +6,7 @@
 mod body;
 mod connect;
 mod created;
+mod delegation;
 mod delete;
 mod exchange;
 mod handover;

@@ -40,11 +40,24 @@ pub(super) struct PreparedWrite<'a> {
 
 pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, Refusal> {
     let (mut write, _permits) = Write::read(exchange, body).await?;
-    if let Some(outcome) = write.decide_locally().await {
+    let mut may_delegate = write.may_delegate();
+    let pays = may_delegate && write.delegation_pays();
+    // With the stored object at hand, judging here costs less than the server's answer would.
+    let is_at_hand = (exchange.sender.shared.local.recent).has(exchange.sender.head.uri.path());
+    if (is_at_hand || !pays)
+        && let Some(outcome) = write.decide_locally().await
+    {
         return outcome;
     }
     // A version that the caller set needs no case of its own: once stale, it fails the preview.
     for attempt in 0..ATTEMPTS {
+        if (pays || attempt > 0)
+            && std::mem::take(&mut may_delegate)
+            && write.may_delegate()
+            && let Some(reply) = Box::pin(write.delegate()).await?
+        {
+            return Ok(reply);
+        }
         back_off(attempt).await;
         if let Some(reply) = Box::pin(write.attempt()).await? {
             return Ok(reply);

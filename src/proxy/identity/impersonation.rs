@@ -26,6 +26,16 @@ pub(in crate::proxy) fn has_extra(headers: &HeaderMap, key: &str) -> bool {
     keys.any(|found| percent_decode_str(found).eq(key.bytes()))
 }
 
+pub(in crate::proxy) fn remove_extra(headers: &mut HeaderMap, key: &str) {
+    let names_it = |name: &str| {
+        name.strip_prefix(EXTRA)
+            .is_some_and(|it| percent_decode_str(it).eq(key.bytes()))
+    };
+    if let Some(name) = headers.keys().find(|name| names_it(name.as_str())).cloned() {
+        headers.remove(name);
+    }
+}
+
 /// The user that `--as` and its companions ask for, exactly as asked.
 pub(in crate::proxy) fn requested(headers: &HeaderMap) -> Result<Option<UserInfo>, Refusal> {
     let malformed = |why: &str| Refusal::Malformed(format!("the impersonation headers {why}"));

@@ -8,10 +8,10 @@ use super::filters::{self, WrittenFilter};
 use crate::admission::policies::ExceptionScope;
 use crate::cli::doctor::kyverno::{Deployment, argument};
 use crate::engine::Exclusions;
+use crate::k8s::admission::NAMESPACE_NAME;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::{items, text};
 
-const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 const IN_POLICIES: &str = "put it in the `exclude` of each policy";
 
 /// A setting that kubegate has nothing for.

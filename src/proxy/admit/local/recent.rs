@@ -49,6 +49,10 @@ impl Default for RecentObjects {
 }
 
 impl RecentObjects {
+    pub(in crate::proxy::admit) fn has(&self, path: &str) -> bool {
+        (self.0.peek(path)).is_some_and(|(seen, _)| seen.elapsed() < LIFETIME)
+    }
+
     /// Removes the entry, since the write that asks for it is about to outdate it.
     pub(super) fn take(&self, path: &str) -> Option<Value> {
         let (_, (seen, object)) = self.0.remove(path)?;

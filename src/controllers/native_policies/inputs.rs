@@ -1,0 +1,143 @@
+//! Reads and follows the objects whose values are compiled into native policies.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::cluster::api::{Api, ApiError};
+use crate::cluster::catalog::Catalog;
+use crate::cluster::shared_watches::{Change, Subscription};
+use crate::engine::native::inputs::{Input, Objects};
+use crate::k8s::collection::Collection;
+
+/// For a kind that we may read but not watch.
+pub(super) const RESYNC: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Default)]
+pub(super) struct InputReader {
+    followed: BTreeMap<Input, Arc<Followed>>,
+    pub(super) changed: watch::Sender<()>,
+}
+
+struct Followed {
+    is_stale: Arc<AtomicBool>,
+    read_at: Instant,
+    subscription: Arc<Subscription>,
+}
+
+impl InputReader {
+    /// `known` serves for what has not changed since it was read.
+    pub(super) async fn read(
+        &mut self,
+        api: &Api,
+        catalog: &Catalog,
+        wanted: BTreeSet<Input>,
+        known: &BTreeMap<Input, Objects>,
+    ) -> Result<BTreeMap<Input, Objects>, ApiError> {
+        self.followed.retain(|input, _| wanted.contains(input));
+        let mut found = BTreeMap::new();
+        for input in wanted {
+            let last = self.followed.get(&input).cloned();
+            let is_fresh = |it: &Followed| {
+                it.read_at.elapsed() < RESYNC && !it.is_stale.load(Ordering::SeqCst)
+            };
+            let objects = match (known.get(&input), collection(catalog, &input)) {
+                (_, Err(cause)) => Err(cause.to_owned()),
+                (Some(known), _) if last.as_deref().is_some_and(is_fresh) => known.clone(),
+                (_, Ok(collection)) => {
+                    let is_stale = last
+                        .as_ref()
+                        .map(|it| Arc::clone(&it.is_stale))
+                        .unwrap_or_default();
+                    let subscribe = || Arc::new(self.subscribe(api, collection, &input, &is_stale));
+                    let subscription =
+                        last.map_or_else(subscribe, |it| Arc::clone(&it.subscription));
+                    is_stale.store(false, Ordering::SeqCst);
+                    let objects = fetch(api, collection, &input.name).await;
+                    is_stale.fetch_or(objects.is_err(), Ordering::SeqCst);
+                    let followed = Followed {
+                        is_stale,
+                        read_at: Instant::now(),
+                        subscription,
+                    };
+                    self.followed.insert(input.clone(), Arc::new(followed));
+                    objects?
+                }
+            };
+            found.insert(input, objects);
+        }
+        Ok(found)
+    }
+
+    fn subscribe(
+        &self,
+        api: &Api,
+        collection: Collection<'_>,
+        input: &Input,
+        is_stale: &Arc<AtomicBool>,
+    ) -> Subscription {
+        let (input, is_stale, changed) =
+            (input.clone(), Arc::clone(is_stale), self.changed.clone());
+        // Across namespaces, so as to share the watch behind the rules' own lookups.
+        api.subscribe(collection.within(""), move |change| {
+            let concerns_it = match change {
+                Change::Object {
+                    namespace, name, ..
+                } => {
+                    [namespace, Input::EVERY_NAMESPACE].contains(&input.namespace.as_str())
+                        && [name, ""].contains(&input.name.as_str())
+                }
+                Change::Following => true,
+                Change::Lost => false,
+            };
+            if concerns_it {
+                is_stale.store(true, Ordering::SeqCst);
+                changed.send_replace(());
+            }
+        })
+    }
+}
+
+fn collection<'a>(catalog: &'a Catalog, input: &'a Input) -> Result<Collection<'a>, &'static str> {
+    let served =
+        (catalog.of_kind(&input.api_version, &input.kind)).ok_or("the server has no such kind")?;
+    let version = input.api_version.rsplit('/').next().unwrap_or_default();
+    let collection = Collection {
+        version,
+        ..served.collection()
+    };
+    match (served.is_namespaced, input.namespace.as_str()) {
+        (_, Input::EVERY_NAMESPACE) | (false, "") => Ok(collection),
+        (true, "") => Err("it is in the request's namespace"),
+        (true, namespace) => Ok(collection.within(namespace)),
+        (false, _) => Err("it is cluster-wide"),
+    }
+}
+
+/// The outer error is one that may pass.
+async fn fetch(api: &Api, collection: Collection<'_>, name: &str) -> Result<Objects, ApiError> {
+    let trimmed = |mut object: Value| {
+        let is_binding = name.is_empty() && collection.resource.ends_with("rolebindings");
+        match is_binding {
+            true => {
+                json!({"metadata": {"namespace": object.pointer("/metadata/namespace")}, "roleRef": object.get("roleRef"), "subjects": object.get("subjects")})
+            }
+            false => {
+                json_patch::merge(&mut object, &json!({"metadata": {"managedFields": null}}));
+                object
+            }
+        }
+    };
+    let found = match name {
+        "" => api.list(collection.path(), trimmed).await,
+        name => (api.find(&collection.item(name)).await).map(|it| Vec::from_iter(it.map(trimmed))),
+    };
+    match found {
+        Err(error) if error.is_transient() => Err(error),
+        found => Ok(found.map(Arc::from).map_err(|error| error.to_string())),
+    }
+}

@@ -1,0 +1,217 @@
+//! Tells this replica's proxy which rules it may leave to the API server.
+//!
+//! It trusts only what it has read, and only until a watch shows a change or breaks.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::watch;
+use tokio::task::block_in_place;
+use tokio::time::Instant;
+
+use crate::admission::backstop::verified::{RuleSet, SEAL, Translated, Verified, seal};
+use crate::admission::backstop::{Backstop, Plan, SERVER_LAG};
+use crate::admission::policies::{Policies, Snapshot};
+use crate::admission::webhook::Webhook;
+use crate::cluster::Cluster;
+use crate::cluster::api::ApiError;
+use crate::cluster::owned::{self, may_be_ours};
+use crate::cluster::shared_watches::{Change, Subscription};
+use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
+use crate::engine::native::coverage::RuleCover;
+use crate::engine::native::inputs::Inputs;
+use crate::engine::native::match_conditions::is_translated;
+use crate::k8s::admission::{BINDINGS, POLICIES, VALIDATING, without_defaults};
+use crate::k8s::collection::Collection;
+use crate::k8s::pointer::{items, text};
+use crate::policy::{Action, FailurePolicy, Phase, Selected};
+
+pub(crate) struct Verifier {
+    cluster: Arc<Cluster>,
+    policies: Arc<Policies>,
+    backstop: Arc<Backstop>,
+    webhook: Option<Arc<Webhook>>,
+    /// The resources whose watch is not running. It ticks at every change.
+    unwatched: watch::Sender<BTreeSet<&'static str>>,
+    _subscriptions: [Subscription; 3],
+}
+
+/// Some rules, and the `rules` or `resourceRules` under which the server runs them.
+type Enforced = (RuleSet, Vec<Value>);
+
+impl Verifier {
+    pub(crate) fn new(
+        cluster: Arc<Cluster>,
+        policies: Arc<Policies>,
+        backstop: Arc<Backstop>,
+        webhook: Option<Arc<Webhook>>,
+    ) -> Self {
+        let watched = [VALIDATING, POLICIES, BINDINGS];
+        let unwatched = watch::Sender::new(BTreeSet::from(watched.map(|it| it.resource)));
+        let subscribe = |collection: Collection<'static>| {
+            let (backstop, unwatched) = (Arc::clone(&backstop), unwatched.clone());
+            cluster.api.subscribe(collection, move |change| {
+                if matches!(change, Change::Object { name, .. } if !may_be_ours(name)) {
+                    return;
+                }
+                unwatched.send_modify(|unwatched| {
+                    backstop.verified.store(None);
+                    match change {
+                        Change::Following => drop(unwatched.remove(collection.resource)),
+                        Change::Lost => drop(unwatched.insert(collection.resource)),
+                        Change::Object { .. } => {}
+                    }
+                });
+            })
+        };
+        Self {
+            _subscriptions: watched.map(subscribe),
+            unwatched,
+            cluster,
+            policies,
+            backstop,
+            webhook,
+        }
+    }
+
+    /// A webhook that fails open would let an enforcing rule slip.
+    async fn by_webhook(
+        &self,
+        webhook: &Webhook,
+        snapshot: &Snapshot,
+    ) -> Result<Enforced, ApiError> {
+        let found = self
+            .cluster
+            .api
+            .find(&VALIDATING.item(&webhook.name()))
+            .await?;
+        let found: Value = found.unwrap_or_default();
+        let sealed = found
+            .pointer("/metadata/annotations")
+            .and_then(|all| all.get(SEAL));
+        let is_sealed = sealed.is_some_and(|it| *it == seal(snapshot, &found));
+        let is_safe = |it: &Selected| {
+            it.policy.failure_policy() == FailurePolicy::Fail || !it.policy.can_intervene(it.rule)
+        };
+        let rules = block_in_place(|| {
+            exact_rules(snapshot)
+                .filter(|it| is_sealed && is_safe(it))
+                .collect()
+        });
+        let hooks = items(&found, "/webhooks").iter();
+        let judging = hooks.filter(|hook| text(hook, "/name").contains("validate-"));
+        Ok((
+            rules,
+            judging
+                .flat_map(|hook| items(hook, "/rules"))
+                .cloned()
+                .collect(),
+        ))
+    }
+
+    /// A native policy reports nothing, so a rule that may only audit is not left to one.
+    async fn by_natives(&self, plan: &Plan, snapshot: &Snapshot) -> Result<Enforced, ApiError> {
+        let (api, namespace) = (&self.cluster.api, &self.backstop.namespace);
+        let policies = owned::list(api, POLICIES, namespace).await?;
+        let bindings = owned::list(api, BINDINGS, namespace).await?;
+        let spec = |object: &Value| object.get("spec").map(without_defaults);
+        let is_among = |wanted: &Value, stored: &[Value]| {
+            let name = text(wanted, "/metadata/name");
+            (stored.iter()).any(|it| text(it, "/metadata/name") == name && spec(it) == spec(wanted))
+        };
+        let natives = plan.validating.natives.values();
+        let installed = Vec::from_iter(
+            natives
+                .filter(|it| is_among(&it.policy, &policies) && is_among(&it.binding, &bindings)),
+        );
+        let is_safe = |it: &Selected| {
+            let Selected { policy, rule, .. } = it;
+            policy.failure_policy() == FailurePolicy::Fail
+                && policy.base_action(rule) == Action::Enforce
+                && policy.actions().overrides.is_empty()
+                && rule.actions.overrides.is_empty()
+                && plan.cover(*it).is_some_and(RuleCover::is_complete)
+                && installed.iter().any(|native| native.key == *policy.key())
+        };
+        let matched = (installed.iter())
+            .flat_map(|it| items(&it.policy, "/spec/matchConstraints/resourceRules"));
+        Ok((
+            block_in_place(|| exact_rules(snapshot).filter(is_safe).collect()),
+            matched.cloned().collect(),
+        ))
+    }
+}
+
+/// The validate rules that compile in no value of the cluster, which may be out of date.
+fn exact_rules(snapshot: &Snapshot) -> impl Iterator<Item = Selected<'_>> {
+    snapshot.set.rules().filter(|it| {
+        let inputs = Inputs::default();
+        // One that is not translated always calls the webhook.
+        is_translated(*it, &inputs);
+        it.rule.phase == Phase::Validate && inputs.wanted().is_empty()
+    })
+}
+
+impl Controller for Verifier {
+    const NAME: &str = "server-enforcement";
+    const JOB: &str = "read what the API server enforces, so the proxy judges every write itself";
+    const MIN_INTERVAL: Duration = Duration::from_millis(500);
+
+    fn triggers(&self) -> Vec<Trigger> {
+        let mut all = vec![
+            triggers::policy_set(&self.policies),
+            triggers::changes(self.unwatched.subscribe()),
+            triggers::changes(self.cluster.catalog.changes()),
+        ];
+        all.extend((self.webhook.iter()).map(|it| triggers::changes(it.state.subscribe())));
+        all
+    }
+
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        self.backstop.verified.store(None);
+        let changes = self.unwatched.subscribe();
+        let Some(snapshot) = self.policies.current() else {
+            return Ok(None);
+        };
+        self.backstop
+            .learn_kinds(&self.cluster.catalog.get().await?.served)
+            .await;
+        let Some(plan) = self.backstop.plan(Arc::clone(&snapshot)).await else {
+            return Ok(None);
+        };
+        self.backstop.translated.store(Some(Arc::new(Translated {
+            rules: snapshot
+                .set
+                .rules()
+                .filter(|it| plan.is_translated(*it))
+                .collect(),
+            snapshot: Arc::clone(&snapshot),
+        })));
+        let (rules, matched) = match self.webhook.as_deref().filter(|it| it.is_live()) {
+            Some(webhook) => self.by_webhook(webhook, &snapshot).await?,
+            None => self.by_natives(&plan, &snapshot).await?,
+        };
+        let mut resources = BTreeSet::new();
+        for rule in &matched {
+            let listed = |field| items(rule, field).iter().filter_map(Value::as_str);
+            for group in listed("/apiGroups") {
+                resources.extend(listed("/resources").map(|it| (group.to_owned(), it.to_owned())));
+            }
+        }
+        let from = Instant::now() + SERVER_LAG;
+        // While this is borrowed no change can be reported.
+        let unwatched = changes.borrow();
+        if unwatched.is_empty() && !unwatched.has_changed() {
+            let verified = Verified {
+                snapshot,
+                from,
+                rules,
+                resources,
+            };
+            self.backstop.verified.store(Some(Arc::new(verified)));
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,57 @@
+//! Where a PolicyException lifts a rule.
+
+use super::cel::CelTranslator;
+use super::filter::{MatchOwner, MatchTranslator};
+use super::logic::{FALSE, TRUE, Test};
+use crate::policy::{ConditionUse, Exception};
+
+const EXPIRES: &str = "the API server cannot tell when it expires";
+
+pub(super) struct TranslatedException {
+    /// Holds at least where the exception applies.
+    pub(super) may_apply: Test,
+    /// If it may hold elsewhere too, in words that complete "it is not enforced".
+    pub(super) gap: Option<String>,
+}
+
+impl MatchTranslator<'_> {
+    /// A part that cannot be translated is assumed to hold.
+    pub(super) fn exception(&self, exception: &Exception) -> TranslatedException {
+        let mut reason = exception.expires.map(|_| EXPIRES.into());
+        let mut or_assumed = |translated: Result<Test, _>| {
+            translated.unwrap_or_else(|why| {
+                reason = Some(why);
+                TRUE
+            })
+        };
+        let may_apply = match &exception.exemption {
+            _ if exception.has_expired() => FALSE,
+            Some(exemption) if exemption.is_for_payloads == Some(true) => FALSE,
+            Some(exemption) => {
+                if !exemption.is_total() {
+                    or_assumed(Err("it allows only some images or values".into()));
+                }
+                let conditions = CelTranslator::conditions(&exemption.program, self.scope);
+                or_assumed(conditions.map(|it| it.holds))
+            }
+            None => {
+                let matches = self.block(&exception.matches, MatchOwner::Exception);
+                let conditions = self
+                    .scope
+                    .decide(&exception.conditions, ConditionUse::Exempt);
+                match or_assumed(
+                    self.check_roles(&exception.matches)
+                        .map(|()| matches.clone()),
+                ) {
+                    // With its roles unknown, the rest of its `match` still bounds it.
+                    TRUE => matches.possibly() & or_assumed(conditions.map(|it| it.is_met())),
+                    matches => matches & or_assumed(conditions.map(|it| it.is_met())),
+                }
+            }
+        };
+        let key = &exception.key;
+        let gap = (reason.filter(|_| may_apply != FALSE))
+            .map(|reason| format!("where the exception {key} may apply, since {reason}"));
+        TranslatedException { may_apply, gap }
+    }
+}

@@ -1,0 +1,91 @@
+//! What a translation is given besides the rules.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use serde_json::Value as Json;
+
+use super::Untranslatable;
+use crate::k8s::support::locked;
+use crate::policy::Requirement;
+
+/// Objects of the cluster whose values are compiled into expressions.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Input {
+    pub(crate) api_version: String,
+    pub(crate) kind: String,
+    /// Empty for a cluster-wide kind.
+    pub(crate) namespace: String,
+    /// Empty for every object.
+    pub(crate) name: String,
+}
+
+impl Input {
+    pub(crate) const EVERY_NAMESPACE: &str = "*";
+
+    pub(super) fn new(api_version: &str, kind: &str, namespace: &str, name: &str) -> Self {
+        let [api_version, kind, namespace, name] =
+            [api_version, kind, namespace, name].map(str::to_owned);
+        Self {
+            api_version,
+            kind,
+            namespace,
+            name,
+        }
+    }
+}
+
+/// The objects that an input stands for, or why they cannot be read.
+pub(crate) type Objects = Result<Arc<[Json]>, String>;
+
+/// The inputs that have been read. A translation notes each one that it asks for.
+#[derive(Default)]
+pub(crate) struct Inputs {
+    pub(crate) found: BTreeMap<Input, Objects>,
+    wanted: Mutex<BTreeSet<Input>>,
+}
+
+impl Inputs {
+    pub(crate) fn new(found: BTreeMap<Input, Objects>) -> Self {
+        let wanted = Mutex::default();
+        Self { found, wanted }
+    }
+
+    pub(crate) fn wanted(&self) -> BTreeSet<Input> {
+        locked(&self.wanted).clone()
+    }
+
+    pub(super) fn get(&self, input: &Input) -> Result<&[Json], Untranslatable> {
+        // Whoever may read admission policies would see it.
+        if input.api_version == "v1" && input.kind == "Secret" {
+            return Err("it reads a Secret".into());
+        }
+        locked(&self.wanted).insert(input.clone());
+        match self.found.get(input) {
+            Some(Ok(objects)) => Ok(objects),
+            Some(Err(cause)) => Err(format!("its {} cannot be read: {cause}", input.kind).into()),
+            None => Err(format!("it needs a {} from the cluster", input.kind).into()),
+        }
+    }
+}
+
+/// How an expression can learn about the request's Namespace.
+pub(super) enum NamespaceAccess {
+    /// An admission policy has `namespaceObject`.
+    Object,
+    /// A webhook's match condition has not. It knows what the webhook's `namespaceSelector` demands.
+    Selected {
+        met: Vec<Requirement>,
+        /// The first requirement that `met` did not settle.
+        asked: RefCell<Option<Requirement>>,
+    },
+    /// The request is for a cluster-wide resource.
+    Absent,
+}
+
+/// Where an expression is to run.
+pub(super) struct Host<'a> {
+    pub(super) inputs: &'a Inputs,
+    pub(super) namespace: NamespaceAccess,
+}

@@ -1,0 +1,161 @@
+//! Mutate rules, as a MutatingAdmissionPolicy.
+//!
+//! The proxy, the native policy and the webhook may each meet one write. So a rule is translated
+//! only if running it twice, or ahead of the other mutate rules, gives the same object.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value as Json, json};
+
+use super::code::{Code, code};
+use super::coverage::{Cover, RuleCover};
+use super::filter::request_namespace;
+use super::inputs::{Host, Inputs, NamespaceAccess};
+use super::kinds::KindSet;
+use super::logic::Test;
+use super::lookups::check_namespace_reads;
+use super::patch::PatchTranslator;
+use super::reads::{Extent, FieldPath, ReadSet};
+use super::rule::{RuleTranslator, operations};
+use super::source::finish;
+use super::writes::MutateRule;
+use super::{Setting, Translation, Untranslatable, name_of};
+use crate::expr::glob::Glob;
+use crate::k8s::attributes::Operation;
+use crate::policy::{Mutation, PolicySet, Selected};
+
+pub(super) struct NativeMutation {
+    /// Where the rule changes the object, or gives an error.
+    pub(super) changes: Test,
+    /// A list of JSONPatch operations, which is empty where the rule's result is unknown.
+    patch: Code,
+    reads: BTreeSet<(FieldPath, Extent)>,
+}
+
+/// Every mutate rule of `set`, each with its `native_unless`, or else why it is left out.
+pub(super) fn rules(set: &PolicySet) -> Vec<(MutateRule<'_>, Option<Untranslatable>)> {
+    // No values of the cluster are compiled in, so that every replica comes to the same answer.
+    let (inputs, namespace) = (&Inputs::default(), NamespaceAccess::Object);
+    let host = Host { inputs, namespace };
+    let mut all = Vec::from_iter(set.rules().filter_map(MutateRule::of));
+    let translated = Vec::from_iter(all.iter().map(|it| translate(it, &host)));
+    let clashes = |position: usize, own: &MutateRule, native: &NativeMutation| {
+        let (targets, operations) = (
+            KindSet::of([own.selected.rule]),
+            operations(own.selected.rule),
+        );
+        let mut namespaces = Vec::<Glob>::new();
+        for (at, (other, theirs)) in all.iter().zip(&translated).enumerate() {
+            let sees_ours = match theirs {
+                Ok(theirs) => own.touches(&theirs.reads),
+                Err(_) => at < position,
+            };
+            let is_apart = match (&own.selected.policy.key().namespace, other.namespaces()) {
+                (Some(own), Some(theirs)) => !theirs.iter().any(|it| it.matches(own)),
+                _ => false,
+            };
+            if at != position
+                && !is_apart
+                && other.may_run_at(&targets, &operations)
+                && (sees_ours || other.touches(&native.reads) || other.overwrites(own))
+            {
+                let why = || format!("its result may depend on {}", name_of(other.selected));
+                namespaces.extend(other.namespaces_at(&targets).ok_or_else(why)?);
+            }
+        }
+        Ok::<_, Untranslatable>(namespaces)
+    };
+    let verdicts = (all.iter().zip(&translated).enumerate()).map(|(position, (own, native))| {
+        clashes(position, own, native.as_ref().map_err(Clone::clone)?)
+    });
+    let verdicts = Vec::from_iter(verdicts);
+    let reasons = Vec::from_iter(all.iter_mut().zip(verdicts).map(|(rule, verdict)| {
+        rule.native_unless = verdict.as_ref().ok().cloned();
+        verdict.err()
+    }));
+    all.into_iter().zip(reasons).collect()
+}
+
+pub(super) fn translate(
+    mutator: &MutateRule,
+    host: &Host,
+) -> Result<NativeMutation, Untranslatable> {
+    let Selected { policy, rule, .. } = mutator.selected;
+    let Some(Mutation::Merge(template)) = rule.body.mutation() else {
+        return Err("it is not a single `patchStrategicMerge`".into());
+    };
+    if policy.stops_at_first_rule() || operations(rule).contains(&Operation::Connect) {
+        return Err("it runs under `applyRules: One`, or on a CONNECT".into());
+    }
+    if !rule.context.is_empty() {
+        return Err("it has a `context`".into());
+    }
+    let (reads, patch_reads) = (ReadSet::default(), ReadSet::default());
+    let translator = RuleTranslator::new(mutator.selected, &reads, host)?;
+    if let Some(gap) = translator.exceptions().into_iter().find_map(|it| it.gap) {
+        return Err(format!("it could not be applied {gap}").into());
+    }
+    let (applies, conditions) = (translator.applies()?, translator.conditions()?);
+    let scope = translator
+        .scope
+        .beside(translator.scope.rule_input, &patch_reads);
+    let patch = PatchTranslator::translate(template, &scope, mutator.has_pods)?;
+    if mutator.touches(&patch_reads.all()) {
+        return Err("it reads what it writes, so a second run could change more".into());
+    }
+    check_namespace_reads(&reads)?;
+    // Kyverno expands every variable of the rule first, also those that nothing uses.
+    let mut errs = conditions.errs.clone() | patch.errs;
+    for condition in rule.preconditions.any.iter().chain(&rule.preconditions.all) {
+        for side in [&condition.key, &condition.value] {
+            errs = errs | translator.scope.tree(side)?.errors.any();
+        }
+    }
+    let is_reached = conditions.is_met() & !translator.is_excepted();
+    let runs = applies.clone() & !errs.clone() & is_reached.clone();
+    Ok(NativeMutation {
+        changes: applies & (errs | is_reached & patch.changes),
+        patch: runs.surely().pick(patch.operations, code!("[]")),
+        reads: &reads.all() | &patch_reads.all(),
+    })
+}
+
+/// `rules` are those of one policy.
+pub(super) fn policy(
+    rules: &[(MutateRule, Option<Untranslatable>)],
+    setting: &Setting,
+) -> Option<Translation> {
+    let (policy, host) = (rules.first()?.0.selected.policy, setting.policy_host());
+    let (mut covers, mut translated, mut mutations) = (Vec::new(), Vec::new(), Vec::<Json>::new());
+    for (mutator, reason) in rules {
+        let unless = mutator.native_unless.as_deref().unwrap_or_default();
+        let expression = || {
+            let patch = translate(mutator, &host)?.patch;
+            finish(
+                &request_namespace()
+                    .fits_any(unless)
+                    .pick(code!("[]"), patch),
+            )
+        };
+        let cover = match reason.clone().map_or_else(expression, Err) {
+            Ok(expression) => {
+                mutations.push(
+                    json!({"patchType": "JSONPatch", "jsonPatch": {"expression": expression}}),
+                );
+                translated.push(mutator.selected);
+                let gap = "in the namespaces where another mutate rule may bear on it".to_owned();
+                let gaps = Vec::from_iter((!unless.is_empty()).then_some(gap));
+                Cover::Enforced { gaps }
+            }
+            Err(reason) => Cover::LeftOut {
+                reason: reason.into_owned(),
+            },
+        };
+        let rule = mutator.selected.rule.name.to_string();
+        covers.push(RuleCover { rule, cover });
+    }
+    // What it leaves undone, the webhook's match condition still sees.
+    let own =
+        json!({"failurePolicy": "Ignore", "reinvocationPolicy": "Never", "mutations": mutations});
+    Some(setting.translation(policy.key(), &translated, &own, covers))
+}

@@ -1,0 +1,110 @@
+//! Leaves an update to the API server where that enforces every matching rule itself.
+//!
+//! It needs no read and no pin, so it costs less, and cannot lose a race with other writers.
+
+use std::sync::Arc;
+
+use http::StatusCode;
+use tokio::time::Instant;
+
+use super::Admitted;
+use super::write::Write;
+use crate::admission::backstop::verified::RuleSet;
+use crate::admission::webhook::handover::JUDGED;
+use crate::cluster::owned::name_prefix;
+use crate::k8s::pointer::text;
+use crate::policy::Selected;
+use crate::proxy::classify::Action;
+use crate::proxy::identity::impersonation;
+use crate::proxy::refusal::Refusal;
+use crate::proxy::upstream::Reply;
+
+const WEBHOOK_DENIAL: &str = "validate-fail.kubegate.io\" denied the request: ";
+
+impl Write<'_> {
+    /// Whether no rule that the write may meet has to be run here.
+    pub(super) fn may_delegate(&self) -> bool {
+        let (exchange, route) = (self.exchange, self.exchange.route);
+        let parts = exchange.parts();
+        let Some(verified) = (parts.backstop.as_ref()).and_then(|it| it.verified.load_full())
+        else {
+            return false;
+        };
+        let is_covered = |(group, resource): &(String, String)| {
+            [route.group.as_str(), "*"].contains(&group.as_str()) && *resource == route.resource
+        };
+        std::ptr::eq(Arc::as_ptr(&verified.snapshot), exchange.snapshot)
+            && verified.from <= Instant::now()
+            && matches!(route.action, Action::Replace | Action::Patch)
+            && route.subresource.is_empty()
+            && self.query.first("dryRun").is_none()
+            && !exchange.is_aggregated()
+            && exchange.policy_kind.is_none()
+            && crate::admission::webhook::is_called_for(&route.group)
+            && !(parts.recorder.links).is_source(&route.group, &route.resource)
+            && verified.resources.iter().any(is_covered)
+            && self.meets_only(&verified.rules, |_| true)
+    }
+
+    /// Whether each rule that the write may meet, among those that `counts`, has a native form.
+    pub(super) fn is_translated(&self, counts: impl Fn(&Selected) -> bool) -> bool {
+        let backstop = self.exchange.parts().backstop.as_ref();
+        backstop
+            .and_then(|it| it.translated.load_full())
+            .is_some_and(|it| {
+                std::ptr::eq(Arc::as_ptr(&it.snapshot), self.exchange.snapshot)
+                    && self.meets_only(&it.rules, counts)
+            })
+    }
+
+    fn meets_only(&self, rules: &RuleSet, counts: impl Fn(&Selected) -> bool) -> bool {
+        let version = &self.exchange.route.version;
+        self.possible_operations().iter().all(|operation| {
+            (self.exchange.rules(*operation))
+                .all_in(version, |it| !counts(it) || rules.has(it.rule))
+        })
+    }
+
+    /// Whether it is worth it even with no other writer about. A rule with an exception has an
+    /// Event to give for a write that passes.
+    pub(super) fn delegation_pays(&self) -> bool {
+        let has_exceptions = |it: &Selected| !it.exceptions.is_empty();
+        self.exchange.parts().cluster.mutators.is_some()
+            && self.is_translated(|_| true)
+            && self.meets_only(&RuleSet::default(), has_exceptions)
+    }
+
+    /// `None` if a native policy denies it, or the webhook cannot be called. The rules then run here,
+    /// which gives a denial its full message, id and Events.
+    pub(super) async fn delegate(&self) -> Result<Option<Reply>, Refusal> {
+        let (sender, parts) = (&self.exchange.sender, self.exchange.parts());
+        let mut request = sender.request(self.payload.message(self.query.clone(), None)?)?;
+        impersonation::remove_extra(request.headers_mut(), JUDGED);
+        let caller = sender.caller.clone();
+        let reply = sender
+            .shared
+            .upstream
+            .commit(Admitted { request, caller })
+            .await?;
+        if !reply.code.is_success() {
+            // A protobuf `Status` holds its message as plain text too.
+            let said = String::from_utf8_lossy(&reply.body);
+            let own = (parts.backstop.as_ref()).map(|it| name_prefix(&it.namespace));
+            if said.contains(&format!(
+                "ValidatingAdmissionPolicy '{}.",
+                own.unwrap_or_default()
+            )) || said.contains("failed calling webhook") && said.contains(".kubegate.io")
+            {
+                return Ok(None);
+            }
+        }
+        parts.metrics.delegated();
+        // The webhook has recorded its denial. The caller gets it in the proxy's words.
+        let status =
+            (reply.code == StatusCode::FORBIDDEN).then(|| serde_json::from_slice(&reply.body).ok());
+        match text(&status.flatten().unwrap_or_default(), "/message").split_once(WEBHOOK_DENIAL) {
+            Some((_, message)) => Err(Refusal::Denied(message.to_owned())),
+            None => Ok(Some(reply)),
+        }
+    }
+}
