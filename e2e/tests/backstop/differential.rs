@@ -23,12 +23,12 @@ struct Tally {
     verdicts: usize,
     denied_by_engine: usize,
     denied_by_both: usize,
+    undecided: usize,
 }
 
 #[test]
-fn the_api_server_never_denies_what_the_engine_allows() {
-    let seed = std::env::var("KUBEGATE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
-    let mut generator = Generator(fastrand::Rng::with_seed(seed));
+fn the_api_server_gives_the_engines_verdict_or_says_that_it_cannot_tell() {
+    let mut generator = Generator::seeded();
     let plane = Plane::start(&[]);
     let lab = Lab::on(&plane).proxy_only();
     let sample = lab
@@ -99,19 +99,34 @@ fn the_api_server_never_denies_what_the_engine_allows() {
                     {
                         continue;
                     }
-                    let by_server = warnings.contains(&format!("policy.{name}'"));
+                    let said = warnings
+                        .split("Validation failed for")
+                        .filter(|it| it.contains(&format!("policy.{name}'")));
+                    let (undecided, decided): (Vec<_>, Vec<_>) =
+                        said.partition(|it| it.contains("cannot judge this object"));
+                    let by_server = !decided.is_empty();
                     let is_counted = group < FIRST_MUTATED && !is_left_out(&notes, &name);
-                    if by_server != by_engine && (by_server || is_counted) {
-                        let own = documents
+                    let own = Value::from_iter(
+                        documents
                             .iter()
-                            .filter(|document| document["metadata"]["name"] == name);
-                        let case = format!(
-                            "seed {seed}: {method} {object}\nold: {old}\n{}",
-                            Value::from_iter(own.cloned())
-                        );
-                        assert!(by_engine, "only the API server denies, with {case}");
-                        println!("only the engine denies, with {case}\n");
-                    }
+                            .filter(|it| it["metadata"]["name"] == name)
+                            .cloned(),
+                    );
+                    let case =
+                        format!("{method} {object}\nold: {old}\n{own}\n{message}\n{decided:?}");
+                    assert!(
+                        by_engine || !by_server,
+                        "only the API server denies, with {case}"
+                    );
+                    // Under `Ignore` it admits what it cannot tell.
+                    let is_lenient = own[0]["spec"]["failurePolicy"] == "Ignore"
+                        || notes.contains(&format!("Policy {name}: "));
+                    let is_missed = is_counted && by_engine && !by_server && undecided.is_empty();
+                    assert!(
+                        !is_missed || is_lenient,
+                        "only the engine denies, with {case}"
+                    );
+                    tally.undecided += usize::from(!undecided.is_empty() && !by_engine);
                     tally.verdicts += 1;
                     tally.denied_by_engine += usize::from(is_counted && by_engine);
                     tally.denied_by_both += usize::from(is_counted && by_server);
@@ -138,13 +153,14 @@ fn the_api_server_never_denies_what_the_engine_allows() {
         verdicts,
         denied_by_engine,
         denied_by_both,
+        undecided,
     } = tally;
     let left_out: BTreeSet<_> = notes
         .lines()
         .filter(|line| line.contains("is left out"))
         .collect();
     println!(
-        "{verdicts} verdicts; {denied_by_both} of the engine's {denied_by_engine} denials are native too; {} rules left out",
+        "{verdicts} verdicts; {denied_by_both} of the engine's {denied_by_engine} denials are native too; {undecided} good writes are undecided; {} rules left out",
         left_out.len()
     );
     assert!(
@@ -155,11 +171,12 @@ fn the_api_server_never_denies_what_the_engine_allows() {
         denied_by_both * 100 >= denied_by_engine * 90,
         "{denied_by_both} of {denied_by_engine}"
     );
+    assert!(undecided * 50 < verdicts, "{undecided}");
     assert!(left_out.len() * 5 < GROUPS * POLICIES, "{left_out:#?}");
 }
 
 /// A merge patch would drop the nulls.
-fn filled(named: &Value, content: Value) -> Value {
+pub(super) fn filled(named: &Value, content: Value) -> Value {
     let mut object = with(named.clone(), json!({"metadata": content["metadata"]}));
     object["spec"] = content["spec"].clone();
     object

@@ -64,6 +64,12 @@ const CEL: [&str; 24] = [
 pub(super) struct Generator(pub(super) Rng);
 
 impl Generator {
+    /// `KUBEGATE_TEST_SEED` picks other cases.
+    pub(super) fn seeded() -> Self {
+        let seed = std::env::var("KUBEGATE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+        Self(Rng::with_seed(seed))
+    }
+
     pub(super) fn one_in(&mut self, odds: usize) -> bool {
         self.0.usize(..odds) == 0
     }

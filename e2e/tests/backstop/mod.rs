@@ -2,6 +2,10 @@
 
 mod differential;
 mod generate;
+mod lookups;
+mod match_conditions;
+mod mutation;
+mod paths;
 
 use std::process::Command;
 
@@ -41,15 +45,19 @@ fn own_plane() -> Plane {
     plane
 }
 
-/// Waits for the policy's Backstop condition to have this reason, and gives its message.
 fn condition(lab: &Lab, policy: &Value, reason: &str) -> String {
+    condition_of(lab, policy, "Backstop", reason)
+}
+
+/// Waits for a condition of the policy to have this reason, and gives its message.
+fn condition_of(lab: &Lab, policy: &Value, kind: &str, reason: &str) -> String {
     let find = || {
         let stored = lab.direct.get(&path(policy)).ok();
         let mut conditions = stored["status"]["conditions"].as_array()?.iter();
-        let found = conditions.find(|it| it["type"] == "Backstop" && it["reason"] == reason)?;
+        let found = conditions.find(|it| it["type"] == kind && it["reason"] == reason)?;
         Some(found["message"].as_str()?.to_owned())
     };
-    eventually(&format!("the backstop is {reason}"), || find().is_some());
+    eventually(&format!("{kind} is {reason}"), || find().is_some());
     find().unwrap()
 }
 
@@ -95,7 +103,7 @@ fn native_policies_follow_their_policy_from_start_to_end() {
 
     let looks_up = "- name: looks-up
   match: {resources: {kinds: [Secret]}}
-  context: [{name: list, configMap: {name: list}}]
+  context: [{name: list, apiCall: {urlPath: /api/v1/namespaces/default/configmaps/list}}]
   validate: {deny: {conditions: [{key: '{{ list.data.on }}', operator: Equals, value: 'on'}]}}";
     let rules = json!([policy["spec"]["rules"][0], yaml(looks_up)[0]]);
     client
@@ -235,30 +243,6 @@ fn controllers_subresources_exclusions_and_mutations_are_as_in_the_engine() {
     lab.direct.put(&labelled(sized("home"), "a", "b")).ok();
     let widget = lab.define_widgets(&json!({"type": "object"}));
     assert!(denies(&lab.direct, &widget), "a new kind's first object");
-}
-
-#[test]
-fn a_request_that_exhausts_the_servers_budget_is_not_denied() {
-    let lab = Lab::new().proxy_only();
-    let widget = lab
-        .define_widgets(&json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
-    let rule = "- name: disjoint
-  match: {resources: {kinds: [Widget], namespaces: ['{ns}']}}
-  validate: {deny: {conditions: [{key: '{{ request.object.spec.a }}', operator: AnyIn, value: '{{ request.object.spec.b }}'}]}}";
-    let proxy = lab
-        .serve()
-        .set("--namespace", &lab.home())
-        .flag("--backstop")
-        .rules(rule)
-        .start();
-    let holding = |a: Value, b: Value| with(widget.clone(), json!({"spec": {"a": a, "b": b}}));
-    eventually("an overlap is denied", || {
-        denies(&lab.direct, &holding(json!([1]), json!([1])))
-    });
-    proxy
-        .client(&lab.plane.admin)
-        .create(&holding((0..400).collect(), (400..800).collect()))
-        .ok();
 }
 
 #[test]

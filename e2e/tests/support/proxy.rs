@@ -346,6 +346,15 @@ impl Proxy {
         admin_reply(self.admin_port, "/metrics").unwrap()
     }
 
+    /// The sum of the series that start with `prefix`.
+    pub(crate) fn count(&self, prefix: &str) -> usize {
+        let page = self.metrics();
+        let series = page.lines().filter(|line| line.starts_with(prefix));
+        series
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap())
+            .sum()
+    }
+
     pub(crate) fn terminate(&self) {
         self.process.terminate();
     }

@@ -63,7 +63,7 @@ fn a_rule_that_is_left_out_says_why() {
         ),
         (
             format!("exclude: {{clusterRoles: [admin]}}, {PULLS_ALWAYS}"),
-            "the API server does not tell",
+            "it needs a RoleBinding from the cluster",
         ),
         (
             "validate: {cel: {expressions: [{expression: \"isIP(object.spec.a)\"}]}}".to_owned(),

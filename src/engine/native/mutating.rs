@@ -50,10 +50,11 @@ pub(super) fn rules(set: &PolicySet) -> Vec<(MutateRule<'_>, Option<Untranslatab
                 Ok(theirs) => own.touches(&theirs.reads),
                 Err(_) => at < position,
             };
-            let is_apart = match (&own.selected.policy.key().namespace, other.namespaces()) {
-                (Some(own), Some(theirs)) => !theirs.iter().any(|it| it.matches(own)),
-                _ => false,
-            };
+            let is_apart =
+                (own.selected.namespaces().zip(other.namespaces())).is_some_and(|(own, theirs)| {
+                    !own.iter()
+                        .any(|own| theirs.iter().any(|it| it.matches(own)))
+                });
             if at != position
                 && !is_apart
                 && other.may_run_at(&targets, &operations)
