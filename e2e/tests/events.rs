@@ -4,19 +4,19 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const NEEDS_TEAM: &str = "
+pub(crate) const NEEDS_TEAM: &str = "
 - name: team
   match: {any: [{resources: {kinds: [Pod], names: ['*'], namespaces: ['{ns}']}}]}
   validate: {message: pods need a team, pattern: {metadata: {labels: {team: '?*'}}}}
 ";
-const SIZED_NAMES: &str = "
+pub(crate) const SIZED_NAMES: &str = "
 - name: sized
   match: {any: [{resources: {kinds: [Namespace], names: ['{ns}-*']}}]}
   validate: {message: name a size, pattern: {metadata: {name: '*-sm | *-lg'}}}
 ";
 
 /// The Events that `kubectl describe` shows for a stored object.
-fn events_on(lab: &Lab, object: &Value) -> Vec<Value> {
+pub(crate) fn events_on(lab: &Lab, object: &Value) -> Vec<Value> {
     let uid = object["metadata"]["uid"].as_str().unwrap();
     let list = lab.direct.get(&format!(
         "/api/v1/events?fieldSelector=involvedObject.uid={uid}"
@@ -27,14 +27,14 @@ fn events_on(lab: &Lab, object: &Value) -> Vec<Value> {
 }
 
 #[track_caller]
-fn await_event(lab: &Lab, object: &Value, text: &str) -> Value {
+pub(crate) fn await_event(lab: &Lab, object: &Value, text: &str) -> Value {
     let says = |event: &Value| event["message"].as_str().unwrap().contains(text);
     let find = || events_on(lab, object).into_iter().find(says);
     eventually(&format!("an Event says {text:?}"), || find().is_some());
     find().unwrap()
 }
 
-fn owned_by(object: Value, owner: &Value) -> Value {
+pub(crate) fn owned_by(object: Value, owner: &Value) -> Value {
     let metadata = &owner["metadata"];
     let reference = json!({
         "apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"], "uid": metadata["uid"],
@@ -52,7 +52,7 @@ fn audit(lab: &Lab, rules: &str) -> Value {
     )
 }
 
-fn define_anchors(lab: &Lab) {
+pub(crate) fn define_anchors(lab: &Lab) {
     let definition = yaml(
         "
 apiVersion: apiextensions.k8s.io/v1
@@ -70,7 +70,7 @@ spec:
     });
 }
 
-fn anchor(name: &str) -> Value {
+pub(crate) fn anchor(name: &str) -> Value {
     named("hnc.x-k8s.io/v1alpha2", "SubnamespaceAnchor", name)
 }
 

@@ -38,6 +38,7 @@ mod pause;
 mod pinning;
 mod pod_security;
 mod policies;
+mod relay;
 mod replicas;
 mod reports;
 mod restart;

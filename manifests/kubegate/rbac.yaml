@@ -85,6 +85,13 @@ rules:
   - apiGroups: [hnc.x-k8s.io]
     resources: [subnamespaceanchors]
     verbs: [get]
+  # Relay the backstop's denials: those that controllers quote, and those that an anchor will meet.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
+  - apiGroups: [hnc.x-k8s.io]
+    resources: [subnamespaceanchors]
+    verbs: [list, watch]
   # Register the webhook and its canary. RBAC cannot limit a create by name.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]

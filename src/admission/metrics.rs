@@ -27,6 +27,12 @@ struct RuleLabels {
     outcome: &'static str,
 }
 
+#[derive(Clone, PartialEq, Eq, Hash, Debug, EncodeLabelSet)]
+struct NativeRuleLabels {
+    policy: String,
+    rule: String,
+}
+
 type Histograms = Family<Labels<1>, Histogram, fn() -> Histogram>;
 
 struct DecisionDurations(Histograms);
@@ -54,6 +60,9 @@ pub(crate) struct Metrics {
     decisions: Family<RuleLabels, Counter>,
     /// The series in `decisions`, so that those of a removed policy can go with it.
     decided_rules: Mutex<HashSet<RuleLabels>>,
+    native_denials: Family<NativeRuleLabels, Counter>,
+    /// The same for `native_denials`.
+    denying_native_rules: Mutex<HashSet<NativeRuleLabels>>,
     latency: DecisionDurations,
     previews: Counter,
     local_decisions: Counter,
@@ -129,6 +138,8 @@ impl Metrics {
         let r = this.registry.sub_registry_with_prefix("kubegate");
         add(r, &this.requests, "requests", "Judged requests");
         add(r, &this.decisions, "decisions", "Rule results");
+        let help = "Native denials that controllers quoted in Events";
+        add(r, &this.native_denials, "backstop_denials", help);
         let help = "Time taken by a judged request";
         add(r, &this.latency.0, "decision_duration_seconds", help);
         let help = "Dry runs sent to learn what a write would store";
@@ -249,6 +260,16 @@ impl Metrics {
         }
     }
 
+    pub(crate) fn denied_natively(&self, result: &RuleResult, times: u64) {
+        let labels = NativeRuleLabels {
+            policy: result.policy.key().to_string(),
+            rule: escaped(&result.rule),
+        };
+        if self.native_denials.get_or_create(&labels).inc_by(times) == 0 {
+            locked(&self.denying_native_rules).insert(labels);
+        }
+    }
+
     pub(crate) fn observed<'r>(
         &self,
         would: &'static str,
@@ -308,6 +329,8 @@ impl Metrics {
             |labels: &_| self.decisions.remove(labels) || self.observed_decisions.remove(labels);
         locked(&self.decided_rules)
             .retain(|labels| names.contains(&labels.policy) || !remove(labels));
+        locked(&self.denying_native_rules)
+            .retain(|labels| names.contains(&labels.policy) || !self.native_denials.remove(labels));
     }
 
     pub(crate) fn unreported(&self, output: &'static str, reason: &'static str) {

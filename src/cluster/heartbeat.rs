@@ -25,6 +25,8 @@ pub(crate) struct Instance {
     pub(crate) impersonates: bool,
     pub(crate) webhook_port: Option<u16>,
     pub(crate) has_backstop: bool,
+    /// The group and resource of each link's source.
+    pub(crate) link_sources: Vec<(String, String)>,
     pub(crate) observes: bool,
     /// The end of the pause that it follows, in Unix seconds.
     pub(crate) paused_until: Option<i64>,

@@ -66,20 +66,38 @@ impl Watch {
         }
     }
 
+    pub(crate) fn resource_version(&self) -> &str {
+        &self.resource_version
+    }
+
     pub(crate) async fn next(&mut self) -> Result<WatchEvent, WatchError> {
-        if let Some((mut lines, end)) = self.open.take() {
-            let line = timeout_at(end.max(Instant::now()) + GRACE, lines.try_next()).await;
-            let line = line.map_err(|_| self.silent())?;
-            if let Some(line) = line.map_err(|error| WatchError::Interrupted(root_cause(&error)))? {
-                self.open = Some((lines, end));
-                return self.read(&line);
-            }
+        match self.next_in_request().await? {
+            Some(event) => Ok(event),
+            None => self.open().await.map(|()| WatchEvent::Alive),
         }
+    }
+
+    /// `None` once the server has ended the request that is open.
+    pub(crate) async fn next_in_request(&mut self) -> Result<Option<WatchEvent>, WatchError> {
+        let Some((mut lines, end)) = self.open.take() else {
+            return Ok(None);
+        };
+        let line = timeout_at(end.max(Instant::now()) + GRACE, lines.try_next()).await;
+        let line = line.map_err(|_| self.silent())?;
+        let Some(line) = line.map_err(|error| WatchError::Interrupted(root_cause(&error)))? else {
+            return Ok(None);
+        };
+        self.open = Some((lines, end));
+        self.read(&line).map(Some)
+    }
+
+    pub(crate) async fn open(&mut self) -> Result<(), WatchError> {
+        let joint = if self.path.contains('?') { '&' } else { '?' };
         let query = format!(
             "watch=1&allowWatchBookmarks=true&timeoutSeconds={REQUEST_SECONDS}&resourceVersion={}",
             escape(&self.resource_version)
         );
-        let request = Request::get(format!("{}?{query}", self.path))
+        let request = Request::get(format!("{}{joint}{query}", self.path))
             .header(header::ACCEPT, self.accept)
             .header(header::USER_AGENT, USER_AGENT)
             .body(Vec::new())
@@ -91,7 +109,7 @@ impl Watch {
             .map_err(|error| failed(&error))?;
         let end = Instant::now() + Duration::from_secs(REQUEST_SECONDS);
         self.open = Some((Box::pin(body.lines()), end));
-        Ok(WatchEvent::Alive)
+        Ok(())
     }
 
     fn read(&mut self, line: &str) -> Result<WatchEvent, WatchError> {

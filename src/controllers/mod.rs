@@ -10,5 +10,6 @@ pub(crate) mod native_policies;
 pub(crate) mod pause;
 pub(crate) mod policies;
 pub(crate) mod registration;
+pub(crate) mod relay;
 pub(crate) mod reports;
 pub(crate) mod runtime;

@@ -81,6 +81,14 @@ rules:
   - apiGroups: [hnc.x-k8s.io]
     resources: [subnamespaceanchors]
     verbs: [get]
+  {{- if .Values.backstop }}
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch]
+  - apiGroups: [hnc.x-k8s.io]
+    resources: [subnamespaceanchors]
+    verbs: [list, watch]
+  {{- end }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations, mutatingwebhookconfigurations]
     verbs: [get, list, watch, create]

@@ -189,6 +189,11 @@ fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> V
         for collection in mutations {
             rights.add_on(optional("mutate natively"), verbs, collection);
         }
+        let purpose = optional("relay the backstop's denials");
+        rights.add(purpose, WATCH, "", "events");
+        for (group, resource) in &replica.link_sources {
+            rights.add(purpose, READ, group, resource);
+        }
     }
     rights.0
 }

@@ -22,6 +22,7 @@ use crate::controllers::policies::watch::PolicyWatcher;
 use crate::controllers::registration::Registrar;
 use crate::controllers::registration::canary::Canary;
 use crate::controllers::registration::readers::FailureReader;
+use crate::controllers::relay::Relay;
 use crate::controllers::reports::{ReportSettings, Reports};
 use crate::controllers::runtime::{Runtime, When};
 use crate::net::tls::Certificates;
@@ -192,7 +193,17 @@ pub(super) async fn start(
             Arc::clone(&backstop),
             webhook(),
         ));
-        let natives = NativePolicies::new(cluster(), policies(), backstop, webhook());
+        let relay = Relay {
+            cluster: cluster(),
+            policies: policies(),
+            exclusions: exclusions(),
+            backstop: Arc::clone(&backstop),
+            webhook: parts.webhook.clone(),
+            recorder: Arc::clone(&parts.recorder),
+            metrics: metrics(),
+        };
+        relay.start(runtime);
+        let natives = NativePolicies::new(cluster(), policies(), backstop, webhook() );
         runtime.spawn_while(When::Enforcing, natives);
         runtime.spawn_while(When::Paused, suspender(Registration::Backstop));
     } else if wiring.removes_backstop {

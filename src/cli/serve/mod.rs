@@ -143,6 +143,9 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         impersonates: args.certificates.accepts_clients(),
         webhook_port: parts.webhook.as_deref().map(Webhook::port),
         has_backstop: parts.backstop.is_some(),
+        link_sources: (parts.recorder.links.sources())
+            .map(|(group, resource)| (group.to_owned(), resource.to_owned()))
+            .collect(),
         observes: parts.observes,
         is_alone: !args.leader_elect,
         policy_selector: parts.policies.selector().to_string(),

@@ -17,6 +17,13 @@ fn reason(topic: Topic) -> &'static str {
     }
 }
 
+/// For a link's source whose product would be denied.
+pub(super) fn predicted(source: &ObjectReference, notes: &[String]) -> Vec<Event> {
+    let reason = reason(Topic::Violations);
+    let event = |note: &String| Event::warning(source.clone(), reason, BLOCKED, note);
+    notes.iter().map(event).collect()
+}
+
 /// Drafts the Events about one object.
 pub(super) struct Drafter<'a> {
     pub(super) object: &'a ObjectReference,

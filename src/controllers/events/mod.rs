@@ -17,7 +17,7 @@ use crate::admission::metrics::Metrics;
 use crate::admission::policies::Policies;
 use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::events::bucket::Buckets;
-use crate::admission::report::events::{Denial, Events, Finding};
+use crate::admission::report::events::{Denial, Events, Finding, QuotedDenial, Relayed};
 use crate::admission::report::{DenialId, Path};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::SharedCatalog;
@@ -85,8 +85,7 @@ impl Controller<u64, Finding> for QueueWriter {
             Some(Finding::Admitted(record)) => (self.writer.admitted_object(record).await)
                 .map(|object| (object, &record.results, occurrence(record))),
             Some(Finding::Scanned(object, results)) => {
-                let (path, sender, at) = (None, 0, Instant::now());
-                Some((object.clone(), results, Occurrence { path, sender, at }))
+                Some((object.clone(), results, Occurrence::outside_admission()))
             }
             None => None,
         };
@@ -95,9 +94,28 @@ impl Controller<u64, Finding> for QueueWriter {
                 object: &object,
                 stored: &|key| self.writer.stored(key),
             };
-            let events = drafter.admitted(results, &self.writer.queues.topics);
+            let mut events = drafter.admitted(results, &self.writer.queues.topics);
+            if seen.path.is_none() {
+                events = reported_by("kubegate-scan", events);
+            }
             self.publish(events, seen, None).await;
         }
+        Ok((!work.items.is_empty()).then_some(Duration::ZERO))
+    }
+}
+
+impl Controller<u64, Relayed> for QueueWriter {
+    const NAME: &str = "relayed-events";
+    const JOB: &str = "write Events";
+
+    async fn reconcile(&mut self, work: &mut Work<u64, Relayed>) -> Reconciled {
+        let events = match work.items.pop_front() {
+            Some(Relayed::Quoted(denial)) => self.writer.quoted(*denial).await,
+            Some(Relayed::Predicted(source, notes)) => draft::predicted(&source, &notes),
+            None => Vec::new(),
+        };
+        let events = reported_by("kubegate-backstop", events);
+        (self.publish(events, Occurrence::outside_admission(), None)).await;
         Ok((!work.items.is_empty()).then_some(Duration::ZERO))
     }
 }
@@ -108,10 +126,7 @@ impl QueueWriter {
         if events.len() > MAX_PER_DECISION {
             writer.metrics.unreported("event", "rate_limit");
         }
-        for mut event in events.into_iter().take(MAX_PER_DECISION) {
-            if seen.path.is_none() {
-                event.controller = "kubegate-scan";
-            }
+        for event in events.into_iter().take(MAX_PER_DECISION) {
             let key = digest(&event);
             if locked(&writer.series).repeat(key, seen) {
                 continue;
@@ -182,6 +197,7 @@ impl EventWriter {
         };
         runtime.consume(Arc::clone(&self.queues.denials.queue), writer());
         runtime.consume(Arc::clone(&self.queues.findings.queue), writer());
+        runtime.consume(Arc::clone(&self.queues.relayed.queue), writer());
         runtime.spawn(SeriesWriter(Arc::clone(self)));
     }
 
@@ -209,6 +225,18 @@ impl EventWriter {
         Some(policy.with_uid(&uid))
     }
 
+    /// Not even the policy hears of a controller that does not exist.
+    async fn quoted(&self, denial: QuotedDenial) -> Vec<Event> {
+        let Some(owner) = owners::top_in_namespace(self, denial.controller).await else {
+            return Vec::new();
+        };
+        let drafter = Drafter {
+            object: &denial.object,
+            stored: &|key| self.stored(key),
+        };
+        drafter.denied(&[denial.result], &[owner])
+    }
+
     /// The object with its uid, which `kubectl describe` selects by. `None` if it was not stored.
     async fn admitted_object(&self, record: &AdmissionRecord) -> Option<ObjectReference> {
         let mut object = record.object.clone();
@@ -230,6 +258,13 @@ impl EventWriter {
         }
         Some(object)
     }
+}
+
+fn reported_by(controller: &'static str, mut events: Vec<Event>) -> Vec<Event> {
+    for event in &mut events {
+        event.controller = controller;
+    }
+    events
 }
 
 fn occurrence(record: &AdmissionRecord) -> Occurrence {

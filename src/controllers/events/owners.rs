@@ -22,20 +22,35 @@ pub(super) async fn find(
     owner: Option<ObjectReference>,
     sources: &[Source],
 ) -> Vec<ObjectReference> {
+    let mut owners = Vec::from_iter(chain(writer, owner).await.pop());
+    for source in sources {
+        let found = logged(writer, existing(writer, source).await)
+            .map(|source| ObjectReference::to(&source));
+        owners.extend(found.filter(|found| !owners.contains(found)));
+    }
+    owners
+}
+
+/// The highest that can be verified without leaving the namespace, which may be `object` itself.
+pub(super) async fn top_in_namespace(
+    writer: &EventWriter,
+    object: ObjectReference,
+) -> Option<ObjectReference> {
+    let namespace = object.namespace.clone();
+    let owners = chain(writer, Some(object)).await;
+    owners.into_iter().rfind(|it| it.namespace == namespace)
+}
+
+/// `claimed` and its owners, lowest first, as far as they can be verified.
+async fn chain(writer: &EventWriter, mut claimed: Option<ObjectReference>) -> Vec<ObjectReference> {
     let mut owners = Vec::new();
-    let mut claimed = owner;
     for _ in 0..MAX_OWNERS {
         let Some(claim) = claimed.take() else { break };
         if let Some(owner) = logged(writer, verified(writer, &claim).await) {
             let reference = ObjectReference::to(&owner);
             claimed = claimed_owner(&owner, &reference.namespace);
-            owners = vec![reference];
+            owners.push(reference);
         }
-    }
-    for source in sources {
-        let found = logged(writer, existing(writer, source).await)
-            .map(|source| ObjectReference::to(&source));
-        owners.extend(found.filter(|found| !owners.contains(found)));
     }
     owners
 }

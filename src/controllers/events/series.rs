@@ -20,10 +20,17 @@ const MAX_TWINS: usize = 16;
 /// One cause for an Event.
 #[derive(Clone, Copy)]
 pub(super) struct Occurrence {
-    /// `None` in a scan.
+    /// `None` in a scan, and for what is relayed.
     pub(super) path: Option<Path>,
     pub(super) sender: u64,
     pub(super) at: Instant,
+}
+
+impl Occurrence {
+    pub(super) fn outside_admission() -> Self {
+        let (path, sender, at) = (None, 0, Instant::now());
+        Self { path, sender, at }
+    }
 }
 
 struct Series {

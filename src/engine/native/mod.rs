@@ -62,7 +62,7 @@ use self::source::finish;
 use crate::engine::Exclusions;
 use crate::k8s::admission::NAMESPACE_NAME;
 use crate::k8s::attributes::Operation;
-use crate::k8s::support::is_dns_label;
+use crate::k8s::names::is_dns_label;
 use crate::policy::{Key, Phase, PolicySet, Selected};
 
 /// Why a rule has no native form, in words that follow "because".

@@ -50,6 +50,21 @@ pub(crate) enum Finding {
     Scanned(ObjectReference, Vec<RuleResult>),
 }
 
+/// A denial that kubegate took no part in.
+pub(crate) enum Relayed {
+    Quoted(Box<QuotedDenial>),
+    /// A link's source, and a note for each rule that would deny its product.
+    Predicted(ObjectReference, Vec<String>),
+}
+
+/// A native denial, as a controller's Event tells it.
+pub(crate) struct QuotedDenial {
+    /// What the Event is about. It may not exist.
+    pub(crate) controller: ObjectReference,
+    pub(crate) object: ObjectReference,
+    pub(crate) result: RuleResult,
+}
+
 pub(crate) struct EventQueue<T> {
     /// By a digest of the namespace, so that namespaces take turns.
     pub(crate) queue: Arc<Queue<u64, T>>,
@@ -64,13 +79,18 @@ impl<T> EventQueue<T> {
         }
     }
 
-    fn offer(&self, metrics: &Metrics, namespace: &str, item: impl FnOnce() -> T) {
+    /// False if it is dropped.
+    fn offer(&self, metrics: &Metrics, namespace: &str, item: impl FnOnce() -> T) -> bool {
         let (key, now) = (digest(namespace), Instant::now());
-        if !locked(&self.namespaces).take(key, now) {
-            metrics.unreported("event", "rate_limit");
+        let reason = if !locked(&self.namespaces).take(key, now) {
+            "rate_limit"
         } else if !self.queue.push(key, Some(item()), now) {
-            metrics.unreported("event", "queue_full");
-        }
+            "queue_full"
+        } else {
+            return true;
+        };
+        metrics.unreported("event", reason);
+        false
     }
 }
 
@@ -78,6 +98,8 @@ pub(crate) struct Events {
     pub(crate) topics: Vec<Topic>,
     pub(crate) denials: EventQueue<Denial>,
     pub(crate) findings: EventQueue<Finding>,
+    /// Apart from `denials`, which forged Events could otherwise crowd out.
+    pub(crate) relayed: EventQueue<Relayed>,
 }
 
 impl Events {
@@ -86,6 +108,7 @@ impl Events {
             topics,
             denials: EventQueue::new(),
             findings: EventQueue::new(),
+            relayed: EventQueue::new(),
         }
     }
 
@@ -110,8 +133,8 @@ impl Events {
         let (request, namespace) = (decision.request, record.object.namespace.as_str());
         let record = Arc::clone(record);
         if !record.is_denied {
-            return (self.findings)
-                .offer(&recorder.metrics, namespace, || Finding::Admitted(record));
+            (self.findings).offer(&recorder.metrics, namespace, || Finding::Admitted(record));
+            return;
         }
         self.denials.offer(&recorder.metrics, namespace, || {
             // What is stored says more of an object's origin than what its writer wants stored.
@@ -126,6 +149,16 @@ impl Events {
                 sources: recorder.links.sources_of(request.target(), object),
             }
         });
+    }
+
+    /// False if it makes no Event.
+    pub(crate) fn relay(&self, metrics: &Metrics, relayed: Relayed) -> bool {
+        let namespace = match &relayed {
+            Relayed::Quoted(denial) => denial.controller.namespace.clone(),
+            Relayed::Predicted(source, _) => source.namespace.clone(),
+        };
+        self.topics.contains(&Topic::Violations)
+            && self.relayed.offer(metrics, &namespace, || relayed)
     }
 
     /// Takes the violations that a scan has found.

@@ -1,6 +1,7 @@
 //! Ties an object that a controller makes (the product) to the one that asked for it (the source),
 //! where no ownerReference does.
 
+mod prediction;
 #[cfg(test)]
 mod tests;
 
@@ -10,9 +11,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::debug;
 
-use super::events::policy_and_rule;
 use crate::admission::judge::{Judge, RequestScope};
-use crate::engine::{self, Lookups, Request, RequestParts};
+use crate::engine::{Lookups, Request, RequestParts};
 use crate::expr::Budget;
 use crate::expr::template::{Template, ValueTemplate};
 use crate::k8s::attributes::{
@@ -22,6 +22,7 @@ use crate::k8s::documents::{self, Document};
 use crate::k8s::kinds::group_version;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::text;
+pub(crate) use prediction::Prediction;
 
 const BUILT_IN: &str = include_str!("built_in.yaml");
 const MAX_NAME: usize = 253;
@@ -126,52 +127,33 @@ impl Links {
         })
     }
 
-    fn denials(
-        &self,
-        scope: RequestScope<'_>,
-        request: &Request,
-        lookups: &dyn Lookups,
-    ) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for mut product in self.products_of(request) {
-            let is_excluded = scope
-                .exclusions
-                .covers(product.target(), Some(product.name()))
-                || product
-                    .user()
-                    .is_some_and(|user| scope.exclusions.covers_user(user));
-            if is_excluded {
-                continue;
-            }
-            let selection = scope.set.select(product.target());
-            let mut results = engine::mutate(&selection, &mut product, lookups);
-            results.extend(engine::validate(&selection, &product, lookups));
-            warnings.extend(results.iter().filter(|result| result.blocks).map(|result| {
-                format!(
-                    "the {} {} that this {} asks for would be denied by policy {}: {}",
-                    product.target().kind,
-                    product.name(),
-                    request.target().kind,
-                    policy_and_rule(result),
-                    result.message
-                )
-            }));
-        }
-        warnings
+    fn denials(&self, scope: RequestScope<'_>, request: &Request, lookups: &dyn Lookups) -> Vec<String> {
+        (self.products_of(request).into_iter())
+            .filter_map(|product| Prediction::of(product, scope.set, scope.exclusions, lookups))
+            .flat_map(|prediction| prediction.warnings(&request.target().kind))
+            .collect()
     }
 
     /// The creations that a controller is expected to attempt after `request`.
     fn products_of(&self, request: &Request) -> Vec<Request> {
         let target = request.target();
-        let links = self.0.iter().filter(|link| {
-            target.operation == Operation::Create
-                && target.subresource.is_empty()
-                && link.source_group == target.group
-                && link.source_resource == target.resource
-        });
-        links
-            .filter_map(|link| link.product_of(request.object()))
+        if target.operation != Operation::Create || !target.subresource.is_empty() {
+            return Vec::new();
+        }
+        self.products_for(&target.group, &target.resource, request.object())
             .collect()
+    }
+
+    /// The same for a source that is stored.
+    pub(crate) fn products_for(
+        &self,
+        group: &str,
+        resource: &str,
+        source: &Value,
+    ) -> impl Iterator<Item = Request> {
+        (self.0.iter())
+            .filter(move |link| link.source_group == group && link.source_resource == resource)
+            .filter_map(|link| link.product_of(source))
     }
 }
 

@@ -185,7 +185,7 @@ impl LocalDecision<'_> {
             Preview::Object(preview) => preview,
             Preview::Raced => return Err(Self::suspect_base(base)),
             Preview::Refused(_) => return Err(PreviewReason::Refusal.into()),
-            Preview::Mutated(_) => return Err(PreviewReason::MutatedBy.into()),
+            Preview::Mutated(_) => return Err(PreviewReason::Mutator.into()),
         };
         let comparison = ForecastCheck {
             history: &shared.local.history,

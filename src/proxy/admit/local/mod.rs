@@ -54,7 +54,7 @@ pub(super) enum PreviewReason {
     /// The caller may not make this write under every name, or nobody may read the stored object.
     Rights,
     /// Another mutating webhook or policy may match, or our own.
-    MutatedBy,
+    Mutator,
     /// What else mutates is not known at present.
     MutatorsUnknown,
     /// The object holds an unknown or unmodelled field, or has no name yet.
@@ -78,7 +78,7 @@ impl PreviewReason {
             Self::Kind => "kind",
             Self::Form => "form",
             Self::Rights => "rights",
-            Self::MutatedBy => "mutator",
+            Self::Mutator => "mutator",
             Self::MutatorsUnknown => "mutators_unknown",
             Self::Object => "object",
             Self::Field => "field",
@@ -175,14 +175,14 @@ impl Write<'_> {
         let operations = self.possible_operations();
         // Our webhook's registration trails the policies, so it may be about to match.
         if self.expects_webhook() && operations.iter().any(|op| self.has_mutate_rules(*op)) {
-            return Err(PreviewReason::MutatedBy);
+            return Err(PreviewReason::Mutator);
         }
         let (discovery, skipped) = (&parts.cluster.discovery, self.skipped_webhook());
         let prediction =
             mutators.predict(discovery, scope.collection, operations, skipped.as_deref());
         let is_newer = match prediction.await {
             Prediction::Clear { is_newer } => is_newer,
-            Prediction::Mutated => return Err(PreviewReason::MutatedBy),
+            Prediction::Mutated => return Err(PreviewReason::Mutator),
             Prediction::Unknown => return Err(PreviewReason::MutatorsUnknown),
         };
         let model = if scope.resource.origin == Origin::BuiltIn {
