@@ -270,7 +270,7 @@ fn the_status_names_the_flags_that_bring_native_mutation() {
         &["judged by nobody"],
     );
     assert_mentions(
-        &lab.kubegate("doctor", "kubegate").stdout,
+        &lab.kubegate("doctor", "kubegate").text(),
         &["DIRECT WRITES", "nobody", NATIVE_MUTATION[0]],
     );
 }

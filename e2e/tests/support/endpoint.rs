@@ -188,6 +188,10 @@ impl Output {
     }
 
     #[track_caller]
+    pub(crate) fn text(self) -> String {
+        self.text
+    }
+
     pub(super) fn standard_output(self) -> String {
         let length = self.output_length;
         let mut text = self.ok();

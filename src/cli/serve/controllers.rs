@@ -203,7 +203,7 @@ pub(super) async fn start(
             metrics: metrics(),
         };
         relay.start(runtime);
-        let natives = NativePolicies::new(cluster(), policies(), backstop, webhook() );
+        let natives = NativePolicies::new(cluster(), policies(), backstop, webhook());
         runtime.spawn_while(When::Enforcing, natives);
         runtime.spawn_while(When::Paused, suspender(Registration::Backstop));
     } else if wiring.removes_backstop {

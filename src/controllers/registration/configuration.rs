@@ -18,8 +18,8 @@ use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
 use crate::engine::Exclusions;
 use crate::k8s::admission::NAMESPACE_NAME;
 use crate::k8s::attributes::Operation;
-use crate::k8s::pointer::{items, text};
 use crate::k8s::names::is_dns_label;
+use crate::k8s::pointer::{items, text};
 use crate::policy::{Phase, PolicyKind, Requirement};
 
 /// All that a write can lose, while we hang, to rules that only report and look nothing up.

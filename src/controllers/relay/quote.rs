@@ -76,7 +76,7 @@ impl<'a> Quote<'a> {
         let (controller, generates_names) = self.controller()?;
         let namespace = controller.namespace.as_str();
         let target = self.target(namespace)?;
-        let key = &plan.natives.get(self.native)?.key;
+        let key = &plan.validating.natives.get(self.native)?.key;
         let is_foreign = key.namespace.as_ref().is_some_and(|own| own != namespace);
         if !is_dns_subdomain(self.name) || is_foreign || exclusions.covers(&target, Some(self.name))
         {

@@ -140,9 +140,9 @@ impl Predictor {
             Arc::new(self.relay.cluster.api.subscribe(collection, move |change| {
                 let sources = match change {
                     Change::Following => Sources::All,
-                    Change::Object { namespace, name } => {
-                        Sources::One(ObjectReference::new(&api_version, &kind, namespace, name))
-                    }
+                    Change::Object {
+                        namespace, name, ..
+                    } => Sources::One(ObjectReference::new(&api_version, &kind, namespace, name)),
                     Change::Lost => return,
                 };
                 // What finds no room waits for the next resync.

@@ -25,7 +25,7 @@ fn exclusions() -> Exclusions {
 
 fn plan_of(policy: &Value) -> Plan {
     let set = set_of(std::slice::from_ref(policy));
-    Plan::new(&set, &exclusions(), "kubegate", None)
+    Plan::new(&set, &exclusions(), "kubegate", &Default::default())
 }
 
 fn event(subject: &str, native: &str, reason: &str) -> Value {
@@ -57,7 +57,7 @@ fn the_messages_of_the_translation_lead_back_to_their_rules() {
     let plan = plan_of(&policy);
     let found = [0, 1].map(|index| {
         let pointer = format!("/spec/validations/{index}/message");
-        let reason = text(&plan.natives[NATIVE].policy, &pointer);
+        let reason = text(&plan.validating.natives[NATIVE].policy, &pointer);
         read(&policy, &event(POD, NATIVE, reason)).unwrap()
     });
     assert_eq!(

@@ -14,8 +14,8 @@ use super::scope::{Evaluated, Scope, Translated, username};
 use super::value::{ANY, MAP, NULL, Value};
 use crate::expr::template::{Form, Part};
 use crate::k8s::admission::NAMESPACE_NAME;
+use crate::k8s::names::{is_dns_label, is_label_value, is_qualified_name};
 use crate::k8s::rbac::{self, RoleBinding};
-use crate::k8s::names::{is_dns_label, is_qualified_name, is_label_value};
 use crate::policy::{ApiCall, Endpoint, Filter, Params, Query, Requirement, Text};
 
 /// Starts the path of a field of a Namespace that was looked up. No object has such a key.

@@ -9,10 +9,9 @@ use http::{HeaderValue, Method, Request, Uri};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Admitted, Shared};
-use crate::k8s::attributes::UserInfo;
+use crate::k8s::attributes::{ANONYMOUS, UserInfo};
 use crate::net::limits::{BusyError, Held};
 use crate::net::server::{Body, read_body};
-use crate::net::tls::clients::ANONYMOUS;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
 use crate::proxy::identity::access::{self, ResourceAttributes};

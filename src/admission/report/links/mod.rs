@@ -127,7 +127,12 @@ impl Links {
         })
     }
 
-    fn denials(&self, scope: RequestScope<'_>, request: &Request, lookups: &dyn Lookups) -> Vec<String> {
+    fn denials(
+        &self,
+        scope: RequestScope<'_>,
+        request: &Request,
+        lookups: &dyn Lookups,
+    ) -> Vec<String> {
         (self.products_of(request).into_iter())
             .filter_map(|product| Prediction::of(product, scope.set, scope.exclusions, lookups))
             .flat_map(|prediction| prediction.warnings(&request.target().kind))
