@@ -12,7 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
-use crate::admission::report::{Decision, Path};
+use crate::admission::report::{Decision, EnforcementPath};
 use crate::engine::RuleResult;
 use crate::k8s::support::locked;
 use crate::policy::{PolicyKind, PolicySet};
@@ -276,7 +276,11 @@ impl Metrics {
         results: impl IntoIterator<Item = &'r RuleResult>,
     ) {
         self.observed.get_or_create(&[("would", would)]).inc();
-        self.count_rules(&self.observed_decisions, Path::Proxy.as_str(), results);
+        self.count_rules(
+            &self.observed_decisions,
+            EnforcementPath::Proxy.as_str(),
+            results,
+        );
     }
 
     pub(crate) fn disagreed(&self, kind: &'static str) {
@@ -288,7 +292,7 @@ impl Metrics {
         self.paused_until.set(until.unwrap_or_default().as_second());
     }
 
-    pub(crate) fn passed_paused(&self, path: Path) {
+    pub(crate) fn passed_paused(&self, path: EnforcementPath) {
         self.paused_requests
             .get_or_create(&[("path", path.as_str())])
             .inc();

@@ -15,11 +15,11 @@ pub(crate) struct Probe {
     pub(crate) overrides: Arc<Overrides>,
     /// Whether the policies are the cluster's, which its webhook may already have applied.
     pub(crate) has_cluster_policies: bool,
-    pub(crate) heard: Mutex<Heard>,
+    pub(crate) result: Mutex<ProbeResult>,
 }
 
 #[derive(Default)]
-pub(crate) struct Heard {
+pub(crate) struct ProbeResult {
     /// `None` if the rules came to no decision.
     pub(crate) results: Option<Vec<RuleResult>>,
     pub(crate) webhook_mutated: bool,
@@ -32,17 +32,17 @@ impl Probe {
         self.overrides.explainer.reset();
     }
 
-    pub(crate) fn take(&self) -> Heard {
-        std::mem::take(&mut locked(&self.heard))
+    pub(crate) fn take(&self) -> ProbeResult {
+        std::mem::take(&mut locked(&self.result))
     }
 
     pub(crate) fn decided(&self, results: &[RuleResult]) {
-        locked(&self.heard).results = Some(results.to_vec());
+        locked(&self.result).results = Some(results.to_vec());
     }
 
     /// Returns whether our own mutation would be a second one.
     pub(crate) fn webhook_mutated(&self) -> bool {
-        locked(&self.heard).webhook_mutated = true;
+        locked(&self.result).webhook_mutated = true;
         self.has_cluster_policies
     }
 }

@@ -13,7 +13,7 @@ use super::logging::LogFormat;
 use super::reporting::ReportArgs;
 use crate::admission::backstop::Backstop;
 use crate::admission::metrics::Metrics;
-use crate::admission::pause::Switch;
+use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::{ExceptionScope, Policies};
 use crate::admission::webhook::{self, Address};
 use crate::cluster::api::Api;
@@ -158,7 +158,7 @@ impl PolicyArgs {
             metrics,
             webhook: None,
             observes: self.observe,
-            pause: Arc::new(Switch::new(own_namespace)),
+            pause: Arc::new(PauseSwitch::new(own_namespace)),
             probe: None,
         })
     }

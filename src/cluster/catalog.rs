@@ -50,35 +50,35 @@ impl SharedCatalog {
 }
 
 pub(crate) struct Catalog {
-    pub(crate) served: Vec<Served>,
-    pub(crate) listable: Vec<Listable>,
+    pub(crate) served: Vec<ApiResource>,
+    pub(crate) listable: Vec<ListableResource>,
 }
 
 impl Catalog {
-    fn new(served: Vec<Served>) -> Self {
-        let mut listable: BTreeMap<(&str, &str), Listable> = BTreeMap::new();
+    fn new(served: Vec<ApiResource>) -> Self {
+        let mut listable: BTreeMap<(&str, &str), ListableResource> = BTreeMap::new();
         for entry in &served {
             if entry.subresource.is_empty() && entry.verbs.iter().any(|verb| verb == "list") {
                 (listable.entry((&entry.group, &entry.resource)))
                     .and_modify(|known| known.versions.push(entry.version.clone()))
-                    .or_insert_with(|| Listable::of(&entry.target(Operation::Create)));
+                    .or_insert_with(|| ListableResource::of(&entry.target(Operation::Create)));
             }
         }
         let listable = listable.into_values().collect();
         Self { served, listable }
     }
 
-    pub(crate) fn named(&self, group: &str, resource: &str) -> Option<&Listable> {
+    pub(crate) fn named(&self, group: &str, resource: &str) -> Option<&ListableResource> {
         (self.listable.iter()).find(|it| it.group == group && it.resource == resource)
     }
 
-    pub(crate) fn of_kind(&self, api_version: &str, kind: &str) -> Option<&Listable> {
+    pub(crate) fn of_kind(&self, api_version: &str, kind: &str) -> Option<&ListableResource> {
         let (group, _) = group_version(api_version);
         (self.listable.iter()).find(|it| it.group == group && it.kind == kind)
     }
 
     /// `None` also for an object that cannot be where it is said to be.
-    pub(crate) fn of(&self, object: &ObjectReference) -> Option<&Listable> {
+    pub(crate) fn of(&self, object: &ObjectReference) -> Option<&ListableResource> {
         let found = self.of_kind(&object.api_version, &object.kind)?;
         let fits = found.is_namespaced != object.namespace.is_empty();
         (fits && is_one_segment(&object.name)).then_some(found)
@@ -86,7 +86,7 @@ impl Catalog {
 }
 
 /// A resource that holds objects, with all its versions.
-pub(crate) struct Listable {
+pub(crate) struct ListableResource {
     pub(crate) group: String,
     /// The preferred one first.
     pub(crate) versions: Vec<String>,
@@ -95,7 +95,7 @@ pub(crate) struct Listable {
     pub(crate) is_namespaced: bool,
 }
 
-impl Listable {
+impl ListableResource {
     pub(crate) fn of(target: &Target) -> Self {
         Self {
             group: target.group.clone(),
@@ -121,7 +121,7 @@ impl Listable {
 
 /// A resource or a subresource at one version.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Served {
+pub(crate) struct ApiResource {
     pub(crate) group: String,
     pub(crate) version: String,
     pub(crate) resource: String,
@@ -133,7 +133,7 @@ pub(crate) struct Served {
     pub(crate) verbs: Vec<String>,
 }
 
-impl Served {
+impl ApiResource {
     /// The operations under which admission can meet it.
     pub(crate) fn operations(&self) -> Vec<Operation> {
         if connects(&self.group, &self.resource, &self.subresource) {
@@ -176,14 +176,14 @@ impl Served {
 }
 
 /// Within a group, the preferred version comes first.
-pub(crate) async fn fetch(api: &Api) -> Result<Vec<Served>, ApiError> {
+pub(crate) async fn fetch(api: &Api) -> Result<Vec<ApiResource>, ApiError> {
     let mut found = Vec::new();
     for root in ["/api", "/apis"] {
         let document: Value = api.get_as(root, AGGREGATED).await?;
         for group in items(&document, "/items") {
             for version in items(group, "/versions") {
                 for resource in items(version, "/resources") {
-                    let entry = |part: &Value| Served {
+                    let entry = |part: &Value| ApiResource {
                         group: text(group, "/metadata/name").to_owned(),
                         version: text(version, "/version").to_owned(),
                         resource: text(resource, "/resource").to_owned(),

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::session::{Session, Sessions};
 use crate::cluster::kubeconfig::{Context, Files};
 use crate::k8s::documents::InputError;
-use crate::k8s::support::LastFailure;
+use crate::k8s::support::Reminder;
 
 /// Expiry is polled too, since timers stop while a machine is suspended.
 const POLL: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ pub(crate) async fn connect(source: ConfigSource) -> Result<Sessions, InputError
 }
 
 async fn keep_fresh(mut loader: CredentialLoader, sessions: Sessions) {
-    let mut failure = LastFailure::default();
+    let mut failure = Reminder::default();
     while sessions.is_in_use() {
         let is_rejected = tokio::select! {
             () = sleep(POLL) => false,
@@ -55,7 +55,7 @@ async fn keep_fresh(mut loader: CredentialLoader, sessions: Sessions) {
             return sessions.finish_renewal(None);
         };
         loader = returned;
-        if let Some(error) = failure.new_in(&outcome) {
+        if let Some(error) = failure.due_error(&outcome) {
             warn!(error, "keeping our previous credentials");
         } else if outcome.is_ok() {
             info!("reloaded our own credentials");

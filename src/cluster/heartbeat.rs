@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::notes::CONFIG_MAPS;
+use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::k8s::attributes::UserInfo;
 
 pub(crate) const NAME: &str = "kubegate-instances";

@@ -12,9 +12,12 @@ pub(crate) const EXTRA: &str = "impersonate-extra-";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the identity does not fit the header {0}")]
-pub(crate) struct UnfitError(String);
+pub(crate) struct InvalidHeaderError(String);
 
-pub(crate) fn append_user(headers: &mut HeaderMap, user: &UserInfo) -> Result<(), UnfitError> {
+pub(crate) fn append_user(
+    headers: &mut HeaderMap,
+    user: &UserInfo,
+) -> Result<(), InvalidHeaderError> {
     append(headers, USER, &user.username)?;
     if !user.uid.is_empty() {
         append(headers, UID, &user.uid)?;
@@ -34,7 +37,7 @@ pub(crate) fn append_extra(
     headers: &mut HeaderMap,
     key: &str,
     value: &str,
-) -> Result<(), UnfitError> {
+) -> Result<(), InvalidHeaderError> {
     append(headers, &format!("{EXTRA}{}", escape_key(key)), value)
 }
 
@@ -48,8 +51,8 @@ fn escape_key(key: &str) -> String {
     key.bytes().map(escape).collect()
 }
 
-fn append(headers: &mut HeaderMap, name: &str, value: &str) -> Result<(), UnfitError> {
-    let unfit = || UnfitError(name.to_owned());
+fn append(headers: &mut HeaderMap, name: &str, value: &str) -> Result<(), InvalidHeaderError> {
+    let unfit = || InvalidHeaderError(name.to_owned());
     let value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| unfit())?;
     let name = HeaderName::try_from(name).map_err(|_| unfit())?;
     headers

@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 
 use super::api::{Api, ApiError};
 use super::cache::{Stale, WatchedCache, object_key};
-use super::notes::{CONFIG_MAPS, PAUSE};
+use super::config_maps::{CONFIG_MAPS, PAUSE};
 use super::overrides::Overrides;
 use super::roles::{BINDINGS, Bindings};
 use super::service_calls::{AllowedUrl, Services};

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use tracing::info;
 
 use crate::cluster::api::Api;
-use crate::cluster::notes::Note;
+use crate::cluster::config_maps::ConfigMapKey;
 use crate::cluster::owned::MANAGED_BY;
 use crate::controllers::runtime::{
     Controller, FailureLog, ReconcileError, Reconciled, Runtime, Trigger, Work, triggers,
@@ -27,7 +27,7 @@ use crate::net::tls::{Pem, PemError, Serving};
 pub(crate) const SECRET: &str = "kubegate-tls";
 pub(crate) const SECRETS: Collection<'static> = Collection::new("", "v1", "secrets");
 /// Where the API server publishes its `--client-ca-file`.
-const CLIENT_CA: Note<'static> = Note {
+const CLIENT_CA: ConfigMapKey<'static> = ConfigMapKey {
     namespace: "kube-system",
     name: "extension-apiserver-authentication",
     key: "client-ca-file",
@@ -185,7 +185,7 @@ impl Controller for ClientCa {
     const JOB: &str = "load --client-ca-from-cluster";
 
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
-        let Note {
+        let ConfigMapKey {
             namespace,
             name,
             key,
@@ -223,7 +223,7 @@ impl Controller for CaPublisher {
     }
 
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
-        let note = Note {
+        let note = ConfigMapKey {
             namespace: &self.namespace,
             name: "kubegate-ca",
             key: "ca.crt",

@@ -13,10 +13,10 @@ use crate::admission::policies::Policies;
 use crate::admission::webhook::Webhook;
 use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::catalog::Served;
-use crate::cluster::notes::{CONFIG_MAPS, merge_data};
+use crate::cluster::catalog::ApiResource;
+use crate::cluster::config_maps::{CONFIG_MAPS, merge_data};
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
-use crate::controllers::native_policies::conditions::{Judges, Paths, shortfall};
+use crate::controllers::native_policies::conditions::{ActivePaths, Judges, shortfall};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
@@ -95,9 +95,9 @@ impl Coverage {
     fn of(
         set: &PolicySet,
         exclusions: &Exclusions,
-        catalog: &[Served],
+        catalog: &[ApiResource],
         plan: &Plan,
-        paths: Paths,
+        paths: ActivePaths,
     ) -> Self {
         let mut coverage = Self::default();
         let (mut admitted, mut scanned, mut excluded) =
@@ -234,7 +234,7 @@ impl Controller for CoveragePublisher {
         let (api, catalog) = (&self.cluster.api, self.cluster.catalog.get().await?);
         self.installation = (installation(api, &self.namespace).await).or(self.installation.take());
         let plan = plan.unwrap_or_default();
-        let paths = Paths {
+        let paths = ActivePaths {
             webhook: self.webhook.as_deref().is_some_and(Webhook::is_live),
             natives: (self.backstop.as_ref())
                 .is_some_and(|it| it.duty.get().natives_since.is_some()),

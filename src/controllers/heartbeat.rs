@@ -8,12 +8,12 @@ use http::Method;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::admission::pause::Switch;
+use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::Policies;
 use crate::cluster::api::Api;
+use crate::cluster::config_maps::{CONFIG_MAPS, merge_data};
 use crate::cluster::heartbeat::{Instance, NAME, OWN_REVIEW, read};
 use crate::cluster::leader::Leadership;
-use crate::cluster::notes::{CONFIG_MAPS, merge_data};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::net::tls::Certificates;
 
@@ -25,7 +25,7 @@ pub(crate) struct Heartbeat {
     pub(crate) api: Api,
     pub(crate) namespace: String,
     pub(crate) policies: Arc<Policies>,
-    pub(crate) pause: Arc<Switch>,
+    pub(crate) pause: Arc<PauseSwitch>,
     pub(crate) certificates: Arc<Certificates>,
     pub(crate) instance: Instance,
     pub(crate) cannot_lead: watch::Receiver<Option<String>>,

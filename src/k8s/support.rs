@@ -82,16 +82,18 @@ impl<T: PartialEq> Reminder<T> {
     }
 }
 
-/// Lets a loop log a failure once for as long as it lasts.
-#[derive(Default)]
-pub(crate) struct LastFailure(Option<String>);
+impl Reminder<Option<String>> {
+    /// The error of `outcome`, if it is due to be logged.
+    pub(crate) fn due_error<T>(&mut self, outcome: &Result<T, impl Display>) -> Option<String> {
+        let error = outcome.as_ref().err().map(ToString::to_string);
+        self.is_due(error.clone()).then_some(error)?
+    }
+}
 
-impl LastFailure {
-    /// The error of `outcome`, unless the outcome before had the same one.
-    pub(crate) fn new_in<T>(&mut self, outcome: &Result<T, impl Display>) -> Option<&str> {
-        let before =
-            std::mem::replace(&mut self.0, outcome.as_ref().err().map(ToString::to_string));
-        self.0.as_deref().filter(|_| self.0 != before)
+/// For a failure that is logged once for as long as it lasts.
+impl<T: PartialEq> Default for Reminder<T> {
+    fn default() -> Self {
+        Self::new(Duration::MAX)
     }
 }
 
@@ -101,9 +103,9 @@ mod tests {
 
     #[test]
     fn a_failure_is_new_after_a_success_or_another_failure() {
-        let mut last = LastFailure::default();
+        let mut last = Reminder::default();
         let outcomes = [Err("a"), Err("a"), Err("b"), Ok(()), Err("b")];
-        let told = outcomes.map(|outcome| last.new_in(&outcome).unwrap_or("-").to_owned());
+        let told = outcomes.map(|outcome| last.due_error(&outcome).unwrap_or("-".to_owned()));
         assert_eq!(told, ["a", "-", "b", "-", "b"]);
     }
 }

@@ -11,7 +11,7 @@ use http::{HeaderMap, Request, Response, header};
 use tower::Service;
 
 use super::identity::{impersonation, token};
-use super::owner::{Owner, Recognized};
+use super::owner::{Owner, OwnerProof};
 use super::refusal::Refusal;
 use super::{ResponseFuture, headers, unread};
 use crate::admission::webhook::handover::JUDGED;
@@ -31,7 +31,7 @@ pub(super) enum Caller {
     /// Our credential, with headers that impersonate this user.
     Impersonated(Arc<UserInfo>),
     /// Our credential as it is, because it is the caller's own.
-    Owner(Recognized),
+    Owner(OwnerProof),
 }
 
 #[derive(Clone)]

@@ -20,7 +20,7 @@ pub(crate) struct Owner {
 
 /// Proof that a request held the secret. Only this module can make one.
 #[derive(Clone)]
-pub(super) struct Recognized(());
+pub(super) struct OwnerProof(());
 
 impl Owner {
     /// With the secret, which the owner sends as a bearer token.
@@ -39,7 +39,7 @@ impl Owner {
     }
 
     /// Takes the secret out of `headers`. The server itself decides on an `--as`.
-    pub(super) fn recognize(&self, headers: &mut HeaderMap) -> Result<Recognized, Refusal> {
+    pub(super) fn recognize(&self, headers: &mut HeaderMap) -> Result<OwnerProof, Refusal> {
         let shown = token::bearer(headers).ok_or(Refusal::Token)?;
         if <[u8; 32]>::from(Sha256::digest(shown)) != self.digest {
             return Err(Refusal::Token);
@@ -51,6 +51,6 @@ impl Owner {
         {
             impersonation::write(headers, user)?;
         }
-        Ok(Recognized(()))
+        Ok(OwnerProof(()))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::admission::backstop::Backstop;
 use crate::admission::metrics::Metrics;
-use crate::admission::pause::Switch;
+use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::probe::Probe;
 use crate::admission::report::Recorder;
@@ -18,7 +18,7 @@ pub(crate) struct Parts {
     pub(crate) exclusions: Arc<Exclusions>,
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) pause: Arc<Switch>,
+    pub(crate) pause: Arc<PauseSwitch>,
     /// The reply to a policy's write waits until the backstop has followed the change.
     pub(crate) backstop: Option<Arc<Backstop>>,
     /// While it is live, it and not the proxy mutates the writes of callers with a token.

@@ -5,7 +5,7 @@ use http::StatusCode;
 use super::upstream::Reply;
 use crate::admission::judge::JudgeError;
 use crate::cluster::api::ApiError;
-use crate::cluster::impersonation::UnfitError;
+use crate::cluster::impersonation::InvalidHeaderError;
 use crate::cluster::lookup_scope::UnauthorizedLookup;
 use crate::net::limits::BusyError;
 use crate::net::pool::SendError;
@@ -153,8 +153,8 @@ impl From<JudgeError> for Refusal {
     }
 }
 
-impl From<UnfitError> for Refusal {
-    fn from(error: UnfitError) -> Self {
+impl From<InvalidHeaderError> for Refusal {
+    fn from(error: InvalidHeaderError) -> Self {
         Self::Malformed(error.to_string())
     }
 }

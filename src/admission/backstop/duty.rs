@@ -89,14 +89,14 @@ impl SharedDuty {
     }
 
     /// Forgets all when dropped: once a leader stops, others may change what it wrote.
-    pub(crate) fn term(&self) -> Arc<Term> {
-        Arc::new(Term(self.clone()))
+    pub(crate) fn term(&self) -> Arc<DutyGuard> {
+        Arc::new(DutyGuard(self.clone()))
     }
 }
 
-pub(crate) struct Term(SharedDuty);
+pub(crate) struct DutyGuard(SharedDuty);
 
-impl Drop for Term {
+impl Drop for DutyGuard {
     fn drop(&mut self) {
         self.0.change(|duty| *duty = Duty::default());
     }

@@ -18,10 +18,10 @@ use tokio::time::{sleep, timeout};
 
 use self::duty::SharedDuty;
 pub(crate) use self::plan::{Plan, ServerFacts};
-use self::verified::{Translated, Verified};
+use self::verified::{TranslatedRules, VerifiedRules};
 use crate::admission::policies::Snapshot;
 use crate::cluster::api::Api;
-use crate::cluster::catalog::{self, Served};
+use crate::cluster::catalog::{self, ApiResource};
 use crate::cluster::shared_watches::Change;
 use crate::engine::Exclusions;
 use crate::engine::native::Plurals;
@@ -43,8 +43,8 @@ pub(crate) struct Backstop {
     /// Ticks when the same policies would give another plan.
     pub(crate) replanned: watch::Sender<()>,
     pub(crate) duty: SharedDuty,
-    pub(crate) translated: ArcSwapOption<Translated>,
-    pub(crate) verified: ArcSwapOption<Verified>,
+    pub(crate) translated: ArcSwapOption<TranslatedRules>,
+    pub(crate) verified: ArcSwapOption<VerifiedRules>,
 }
 
 #[derive(Default)]
@@ -93,7 +93,7 @@ impl Backstop {
     }
 
     /// Notes what the server calls the resource of each kind, and whether it mutates natively.
-    pub(crate) async fn learn_kinds(self: &Arc<Self>, catalog: &[Served]) {
+    pub(crate) async fn learn_kinds(self: &Arc<Self>, catalog: &[ApiResource]) {
         let mut plurals = Plurals::new();
         for served in catalog {
             (plurals.entry(served.kind.clone()).or_default()).insert(served.resource.clone());

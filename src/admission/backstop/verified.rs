@@ -50,13 +50,13 @@ impl<'s> FromIterator<Selected<'s>> for RuleSet {
 }
 
 /// Which rules of one snapshot have a native form.
-pub(crate) struct Translated {
+pub(crate) struct TranslatedRules {
     pub(crate) snapshot: Arc<Snapshot>,
     pub(crate) rules: RuleSet,
 }
 
 /// The validate rules that the API server enforces just as the engine would.
-pub(crate) struct Verified {
+pub(crate) struct VerifiedRules {
     pub(crate) snapshot: Arc<Snapshot>,
     /// When the server surely acts on what was read.
     pub(crate) from: Instant,

@@ -5,18 +5,18 @@ pub(crate) mod stored;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
-use crate::cluster::notes::CONFIG_MAPS;
+use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::k8s::collection::Collection;
-pub(crate) use stored::{LONGEST, NAME, Pause, State};
+pub(crate) use stored::{LONGEST, NAME, Pause, PauseState};
 
 /// Whether this replica is paused. By default it never is.
 #[derive(Default)]
-pub(crate) struct Switch {
+pub(crate) struct PauseSwitch {
     namespace: Option<String>,
     pub(crate) pause: watch::Sender<Option<Pause>>,
 }
 
-impl Switch {
+impl PauseSwitch {
     pub(crate) fn new(namespace: &str) -> Self {
         Self {
             namespace: Some(namespace.to_owned()),

@@ -6,8 +6,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::notes::CONFIG_MAPS;
-pub(crate) use crate::cluster::notes::PAUSE as NAME;
+use crate::cluster::config_maps::CONFIG_MAPS;
+pub(crate) use crate::cluster::config_maps::PAUSE as NAME;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::support::one_line;
 
@@ -25,7 +25,7 @@ pub(crate) struct Pause {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) enum State {
+pub(crate) enum PauseState {
     #[default]
     Absent,
     Paused(Pause),
@@ -80,7 +80,7 @@ impl fmt::Display for Pause {
     }
 }
 
-impl State {
+impl PauseState {
     pub(crate) fn of(object: Option<&Value>, now: Timestamp) -> Self {
         match object.map(|object| Pause::parse(object, now)) {
             None => Self::Absent,
@@ -113,26 +113,29 @@ pub(crate) fn path(namespace: &str) -> String {
 mod tests {
     use super::*;
 
-    fn state(data: Value, now: &str) -> State {
+    fn state(data: Value, now: &str) -> PauseState {
         let metadata = json!({
             "creationTimestamp": "2029-01-01T00:00:00Z",
             "managedFields": [{"time": "2030-01-01T00:00:00Z"}],
         });
         let object = json!({"metadata": metadata, "data": data});
-        State::of(Some(&object), now.parse().unwrap())
+        PauseState::of(Some(&object), now.parse().unwrap())
     }
 
     #[test]
     fn a_pause_lasts_until_its_time() {
         let data = || json!({"until": "2030-01-02T01:00:00+01:00", "reason": "an\noutage"});
-        let State::Paused(pause) = state(data(), "2030-01-01T23:59:59Z") else {
+        let PauseState::Paused(pause) = state(data(), "2030-01-01T23:59:59Z") else {
             panic!("not paused");
         };
         assert_eq!(
             pause.to_string(),
             "paused until 2030-01-02T00:00:00Z: an outage"
         );
-        assert_eq!(state(data(), "2030-01-02T00:00:00Z"), State::Over(pause));
+        assert_eq!(
+            state(data(), "2030-01-02T00:00:00Z"),
+            PauseState::Over(pause)
+        );
     }
 
     #[test]
@@ -148,7 +151,7 @@ mod tests {
             for now in ["2030-01-01T00:00:00Z", "2030-01-09T00:00:00Z"] {
                 let found = state(json!({"until": until, "reason": reason}), now);
                 assert!(
-                    matches!(&found, State::Malformed(problem) if problem.contains(expected)),
+                    matches!(&found, PauseState::Malformed(problem) if problem.contains(expected)),
                     "{until}: {found:?}"
                 );
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Policies, State};
+use super::{Policies, PolicyStore};
 use crate::k8s::support::locked;
 use crate::policy::{Compiled, Policy, PolicyKind};
 
@@ -21,13 +21,13 @@ pub(super) struct LoadHistory {
 }
 
 /// What was there at some time since the start, and is not now.
-pub(crate) struct Losses {
+pub(crate) struct RemovedPolicies {
     pub(crate) kinds: BTreeSet<PolicyKind>,
     /// Whether none is left of the cluster's policies that we take.
     pub(crate) has_lost_all: bool,
 }
 
-impl State {
+impl PolicyStore {
     fn cluster_policies(&self) -> impl Iterator<Item = &Arc<Policy>> {
         self.cluster
             .values()
@@ -94,9 +94,9 @@ impl Policies {
             .then(|| unshadowed.cloned().collect())
     }
 
-    pub(crate) fn losses(&self) -> Losses {
+    pub(crate) fn losses(&self) -> RemovedPolicies {
         let state = locked(&self.state);
-        Losses {
+        RemovedPolicies {
             kinds: state.load_history.undefined.clone(),
             has_lost_all: state.load_history.has_had_policies
                 && state.cluster_policies().next().is_none(),

@@ -72,7 +72,7 @@ pub(crate) struct Snapshot {
 
 /// A policy or exception as the cluster holds it.
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct StoredPolicy {
     pub(crate) compiled: Compiled,
     pub(crate) fingerprint: Fingerprint,
     /// When this version of the document was first seen.
@@ -86,8 +86,8 @@ pub(crate) struct Stored {
 }
 
 #[derive(Default)]
-pub(crate) struct State {
-    pub(crate) cluster: BTreeMap<Key, Stored>,
+pub(crate) struct PolicyStore {
+    pub(crate) cluster: BTreeMap<Key, StoredPolicy>,
     pub(crate) files: BTreeMap<Key, Compiled>,
     files_fingerprint: Fingerprint,
     pub(crate) has_broken_files: bool,
@@ -104,7 +104,7 @@ pub(crate) struct Policies {
     exceptions: ExceptionScope,
     pub(crate) selector: PolicySelector,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) state: Mutex<State>,
+    pub(crate) state: Mutex<PolicyStore>,
     current: ArcSwapOption<Snapshot>,
     /// Ticks on any change to `state`, a status included.
     touched: Sender<()>,
@@ -201,7 +201,7 @@ impl Policies {
     }
 
     /// Compiles only what changed: most events are status writes.
-    pub(crate) fn stored(&self, kind: PolicyKind, document: &Value) -> Stored {
+    pub(crate) fn stored(&self, kind: PolicyKind, document: &Value) -> StoredPolicy {
         let fingerprint = fingerprint(document);
         let known = locked(&self.state)
             .cluster
@@ -215,7 +215,7 @@ impl Policies {
                 (compiled, Instant::now())
             }
         };
-        Stored {
+        StoredPolicy {
             compiled,
             fingerprint,
             loaded,
@@ -243,12 +243,12 @@ impl Policies {
         warnings.chain(self.exceptions.ignores(compiled)).collect()
     }
 
-    fn is_listed(&self, state: &State) -> bool {
+    fn is_listed(&self, state: &PolicyStore) -> bool {
         state.listed.len() == self.relists.len()
     }
 
     /// `change` returns whether it changed what is enforced.
-    pub(crate) fn update(&self, change: impl FnOnce(&mut State) -> bool) {
+    pub(crate) fn update(&self, change: impl FnOnce(&mut PolicyStore) -> bool) {
         let mut state = locked(&self.state);
         let changed = change(&mut state);
         state.note_policies();
@@ -260,7 +260,7 @@ impl Policies {
         self.touched.send_replace(());
     }
 
-    fn publish(&self, state: &State) {
+    fn publish(&self, state: &PolicyStore) {
         // A file is the operator's word, so nobody in the cluster can replace it.
         let mut all: BTreeMap<&Key, &Compiled> = state
             .cluster

@@ -17,18 +17,18 @@ const FORMS: &str = "expected KEY, !KEY, KEY=VALUE, KEY!=VALUE, KEY in (A,B), KE
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PolicySelector {
     written: String,
-    requirements: Vec<Requirement>,
+    requirements: Vec<SelectorRequirement>,
 }
 
 #[derive(Clone, Debug)]
-struct Requirement {
+struct SelectorRequirement {
     key: String,
-    test: Test,
+    test: Operator,
     is_negated: bool,
 }
 
 #[derive(Clone, Debug)]
-enum Test {
+enum Operator {
     Exists,
     In(Vec<String>),
     Above(i64),
@@ -51,10 +51,10 @@ impl PolicySelector {
         self.requirements.iter().all(|requirement| {
             let value = labels.and_then(|labels| labels.get(&requirement.key)?.as_str());
             let holds = value.is_some_and(|value| match &requirement.test {
-                Test::Exists => true,
-                Test::In(values) => values.iter().any(|listed| listed == value),
-                Test::Above(bound) => value.parse().is_ok_and(|number: i64| number > *bound),
-                Test::Below(bound) => value.parse().is_ok_and(|number: i64| number < *bound),
+                Operator::Exists => true,
+                Operator::In(values) => values.iter().any(|listed| listed == value),
+                Operator::Above(bound) => value.parse().is_ok_and(|number: i64| number > *bound),
+                Operator::Below(bound) => value.parse().is_ok_and(|number: i64| number < *bound),
             });
             holds != requirement.is_negated
         })
@@ -91,7 +91,9 @@ impl FromStr for PolicySelector {
         });
         let requirement = |part: &str| match part.trim() {
             "" => Err(format!("a comma has nothing beside it; {FORMS}")),
-            part => Requirement::parse(part).map_err(|cause| format!("in `{part}`: {cause}")),
+            part => {
+                SelectorRequirement::parse(part).map_err(|cause| format!("in `{part}`: {cause}"))
+            }
         };
         let parts = parts.filter(|_| !written.is_empty());
         Ok(Self {
@@ -101,17 +103,17 @@ impl FromStr for PolicySelector {
     }
 }
 
-impl Requirement {
+impl SelectorRequirement {
     fn parse(text: &str) -> Result<Self, String> {
         if let Some(name) = text.strip_prefix('!') {
-            return Self::new(name.trim_start(), Test::Exists, true);
+            return Self::new(name.trim_start(), Operator::Exists, true);
         }
         let end = text.find(|c: char| c.is_whitespace() || "=!<>()".contains(c));
         let (name, rest) = text.split_at(end.unwrap_or(text.len()));
         let rest = rest.trim_start();
-        let one = |text: &str| value(text).map(|value| Test::In(vec![value]));
+        let one = |text: &str| value(text).map(|value| Operator::In(vec![value]));
         let (test, is_negated) = if rest.is_empty() {
-            (Test::Exists, false)
+            (Operator::Exists, false)
         } else if let Some(text) = rest.strip_prefix("==").or(rest.strip_prefix('=')) {
             (one(text)?, false)
         } else if let Some(text) = rest.strip_prefix("!=") {
@@ -121,16 +123,16 @@ impl Requirement {
         } else if let Some(text) = rest.strip_prefix("notin") {
             (set(text)?, true)
         } else if let Some(text) = rest.strip_prefix('>') {
-            (Test::Above(number(text)?), false)
+            (Operator::Above(number(text)?), false)
         } else if let Some(text) = rest.strip_prefix('<') {
-            (Test::Below(number(text)?), false)
+            (Operator::Below(number(text)?), false)
         } else {
             return Err(FORMS.to_owned());
         };
         Self::new(name, test, is_negated)
     }
 
-    fn new(key: &str, test: Test, is_negated: bool) -> Result<Self, String> {
+    fn new(key: &str, test: Operator, is_negated: bool) -> Result<Self, String> {
         if !is_qualified_name(key) {
             return Err(format!(
                 "`{key}` is not a label's key, such as team or example.com/team"
@@ -153,12 +155,12 @@ fn value(text: &str) -> Result<String, String> {
     }
 }
 
-fn set(text: &str) -> Result<Test, String> {
+fn set(text: &str) -> Result<Operator, String> {
     let inner = (text.trim_start().strip_prefix('('))
         .and_then(|rest| rest.strip_suffix(')'))
         .ok_or("expected values in brackets, as in `team in (red,blue)`")?;
     let values: Result<_, _> = inner.split(',').map(value).collect();
-    values.map(Test::In)
+    values.map(Operator::In)
 }
 
 fn number(text: &str) -> Result<i64, String> {

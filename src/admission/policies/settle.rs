@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::{Policies, State, resource_version};
+use super::{Policies, PolicyStore, resource_version};
 use crate::cluster::api::Api;
 use crate::k8s::collection::Collection;
 use crate::k8s::support::locked;
@@ -33,7 +33,7 @@ impl Policies {
             };
             let ours = live.as_ref().filter(|live| self.selector.takes(live));
             let wanted = ours.map(resource_version);
-            let caught_up = |state: &State| {
+            let caught_up = |state: &PolicyStore| {
                 let held = state
                     .cluster
                     .get(&key)
@@ -55,11 +55,11 @@ impl Policies {
                 ticket = *latest;
             });
         }
-        let relisted = |state: &State| state.listed.get(&kind) >= Some(&ticket);
+        let relisted = |state: &PolicyStore| state.listed.get(&kind) >= Some(&ticket);
         timeout(RELIST_PATIENCE, self.until(relisted)).await.is_ok()
     }
 
-    async fn until(&self, holds: impl Fn(&State) -> bool) {
+    async fn until(&self, holds: impl Fn(&PolicyStore) -> bool) {
         let mut changes = self.changes();
         while !holds(&locked(&self.state)) && changes.changed().await.is_ok() {}
     }

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Created, Decision, Outcome, Path, redact};
+use super::{Created, Decision, EnforcementPath, Outcome, redact};
 use crate::engine::{Phase, RuleResult};
 use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::{Collection, api_version};
@@ -30,7 +30,7 @@ enum StoredIf {
 }
 
 pub(crate) struct AdmissionRecord {
-    pub(crate) path: Path,
+    pub(crate) path: EnforcementPath,
     pub(crate) at: Instant,
     /// A hash of the sender's name.
     pub(crate) sender: u64,
@@ -68,15 +68,15 @@ impl AdmissionRecord {
             _ if is_denied => (judged_name, ""),
             (Some(created), _) => (created.name.as_str(), created.uid.as_str()),
             // The proxy judged a preview, whose uid and generated name are made up.
-            (None, Path::Proxy) if is_generated => return None,
-            (None, Path::Proxy) => (judged_name, ""),
+            (None, EnforcementPath::Proxy) if is_generated => return None,
+            (None, EnforcementPath::Proxy) => (judged_name, ""),
             (None, _) => (judged_name, text(object, "/metadata/uid")),
         };
         if name.is_empty() || !is_denied && !is_one_segment(name) {
             return None;
         }
         let stored_if = match target.operation {
-            _ if decision.path == Path::Proxy => StoredIf::SameUid,
+            _ if decision.path == EnforcementPath::Proxy => StoredIf::SameUid,
             _ if creates && uid.is_empty() => {
                 StoredIf::CreatedAfter(Timestamp::now().checked_sub(CREATION_SLACK).ok()?)
             }
@@ -103,7 +103,7 @@ impl AdmissionRecord {
             at: Instant::now(),
             sender: digest(request.user().map(|user| &user.username)),
             is_denied,
-            was_validated: decision.path == Path::Proxy
+            was_validated: decision.path == EnforcementPath::Proxy
                 || decision
                     .results
                     .iter()

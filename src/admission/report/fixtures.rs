@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Decision, Outcome, Path};
+use super::{Decision, EnforcementPath, Outcome};
 use crate::engine::{
     self, LookupError, Lookups, Request, RequestParts, Roles, RuleResult, ServiceCall,
 };
@@ -15,9 +15,9 @@ use crate::k8s::yaml;
 pub(crate) use crate::policy::{self, Options, PolicySet};
 
 /// A cluster in which every API path gives a Secret.
-pub(crate) struct Vault;
+pub(crate) struct SecretLookups;
 
-impl Lookups for Vault {
+impl Lookups for SecretLookups {
     fn namespace(&self, name: &str) -> Result<Arc<Value>, LookupError> {
         Err(LookupError::NotFound(name.to_owned()))
     }
@@ -97,13 +97,13 @@ pub(crate) fn request(object: Value, old_object: Value) -> Request {
 
 pub(crate) fn judge(set: &PolicySet, request: &mut Request) -> Vec<RuleResult> {
     let selection = set.select(request.target());
-    let mut results = engine::mutate(&selection, request, &Vault);
-    results.extend(engine::validate(&selection, request, &Vault));
+    let mut results = engine::mutate(&selection, request, &SecretLookups);
+    results.extend(engine::validate(&selection, request, &SecretLookups));
     results
 }
 
 pub(crate) fn decision<'a>(
-    path: Path,
+    path: EnforcementPath,
     request: &'a Request,
     results: &'a [RuleResult],
 ) -> Decision<'a> {

@@ -29,12 +29,12 @@ pub(crate) use redact::publishable;
 
 /// The enforcement path that decided.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Path {
+pub(crate) enum EnforcementPath {
     Proxy,
     Webhook,
 }
 
-impl Path {
+impl EnforcementPath {
     pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Proxy => "proxy",
@@ -70,7 +70,7 @@ impl Outcome {
 }
 
 pub(crate) struct Decision<'a> {
-    pub(crate) path: Path,
+    pub(crate) path: EnforcementPath,
     pub(crate) request: &'a Request,
     pub(crate) results: &'a [RuleResult],
     pub(crate) outcome: Outcome,

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::admission_record::AdmissionRecord;
 use super::fixtures::{decision, judge, object, policy, request, set_of};
 use super::redact::publishable;
-use super::{Created, Path};
+use super::{Created, EnforcementPath};
 use crate::k8s::support::clipped;
 
 fn needs_team(action: &str) -> Value {
@@ -30,7 +30,10 @@ fn previewed(
         name: name.to_owned(),
         uid: uid.to_owned(),
     });
-    AdmissionRecord::of(&decision(Path::Proxy, &request, &results), || created)
+    AdmissionRecord::of(
+        &decision(EnforcementPath::Proxy, &request, &results),
+        || created,
+    )
 }
 
 fn summary(record: Option<AdmissionRecord>) -> Option<String> {
@@ -91,7 +94,7 @@ fn a_write_that_the_webhook_saw_counts_only_once_it_is_stored() {
             object("ConfigMap", old)
         };
         let request = request(object("ConfigMap", new), old);
-        AdmissionRecord::of(&decision(Path::Webhook, &request, &[]), || None).unwrap()
+        AdmissionRecord::of(&decision(EnforcementPath::Webhook, &request, &[]), || None).unwrap()
     };
     let live = |version, created| json!({"metadata": {"uid": "1", "resourceVersion": version, "creationTimestamp": created}});
     let (now, long_ago) = (crate::k8s::support::now(), "2001-01-01T00:00:00Z");

@@ -16,10 +16,10 @@ pub(super) const REPLY: &str = "the kubegate canary arrived";
 pub(crate) const TIMEOUT_SECONDS: u8 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Reach {
+pub(crate) enum Reachability {
     /// The canary is not registered.
     #[default]
-    Unasked,
+    Unknown,
     Reachable,
     /// With the API server's account of the call.
     Unreachable(String),
@@ -27,12 +27,12 @@ pub(crate) enum Reach {
     Untested(String),
 }
 
-impl Reach {
+impl Reachability {
     /// What is wrong and what to do about it, for a webhook behind `port`.
     pub(crate) fn problem(&self, port: u16) -> Option<String> {
         Some(match self {
             Self::Reachable => return None,
-            Self::Unasked => {
+            Self::Unknown => {
                 "the API server does not call the canary: it is not registered".to_owned()
             }
             Self::Untested(cause) => format!("the canary cannot be sent: {cause}"),
@@ -57,7 +57,7 @@ pub(crate) fn configuration_name(namespace: &str) -> String {
     format!("{}-canary", name_prefix(namespace))
 }
 
-pub(crate) async fn send(api: &Api, namespace: &str) -> Reach {
+pub(crate) async fn send(api: &Api, namespace: &str) -> Reachability {
     let lease =
         json!({"metadata": {"generateName": "kubegate-canary-", "labels": {LABEL: "true"}}});
     let path = format!("{}?dryRun=All", LEASES.within(namespace).path());
@@ -66,16 +66,16 @@ pub(crate) async fn send(api: &Api, namespace: &str) -> Reach {
         .await
         .map_err(|error| error.to_string())
     {
-        Ok(_) => Reach::Unasked,
-        Err(message) if message.contains(REPLY) => Reach::Reachable,
+        Ok(_) => Reachability::Unknown,
+        Err(message) if message.contains(REPLY) => Reachability::Reachable,
         Err(message) if message.contains(NAME) => {
             let cause = message
                 .rsplit("failed to call webhook: ")
                 .next()
                 .unwrap_or_default();
-            Reach::Unreachable(cause.to_owned())
+            Reachability::Unreachable(cause.to_owned())
         }
-        Err(message) => Reach::Untested(message),
+        Err(message) => Reachability::Untested(message),
     }
 }
 
@@ -85,7 +85,11 @@ mod tests {
 
     #[test]
     fn a_certificate_fault_is_not_blamed_on_a_firewall() {
-        let problem = |cause: &str| Reach::Unreachable(cause.to_owned()).problem(10250).unwrap();
+        let problem = |cause: &str| {
+            Reachability::Unreachable(cause.to_owned())
+                .problem(10250)
+                .unwrap()
+        };
         assert!(problem("context deadline exceeded").contains("firewall: open TCP port 10250"));
         assert!(!problem(callers::REFUSED).contains("firewall"));
         assert!(problem("net/http: TLS handshake timeout").contains("firewall"));

@@ -20,7 +20,7 @@ use crate::k8s::admission;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::text;
 use crate::net::tls::Serving;
-use canary::Reach;
+use canary::Reachability;
 pub(crate) use review::Reviewer;
 
 /// Private GKE clusters leave this port open from the control plane.
@@ -87,12 +87,12 @@ pub(crate) struct Webhook {
     listen_port: u16,
     pub(crate) serving: Arc<Serving>,
     pub(crate) namespace: String,
-    pub(crate) state: watch::Sender<State>,
+    pub(crate) state: watch::Sender<WebhookState>,
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct State {
-    pub(crate) reach: Reach,
+pub(crate) struct WebhookState {
+    pub(crate) reach: Reachability,
     /// Why the registration is not what it should be.
     pub(crate) registration_error: Option<String>,
 }
@@ -104,7 +104,7 @@ impl Webhook {
         serving: Arc<Serving>,
         namespace: &str,
     ) -> Self {
-        let state = watch::Sender::new(State::default());
+        let state = watch::Sender::new(WebhookState::default());
         Self {
             address,
             listen_port,
@@ -117,11 +117,11 @@ impl Webhook {
     /// Whether the API server calls us for what the policies match, or is about to.
     pub(crate) fn is_live(&self) -> bool {
         let state = self.state.borrow();
-        state.reach == Reach::Reachable && state.registration_error.is_none()
+        state.reach == Reachability::Reachable && state.registration_error.is_none()
     }
 
     pub(crate) fn is_cut_off(&self) -> bool {
-        matches!(self.state.borrow().reach, Reach::Unreachable(_))
+        matches!(self.state.borrow().reach, Reachability::Unreachable(_))
     }
 
     /// The port that a firewall must let the control plane reach.
@@ -132,7 +132,7 @@ impl Webhook {
         }
     }
 
-    pub(crate) fn change(&self, change: impl FnOnce(&mut State)) -> bool {
+    pub(crate) fn change(&self, change: impl FnOnce(&mut WebhookState)) -> bool {
         self.state.send_if_modified(|state| {
             let before = state.clone();
             change(state);

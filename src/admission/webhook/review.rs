@@ -14,9 +14,11 @@ use super::handover::{Proof, is_preview};
 use super::route::{CANARY, CHECK_POLICY, LINKS, MUTATE, VALIDATE};
 use crate::admission::judge::{Attributes, Judge, JudgeError, Judged, RequestScope};
 use crate::admission::metrics::Metrics;
-use crate::admission::pause::Switch;
+use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::{Policies, Snapshot};
-use crate::admission::report::{Decision, DenialId, Outcome, Path, Recorder, worded_denial};
+use crate::admission::report::{
+    Decision, DenialId, EnforcementPath, Outcome, Recorder, worded_denial,
+};
 use crate::cluster::Cluster;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::Exclusions;
@@ -33,7 +35,7 @@ pub(crate) struct Reviewer {
     pub(crate) exclusions: Arc<Exclusions>,
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) metrics: Arc<Metrics>,
-    pub(crate) pause: Arc<Switch>,
+    pub(crate) pause: Arc<PauseSwitch>,
     pub(crate) observes: bool,
 }
 
@@ -89,7 +91,7 @@ impl AdmissionResponse {
             name = request.map(|it| it.name.as_str()),
             cause,
             outcome = Outcome::Denied.as_str(),
-            path = Path::Webhook.as_str(),
+            path = EnforcementPath::Webhook.as_str(),
             id = id.map(tracing::field::display),
             "refused"
         );
@@ -148,7 +150,7 @@ pub(super) fn unenforced(reviewer: &Reviewer, route: &str) -> Option<AdmissionRe
         pause => pause?.warning(),
     };
     if route == VALIDATE && !reviewer.observes {
-        reviewer.metrics.passed_paused(Path::Webhook);
+        reviewer.metrics.passed_paused(EnforcementPath::Webhook);
     }
     Some(AdmissionResponse::allow(vec![warning]))
 }
@@ -286,7 +288,7 @@ async fn judge(
 
 fn decision(judged: &Judged, outcome: Outcome, started: Instant) -> Decision<'_> {
     Decision {
-        path: Path::Webhook,
+        path: EnforcementPath::Webhook,
         request: &judged.request,
         results: &judged.results,
         outcome,

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::notes::CONFIG_MAPS;
+use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::k8s::admission::{MUTATING, VALIDATING};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};

@@ -1,7 +1,7 @@
 //! Whether enforcement is paused, or was left suspended after a pause.
 
 use super::{CheckResults, Health, Installation, poll_until};
-use crate::admission::pause::State;
+use crate::admission::pause::PauseState;
 use crate::cluster::heartbeat::Instance;
 use crate::controllers::pause::registrations::{Count, Registration};
 
@@ -14,13 +14,13 @@ pub(super) struct Suspended {
 
 pub(super) async fn check(install: &Installation<'_>, results: &mut CheckResults) -> Suspended {
     let replicas = install.running();
-    let is_paused = match State::read(install.api, install.namespace).await {
-        Ok(State::Paused(pause)) => {
+    let is_paused = match PauseState::read(install.api, install.namespace).await {
+        Ok(PauseState::Paused(pause)) => {
             results.add("pause", Health::Warning, format!("enforcement is {pause}"));
             Some(true)
         }
-        Ok(State::Absent | State::Over(_)) => Some(false),
-        Ok(State::Malformed(problem)) => {
+        Ok(PauseState::Absent | PauseState::Over(_)) => Some(false),
+        Ok(PauseState::Malformed(problem)) => {
             results.add("pause", Health::Warning, problem);
             Some(false)
         }

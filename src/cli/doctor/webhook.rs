@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::paths::Tristate;
 use super::{CheckResults, Health, Installation, poll_until};
 use crate::admission::webhook::DEFAULT_PORT;
-use crate::admission::webhook::canary::{self, Reach};
+use crate::admission::webhook::canary::{self, Reachability};
 use crate::cluster::api::ApiError;
 use crate::cluster::owned;
 use crate::k8s::admission::{MUTATING, VALIDATING};
@@ -53,10 +53,10 @@ async fn health(
         return Ok((Health::Warning, message));
     }
     let send = async || Ok::<_, ApiError>(canary::send(api, namespace).await);
-    let reach = poll_until(send, |reach| *reach != Reach::Unasked).await?;
+    let reach = poll_until(send, |reach| *reach != Reachability::Unknown).await?;
     let problem = reach.problem(port.unwrap_or(DEFAULT_PORT));
     let (health, message) = match (reach, problem) {
-        (Reach::Reachable | Reach::Untested(_), _)
+        (Reachability::Reachable | Reachability::Untested(_), _)
             if is_orphaned && running.any(|replica| replica.observes) =>
         {
             let message = "still registered, but a kubegate that only observes answers it: run `kubegate unregister`";
@@ -68,7 +68,7 @@ async fn health(
                 "registered, but no kubegate runs it: start one, or run `kubegate unregister`; {problem}"
             ),
         ),
-        (Reach::Untested(cause), _) => (
+        (Reachability::Untested(cause), _) => (
             Health::Unknown,
             format!("cannot see whether the API server reaches it: {cause}"),
         ),

@@ -10,7 +10,7 @@ use crate::admission::probe::Probe;
 use crate::cli::judging::JudgingArgs;
 use crate::cli::{ephemeral_proxy, personal};
 use crate::cluster::api::Api;
-use crate::cluster::catalog::{self, Served};
+use crate::cluster::catalog::{self, ApiResource};
 use crate::cluster::heartbeat::OWN_REVIEW;
 use crate::cluster::kubeconfig::Context;
 use crate::cluster::session::Sessions;
@@ -24,7 +24,7 @@ pub(crate) struct ApiServer<'a> {
     context: &'a Context,
     judging: &'a JudgingArgs,
     sessions: Sessions,
-    catalog: Vec<Served>,
+    catalog: Vec<ApiResource>,
 }
 
 impl<'a> ApiServer<'a> {
@@ -57,7 +57,8 @@ impl<'a> ApiServer<'a> {
         };
         let mut documents = Vec::new();
         for kind in PolicyKind::ALL {
-            let is_kind = |it: &&Served| it.group == kind.group() && it.resource == kind.plural();
+            let is_kind =
+                |it: &&ApiResource| it.group == kind.group() && it.resource == kind.plural();
             if let Some(served) = self.catalog.iter().find(is_kind) {
                 let all = Collection::new(&served.group, &served.version, &served.resource);
                 documents.extend(api.list(all.path(), |it| it).await.map_err(unread)?);

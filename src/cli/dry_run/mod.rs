@@ -14,7 +14,7 @@ use crate::admission::policies::Policies;
 use crate::admission::probe::Probe;
 use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::catalog::Served;
+use crate::cluster::catalog::ApiResource;
 use crate::cluster::discovery::Resource;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{Exclusions, Phase, RuleResult};
@@ -67,7 +67,7 @@ pub(super) struct DryRunner {
     pub(super) proxy: Api,
     policies: Arc<Policies>,
     exclusions: Arc<Exclusions>,
-    catalog: Vec<Served>,
+    catalog: Vec<ApiResource>,
     /// The user that the rules see.
     user: UserInfo,
 }

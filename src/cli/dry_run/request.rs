@@ -11,7 +11,7 @@ use tower::BoxError;
 
 use super::DryRunError;
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::catalog::Served;
+use crate::cluster::catalog::ApiResource;
 use crate::cluster::discovery::{Discovery, Resource};
 use crate::engine::RuleResult;
 use crate::k8s::attributes::{Operation, Target};
@@ -66,7 +66,7 @@ impl DryRunResult {
 }
 
 pub(crate) struct DryRun<'a> {
-    served: &'a Served,
+    served: &'a ApiResource,
     pub(crate) manifest: &'a Value,
     pub(crate) collection: Collection<'a>,
     /// The existing object, once `read_stored` has found one.
@@ -74,7 +74,7 @@ pub(crate) struct DryRun<'a> {
 }
 
 impl<'a> DryRun<'a> {
-    pub(super) fn new(served: &'a Served, manifest: &'a Value) -> Self {
+    pub(super) fn new(served: &'a ApiResource, manifest: &'a Value) -> Self {
         let all = Collection::new(&served.group, &served.version, &served.resource);
         Self {
             served,

@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::admission::backstop::SERVER_LAG;
-use crate::admission::pause::stored::{self, Pause, State};
+use crate::admission::pause::stored::{self, Pause, PauseState};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::heartbeat::{self, Instance, OWN_REVIEW};
 use crate::controllers::pause::registrations::{Count, Registration};
@@ -42,8 +42,8 @@ pub(super) async fn store(
     // An apply, because RBAC can restrict it to one name, which it cannot do for a create.
     let path = stored::path(namespace);
     let object = api.apply(&path, &pause.object()).await?;
-    match State::of(Some(&object), Timestamp::now()) {
-        State::Malformed(problem) => Err(ApiError::Unreadable {
+    match PauseState::of(Some(&object), Timestamp::now()) {
+        PauseState::Malformed(problem) => Err(ApiError::Unreadable {
             path,
             cause: format!("{problem}; check this machine's clock"),
         }),
@@ -52,8 +52,8 @@ pub(super) async fn store(
 }
 
 /// Returns the state before the removal.
-pub(super) async fn remove(api: &Api, namespace: &str) -> Result<State, ApiError> {
-    let state = State::read(api, namespace).await?;
+pub(super) async fn remove(api: &Api, namespace: &str) -> Result<PauseState, ApiError> {
+    let state = PauseState::read(api, namespace).await?;
     api.delete(&stored::path(namespace), None).await?;
     Ok(state)
 }
@@ -83,7 +83,7 @@ pub(super) async fn await_effect(
 impl PauseStatus {
     /// Returns whether waiting can help, which it cannot without a running replica.
     async fn observe(&mut self, api: &Api, namespace: &str, until: Option<Timestamp>) -> bool {
-        if let Ok(state) = State::read(api, namespace).await
+        if let Ok(state) = PauseState::read(api, namespace).await
             && state.in_force().map(|pause| pause.until) != until
         {
             let problem = "the pause has run out, or somebody has changed it meanwhile";

@@ -10,7 +10,7 @@ use super::cluster_access::InstallationArgs;
 use super::console::{self, CommandResult};
 use super::flags::interval;
 use super::text::printable;
-use crate::admission::pause::{LONGEST, State};
+use crate::admission::pause::{LONGEST, PauseState};
 use crate::cluster::api::Api;
 use crate::k8s::documents::InputError;
 
@@ -89,7 +89,7 @@ impl ResumeCommand {
         let WaitArgs { wait, cluster } = &self.common;
         let api = cluster.connect().await?;
         match change::remove(&api, &cluster.namespace).await {
-            Ok(State::Paused(pause)) => say(&format!("removed: {pause}"))?,
+            Ok(PauseState::Paused(pause)) => say(&format!("removed: {pause}"))?,
             Ok(_) => say("no pause was in force")?,
             Err(error) => return Err(InputError(format!("cannot resume: {error}"))),
         }

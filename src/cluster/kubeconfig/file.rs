@@ -96,7 +96,7 @@ impl File {
     }
 
     /// Writes the edits to a temporary file, ready to be renamed. `None` if there are no edits.
-    pub(super) fn stage(&self) -> Result<Option<Staged>, InputError> {
+    pub(super) fn stage(&self) -> Result<Option<StagedFile>, InputError> {
         if !self.is_changed {
             return Ok(None);
         }
@@ -108,7 +108,7 @@ impl File {
         })
     }
 
-    fn try_stage(&self) -> io::Result<Staged> {
+    fn try_stage(&self) -> io::Result<StagedFile> {
         let text = self.text()?;
         let metadata = fs::metadata(&self.path)?;
         if !metadata.is_file() || metadata.permissions().readonly() {
@@ -128,7 +128,7 @@ impl File {
         draft.as_file().set_permissions(metadata.permissions())?;
         draft.write_all(text.as_bytes())?;
         draft.as_file().sync_all()?;
-        Ok(Staged {
+        Ok(StagedFile {
             draft,
             target,
             _lock: lock,
@@ -154,13 +154,13 @@ impl File {
 }
 
 /// A file's new text, on disk beside it.
-pub(super) struct Staged {
+pub(super) struct StagedFile {
     draft: tempfile::NamedTempFile,
     target: PathBuf,
     _lock: Lock,
 }
 
-impl Staged {
+impl StagedFile {
     pub(super) fn commit(self) -> Result<PathBuf, InputError> {
         match self.draft.persist(&self.target) {
             Ok(_) => Ok(self.target),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::file::{File, Staged};
+use super::file::{File, StagedFile};
 use super::{CLUSTERS, CONTEXTS, Context, Files, NamedList, extension, plugin};
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
@@ -160,6 +160,10 @@ impl Files {
         }
         // Every file is staged before any is replaced, so that a failure changes none.
         let staged: Vec<_> = self.0.iter().map(File::stage).collect::<Result<_, _>>()?;
-        staged.into_iter().flatten().map(Staged::commit).collect()
+        staged
+            .into_iter()
+            .flatten()
+            .map(StagedFile::commit)
+            .collect()
     }
 }

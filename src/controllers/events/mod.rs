@@ -18,7 +18,7 @@ use crate::admission::policies::Policies;
 use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::events::bucket::Buckets;
 use crate::admission::report::events::{Denial, Events, Finding, QuotedDenial, Relayed};
-use crate::admission::report::{DenialId, Path};
+use crate::admission::report::{DenialId, EnforcementPath};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::SharedCatalog;
 use crate::cluster::events::Event;
@@ -242,7 +242,7 @@ impl EventWriter {
         let mut object = record.object.clone();
         let target = &record.target;
         let stores = target.subresource.is_empty() && target.operation != Operation::Delete;
-        let is_in_doubt = stores && record.path != Path::Proxy;
+        let is_in_doubt = stores && record.path != EnforcementPath::Proxy;
         if is_in_doubt {
             sleep_until(record.at + STORE_TIME).await;
         } else if !object.uid.is_empty() {

@@ -9,7 +9,7 @@ use super::EventWriter;
 use crate::admission::report::events::claimed_owner;
 use crate::admission::report::links::Source;
 use crate::cluster::api::ApiError;
-use crate::cluster::catalog::Listable;
+use crate::cluster::catalog::ListableResource;
 use crate::k8s::pointer::text;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 
@@ -80,7 +80,7 @@ async fn existing(writer: &EventWriter, source: &Source) -> Result<Option<Value>
 
 async fn read(
     writer: &EventWriter,
-    served: Option<&Listable>,
+    served: Option<&ListableResource>,
     namespace: &str,
     name: &str,
 ) -> Result<Option<Value>, ApiError> {

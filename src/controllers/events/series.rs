@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::admission::report::Path;
+use crate::admission::report::EnforcementPath;
 
 const CAPACITY: usize = 4096;
 /// After this silence a repetition is a new Event. The server keeps one for an hour by default.
@@ -21,7 +21,7 @@ const MAX_TWINS: usize = 16;
 #[derive(Clone, Copy)]
 pub(super) struct Occurrence {
     /// `None` in a scan, and for what is relayed.
-    pub(super) path: Option<Path>,
+    pub(super) path: Option<EnforcementPath>,
     pub(super) sender: u64,
     pub(super) at: Instant,
 }
@@ -69,14 +69,14 @@ impl SeriesCache {
         // A token user's write passes the webhook on its way from the proxy to the store.
         let twin = unpaired.iter().position(|earlier| {
             earlier.path != seen.path
-                && seen.path == Some(Path::Proxy)
+                && seen.path == Some(EnforcementPath::Proxy)
                 && earlier.sender == seen.sender
         });
         if let Some(twin) = twin {
             unpaired.remove(twin);
             return true;
         }
-        if unpaired.len() < MAX_TWINS && seen.path != Some(Path::Proxy) {
+        if unpaired.len() < MAX_TWINS && seen.path != Some(EnforcementPath::Proxy) {
             unpaired.push(seen);
         }
         series.count = series.count.saturating_add(1).min(i32::MAX.unsigned_abs());

@@ -100,7 +100,7 @@ fn a_long_note_is_cut_to_what_the_server_takes() {
 fn a_count_is_published_ever_less_often_until_it_is_current() {
     let (mut series, start) = (SeriesCache::default(), Instant::now());
     let seen = |seconds| Occurrence {
-        path: Some(Path::Proxy),
+        path: Some(EnforcementPath::Proxy),
         sender: 1,
         at: start + Duration::from_secs(seconds),
     };
@@ -120,8 +120,8 @@ fn a_count_is_published_ever_less_often_until_it_is_current() {
 
 #[test]
 fn a_write_that_passes_both_paths_counts_once() {
-    use Path::{Proxy, Webhook};
-    let count = |records: &[(Path, u64)]| {
+    use EnforcementPath::{Proxy, Webhook};
+    let count = |records: &[(EnforcementPath, u64)]| {
         let (mut series, at) = (SeriesCache::default(), Instant::now());
         for &(path, sender) in records {
             let seen = Occurrence {

@@ -13,13 +13,17 @@ use crate::policy::{
 const MAX_PART_CHARS: usize = 400;
 
 /// Why a rule cannot run, and what it does instead.
-pub(crate) struct Obstacle {
+pub(crate) struct UnsupportedRule {
     pub(crate) reason: String,
     /// The writes that it denies, if it does.
     pub(crate) denies: Option<String>,
 }
 
-pub(crate) fn obstacle(policy: &Policy, rule: &Rule, allowed: &[AllowedUrl]) -> Option<Obstacle> {
+pub(crate) fn obstacle(
+    policy: &Policy,
+    rule: &Rule,
+    allowed: &[AllowedUrl],
+) -> Option<UnsupportedRule> {
     let reason = match rule.body.unrunnable_reason() {
         Some(reason) => reason.to_owned(),
         None => api_calls(rule)
@@ -30,7 +34,7 @@ pub(crate) fn obstacle(policy: &Policy, rule: &Rule, allowed: &[AllowedUrl]) -> 
     let denies = policy.admission()
         && policy.can_intervene(rule)
         && policy.failure_policy() == FailurePolicy::Fail;
-    Some(Obstacle {
+    Some(UnsupportedRule {
         reason,
         denies: denies.then(|| matched(policy, rule)),
     })
@@ -39,7 +43,7 @@ pub(crate) fn obstacle(policy: &Policy, rule: &Rule, allowed: &[AllowedUrl]) -> 
 /// A line for each rule that would deny writes because it cannot run.
 pub(crate) fn denials(policies: &[Arc<Policy>], allowed: &[AllowedUrl]) -> Vec<String> {
     let line = |policy: &Policy, rule: &Rule| {
-        let Obstacle { reason, denies } = obstacle(policy, rule, allowed)?;
+        let UnsupportedRule { reason, denies } = obstacle(policy, rule, allowed)?;
         let key = policy.key();
         let name = format!("{} {key}/{}", key.kind.kind(), rule.name);
         let [name, writes, reason] = [name.trim_end_matches('/'), &denies?, &reason]

@@ -14,7 +14,7 @@ const NO_NATIVE_MUTATION: &str = "the API server runs no MutatingAdmissionPolicy
 
 /// What is in force for writers that go around the proxy.
 #[derive(Clone, Copy)]
-pub(crate) struct Paths {
+pub(crate) struct ActivePaths {
     pub(crate) webhook: bool,
     /// Whether the validating native policies deny, rather than stand by.
     pub(crate) natives: bool,
@@ -32,7 +32,7 @@ impl Judges {
     const NOBODY: &str = "nobody";
 
     /// `None` for a rule that only reports.
-    pub(crate) fn of(selected: Selected, plan: &Plan, paths: Paths) -> Option<Self> {
+    pub(crate) fn of(selected: Selected, plan: &Plan, paths: ActivePaths) -> Option<Self> {
         let Selected { policy, rule, .. } = selected;
         let is_native =
             plan.native_of(selected).is_some() && (paths.natives || rule.phase == Phase::Mutate);
@@ -127,11 +127,11 @@ pub(super) fn backstop(
 pub(super) fn direct_writes(
     set: &PolicySet,
     plan: &Plan,
-    paths: Paths,
+    paths: ActivePaths,
     failures: &BTreeMap<Key, String>,
 ) -> BTreeMap<Key, Condition> {
     let condition = |key: &Key, rules: Vec<Selected>| {
-        let paths = Paths {
+        let paths = ActivePaths {
             natives: paths.natives && !failures.contains_key(key),
             ..paths
         };

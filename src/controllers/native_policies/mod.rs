@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
-use self::conditions::Paths;
+use self::conditions::ActivePaths;
 use self::inputs::InputReader;
 use self::standby::{Standby, WebhookHealth};
-use crate::admission::backstop::duty::Term;
+use crate::admission::backstop::duty::DutyGuard;
 use crate::admission::backstop::plan::PhasePlan;
 use crate::admission::backstop::{Backstop, Plan, SERVER_LAG};
 use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::webhook::Webhook;
-use crate::admission::webhook::canary::Reach;
+use crate::admission::webhook::canary::Reachability;
 use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned::{self, Owned, may_be_ours};
@@ -54,7 +54,7 @@ pub(crate) struct NativePolicies {
     /// For each of `MUTATIONS`.
     mutating: [Writer; 2],
     inputs: InputReader,
-    standby: Option<(Standby, Arc<Term>)>,
+    standby: Option<(Standby, Arc<DutyGuard>)>,
     installed: Option<Weak<Snapshot>>,
     /// The policies for which the server has refused a MutatingAdmissionPolicy.
     refused_mutation: Option<Weak<Snapshot>>,
@@ -127,7 +127,7 @@ impl Controller for NativePolicies {
             backstop.duty.bound(failed.keys().cloned().collect());
         }
         self.policies.metrics.backstop_denies(!stands_by);
-        let paths = Paths {
+        let paths = ActivePaths {
             webhook: self.health() == WebhookHealth::Live,
             natives: !stands_by,
         };
@@ -225,8 +225,8 @@ impl NativePolicies {
             .filter(|it| it.registration_error.is_none())
             .map(|it| it.reach)
         {
-            Some(Reach::Reachable) => WebhookHealth::Live,
-            Some(Reach::Unasked) => WebhookHealth::Unknown,
+            Some(Reachability::Reachable) => WebhookHealth::Live,
+            Some(Reachability::Unknown) => WebhookHealth::Unknown,
             _ => WebhookHealth::Failed,
         }
     }

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 
-use crate::admission::backstop::verified::{RuleSet, SEAL, Translated, Verified, seal};
+use crate::admission::backstop::verified::{RuleSet, SEAL, TranslatedRules, VerifiedRules, seal};
 use crate::admission::backstop::{Backstop, Plan, SERVER_LAG};
 use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::webhook::Webhook;
@@ -181,14 +181,16 @@ impl Controller for Verifier {
         let Some(plan) = self.backstop.plan(Arc::clone(&snapshot)).await else {
             return Ok(None);
         };
-        self.backstop.translated.store(Some(Arc::new(Translated {
-            rules: snapshot
-                .set
-                .rules()
-                .filter(|it| plan.is_translated(*it))
-                .collect(),
-            snapshot: Arc::clone(&snapshot),
-        })));
+        self.backstop
+            .translated
+            .store(Some(Arc::new(TranslatedRules {
+                rules: snapshot
+                    .set
+                    .rules()
+                    .filter(|it| plan.is_translated(*it))
+                    .collect(),
+                snapshot: Arc::clone(&snapshot),
+            })));
         let (rules, matched) = match self.webhook.as_deref().filter(|it| it.is_live()) {
             Some(webhook) => self.by_webhook(webhook, &snapshot).await?,
             None => self.by_natives(&plan, &snapshot).await?,
@@ -204,7 +206,7 @@ impl Controller for Verifier {
         // While this is borrowed no change can be reported.
         let unwatched = changes.borrow();
         if unwatched.is_empty() && !unwatched.has_changed() {
-            let verified = Verified {
+            let verified = VerifiedRules {
                 snapshot,
                 from,
                 rules,

@@ -10,11 +10,11 @@ use serde_json::Value;
 use tracing::{info, warn};
 
 use crate::admission::metrics::Metrics;
-use crate::admission::pause::Switch;
-use crate::admission::pause::stored::{self, NAME, State};
+use crate::admission::pause::PauseSwitch;
+use crate::admission::pause::stored::{self, NAME, PauseState};
 use crate::cluster::api::{Api, ApiError};
+use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::cluster::events::Event;
-use crate::cluster::notes::CONFIG_MAPS;
 use crate::cluster::shared_watches::{Change, Subscription};
 use crate::controllers::events::EventWriter;
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
@@ -28,12 +28,12 @@ const RETRY: Duration = Duration::from_secs(1);
 pub(crate) struct PauseReader {
     api: Api,
     namespace: String,
-    switch: Arc<Switch>,
+    switch: Arc<PauseSwitch>,
     events: Arc<EventWriter>,
     metrics: Arc<Metrics>,
     /// As last read.
     object: Option<Value>,
-    state: State,
+    state: PauseState,
     _subscription: Subscription,
 }
 
@@ -60,7 +60,7 @@ impl PauseReader {
     pub(crate) async fn start(
         api: Api,
         namespace: &str,
-        switch: Arc<Switch>,
+        switch: Arc<PauseSwitch>,
         events: Arc<EventWriter>,
         metrics: Arc<Metrics>,
     ) -> Self {
@@ -78,7 +78,7 @@ impl PauseReader {
             events,
             metrics,
             object: None,
-            state: State::Absent,
+            state: PauseState::Absent,
             _subscription,
         };
         // The first reconciliation reads it again, and logs a failure.
@@ -90,20 +90,20 @@ impl PauseReader {
         let earlier = self.object.clone();
         let found = self.api.find(&stored::path(&self.namespace)).await;
         let outcome = found.map(|object| self.object = object);
-        let state = State::of(self.object.as_ref(), Timestamp::now());
+        let state = PauseState::of(self.object.as_ref(), Timestamp::now());
         if state != self.state {
             self.enter(state, earlier.as_ref());
         }
         outcome
     }
 
-    fn enter(&mut self, state: State, earlier: Option<&Value>) {
+    fn enter(&mut self, state: PauseState, earlier: Option<&Value>) {
         let pause = state.in_force().cloned();
         self.metrics.paused(pause.as_ref().map(|pause| pause.until));
         let ended = (self.switch.pause.send_replace(pause.clone())).filter(|_| pause.is_none());
         if let Some(ended) = ended {
             let how = match state {
-                State::Over(_) => "ran out",
+                PauseState::Over(_) => "ran out",
                 _ => "was ended early",
             };
             let note = format!("enforcement resumes, as the pause {how}. It was {ended}");
@@ -112,16 +112,16 @@ impl PauseReader {
         }
         let object = self.object.as_ref();
         match &state {
-            State::Paused(pause) => {
+            PauseState::Paused(pause) => {
                 warn!(until = %pause.until, by = pause.by, reason = pause.reason, "enforcement is paused");
                 let note = format!("enforcement is {pause}");
                 self.tell(object, true, "EnforcementPaused", &note);
             }
-            State::Malformed(problem) => {
+            PauseState::Malformed(problem) => {
                 warn!("{problem}");
                 self.tell(object, true, "PauseMalformed", problem);
             }
-            State::Absent | State::Over(_) => {}
+            PauseState::Absent | PauseState::Over(_) => {}
         }
         self.state = state;
     }

@@ -8,7 +8,7 @@ use http::Method;
 use serde_json::{Map, Value, json};
 
 use crate::admission::policies::{
-    Condition, Fingerprint, Policies, Stored, resource_version, status_text,
+    Condition, Fingerprint, Policies, StoredPolicy, resource_version, status_text,
 };
 use crate::cluster::api::{Api, ApiError};
 use crate::controllers::runtime::{
@@ -221,7 +221,12 @@ fn status(policy: &Policy, (old, generation): (&Value, i64), conditions: &[Condi
     Value::Object(status)
 }
 
-async fn write(api: &Api, key: &Key, stored: &Stored, changes: Value) -> Result<Value, ApiError> {
+async fn write(
+    api: &Api,
+    key: &Key,
+    stored: &StoredPolicy,
+    changes: Value,
+) -> Result<Value, ApiError> {
     let version = stored.api_version.rsplit('/').next().unwrap_or_default();
     let collection = Collection::new(key.kind.group(), version, key.kind.plural())
         .within(key.namespace.as_deref().unwrap_or_default());

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::sync::watch::Sender;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::admission::policies::{Policies, Stored, key_of};
+use crate::admission::policies::{Policies, StoredPolicy, key_of};
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::cluster::watch::{Watch, WatchError, WatchEvent};
@@ -131,13 +131,13 @@ impl PolicySource {
     }
 
     /// `None` for a policy that is not ours to run.
-    fn read(&self, document: &Value) -> Option<(Key, Stored)> {
+    fn read(&self, document: &Value) -> Option<(Key, StoredPolicy)> {
         let is_ours = self.policies.selector.takes(document);
         let stored = is_ours.then(|| self.policies.stored(self.kind, document))?;
         Some((key_of(self.kind, document), stored))
     }
 
-    fn apply(&self, document: &Value, read: Option<(Key, Stored)>) {
+    fn apply(&self, document: &Value, read: Option<(Key, StoredPolicy)>) {
         let fingerprint = read.as_ref().map(|(_, stored)| stored.fingerprint);
         self.policies.update(|state| {
             let previous = match read {
@@ -149,7 +149,7 @@ impl PolicySource {
     }
 
     /// `listed` is `None` for a kind without a definition.
-    fn replace(&self, listed: Option<BTreeMap<Key, Stored>>, ticket: u64) {
+    fn replace(&self, listed: Option<BTreeMap<Key, StoredPolicy>>, ticket: u64) {
         let kind = self.kind;
         self.policies.update(|state| {
             state.note_definition(kind, listed.is_some());

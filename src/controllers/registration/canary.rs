@@ -8,7 +8,7 @@ use tracing::{info, warn};
 
 use crate::admission::metrics::Metrics;
 use crate::admission::webhook::Webhook;
-use crate::admission::webhook::canary::{Reach, configuration_name, send};
+use crate::admission::webhook::canary::{Reachability, configuration_name, send};
 use crate::cluster::api::Api;
 use crate::cluster::events::Event;
 use crate::controllers::events::EventWriter;
@@ -31,8 +31,8 @@ pub(crate) struct Canary {
     metrics: Arc<Metrics>,
     /// When the server last had the canary's registration.
     last_registered: Instant,
-    previous: Discriminant<Reach>,
-    announced: Reminder<Discriminant<Reach>>,
+    previous: Discriminant<Reachability>,
+    announced: Reminder<Discriminant<Reachability>>,
 }
 
 impl Canary {
@@ -49,13 +49,14 @@ impl Canary {
             events,
             metrics,
             last_registered: Instant::now(),
-            previous: discriminant(&Reach::Unasked),
+            previous: discriminant(&Reachability::Unknown),
             announced: Reminder::new(REMIND),
         }
     }
 
-    fn announce(&self, reach: &Reach) {
-        self.metrics.webhook_reachable(*reach == Reach::Reachable);
+    fn announce(&self, reach: &Reachability) {
+        self.metrics
+            .webhook_reachable(*reach == Reachability::Reachable);
         self.webhook.change(|state| state.reach = reach.clone());
         let Some(problem) = reach.problem(self.webhook.port()) else {
             info!("the API server reaches the webhook");
@@ -82,14 +83,14 @@ impl Controller for Canary {
         let previous = std::mem::replace(&mut self.previous, discriminant(&reach));
         // One failure may be a blip, and a fresh registration takes a moment to count.
         let is_settled = match reach {
-            Reach::Reachable => true,
-            Reach::Unasked => self.last_registered.elapsed() > REGISTRATION_LAG,
+            Reachability::Reachable => true,
+            Reachability::Unknown => self.last_registered.elapsed() > REGISTRATION_LAG,
             _ => previous == self.previous,
         };
         if is_settled && self.announced.is_due(self.previous) {
             self.announce(&reach);
         }
-        if is_settled && reach != Reach::Unasked {
+        if is_settled && reach != Reachability::Unknown {
             self.last_registered = Instant::now();
         }
         Ok(Some(if is_settled { INTERVAL } else { RETRY }))

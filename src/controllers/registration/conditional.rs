@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::interest::{self, Interest};
 use crate::admission::backstop::Plan;
 use crate::admission::backstop::duty::Duty;
-use crate::cluster::catalog::Served;
+use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
 use crate::engine::native::match_conditions::{MatchCondition, WebhookRules};
@@ -39,7 +39,7 @@ impl Calls {
 pub(super) struct Planner<'a> {
     pub(super) set: &'a PolicySet,
     pub(super) exclusions: &'a Exclusions,
-    pub(super) catalog: &'a [Served],
+    pub(super) catalog: &'a [ApiResource],
     /// `None` where the backstop is off, or the server has refused the conditions.
     pub(super) plan: Option<&'a Plan>,
     /// Set while the webhook is out of reach and the native policies deny.

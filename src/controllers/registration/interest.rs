@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::cluster::catalog::Served;
+use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
 use crate::policy::{FailurePolicy, Phase, PolicySet, Selected, Selection};
@@ -51,11 +51,11 @@ pub(super) type Rules<'s> = Vec<(Selected<'s>, bool)>;
 pub(super) fn of<'s>(
     set: &'s PolicySet,
     exclusions: &Exclusions,
-    catalog: &[Served],
+    catalog: &[ApiResource],
     phase: Phase,
     is_needed: impl Fn(&Selected) -> bool,
 ) -> Vec<(Interest, Rules<'s>)> {
-    let mut by_resource: BTreeMap<(&str, &str, &str), Vec<&Served>> = BTreeMap::new();
+    let mut by_resource: BTreeMap<(&str, &str, &str), Vec<&ApiResource>> = BTreeMap::new();
     for served in catalog
         .iter()
         .filter(|served| crate::admission::webhook::is_called_for(&served.group))
@@ -72,12 +72,12 @@ pub(super) fn of<'s>(
             .map(|served| served.operations())
             .unwrap_or_default()
         {
-            let select = |served: &&'_ Served| {
+            let select = |served: &&'_ ApiResource| {
                 let target = served.target(operation);
                 let selection = set.select(&target).of_phase(phase).only(&is_needed);
                 (!selection.is_empty() && !exclusions.covers(&target, None)).then_some(selection)
             };
-            let selections: Vec<(&Served, Selection<'_>)> = versions
+            let selections: Vec<(&ApiResource, Selection<'_>)> = versions
                 .iter()
                 .filter_map(|served| Some((*served, select(served)?)))
                 .collect();
@@ -88,7 +88,7 @@ pub(super) fn of<'s>(
 }
 
 fn interest<'s>(
-    selections: &[(&Served, Selection<'s>)],
+    selections: &[(&ApiResource, Selection<'s>)],
     operation: Operation,
 ) -> Option<(Interest, Rules<'s>)> {
     let (served, _) = selections.first()?;
@@ -153,11 +153,11 @@ mod tests {
     use super::*;
     use crate::policy::{Options, compile};
 
-    fn served(line: &str) -> Served {
+    fn served(line: &str) -> ApiResource {
         let parts: Vec<String> = line.split('|').map(str::to_owned).collect();
         let [group, version, resource, subresource, kind, verbs] = parts.try_into().unwrap();
         let verbs = verbs.split(',').map(str::to_owned).collect();
-        Served {
+        ApiResource {
             group,
             version,
             resource,

@@ -18,18 +18,18 @@ use tokio::task::block_in_place;
 use tracing::{debug, warn};
 
 use self::conditional::{Calls, Planner};
-use crate::admission::backstop::duty::{Duty, Term};
+use crate::admission::backstop::duty::{Duty, DutyGuard};
 use crate::admission::backstop::verified::{SEAL, seal};
 use crate::admission::backstop::{Backstop, Plan};
 use crate::admission::policies::{Condition, Policies, Snapshot};
 use crate::admission::report::{Recorder, Topic};
-use crate::admission::webhook::canary::{Reach, configuration_name, send};
+use crate::admission::webhook::canary::{Reachability, configuration_name, send};
 use crate::admission::webhook::route::Seed;
-use crate::admission::webhook::{State, Webhook};
+use crate::admission::webhook::{Webhook, WebhookState};
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::cluster::catalog::Catalog;
-use crate::cluster::notes::Note;
+use crate::cluster::config_maps::ConfigMapKey;
 use crate::cluster::owned::{Owned, may_be_ours};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::Exclusions;
@@ -56,13 +56,13 @@ pub(crate) struct Registrar {
     recorder: Arc<Recorder>,
     webhook: Arc<Webhook>,
     backstop: Option<Arc<Backstop>>,
-    term: Option<Arc<Term>>,
+    term: Option<Arc<DutyGuard>>,
     planned: Option<Planned>,
     validating: Owned,
     mutating: Owned,
     /// With the time that it was made.
     seed: Option<(Seed, Instant)>,
-    last_reach: Reach,
+    last_reach: Reachability,
     /// When we first registered the canary.
     canary_since: Option<Instant>,
     /// Whether the registration still has another address than ours.
@@ -83,8 +83,8 @@ struct Planned {
 }
 
 /// Where the leader tells the other replicas why it cannot register.
-fn failure(webhook: &Webhook) -> Note<'_> {
-    Note {
+fn failure(webhook: &Webhook) -> ConfigMapKey<'_> {
+    ConfigMapKey {
         namespace: &webhook.namespace,
         name: "kubegate-webhook",
         key: "registrationError",
@@ -126,7 +126,7 @@ impl Controller for Registrar {
         let error = outcome.as_ref().err().map(ToString::to_string);
         (self.webhook).change(|state| state.registration_error.clone_from(&error));
         self.tell_policies(&snapshot);
-        if reach != Reach::Unasked {
+        if reach != Reachability::Unknown {
             self.policies.installed(PATH, as_of, SERVER_LAG);
         }
         let told = failure(&self.webhook).keep(&self.cluster.api, error.as_deref());
@@ -136,7 +136,7 @@ impl Controller for Registrar {
         }
         outcome?;
         // The native policies may be about to come into force.
-        let awaits_natives = reach != Reach::Reachable
+        let awaits_natives = reach != Reachability::Reachable
             && self
                 .backstop
                 .as_ref()
@@ -176,16 +176,19 @@ impl Registrar {
             term: None,
             planned: None,
             seed: None,
-            last_reach: Reach::Unasked,
+            last_reach: Reachability::Unknown,
             canary_since: None,
             is_elsewhere: false,
         }
     }
 
     /// While calls failed, the server quoted the secrets to writers, and controllers put them in Events.
-    fn current_seed(&mut self, reach: &Reach) -> Seed {
-        let has_recovered = *reach == Reach::Reachable
-            && matches!(self.last_reach, Reach::Unreachable(_) | Reach::Untested(_));
+    fn current_seed(&mut self, reach: &Reachability) -> Seed {
+        let has_recovered = *reach == Reachability::Reachable
+            && matches!(
+                self.last_reach,
+                Reachability::Unreachable(_) | Reachability::Untested(_)
+            );
         self.last_reach = reach.clone();
         (self.seed).take_if(|(_, made)| has_recovered || made.elapsed() > SECRET_LIFETIME);
         let (seed, _) = (self.seed).get_or_insert_with(|| (Seed::random(), Instant::now()));
@@ -196,7 +199,7 @@ impl Registrar {
     async fn is_own_address_proven(&self) -> bool {
         self.canary_since
             .is_some_and(|since| since.elapsed() >= RETRY)
-            && send(&self.cluster.api, &self.webhook.namespace).await == Reach::Reachable
+            && send(&self.cluster.api, &self.webhook.namespace).await == Reachability::Reachable
     }
 
     async fn planned(
@@ -251,16 +254,20 @@ impl Registrar {
         }
     }
 
-    async fn sync(&mut self, snapshot: &Arc<Snapshot>, reach: &Reach) -> Result<(), ApiError> {
+    async fn sync(
+        &mut self,
+        snapshot: &Arc<Snapshot>,
+        reach: &Reachability,
+    ) -> Result<(), ApiError> {
         let (seed, webhook) = (&self.current_seed(reach), Arc::clone(&self.webhook));
         let (mutating, validating) = (self.mutating.list().await?, self.validating.list().await?);
         let is_main = |object: &&Value| text(object, "/metadata/name") == webhook.name();
         let would_move = (mutating.iter().chain(&validating).filter(is_main))
             .flat_map(|stored| items(stored, "/webhooks"))
             .any(|hook| !webhook.is_called_by(hook));
-        self.is_elsewhere =
-            would_move && !(*reach == Reach::Reachable && self.is_own_address_proven().await);
-        let is_reachable = *reach == Reach::Reachable && !self.is_elsewhere;
+        self.is_elsewhere = would_move
+            && !(*reach == Reachability::Reachable && self.is_own_address_proven().await);
+        let is_reachable = *reach == Reachability::Reachable && !self.is_elsewhere;
         let planned = self.planned(snapshot, is_reachable).await?;
         let catalog = &planned.catalog.served;
         let mut failures = Vec::new();
@@ -336,7 +343,7 @@ impl Registrar {
     }
 
     fn tell_policies(&self, snapshot: &Snapshot) {
-        let State {
+        let WebhookState {
             reach,
             registration_error,
         } = self.webhook.state.borrow().clone();
@@ -347,7 +354,7 @@ impl Registrar {
                     "NotRegistered",
                     format!("kubegate cannot register the webhook: {error}"),
                 ),
-                (None, Some(_)) if reach == Reach::Unasked => (
+                (None, Some(_)) if reach == Reachability::Unknown => (
                     false,
                     "NotProven",
                     "the canary has not arrived yet".to_owned(),

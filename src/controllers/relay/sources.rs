@@ -13,7 +13,7 @@ use super::Relay;
 use crate::admission::report::events::Relayed;
 use crate::admission::report::links::Prediction;
 use crate::cluster::api::ApiError;
-use crate::cluster::catalog::Listable;
+use crate::cluster::catalog::ListableResource;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::cluster::queue::Queue;
 use crate::cluster::shared_watches::{Change, Subscription};
@@ -35,7 +35,7 @@ const REMINDER: Duration = Duration::from_secs(15 * 60);
 const MAX_RETRIES: u32 = 3;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Sources {
+enum SourceKey {
     All,
     One(ObjectReference),
 }
@@ -49,7 +49,7 @@ pub(super) fn start(runtime: &mut Runtime, relay: Arc<Relay>) {
         told: HashMap::new(),
     };
     let with_all_due = move || {
-        queue.add(Sources::All);
+        queue.add(SourceKey::All);
         Arc::clone(&queue)
     };
     runtime.consume_while(When::Enforcing, with_all_due, predictor);
@@ -58,20 +58,20 @@ pub(super) fn start(runtime: &mut Runtime, relay: Arc<Relay>) {
 #[derive(Clone)]
 struct Predictor {
     relay: Arc<Relay>,
-    queue: Arc<Queue<Sources>>,
+    queue: Arc<Queue<SourceKey>>,
     /// By the collection's path.
     subscriptions: HashMap<String, Arc<Subscription>>,
     /// When each source last heard each prediction, by a digest of both.
     told: HashMap<u64, Instant>,
 }
 
-impl Controller<Sources> for Predictor {
+impl Controller<SourceKey> for Predictor {
     const NAME: &str = "link-sources";
     const JOB: &str = "predict denials for the sources of links";
     const MIN_INTERVAL: Duration = Duration::from_millis(50);
     const BACK_OFF: (Duration, Duration) = (Duration::from_secs(1), RESYNC);
 
-    fn triggers(&self) -> Vec<Trigger<Sources>> {
+    fn triggers(&self) -> Vec<Trigger<SourceKey>> {
         let policies = triggers::policy_set(&self.relay.policies);
         let mut ticks = vec![
             triggers::debounced(policies, DEBOUNCE.0, DEBOUNCE.1),
@@ -81,24 +81,24 @@ impl Controller<Sources> for Predictor {
             let states = triggers::changes(webhook.state.subscribe());
             triggers::distinct(states, move || webhook.is_live())
         }));
-        let for_all = |tick: Trigger| tick.map(|()| Sources::All).boxed();
+        let for_all = |tick: Trigger| tick.map(|()| SourceKey::All).boxed();
         ticks.into_iter().map(for_all).collect()
     }
 
-    async fn reconcile(&mut self, work: &mut Work<Sources>) -> Reconciled {
+    async fn reconcile(&mut self, work: &mut Work<SourceKey>) -> Reconciled {
         if self.relay.webhook.as_ref().is_some_and(|it| it.is_live()) {
             self.subscriptions.clear();
             return Ok(None);
         }
         match &work.key {
-            Sources::All => self.check_all().await.map(|()| Some(RESYNC)),
-            Sources::One(source) => self.check_one(source).await.map(|()| None),
+            SourceKey::All => self.check_all().await.map(|()| Some(RESYNC)),
+            SourceKey::One(source) => self.check_one(source).await.map(|()| None),
         }
         .map_err(ReconcileError::from)
     }
 
-    fn retries(&self, work: &Work<Sources>, _: &ReconcileError) -> bool {
-        work.key == Sources::All || work.failures <= MAX_RETRIES
+    fn retries(&self, work: &Work<SourceKey>, _: &ReconcileError) -> bool {
+        work.key == SourceKey::All || work.failures <= MAX_RETRIES
     }
 }
 
@@ -107,7 +107,8 @@ impl Predictor {
     async fn check_all(&mut self) -> Result<(), ApiError> {
         let relay = Arc::clone(&self.relay);
         let catalog = relay.cluster.catalog.get().await?;
-        let is_source = |it: &&Listable| relay.recorder.links.is_source(&it.group, &it.resource);
+        let is_source =
+            |it: &&ListableResource| relay.recorder.links.is_source(&it.group, &it.resource);
         let sources = Vec::from_iter(catalog.listable.iter().filter(is_source));
         let is_served = |path: &String| sources.iter().any(|it| it.collection().path() == *path);
         self.subscriptions.retain(|path, _| is_served(path));
@@ -119,7 +120,7 @@ impl Predictor {
         outcome
     }
 
-    async fn check_resource(&mut self, served: &Listable) -> Result<(), ApiError> {
+    async fn check_resource(&mut self, served: &ListableResource) -> Result<(), ApiError> {
         let api = self.relay.cluster.api.clone();
         let (mut pages, mut outcome) = (api.pages(served.collection().path()), Ok(()));
         while let Some(page) = pages.next().await? {
@@ -132,17 +133,17 @@ impl Predictor {
         outcome
     }
 
-    fn subscribe(&mut self, served: &Listable) {
+    fn subscribe(&mut self, served: &ListableResource) {
         let collection = served.collection();
         let subscribe = || {
             let api_version = api_version(collection.group, collection.version);
             let (kind, queue) = (served.kind.clone(), Arc::clone(&self.queue));
             Arc::new(self.relay.cluster.api.subscribe(collection, move |change| {
                 let sources = match change {
-                    Change::Following => Sources::All,
+                    Change::Following => SourceKey::All,
                     Change::Object {
                         namespace, name, ..
-                    } => Sources::One(ObjectReference::new(&api_version, &kind, namespace, name)),
+                    } => SourceKey::One(ObjectReference::new(&api_version, &kind, namespace, name)),
                     Change::Lost => return,
                 };
                 // What finds no room waits for the next resync.
@@ -165,7 +166,11 @@ impl Predictor {
         }
     }
 
-    async fn check(&mut self, served: &Listable, mut source: Value) -> Result<(), ApiError> {
+    async fn check(
+        &mut self,
+        served: &ListableResource,
+        mut source: Value,
+    ) -> Result<(), ApiError> {
         if source.pointer("/metadata/deletionTimestamp").is_some() {
             return Ok(());
         }
@@ -190,7 +195,7 @@ impl Predictor {
         Ok(())
     }
 
-    fn predict(&self, served: &Listable, source: &Value) -> Vec<Prediction> {
+    fn predict(&self, served: &ListableResource, source: &Value) -> Vec<Prediction> {
         let relay = &self.relay;
         let Some(snapshot) = relay.policies.current() else {
             return Vec::new();

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::admission::metrics::Metrics;
-use crate::admission::pause::Switch;
+use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::Policies;
 use crate::admission::report::backlog::Backlog;
 use crate::admission::report::events::Events;
@@ -54,7 +54,12 @@ pub(crate) struct ReportsState {
 }
 
 impl Reports {
-    pub(crate) fn start(self, runtime: &mut Runtime, backlog: Arc<Backlog>, pause: Arc<Switch>) {
+    pub(crate) fn start(
+        self,
+        runtime: &mut Runtime,
+        backlog: Arc<Backlog>,
+        pause: Arc<PauseSwitch>,
+    ) {
         let reports = Arc::new(self);
         let queue = Arc::clone(&backlog.queue);
         runtime.consume(queue, writes::WriteReporter(Arc::clone(&reports), backlog));

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::entry::{Process, ReportEntry};
 use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::redact::publishable;
-use crate::cluster::catalog::Listable;
+use crate::cluster::catalog::ListableResource;
 use crate::engine::Exclusions;
 use crate::engine::{self, Lookups, Phase, Request, RequestParts, RuleResult, Status};
 use crate::k8s::attributes::{Gvk, Operation, Target};
@@ -37,7 +37,10 @@ fn is_scannable(selected: &Selected<'_>) -> bool {
 
 impl<'a> ReportScope<'a> {
     /// The rules that scans run on some object of `served`.
-    pub(super) fn scanned_anywhere(&self, served: &Listable) -> Vec<(Target, Selection<'a>)> {
+    pub(super) fn scanned_anywhere(
+        &self,
+        served: &ListableResource,
+    ) -> Vec<(Target, Selection<'a>)> {
         let namespace = if served.is_namespaced {
             Target::ANY_NAMESPACE
         } else {
@@ -48,7 +51,7 @@ impl<'a> ReportScope<'a> {
 
     fn scanned(
         &self,
-        served: &Listable,
+        served: &ListableResource,
         namespace: &str,
         name: Option<&str>,
     ) -> Vec<(Target, Selection<'a>)> {
@@ -63,7 +66,12 @@ impl<'a> ReportScope<'a> {
         found
     }
 
-    pub(super) fn rules(&self, served: &Listable, namespace: &str, name: &str) -> ObjectRules<'a> {
+    pub(super) fn rules(
+        &self,
+        served: &ListableResource,
+        namespace: &str,
+        name: &str,
+    ) -> ObjectRules<'a> {
         let scanned = self.scanned(served, namespace, Some(name));
         let mut admission_only = Vec::new();
         for mut target in self.targets(served, namespace, Some(name)) {
@@ -84,7 +92,7 @@ impl<'a> ReportScope<'a> {
 
     fn targets(
         &self,
-        served: &Listable,
+        served: &ListableResource,
         namespace: &str,
         name: Option<&str>,
     ) -> impl Iterator<Item = Target> {

@@ -15,11 +15,11 @@ use tracing::debug;
 use super::entry::{self, CLUSTER_WIDE, NAMESPACED, OWN_LABEL, ReportEntry};
 use super::store::RefreshCause;
 use super::{Reports, access};
-use crate::admission::pause::Switch;
+use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::Snapshot;
 use crate::admission::report::is_record;
 use crate::cluster::api::ApiError;
-use crate::cluster::catalog::{Catalog, Listable};
+use crate::cluster::catalog::{Catalog, ListableResource};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::k8s::collection::{Collection, api_version, escape};
 use crate::k8s::pointer::text;
@@ -40,7 +40,7 @@ pub(super) const FIRST_RETRY: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub(super) struct Scanner {
     pub(super) reports: Arc<Reports>,
-    pub(super) pause: Arc<Switch>,
+    pub(super) pause: Arc<PauseSwitch>,
     /// The wait after a scan that left something undone.
     pub(super) retry: Duration,
 }
@@ -212,7 +212,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    async fn visit_objects(&mut self, served: &Listable) -> Result<(), ApiError> {
+    async fn visit_objects(&mut self, served: &ListableResource) -> Result<(), ApiError> {
         let snapshot = self.policies();
 
         let scanned = self.reports.scope(&snapshot).scanned_anywhere(served);
@@ -237,7 +237,7 @@ impl<'a> Scan<'a> {
         Ok(())
     }
 
-    async fn visit(&mut self, served: &Listable, listed: Value) -> Result<(), ApiError> {
+    async fn visit(&mut self, served: &ListableResource, listed: Value) -> Result<(), ApiError> {
         let (object, snapshot) = (ObjectReference::to(&listed), self.policies());
         if object.uid.is_empty() {
             return Ok(());

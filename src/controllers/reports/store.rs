@@ -12,7 +12,7 @@ use crate::admission::policies::Snapshot;
 use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::events::is_violation;
 use crate::cluster::api::ApiError;
-use crate::cluster::catalog::Listable;
+use crate::cluster::catalog::ListableResource;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::controllers::runtime::ReconcileError;
 use crate::engine::RuleResult;
@@ -55,7 +55,7 @@ impl Reports {
     /// Works from the live object. If that is not `known`, the report of `known` goes.
     pub(super) async fn refresh(
         &self,
-        served: &Listable,
+        served: &ListableResource,
         known: &ObjectReference,
         cause: RefreshCause<'_>,
     ) -> Result<(), ApiError> {
@@ -86,7 +86,7 @@ impl Reports {
 
     async fn attempt(
         &self,
-        served: &Listable,
+        served: &ListableResource,
         known: &ObjectReference,
         rules: &ObjectRules<'_>,
         cause: RefreshCause<'_>,
@@ -156,7 +156,7 @@ impl Reports {
     /// Runs the scanned rules on `object`, reading it again for rules on other versions.
     pub(super) async fn judge(
         &self,
-        served: &Listable,
+        served: &ListableResource,
         rules: &ObjectRules<'_>,
         object: Value,
     ) -> Result<Vec<RuleResult>, ApiError> {
@@ -182,7 +182,7 @@ impl Reports {
 
     async fn read(
         &self,
-        served: &Listable,
+        served: &ListableResource,
         version: Option<&str>,
         object: &ObjectReference,
     ) -> Result<Option<Value>, ApiError> {

@@ -3,10 +3,12 @@ use serde_json::{Value, json};
 use super::entry::{self, ReportEntry};
 use super::rules::{self, ReportScope};
 use super::*;
-use crate::admission::report::Path;
+use crate::admission::report::EnforcementPath;
 use crate::admission::report::admission_record::AdmissionRecord;
-use crate::admission::report::fixtures::{Vault, decision, judge, object, policy, request, set_of};
-use crate::cluster::catalog::Listable;
+use crate::admission::report::fixtures::{
+    SecretLookups, decision, judge, object, policy, request, set_of,
+};
+use crate::cluster::catalog::ListableResource;
 use crate::engine::Exclusions;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::reference::ObjectReference;
@@ -30,7 +32,11 @@ fn config_map(labels: Value) -> Value {
 fn write(policy: &Value, object: Value, old: Value) -> AdmissionRecord {
     let mut request = request(object, old);
     let results = judge(&set_of(std::slice::from_ref(policy)), &mut request);
-    AdmissionRecord::of(&decision(Path::Proxy, &request, &results), || None).unwrap()
+    AdmissionRecord::of(
+        &decision(EnforcementPath::Proxy, &request, &results),
+        || None,
+    )
+    .unwrap()
 }
 
 /// What the report of `live` should hold.
@@ -45,10 +51,11 @@ fn merged(
         exclusions: &Exclusions::new("kubegate", true, &[], &[], &[]),
         scans: true,
     };
-    let served = Listable::of(request(live.clone(), Value::Null).target());
+    let served = ListableResource::of(request(live.clone(), Value::Null).target());
     let rules = scope.rules(&served, text(live, "/metadata/namespace"), "c");
-    let judge =
-        |(target, selection): &(_, _)| rules::judge(target, selection, live.clone(), &Vault);
+    let judge = |(target, selection): &(_, _)| {
+        rules::judge(target, selection, live.clone(), &SecretLookups)
+    };
     let scanned: Vec<_> = rules.scanned.iter().flat_map(judge).collect();
     rules.merge(stored, writes, &scanned)
 }

@@ -12,7 +12,7 @@ use super::Reports;
 use super::access::RECHECK;
 use super::store::RefreshCause;
 use crate::admission::report::is_record;
-use crate::cluster::catalog::Listable;
+use crate::cluster::catalog::ListableResource;
 use crate::cluster::queue::Queue;
 use crate::cluster::shared_watches::{Change, Subscription};
 use crate::controllers::runtime::{
@@ -70,7 +70,7 @@ impl Controller for Subscriber {
             self.subscriptions = Arc::default();
             return Ok(Some(RECHECK.0));
         }
-        let subscribe = |served: &Listable| {
+        let subscribe = |served: &ListableResource| {
             let scanned = reports.scope(&snapshot).scanned_anywhere(served);
             let mut rules = scanned.iter().flat_map(|(_, selection)| selection.rules());
             let is_unadmitted = rules.clone().any(|it| !it.policy.admission());
@@ -89,7 +89,7 @@ impl Controller for Subscriber {
 }
 
 impl Subscriber {
-    fn subscribe(&self, served: &Listable, is_unadmitted: bool) -> Subscription {
+    fn subscribe(&self, served: &ListableResource, is_unadmitted: bool) -> Subscription {
         let (collection, kind) = (served.collection(), served.kind.clone());
         let api_version = api_version(collection.group, collection.version);
         let (changed, metrics) = (Arc::clone(&self.changed), Arc::clone(&self.reports.metrics));

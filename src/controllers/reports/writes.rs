@@ -10,7 +10,7 @@ use super::store::RefreshCause;
 use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::backlog::Backlog;
 use crate::cluster::api::ApiError;
-use crate::cluster::catalog::Listable;
+use crate::cluster::catalog::ListableResource;
 use crate::controllers::runtime::{Controller, ReconcileError, Reconciled, Work};
 use crate::k8s::support::locked;
 
@@ -52,7 +52,7 @@ impl WriteReporter {
         }
         let catalog = reports.cluster.catalog.get().await?;
         // A new definition is served before discovery lists it.
-        let unlisted = Listable::of(target);
+        let unlisted = ListableResource::of(target);
         let served = (catalog.named(&target.group, &target.resource)).unwrap_or(&unlisted);
         let outcome = reports
             .refresh(served, object, RefreshCause::Writes(writes))

@@ -10,7 +10,7 @@ use tracing::{error, info};
 use super::clients::{Authority, Roots};
 use super::serving::ServingCertificate;
 use super::{Pem, PemError, Serving};
-use crate::k8s::support::LastFailure;
+use crate::k8s::support::Reminder;
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -71,17 +71,17 @@ fn follow<T: Clone + PartialEq + Send + 'static>(
     load(&first)?;
     tokio::spawn(async move {
         let mut loaded = Ok(first);
-        let (mut previous, mut failure) = (loaded.clone(), LastFailure::default());
+        let (mut previous, mut failure) = (loaded.clone(), Reminder::default());
         loop {
             tokio::time::sleep(POLL).await;
             let found = tokio::task::block_in_place(&read);
             // A change must be seen twice: a half-written bundle may parse, and lack some CAs.
             if found == loaded {
-                failure = LastFailure::default();
+                failure = Reminder::default();
             } else if found == previous {
                 // A failed load is retried, since the certificate may become valid later.
                 let reloaded = found.clone().and_then(|pem| load(&pem));
-                if let Some(error) = failure.new_in(&reloaded) {
+                if let Some(error) = failure.due_error(&reloaded) {
                     error!(
                         error,
                         "cannot reload {flag}; the last good one stays in use"

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::body;
 use super::exchange::{ATTEMPTS, Exchange, back_off, too_many_conflicts};
-use super::sender::{Outgoing, Permits};
+use super::sender::{Permits, UpstreamMessage};
 use super::stored::StoredObject;
 use crate::admission::judge::{Attributes, Judged};
 use crate::admission::report::Outcome;
@@ -116,10 +116,10 @@ impl<'a> Delete<'a> {
         }
     }
 
-    fn message(&self, query: Query, overrides: &Value) -> Outgoing {
+    fn message(&self, query: Query, overrides: &Value) -> UpstreamMessage {
         let mut options = self.options.clone();
         json_patch::merge(&mut options, overrides);
-        Outgoing {
+        UpstreamMessage {
             query,
             content_type: JSON,
             body: options.to_string().into(),
@@ -172,7 +172,7 @@ impl<'a> Delete<'a> {
     }
 
     /// The caller's own preconditions stay, so one that is stale fails as it would have.
-    fn pinned(&self, query: Query, stored: &Value) -> Result<Outgoing, Refusal> {
+    fn pinned(&self, query: Query, stored: &Value) -> Result<UpstreamMessage, Refusal> {
         let mut pins = Map::new();
         for name in ["uid", "resourceVersion"] {
             let judged = text(stored, &format!("/metadata/{name}"));

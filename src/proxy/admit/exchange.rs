@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use http::header::ACCEPT;
 
 use super::created;
-use super::sender::{Outgoing, Sender};
+use super::sender::{Sender, UpstreamMessage};
 use crate::admission::judge::{Attributes, Judge, Judged, RequestScope, VersionedRules};
 use crate::admission::policies::Snapshot;
-use crate::admission::report::{Decision, Outcome, Path, worded_denial};
+use crate::admission::report::{Decision, EnforcementPath, Outcome, worded_denial};
 use crate::cluster::discovery::Origin;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::RuleResult;
@@ -57,7 +57,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// `message` must be a dry run. One that succeeds shows that RBAC allows the write.
-    pub(super) async fn dry_run(&self, message: Outgoing) -> Result<Reply, Refusal> {
+    pub(super) async fn dry_run(&self, message: UpstreamMessage) -> Result<Reply, Refusal> {
         let sender = &self.sender;
         let mut request = sender.request(message)?;
         request.headers_mut().insert(ACCEPT, JSON);
@@ -139,7 +139,7 @@ impl<'a> Exchange<'a> {
     fn decision<'j>(&self, judged: &'j Judged, outcome: Outcome) -> Decision<'j> {
         (self.parts().probe.as_deref()).inspect(|probe| probe.decided(&judged.results));
         Decision {
-            path: Path::Proxy,
+            path: EnforcementPath::Proxy,
             request: &judged.request,
             results: &judged.results,
             outcome,

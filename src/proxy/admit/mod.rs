@@ -39,7 +39,7 @@ use super::upstream::Upstream;
 use crate::admission::judge::RequestScope;
 use crate::admission::pause::Pause;
 use crate::admission::policies::{Snapshot, kind_served_as};
-use crate::admission::report::Path;
+use crate::admission::report::EnforcementPath;
 use crate::cluster::discovery::Resource;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::k8s::attributes::Operation;
@@ -192,7 +192,7 @@ impl Shared {
             response.status(),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
         ) {
-            self.parts.metrics.passed_paused(Path::Proxy);
+            self.parts.metrics.passed_paused(EnforcementPath::Proxy);
             add_warnings(response.headers_mut(), &[pause.warning()]);
         }
         Ok(response)

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::{Value, json};
 
 use super::body;
-use super::sender::Outgoing;
+use super::sender::UpstreamMessage;
 use crate::k8s::openapi::Shape;
 use crate::k8s::patch::{apply, json, merge, strategic};
 use crate::k8s::pointer::text;
@@ -92,7 +92,11 @@ impl Payload {
         matches!(self, Self::Apply { .. })
     }
 
-    pub(super) fn message(&self, mut query: Query, pin: Option<&Pin>) -> Result<Outgoing, Refusal> {
+    pub(super) fn message(
+        &self,
+        mut query: Query,
+        pin: Option<&Pin>,
+    ) -> Result<UpstreamMessage, Refusal> {
         let (media_type, body) = match self {
             Self::Verbatim { media_type, bytes } => {
                 let body = match pin.filter(|_| !bytes.is_empty()) {
@@ -103,7 +107,7 @@ impl Payload {
                 };
                 let content_type = HeaderValue::try_from(media_type)
                     .map_err(|_| Refusal::MediaType(media_type.clone()))?;
-                return Ok(Outgoing {
+                return Ok(UpstreamMessage {
                     query,
                     content_type,
                     body,
@@ -134,7 +138,7 @@ impl Payload {
             Self::Apply { .. } => yaml::as_json(&body),
             _ => body.to_string(),
         };
-        Ok(Outgoing {
+        Ok(UpstreamMessage {
             query,
             content_type,
             body: text.into(),

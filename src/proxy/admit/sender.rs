@@ -36,7 +36,7 @@ pub(super) struct Permits {
 }
 
 /// What one upstream request has in place of the caller's query and body.
-pub(super) struct Outgoing {
+pub(super) struct UpstreamMessage {
     pub(super) query: Query,
     pub(super) content_type: HeaderValue,
     pub(super) body: Bytes,
@@ -172,7 +172,7 @@ impl<'a> Sender<'a> {
     /// `accept` replaces the caller's choice of reply format.
     pub(super) async fn commit(
         &self,
-        message: Outgoing,
+        message: UpstreamMessage,
         accept: Option<HeaderValue>,
     ) -> Result<Reply, Refusal> {
         let mut request = self.request(message)?;
@@ -188,7 +188,7 @@ impl<'a> Sender<'a> {
             .await
     }
 
-    pub(super) fn request(&self, message: Outgoing) -> Result<Request<Bytes>, Refusal> {
+    pub(super) fn request(&self, message: UpstreamMessage) -> Result<Request<Bytes>, Refusal> {
         let mut request = Request::new(message.body);
         request.method_mut().clone_from(&self.head.method);
         let target = format!("{}?{}", self.head.uri.path(), message.query.encode());

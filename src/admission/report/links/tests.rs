@@ -103,7 +103,7 @@ fn a_wrong_row_is_refused_with_its_place_and_cause() {
 
 #[test]
 fn a_prediction_for_an_event_does_not_quote_a_secret_source() {
-    use crate::admission::report::fixtures::{Vault, object, policy, set_of};
+    use crate::admission::report::fixtures::{SecretLookups, object, policy, set_of};
     let set = set_of(&[policy(
         "{validationFailureAction: Enforce, rules: [{name: r, match: {resources: {kinds: [ConfigMap]}},
           validate: {message: 'not {{ request.object.metadata.labels.key }}', deny: {}}}]}",
@@ -113,8 +113,13 @@ fn a_prediction_for_an_event_does_not_quote_a_secret_source() {
         json!({"name": "c", "labels": {"key": "hunter2"}}),
     );
     let exclusions = crate::engine::Exclusions::new("kubegate", true, &[], &[], &[]);
-    let prediction =
-        Prediction::of(request(product, Value::Null), &set, &exclusions, &Vault).unwrap();
+    let prediction = Prediction::of(
+        request(product, Value::Null),
+        &set,
+        &exclusions,
+        &SecretLookups,
+    )
+    .unwrap();
     let quotes = |resource| prediction.publishable_notes("K", resource)[0].contains("hunter2");
     assert!(quotes("services") && !quotes("secrets"));
 }

@@ -11,7 +11,7 @@ use tracing::warn;
 use super::comparison::ForecastCheck;
 use super::history::ForecastHistory;
 use crate::admission::judge::{Attributes, Judge, Judged, RequestScope};
-use crate::admission::report::{Created, Decision, Outcome, Path, policy_and_rule};
+use crate::admission::report::{Created, Decision, EnforcementPath, Outcome, policy_and_rule};
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{Phase, RuleResult};
 use crate::k8s::collection::Collection;
@@ -54,7 +54,7 @@ impl PostCommitCheck {
 
     fn decision(&self) -> Decision<'_> {
         Decision {
-            path: Path::Proxy,
+            path: EnforcementPath::Proxy,
             request: &self.judged.request,
             results: &self.judged.results,
             outcome: Outcome::of_commit(self.reply.code),

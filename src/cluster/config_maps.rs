@@ -13,13 +13,13 @@ pub(crate) const PAUSE: &str = "kubegate-pause";
 
 /// One key of one ConfigMap.
 #[derive(Clone, Copy)]
-pub(crate) struct Note<'a> {
+pub(crate) struct ConfigMapKey<'a> {
     pub(crate) namespace: &'a str,
     pub(crate) name: &'a str,
     pub(crate) key: &'a str,
 }
 
-impl Note<'_> {
+impl ConfigMapKey<'_> {
     pub(crate) async fn read(self, api: &Api) -> Result<Option<String>, ApiError> {
         let path = CONFIG_MAPS.within(self.namespace).item(self.name);
         let stored: Value = api.find(&path).await?.unwrap_or_default();
