@@ -97,7 +97,7 @@ impl Coverage {
         exclusions: &Exclusions,
         catalog: &[ApiResource],
         plan: &Plan,
-        paths: ActivePaths,
+        paths: &ActivePaths,
     ) -> Self {
         let mut coverage = Self::default();
         let (mut admitted, mut scanned, mut excluded) =
@@ -234,10 +234,11 @@ impl Controller for CoveragePublisher {
         let (api, catalog) = (&self.cluster.api, self.cluster.catalog.get().await?);
         self.installation = (installation(api, &self.namespace).await).or(self.installation.take());
         let plan = plan.unwrap_or_default();
-        let paths = ActivePaths {
+        let duty = (self.backstop.as_ref()).map_or_else(Default::default, |it| it.duty.get());
+        let paths = &ActivePaths {
             webhook: self.webhook.as_deref().is_some_and(Webhook::is_live),
-            natives: (self.backstop.as_ref())
-                .is_some_and(|it| it.duty.get().natives_since.is_some()),
+            natives: duty.natives_since.is_some(),
+            unconditional: duty.unconditional,
         };
         let coverage = Coverage {
             observes: self.observes,

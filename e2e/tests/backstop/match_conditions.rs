@@ -49,7 +49,7 @@ fn a_direct_write_gets_the_engines_verdict_and_seldom_calls_for_it() {
         .set("--exception-namespace", "*")
         .start();
     eventually("the native policies stand by", || {
-        proxy.metrics().contains("kubegate_backstop_active{} 0")
+        proxy.metrics().contains("kubegate_backstop_active 0")
     });
     plane.await_admission();
     assert!(

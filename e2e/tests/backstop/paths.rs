@@ -29,7 +29,7 @@ fn behind_a_firewall(lab: &Lab, configure: impl FnOnce(Serve) -> Serve) -> (Prox
 
 fn await_webhook(lab: &Lab, proxy: &Proxy) {
     eventually("the native policies stand by", || {
-        proxy.metrics().contains("kubegate_backstop_active{} 0")
+        proxy.metrics().contains("kubegate_backstop_active 0")
     });
     lab.plane.await_admission();
 }

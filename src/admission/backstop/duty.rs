@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::SERVER_LAG;
+use super::plan::RuleId;
 use crate::policy::Key;
 
 /// What the leader has written.
@@ -20,6 +21,8 @@ pub(crate) struct Duty {
     pub(crate) natives_since: Option<Instant>,
     /// The policies whose native form could not be written.
     pub(crate) not_installed: BTreeSet<Key>,
+    /// The validate rules that call the webhook even for a write that passes them.
+    pub(crate) unconditional: Arc<BTreeSet<RuleId>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -62,6 +65,10 @@ impl SharedDuty {
             _ if is_full => duty.webhook = WebhookDuty::FullSince(Instant::now()),
             _ => duty.webhook = WebhookDuty::Partial,
         });
+    }
+
+    pub(crate) fn set_unconditional(&self, rules: BTreeSet<RuleId>) {
+        self.change(|duty| duty.unconditional = Arc::new(rules));
     }
 
     /// After the bindings were written to deny.

@@ -54,7 +54,7 @@ pub(crate) struct Plan {
     pub(crate) mutating: PhasePlan,
     pub(crate) facts: ServerFacts,
     /// The validate rules, Audit ones too, for which a write that passes calls no webhook.
-    translated: BTreeSet<(Key, Arc<str>)>,
+    translated: BTreeSet<RuleId>,
 }
 
 impl Plan {
@@ -85,7 +85,7 @@ impl Plan {
         Self {
             validating: PhasePlan::new(validating, Phase::Validate, Some("v1"), namespace),
             mutating: PhasePlan::new(mutating, Phase::Mutate, facts.mutation_version, namespace),
-            translated: translated.map(id).collect(),
+            translated: translated.map(rule_id).collect(),
             facts: ServerFacts {
                 inputs: Arc::clone(&inputs),
                 ..facts.clone()
@@ -118,12 +118,15 @@ impl Plan {
     pub(crate) fn is_translated(&self, selected: Selected) -> bool {
         match selected.rule.phase {
             Phase::Mutate => self.cover(selected).is_some_and(RuleCover::is_complete),
-            Phase::Validate => self.translated.contains(&id(selected)),
+            Phase::Validate => self.translated.contains(&rule_id(selected)),
         }
     }
 }
 
-fn id(Selected { policy, rule, .. }: Selected) -> (Key, Arc<str>) {
+/// A policy, and the name of one of its rules.
+pub(crate) type RuleId = (Key, Arc<str>);
+
+pub(crate) fn rule_id(Selected { policy, rule, .. }: Selected) -> RuleId {
     (policy.key().clone(), Arc::clone(&rule.name))
 }
 

@@ -1,8 +1,10 @@
 //! What a policy's status says of its native form, and of who judges each of its rules.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use crate::admission::backstop::Plan;
+use crate::admission::backstop::plan::{RuleId, rule_id};
 use crate::admission::policies::Condition;
 use crate::engine::native::coverage::RuleCover;
 use crate::policy::{FailurePolicy, Key, Phase, PolicySet, Selected};
@@ -13,11 +15,13 @@ const NO_NATIVE_MUTATION: &str = "the API server runs no MutatingAdmissionPolicy
     on Kubernetes 1.34, and the chart's rights";
 
 /// What is in force for writers that go around the proxy.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct ActivePaths {
     pub(crate) webhook: bool,
     /// Whether the validating native policies deny, rather than stand by.
     pub(crate) natives: bool,
+    /// The validate rules that call the webhook even for a write that passes them.
+    pub(crate) unconditional: Arc<BTreeSet<RuleId>>,
 }
 
 /// Who judges one rule for a writer that goes around the proxy.
@@ -32,19 +36,20 @@ impl Judges {
     const NOBODY: &str = "nobody";
 
     /// `None` for a rule that only reports.
-    pub(crate) fn of(selected: Selected, plan: &Plan, paths: ActivePaths) -> Option<Self> {
+    pub(crate) fn of(selected: Selected, plan: &Plan, paths: &ActivePaths) -> Option<Self> {
         let Selected { policy, rule, .. } = selected;
         let is_native =
             plan.native_of(selected).is_some() && (paths.natives || rule.phase == Phase::Mutate);
         let is_complete = plan.cover(selected).is_some_and(RuleCover::is_complete);
         let fails_closed = policy.failure_policy() == FailurePolicy::Fail;
+        let is_conditional = rule.phase == Phase::Validate
+            && plan.is_translated(selected)
+            && !paths.unconditional.contains(&rule_id(selected));
         let (now, outage) = match (is_native, paths.webhook) {
             (true, _) if is_complete => ("backstop", "holds"),
             (true, false) => ("backstop in places", "holds in places"),
             (false, false) => (Self::NOBODY, "is not enforced"),
-            _ if rule.phase == Phase::Validate && plan.is_translated(selected) => {
-                ("webhook", "holds")
-            }
+            _ if is_conditional => ("webhook", "holds"),
             _ if fails_closed => ("webhook", "fails writes"),
             _ => ("webhook", "is not enforced"),
         };
@@ -127,13 +132,13 @@ pub(super) fn backstop(
 pub(super) fn direct_writes(
     set: &PolicySet,
     plan: &Plan,
-    paths: ActivePaths,
+    paths: &ActivePaths,
     failures: &BTreeMap<Key, String>,
 ) -> BTreeMap<Key, Condition> {
     let condition = |key: &Key, rules: Vec<Selected>| {
-        let paths = ActivePaths {
+        let paths = &ActivePaths {
             natives: paths.natives && !failures.contains_key(key),
-            ..paths
+            ..paths.clone()
         };
         let mut groups: BTreeMap<Judges, Vec<String>> = BTreeMap::new();
         for selected in rules {

@@ -130,11 +130,12 @@ impl Controller for NativePolicies {
         let paths = ActivePaths {
             webhook: self.health() == WebhookHealth::Live,
             natives: !stands_by,
+            unconditional: backstop.duty.get().unconditional,
         };
         (self.policies).set_conditions(PATH, conditions::backstop(&snapshot.set, &plan, &failed));
         (self.policies).set_conditions(
             "direct",
-            conditions::direct_writes(&snapshot.set, &plan, paths, &failed),
+            conditions::direct_writes(&snapshot.set, &plan, &paths, &failed),
         );
         let snapshot = Arc::downgrade(&snapshot);
         let is_judged = !stands_by || paths.webhook;

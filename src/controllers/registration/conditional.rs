@@ -1,18 +1,23 @@
 //! Works out the webhooks that are called only for a write that some rule may object to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::interest::{self, Interest};
 use crate::admission::backstop::Plan;
 use crate::admission::backstop::duty::Duty;
+use crate::admission::backstop::plan::{RuleId, rule_id};
 use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
-use crate::engine::native::match_conditions::{MatchCondition, WebhookRules};
+use crate::engine::native::match_conditions::{MatchCondition, WebhookRules, has_schema};
+use crate::k8s::attributes::Operation;
 use crate::policy::{Phase, PolicySet, Selected};
 
 /// Of all the conditions of one configuration. Well within what etcd stores as one object.
 const MAX_BYTES: usize = 600_000;
+/// The same. The API server compiles them all before it stores one, and we wait only so long.
+const MAX_COMPILE_TIME: Duration = Duration::from_secs(4);
 
 /// Requests that meet the same rules.
 #[derive(Clone)]
@@ -26,6 +31,8 @@ pub(super) struct Calls {
     /// The requests that call the webhook whatever their object.
     pub(super) always: Vec<Interest>,
     pub(super) conditional: Vec<Group>,
+    /// The rules that call it, for some resource, even if the write passes them.
+    pub(super) unconditional: BTreeSet<RuleId>,
 }
 
 impl Calls {
@@ -67,43 +74,71 @@ impl Planner<'_> {
                     || !self.reports_passes && rules.iter().all(|(it, _)| plan.is_translated(*it))
             };
             if !self.plan.is_some_and(is_conditional) {
+                calls
+                    .unconditional
+                    .extend(rules.iter().map(|(it, _)| rule_id(*it)));
                 calls.always.push(interest);
                 continue;
             }
             let names = rules
                 .iter()
                 .map(|(it, is_opaque)| (it.policy.key(), &it.rule.name, *is_opaque));
-            let key = (Vec::from_iter(names), interest.is_namespaced);
+            // Requests that differ in these would each make the other's condition longer.
+            let is_deletion = interest.operation == Operation::Delete;
+            let traits = (is_deletion, interest.requests.iter().all(has_schema));
+            let key = (Vec::from_iter(names), interest.is_namespaced, traits);
             let (interests, _) = groups.entry(key).or_insert((Vec::new(), rules));
             interests.push(interest);
         }
-        let mut size = 0;
-        for (((_, is_namespaced), (interests, rules)), plan) in
-            groups.into_iter().zip(self.plan.iter().cycle())
-        {
+        let Some(plan) = self.plan else {
+            return calls;
+        };
+        let mut planned = Vec::new();
+        for ((_, is_namespaced, _), (interests, rules)) in groups {
+            let requests = Vec::from_iter(interests.iter().flat_map(|it| it.requests.clone()));
             let rules = WebhookRules {
                 rules,
+                requests: &requests,
                 is_namespaced,
                 exclusions: self.exclusions,
                 inputs: &plan.facts.inputs,
                 reports_passes: self.reports_passes,
             };
-            let conditions = rules.conditions();
-            let own: usize = conditions
-                .iter()
-                .flat_map(|it| &it.expression)
-                .map(String::len)
-                .sum();
-            if size + own > MAX_BYTES {
-                calls.always.extend(interests);
-            } else {
-                size += own;
-                calls.conditional.push(Group {
+            let (conditions, left_out) = rules.conditions();
+            calls
+                .unconditional
+                .extend(left_out.into_iter().map(rule_id));
+            let ids = Vec::from_iter(rules.rules.iter().map(|(it, _)| rule_id(*it)));
+            planned.push((
+                Group {
                     interests,
                     conditions,
-                });
+                },
+                ids,
+            ));
+        }
+        // Where room is short, as many resources as possible get theirs.
+        planned.sort_by_key(|(group, _)| group.compile_time());
+        let (mut bytes, mut time) = (0, Duration::ZERO);
+        for (group, rules) in planned {
+            let expressions = group.conditions.iter().flat_map(|it| &it.expression);
+            bytes += expressions.map(String::len).sum::<usize>();
+            time = time.saturating_add(group.compile_time());
+            if bytes > MAX_BYTES || time > MAX_COMPILE_TIME {
+                calls.unconditional.extend(rules);
+                calls.always.extend(group.interests);
+            } else {
+                calls.conditional.push(group);
             }
         }
         calls
+    }
+}
+
+impl Group {
+    fn compile_time(&self) -> Duration {
+        (self.conditions.iter()).fold(Duration::ZERO, |sum, it| {
+            sum.saturating_add(it.compile_time)
+        })
     }
 }

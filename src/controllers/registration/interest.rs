@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
-use crate::k8s::attributes::Operation;
+use crate::k8s::attributes::{Operation, Target};
 use crate::policy::{FailurePolicy, Phase, PolicySet, Selected, Selection};
 
 /// The namespaces in which some rule can match.
@@ -38,6 +38,8 @@ pub(super) struct Interest {
     pub(super) resource: String,
     pub(super) operation: Operation,
     pub(super) versions: Vec<String>,
+    /// One for each of `versions`.
+    pub(super) requests: Vec<Target>,
     pub(super) is_namespaced: bool,
     /// Where a policy with `failurePolicy: Fail` can match.
     pub(super) strict: Namespaces,
@@ -117,6 +119,7 @@ fn interest<'s>(
             .iter()
             .map(|(served, _)| served.version.clone())
             .collect(),
+        requests: Vec::from_iter(chosen.iter().map(|(it, _)| it.target(operation))),
         is_namespaced: served.namespaced,
         strict: Namespaces::None,
         lenient: Namespaces::None,

@@ -268,6 +268,14 @@ impl Registrar {
         self.is_elsewhere = would_move
             && !(*reach == Reachability::Reachable && self.is_own_address_proven().await);
         let is_reachable = *reach == Reachability::Reachable && !self.is_elsewhere;
+        if !is_reachable && !mutating.iter().chain(&validating).any(|it| is_main(&it)) {
+            // Nothing needs translating yet, and the canary should not wait for that.
+            let canary = vec![webhook.canary_configuration(seed)];
+            let mut failures = self.validating.sync(&validating, canary).await;
+            self.note_written(false, &failures);
+            self.planned = None;
+            return failures.pop().map_or(Ok(()), |(_, error)| Err(error));
+        }
         let planned = self.planned(snapshot, is_reachable).await?;
         let catalog = &planned.catalog.served;
         let mut failures = Vec::new();
@@ -315,15 +323,10 @@ impl Registrar {
             }
             failures.extend(owned.sync(&found, wanted).await);
         }
-        let canary = configuration_name(&webhook.namespace);
-        if failures.iter().all(|(name, _)| *name != canary) {
-            self.canary_since.get_or_insert_with(Instant::now);
+        if let Some(backstop) = self.backstop.as_ref().filter(|_| is_reachable) {
+            (backstop.duty).set_unconditional(planned.validating.unconditional.clone());
         }
-        if let Some(backstop) = &self.backstop {
-            backstop
-                .duty
-                .registered(is_reachable && failures.is_empty());
-        }
+        self.note_written(is_reachable, &failures);
         let refusal = failures
             .iter()
             .find(|(_, it)| matches!(it.code(), Some(400 | 413 | 422)));
@@ -340,6 +343,16 @@ impl Registrar {
             }));
         }
         failures.pop().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    fn note_written(&mut self, is_full: bool, failures: &[(String, ApiError)]) {
+        let canary = configuration_name(&self.webhook.namespace);
+        if failures.iter().all(|(name, _)| *name != canary) {
+            self.canary_since.get_or_insert_with(Instant::now);
+        }
+        if let Some(backstop) = &self.backstop {
+            backstop.duty.registered(is_full && failures.is_empty());
+        }
     }
 
     fn tell_policies(&self, snapshot: &Snapshot) {

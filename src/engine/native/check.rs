@@ -96,7 +96,7 @@ impl Scope<'_> {
         patterns: &[Pattern],
         subject: &Value,
     ) -> Result<CheckResult, Untranslatable> {
-        let mut map = subject.clone();
+        let mut map = subject.non_null();
         map.types = MAP;
         let (mut errs, mut passes, mut fails, mut skips) = (FALSE, FALSE, FALSE, TRUE);
         let mut none_skips = true;
@@ -123,6 +123,9 @@ impl Scope<'_> {
         let found = self.query(&entry.each.list)?;
         self.reads.note(&found.value, Extent::Presence);
         let list = found.value.then(|value| {
+            if value.types == NULL {
+                return Value::literal(&serde_json::json!([]));
+            }
             let mut single = value.with_code(code!("dyn([{}])", value.code));
             single.layout = Layout::default();
             single.types = LIST;
@@ -134,9 +137,10 @@ impl Scope<'_> {
             .with_context(&entry.each.context)?;
         let subject = match entry.element_scope {
             Some(false) => enclosing.clone(),
+            _ if element.types == MAP => element.clone(),
             _ => {
                 let mut subject = Value::choose(&element.is(MAP), &element, enclosing);
-                (subject.types, subject.layout) = (enclosing.types, Layout::default());
+                (subject.types, subject.layout) = (enclosing.types | MAP, Layout::default());
                 subject
             }
         };
@@ -148,6 +152,7 @@ impl Scope<'_> {
         let is_misfit = Test::from(entry.element_scope == Some(true)) & !element.is(MAP);
         let checked = match entry.check {
             Check::Deny(_) => scope.check(&entry.check, &subject)?,
+            _ if subject.is_path() => scope.check(&entry.check, &subject)?,
             _ => (scope.check(&entry.check, &named)?)
                 .map(|test| subject.code.named(&named.code, test)),
         };

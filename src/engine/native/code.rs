@@ -117,14 +117,26 @@ impl Code {
 
     /// The optional field `name` of a map, or of an optional map.
     pub(super) fn maybe(&self, name: &str) -> Self {
-        const KEYWORDS: [&str; 4] = ["true", "false", "null", "in"];
-        let is_plain = name.starts_with(|first: char| first.is_ascii_alphabetic())
-            && name.chars().all(|letter| letter.is_ascii_alphanumeric())
-            && !KEYWORDS.contains(&name);
-        match is_plain {
+        match is_identifier(name) {
             true => code!("{self}.?{name}"),
             false => code!("{self}[?{}]", Self::string(name)),
         }
+    }
+
+    /// Whether this map has the field `name`, and the field, which elsewhere is an error.
+    pub(super) fn member(&self, name: &str) -> (Test, Self) {
+        let key = Self::string(name);
+        match is_identifier(name) {
+            true => (call!("has({self}.{name})"), code!("{self}.{name}")),
+            false => (key.is("in", self), code!("{self}[{key}]")),
+        }
+    }
+
+    /// `body` with this in place of `variable`, if that is used once and outside any loop.
+    pub(super) fn inlined(&self, variable: &Self, body: &Self) -> Option<Self> {
+        let (before, after) = body.0.split_once(&*variable.0)?;
+        let is_once = !before.contains([VARIABLE, GUARD]) && !after.contains(&*variable.0);
+        is_once.then(|| code!("{before}{self}{after}"))
     }
 
     /// `self operator other`.
@@ -192,6 +204,13 @@ impl Code {
     pub(super) fn is_short(&self) -> bool {
         self.0.len() <= 24
     }
+}
+
+fn is_identifier(name: &str) -> bool {
+    const KEYWORDS: [&str; 4] = ["true", "false", "null", "in"];
+    name.starts_with(|first: char| first.is_ascii_alphabetic())
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric())
+        && !KEYWORDS.contains(&name)
 }
 
 impl Display for Code {

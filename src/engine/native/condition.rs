@@ -48,7 +48,35 @@ impl Scope<'_> {
         })
     }
 
+    /// One on the operation alone becomes a list of operations.
     fn condition(
+        &self,
+        condition: &Condition,
+        usage: ConditionUse,
+    ) -> Result<ConditionResult, Untranslatable> {
+        let mut paths = condition.key.reads.paths.iter();
+        if !paths.any(|path| *path == ["request", "operation"]) {
+            return self.comparison(condition, usage);
+        }
+        let mut operations = Vec::new();
+        for operation in self.operations() {
+            let mut scope = self.clone();
+            scope.assumed_operation = Some(operation);
+            match scope.comparison(condition, usage)? {
+                ConditionResult {
+                    holds: Test::Fixed(holds),
+                    errs: FALSE,
+                } => {
+                    operations.extend(holds.then_some(operation));
+                }
+                _ => return self.comparison(condition, usage),
+            }
+        }
+        let (holds, errs) = (self.is_operation(&operations), FALSE);
+        Ok(ConditionResult { holds, errs })
+    }
+
+    fn comparison(
         &self,
         condition: &Condition,
         usage: ConditionUse,

@@ -78,10 +78,9 @@ impl<'m> MatchTranslator<'m> {
         if filter.is_empty() || is_kind == FALSE {
             return FALSE;
         }
-        let operations = filter.operations.iter().map(|operation| operation.as_str());
         let is_aimed = is_kind
             & (Test::from(filter.operations.is_empty())
-                | self.scope.operation().is_among(operations));
+                | self.scope.is_operation(&filter.operations));
         if filter.is_resource_rule {
             return is_aimed & self.resource_rule(filter);
         }

@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value as Json;
 
 use super::Untranslatable;
+use super::schema::Schema;
+use crate::k8s::attributes::Target;
 use crate::k8s::support::locked;
 use crate::policy::Requirement;
 
@@ -88,4 +90,22 @@ pub(super) enum NamespaceAccess {
 pub(super) struct Host<'a> {
     pub(super) inputs: &'a Inputs,
     pub(super) namespace: NamespaceAccess,
+    /// Every request that it can meet, whatever the namespace. Empty if those are not known.
+    pub(super) requests: &'a [Target],
+    pub(super) schema: Option<Schema>,
+}
+
+impl<'a> Host<'a> {
+    pub(super) fn new(
+        inputs: &'a Inputs,
+        namespace: NamespaceAccess,
+        requests: &'a [Target],
+    ) -> Self {
+        Self {
+            inputs,
+            namespace,
+            requests,
+            schema: Schema::of_requests(requests),
+        }
+    }
 }

@@ -57,7 +57,7 @@ pub(super) fn either(
 /// [`Value::then`] for a step that may have no translation.
 pub(super) fn try_then(
     value: &Value,
-    make: impl FnOnce(&Value) -> Result<Value, Untranslatable>,
+    mut make: impl FnMut(&Value) -> Result<Value, Untranslatable>,
 ) -> Result<Value, Untranslatable> {
     let mut outcome = Ok(());
     let made = value.then(|value| {
@@ -240,8 +240,26 @@ impl JmesPathTranslator<'_> {
         })
     }
 
+    /// The list that a projection goes through, less any nulls that it would drop.
+    fn projected(&self, projection: &Projection, current: Current) -> Translated {
+        let Node::Flatten(inner) = &projection.list else {
+            return self.node(&projection.list, current);
+        };
+        let Evaluated { value, errors } = self.node(inner, current)?.refusal_as_null();
+        let drops_null = |_: &Value| {
+            let found = self.or_null(&projection.each, Some(&Value::null()));
+            projection.filter.is_none()
+                && found.is_ok_and(|it| it.value.types == NULL && it.errors.any() == FALSE)
+        };
+        let flatten = |list: &Value| {
+            (list.concatenated().filter(drops_null)).map_or_else(|| list.flatten(), Ok)
+        };
+        let value = if_list(&value, flatten)?;
+        Ok(Evaluated { value, errors })
+    }
+
     fn project(&self, projection: &Projection, current: Current) -> Translated {
-        let list = self.node(&projection.list, current)?;
+        let list = self.projected(projection, current)?;
         let list = match projection.filter {
             Some(_) => list.refusal_as_null(),
             None => list.missing_as_null(),
@@ -259,9 +277,9 @@ impl JmesPathTranslator<'_> {
         // Whether it is null decides whether it stays in the list.
         self.scope.reads.note(&each.value, Extent::Presence);
         let errors = filter_faults.then(each.errors.map(|error| is_kept.clone() & error));
-        let of_some = |error| {
+        let of_some = |error: Test| {
             list.value
-                .bind(|list| list.is(LIST) & list.exists(&element, error))
+                .bind(|list| list.is(LIST) & list.exists(&element, error.clone()))
         };
         // Which of two elements' errors comes first is lost here, and only a refusal can become null.
         if errors.refused != FALSE && errors.fatal != FALSE {
@@ -279,7 +297,7 @@ impl JmesPathTranslator<'_> {
 /// `make` of a list, and null of anything else.
 fn if_list(
     value: &Value,
-    make: impl FnOnce(&Value) -> Result<Value, Untranslatable>,
+    mut make: impl FnMut(&Value) -> Result<Value, Untranslatable>,
 ) -> Result<Value, Untranslatable> {
     try_then(value, |list| Ok(make(list)?.or_null_unless(&list.is(LIST))))
 }

@@ -7,9 +7,11 @@ use serde_json::{Value as Json, json};
 use super::Untranslatable;
 use super::code::{Code, call, code};
 use super::logic::{FALSE, TRUE, Test};
+use super::schema::carries_own_kind;
 use super::scope::{RuleInput, request_text};
 use super::text::Str;
 use crate::expr::glob::Glob;
+use crate::k8s::attributes::Target;
 use crate::k8s::attributes::{Operation, REVIEW_GROUPS};
 use crate::k8s::kinds::{self, WITH_SUBRESOURCES, plural};
 use crate::policy::{KindSelector, Rule};
@@ -105,6 +107,8 @@ pub(super) fn overlap(a: &KindSelector, b: &KindSelector) -> bool {
 #[derive(Clone)]
 pub(super) struct KindSet<'r> {
     selectors: Vec<&'r KindSelector>,
+    /// Every request that a test can meet. Empty if those are not known.
+    requests: &'r [Target],
 }
 
 impl<'r> KindSet<'r> {
@@ -112,7 +116,18 @@ impl<'r> KindSet<'r> {
         let selectors = rules.into_iter().flat_map(|rule| rule.matches.kinds());
         Self {
             selectors: selectors.collect(),
+            requests: &[],
         }
+    }
+
+    pub(super) fn among(self, requests: &'r [Target]) -> Self {
+        Self { requests, ..self }
+    }
+
+    /// What `test` gives for every request, if it gives the same for all.
+    fn settled(&self, test: impl Fn(&Target) -> Option<bool>) -> Option<Test> {
+        let answers = (self.requests.iter()).map(|it| test(it).filter(|_| carries_own_kind(it)));
+        (answers.reduce(|a, b| a.filter(|_| a == b))?).map(Test::from)
     }
 
     pub(super) fn overlaps(&self, selector: &KindSelector) -> bool {
@@ -148,7 +163,9 @@ impl<'r> KindSet<'r> {
                     .is_none_or(|it| it.matches("namespaces"))
                 && own.group.matches("")
         };
-        Test::from(self.selectors.iter().any(may_be)) & is_resource("", "namespaces")
+        let known = self.settled(|it| Some(it.group.is_empty() && it.resource == "namespaces"));
+        Test::from(self.selectors.iter().any(may_be))
+            & known.unwrap_or_else(|| is_resource("", "namespaces"))
     }
 
     /// Whether `selector` covers the request, whose version is read from `version_of`.
@@ -160,6 +177,23 @@ impl<'r> KindSet<'r> {
     ) -> Test {
         if rule_input != RuleInput::OldObject && !self.overlaps(selector) {
             return FALSE;
+        }
+        let covers = |it: &Target| {
+            let subresource = match rule_input {
+                RuleInput::OldObject => "",
+                RuleInput::Request { .. } => &it.subresource,
+            };
+            let debugs = covers_ephemeral(selector) && subresource == EPHEMERAL;
+            let in_some_version = selector.kind.matches(&it.kind)
+                && (selector.resource.as_ref()).is_none_or(|own| own.matches(&it.resource))
+                && selector.group.matches(&it.group)
+                && (selector.subresource.matches(subresource) || debugs);
+            // The writer may have used another version than the one that is registered.
+            (!in_some_version || version_of == "resource" || selector.version.as_str() == "*")
+                .then(|| in_some_version && selector.version.matches(&it.version))
+        };
+        if let Some(known) = self.settled(covers) {
+            return known;
         }
         let subresource = match rule_input {
             RuleInput::OldObject => "".into(),

@@ -6,7 +6,8 @@ use super::Untranslatable;
 use super::code::{Code, code};
 use super::logic::{TRUE, Test};
 use super::reads::FieldPath;
-use super::value::{ANY, INT, LIST, Layout, NULL, Value};
+use super::schema::Schema;
+use super::value::{INT, LIST, Layout, NULL, Value};
 
 /// Each level is a loop inside a loop.
 const MAX_DEPTH: usize = 12;
@@ -20,7 +21,7 @@ impl Value {
         let depth = items.iter().map(|item| item.layout.depth).max();
         let depth = depth.unwrap_or_default();
         let code = Code::list(items.iter().map(|item| item.deepened(depth).code));
-        let mut list = Self::typed(&code, LIST);
+        let mut list = Self::typed(&code, LIST).with_items(items);
         for item in items {
             list.layout = list.layout.holding(item)?;
         }
@@ -30,7 +31,8 @@ impl Value {
 
     /// Stands for each element of this list in turn, under a new loop variable.
     pub(super) fn element(&self) -> Self {
-        let mut element = Self::new(Code::fresh(), ANY);
+        let schema = self.schema.as_ref().and_then(Schema::element);
+        let mut element = Self::of_variable(Code::fresh(), schema);
         element.layout = Layout {
             depth: self.layout.inner_depth,
             inner_depth: 0,
@@ -48,7 +50,7 @@ impl Value {
             test = outer.exists(&variable, test);
             variable = outer;
         }
-        self.code.exists(&variable, test)
+        self.non_null().code.exists(&variable, test)
     }
 
     /// The same, but unknown for a very long list.
@@ -57,14 +59,15 @@ impl Value {
             return self.exists(element, test);
         }
         // Only the lists that hold the elements are measured.
-        let mut outer = self.clone();
+        let mut outer = self.non_null();
         match (self.layout.depth.checked_sub(1), &self.optional) {
             (Some(depth), _) => {
-                outer.layout.depth = depth;
+                (outer.layout.depth, outer.schema) = (depth, None);
                 outer.any(|list| list.code.exists_if_short(&element.code, test))
             }
             (None, Some(_)) => self.code.exists_if_short(&element.code, test),
-            (None, None) => self
+            (None, None) if outer.is_path() => outer.code.exists_if_short(&element.code, test),
+            (None, None) => outer
                 .code
                 .bind(|list| list.exists_if_short(&element.code, test)),
         }
@@ -86,7 +89,7 @@ impl Value {
 
     /// Applies `innermost` to each list that holds elements, and `around` to each level above.
     fn rebuild(&self, innermost: impl FnOnce(&Code) -> Code, around: &str) -> Code {
-        let mut levels = vec![self.code.clone()];
+        let mut levels = vec![self.non_null().code];
         levels.extend((0..self.layout.depth).map(|_| Code::fresh()));
         let body = innermost(levels.last().unwrap_or(&self.code));
         let loops = levels.iter().zip(levels.iter().skip(1));
@@ -106,6 +109,17 @@ impl Value {
         filter: &Test,
         each: &Self,
     ) -> Result<Self, Untranslatable> {
+        if each.schema.is_some() && each.may_be(NULL) {
+            return self.project(
+                element,
+                &(filter.clone() & !each.is(NULL)),
+                &each.non_null(),
+            );
+        }
+        if each.code == element.code && *filter == TRUE && !each.may_be(NULL) {
+            return Ok(self.clone());
+        }
+        let schema = each.own_schema().map(Schema::list_of);
         let (variable, (code, is_unknown)) = (&element.code, each.code.split());
         let is_unknown = filter.is_unknown() | filter.surely() & is_unknown;
         let is_unknown = self
@@ -135,14 +149,21 @@ impl Value {
         };
         list.layout = layout.holding(each)?;
         list.paths.clone_from(&each.paths);
+        list.schema = schema;
         Ok(list)
     }
 
     pub(super) fn flatten(&self) -> Result<Self, Untranslatable> {
         let (element, levels) = (self.element(), self.layout.inner_depth + 1);
+        if !element.may_be(LIST) {
+            return Ok(self.clone());
+        }
         let lifted = (element.is(LIST)).pick(element.code.clone(), wrapped(&element.code, levels));
         let code = self.rebuild(|list| code!("{list}.map({}, {lifted})", element.code), "");
         let mut flat = self.with_code(code!("dyn({code})"));
+        if element.types == LIST {
+            (flat.code, flat.schema) = (self.code.clone(), element.schema);
+        }
         flat.types = LIST;
         flat.layout.depth += levels;
         flat.layout.inner_depth = 0;
@@ -150,6 +171,18 @@ impl Value {
             true => Err("it flattens too many levels of lists".into()),
             false => Ok(flat),
         }
+    }
+
+    /// The same but for the nulls, if this is a list of fields that are lists or null.
+    pub(super) fn concatenated(&self) -> Option<Self> {
+        let (items, empty) = (self.items()?, Self::literal(&Json::Array(Vec::new())));
+        let is_list = |it: &Self| it.non_null().types == LIST && it.layout == Layout::default();
+        let part = |it: &Self| it.is(LIST).pick(it.non_null().code, code!("[]"));
+        let parts = Code::join(items.iter().map(part), " + ");
+        let mut whole = empty.with_code(code!("dyn({parts})"));
+        whole.schema = Schema::common(items.iter().map(|it| it.non_null().own_schema()));
+        whole.paths.clone_from(&self.paths);
+        items.iter().all(is_list).then_some(whole)
     }
 
     /// The same value, laid out `depth` levels deep if it is a list.
@@ -163,6 +196,7 @@ impl Value {
             value.with_code((value.is(LIST)).pick(wrapped(&value.code, levels), value.code.clone()))
         });
         deep.layout.depth = depth;
+        deep.schema.clone_from(&self.schema);
         deep
     }
 

@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use super::code::LIST_LIMITS;
 use super::filter::MatchTranslator;
@@ -13,18 +14,20 @@ use super::kinds::KindSet;
 use super::logic::{FALSE, TRUE, Test};
 use super::reads::ReadSet;
 use super::rule::RuleTranslator;
+use super::schema::Schema;
 use super::scope::{RuleInput, Scope};
-use super::source::finish;
+use super::source::{Size, finish};
 use super::writes::MutateRule;
 use super::{Untranslatable, mutating};
 use crate::engine::Exclusions;
-use crate::k8s::attributes::Operation;
+use crate::k8s::attributes::{Operation, Target};
 use crate::policy::{FailurePolicy, Phase, Requirement, Selected};
 
-/// The time that the API server takes to compile an expression grows with the square of its length.
-const MAX_BYTES: usize = 24_000;
+/// The longest that the API server should take to compile one condition. A write waits for that
+/// after each change of the registration.
+const MAX_COMPILE_TIME: Duration = Duration::from_millis(500);
 /// For one group of resources. The API server converts the object anew for each.
-const MAX_PARTS: usize = 8;
+const MAX_PARTS: usize = 6;
 /// Each requirement on the Namespace's labels can double the number of webhooks.
 const MAX_REQUIREMENTS: usize = 3;
 /// The longest innermost list, and the longest list of lists, that a condition looks through. All
@@ -42,12 +45,15 @@ pub(crate) struct MatchCondition {
     pub(crate) namespaces: Option<BTreeSet<String>>,
     /// `None` for every write.
     pub(crate) expression: Option<String>,
+    pub(crate) compile_time: Duration,
 }
 
 /// The rules that the webhook runs on one group of resources.
 pub(crate) struct WebhookRules<'a> {
     /// Each with whether it is called for whatever the object is.
     pub(crate) rules: Vec<(Selected<'a>, bool)>,
+    /// Every request that the webhooks are registered for.
+    pub(crate) requests: &'a [Target],
     pub(crate) is_namespaced: bool,
     pub(crate) exclusions: &'a Exclusions,
     pub(crate) inputs: &'a Inputs,
@@ -64,36 +70,54 @@ struct RuleCondition {
     is_translated: bool,
 }
 
-impl WebhookRules<'_> {
-    pub(crate) fn conditions(&self) -> Vec<MatchCondition> {
-        let (host, mut parts, mut size) = (self.host(Vec::new()), vec![Vec::new()], 0);
+impl<'a> WebhookRules<'a> {
+    /// Also gives the rules for which there was no room, and which therefore call for every write.
+    pub(crate) fn conditions(&self) -> (Vec<MatchCondition>, Vec<Selected<'a>>) {
+        let in_one_part = |rules: &[(Selected, bool)]| {
+            let all = self.within(rules, Vec::new());
+            (all.iter().all(|it| it.compile_time <= MAX_COMPILE_TIME)).then_some(all)
+        };
+        if let Some(conditions) = in_one_part(&self.rules) {
+            return (conditions, Vec::new());
+        }
+        let (host, mut left_out) = (self.host(Vec::new()), Vec::new());
+        let (mut parts, mut part, mut size) = (Vec::new(), Vec::new(), Size::default());
         for &(selected, is_opaque) in &self.rules {
             let found = self.rule(selected, is_opaque, &host);
-            let own = source(&(found.applies & (found.closed | found.open)))
-                .map_or(usize::MAX, |it| it.len());
-            if size > 0 && own <= MAX_BYTES && size + own > MAX_BYTES && parts.len() < MAX_PARTS {
-                parts.push(Vec::new());
-                size = 0;
+            let own = source(&(found.applies & (found.closed | found.open)));
+            let own = own.as_deref().map(Size::of).ok();
+            let fitting =
+                |size: Size| Some(size + own?).filter(|it| it.compile_time() <= MAX_COMPILE_TIME);
+            match (fitting(size), fitting(Size::default())) {
+                (Some(sum), _) => size = sum,
+                (_, Some(own)) if parts.len() + 1 < MAX_PARTS => {
+                    parts.push(std::mem::take(&mut part));
+                    size = own;
+                }
+                _ => {
+                    left_out.push(selected);
+                    part.push((selected, true));
+                    continue;
+                }
             }
-            let fits = size.saturating_add(own) <= MAX_BYTES;
-            size += if fits { own } else { 0 };
-            parts
-                .last_mut()
-                .into_iter()
-                .for_each(|part| part.push((selected, is_opaque || !fits)));
+            part.push((selected, is_opaque));
         }
-        (parts.iter())
-            .flat_map(|part| self.within(part, Vec::new()))
-            .collect()
+        parts.push(part);
+        // A rule that calls for every write makes the other conditions needless.
+        let conditions = in_one_part(&parts.concat()).unwrap_or_else(|| {
+            let each = parts.iter().map(|part| self.within(part, Vec::new()));
+            each.flatten().collect()
+        });
+        (conditions, left_out)
     }
 
     fn host(&self, met: Vec<Requirement>) -> Host<'_> {
-        let (inputs, asked) = (self.inputs, RefCell::default());
+        let asked = RefCell::default();
         let namespace = match self.is_namespaced {
             true => NamespaceAccess::Selected { met, asked },
             false => NamespaceAccess::Absent,
         };
-        Host { inputs, namespace }
+        Host::new(self.inputs, namespace, self.requests)
     }
 
     /// For the namespaces that meet `met`.
@@ -117,7 +141,7 @@ impl WebhookRules<'_> {
             return [side(false), side(true)].concat();
         }
         let (targets, reads) = (
-            KindSet::of(rules.iter().map(|(it, _)| it.rule)),
+            KindSet::of(rules.iter().map(|(it, _)| it.rule)).among(self.requests),
             ReadSet::default(),
         );
         let scope = Scope::new(RuleInput::Request { may_delete: true }, &reads, &host);
@@ -130,13 +154,16 @@ impl WebhookRules<'_> {
             let mut namespaces = own.iter().map(|((selected, _), _)| selected.namespaces());
             let namespaces = namespaces.try_fold(BTreeSet::new(), |all, own| Some(&all | &own?));
             let test = (test & !is_excluded.clone()).possibly();
+            let expression = source(&test).ok();
+            let compile_time = expression.as_deref().map(|it| Size::of(it).compile_time());
             (test != FALSE).then(|| MatchCondition {
+                compile_time: compile_time.unwrap_or(Duration::MAX),
                 fails_closed,
                 only_reports: (own.iter())
                     .all(|((it, _), own)| own.is_translated && !it.policy.can_intervene(it.rule)),
                 requirements: met.clone(),
                 namespaces: namespaces.filter(|_| self.is_namespaced),
-                expression: source(&test).ok().filter(|_| test != TRUE),
+                expression: expression.filter(|_| test != TRUE),
             })
         };
         // One call runs every rule, so a second would only repeat it.
@@ -170,10 +197,7 @@ impl WebhookRules<'_> {
         };
         if let Some(translator) = translator.filter(|_| !policy.background()) {
             // No scan will tell that an update has mended what a report says.
-            let is_update = translator
-                .scope
-                .operation()
-                .equals(&Operation::Update.as_str().into());
+            let is_update = translator.scope.is_operation(&[Operation::Update]);
             open = !enforces & is_update | open;
         }
         RuleCondition {
@@ -186,6 +210,11 @@ impl WebhookRules<'_> {
             is_translated,
         }
     }
+}
+
+/// Whether conditions for this request can rely on a schema, which makes them far shorter.
+pub(crate) fn has_schema(request: &Target) -> bool {
+    Schema::of_requests(std::slice::from_ref(request)).is_some()
 }
 
 /// Where a rule that applies may do anything but pass or skip, and where it denies if it enforces.
@@ -208,7 +237,7 @@ fn objections(rule: &RuleTranslator, host: &Host) -> Result<(Test, Test), Untran
 pub(crate) fn is_translated(selected: Selected, inputs: &Inputs) -> bool {
     let (reads, met, asked) = (ReadSet::default(), Vec::new(), RefCell::default());
     let namespace = NamespaceAccess::Selected { met, asked };
-    let host = Host { inputs, namespace };
+    let host = Host::new(inputs, namespace, &[]);
     let found = RuleTranslator::new(selected, &reads, &host).and_then(|it| objections(&it, &host));
     found.is_ok_and(|(may_object, _)| may_object.is_exact() || may_object.possibly() != TRUE)
 }

@@ -9,7 +9,7 @@
 //! | One rule | `rule`, `exception`, `validation`, `patch` |
 //! | The parts of a rule | `filter`, `kinds`, `check`, `pattern`, `scalar`, `condition`, `sets` |
 //! | Expressions | `scope` (variables), `lookups`, `inputs`, `jmespath`, `functions`, `cel`, `term` |
-//! | JSON values and strings as CEL | `value`, `lists`, `text` |
+//! | JSON values and strings as CEL | `value`, `lists`, `text`, `schema` |
 //! | CEL source | `code` (drafts), `logic` (conditions), `source` (the final text) |
 //! | Whether a mutation can change what a rule reads | `reads`, `writes` |
 
@@ -34,6 +34,7 @@ mod pattern;
 mod reads;
 mod rule;
 mod scalar;
+mod schema;
 mod scope;
 mod sets;
 mod source;
@@ -115,8 +116,7 @@ impl Setting<'_> {
     }
 
     fn policy_host(&self) -> Host<'_> {
-        let (inputs, namespace) = (self.inputs, NamespaceAccess::Object);
-        Host { inputs, namespace }
+        Host::new(self.inputs, NamespaceAccess::Object, &[])
     }
 
     /// Completes the `own` part of a spec with what brings the requests of `translated` to it.

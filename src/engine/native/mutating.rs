@@ -35,8 +35,8 @@ pub(super) struct NativeMutation {
 /// Every mutate rule of `set`, each with its `native_unless`, or else why it is left out.
 pub(super) fn rules(set: &PolicySet) -> Vec<(MutateRule<'_>, Option<Untranslatable>)> {
     // No values of the cluster are compiled in, so that every replica comes to the same answer.
-    let (inputs, namespace) = (&Inputs::default(), NamespaceAccess::Object);
-    let host = Host { inputs, namespace };
+    let inputs = Inputs::default();
+    let host = Host::new(&inputs, NamespaceAccess::Object, &[]);
     let mut all = Vec::from_iter(set.rules().filter_map(MutateRule::of));
     let translated = Vec::from_iter(all.iter().map(|it| translate(it, &host)));
     let clashes = |position: usize, own: &MutateRule, native: &NativeMutation| {

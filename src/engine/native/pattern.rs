@@ -112,6 +112,7 @@ impl PatternTranslator<'_> {
         if !value.may_be(wanted) {
             return PatternResult::failing(TRUE);
         }
+        let (is_wanted, value) = (value.is(wanted), &value.non_null());
         let inner = match shape {
             Shape::Map(fields) => self.map(fields, value),
             Shape::Positions(shapes) => self.positions(shapes, value),
@@ -125,7 +126,7 @@ impl PatternTranslator<'_> {
             _ => PASS,
         };
         PatternResult {
-            fails: !value.is(wanted) | inner.fails,
+            fails: !is_wanted | inner.fails,
             ..inner
         }
     }
@@ -135,6 +136,9 @@ impl PatternTranslator<'_> {
         self.reads.content(value);
         if !value.may_be(LIST) {
             return PatternResult::failing(!holds(value));
+        }
+        if value.schema.is_some() && value.types == LIST {
+            return PatternResult::failing(!value.all(holds));
         }
         let all = value
             .is(LIST)
@@ -234,7 +238,11 @@ impl PatternTranslator<'_> {
         }
         match field.anchor {
             None => self.entry(field, Some(&value)),
-            Some(_) => PatternResult::choose(&is_present, self.entry(field, Some(&value)), absent),
+            Some(_) => {
+                let is_set = is_present == !value.is(NULL);
+                let value = if is_set { value.non_null() } else { value };
+                PatternResult::choose(&is_present, self.entry(field, Some(&value)), absent)
+            }
         }
     }
 

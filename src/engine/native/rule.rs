@@ -53,7 +53,7 @@ impl<'a> RuleTranslator<'a> {
         host: &'a Host<'a>,
     ) -> Result<Self, Untranslatable> {
         let Selected { policy, rule, .. } = selected;
-        let targets = KindSet::of([rule]);
+        let targets = KindSet::of([rule]).among(host.requests);
         targets.check()?;
         let may_delete = operations(rule).contains(&Operation::Delete);
         let mut scope = Scope::new(RuleInput::Request { may_delete }, reads, host);
@@ -73,10 +73,7 @@ impl<'a> RuleTranslator<'a> {
     pub(super) fn applies(&self) -> Result<Test, Untranslatable> {
         let (rule, matcher) = (self.selected.rule, self.matcher());
         let operations = operations(rule);
-        let is_deletion = self
-            .scope
-            .operation()
-            .equals(&Operation::Delete.as_str().into());
+        let is_deletion = self.scope.is_operation(&[Operation::Delete]);
         let own_namespace = self.scope.own_namespace;
         Ok(Test::from(!operations.is_empty())
             & own_namespace.map_or(TRUE, |own| matcher.object_namespace().equals(&own.into()))

@@ -63,8 +63,12 @@ pub(super) fn matches(leaf: &Scalar, value: &Value) -> Test {
     }
     value.by_type(&[
         (NULL, &|_| scalar_matches(leaf, &Json::Null).into()),
-        (scalars, &|scalar| {
-            of_text(&Str::Computed(code!("string({})", scalar.code)))
+        (scalars, &|scalar| match scalar.types {
+            BOOL => {
+                let [then, otherwise] = ["true", "false"].map(|it| of_text(&it.into()));
+                Test::of(scalar.code.clone()).choose(then, otherwise)
+            }
+            _ => of_text(&scalar.scalar_text()),
         }),
         (DOUBLE, &|_| Test::unknown()),
     ])
@@ -124,7 +128,7 @@ pub(super) fn matches_computed(pattern: &Value, value: &Value) -> Test {
         let plainly = value.by_type(&[
             (NULL, &|_| is_zero.clone()),
             (BOOL | INT | STRING, &|scalar| {
-                let text = Str::Computed(code!("string({})", scalar.code));
+                let text = scalar.scalar_text();
                 compare_amounts(&text, Relation::Equal, &wanted, text.equals(&wanted))
             }),
             (DOUBLE, &|_| Test::unknown()),

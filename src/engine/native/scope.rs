@@ -1,5 +1,6 @@
 //! The variables of a rule, and its strings and trees with `{{ }}`.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::Untranslatable;
@@ -8,7 +9,7 @@ use super::inputs::Host;
 use super::logic::{FALSE, TRUE, Test};
 use super::reads::{FieldPath, ReadSet};
 use super::text::Str;
-use super::value::{ANY, MAP, NULL, STRING, Value};
+use super::value::{ANY, MAP, NULL, STRING, Types, Value};
 use crate::expr::template::{Form, Part, Template, ValueNode};
 use crate::k8s::attributes::Operation;
 use crate::policy::{self, BUILT_IN, Entry, EntrySource, Query, Tree, element_depth};
@@ -134,6 +135,8 @@ pub(super) struct Scope<'a> {
     pub(super) host: &'a Host<'a>,
     /// That of a namespaced policy.
     pub(super) own_namespace: Option<&'a str>,
+    /// Set to ask what a condition gives under one operation.
+    pub(super) assumed_operation: Option<Operation>,
     bindings: Option<Rc<ScopeEntry>>,
     depth: usize,
     /// Inside `{{ }}`, the `request.object` of a deletion is the old object.
@@ -150,6 +153,7 @@ impl<'a> Scope<'a> {
             reads,
             host,
             own_namespace: None,
+            assumed_operation: None,
             bindings: None,
             depth: 0,
             in_braces: true,
@@ -166,16 +170,30 @@ impl<'a> Scope<'a> {
 
     pub(super) fn object(&self) -> Value {
         let RuleInput::Request { may_delete } = self.rule_input else {
-            return Value::typed(&"oldObject", MAP);
+            return self.root("oldObject", MAP);
         };
-        let mut object = Value::typed(&"object", if may_delete { MAP | NULL } else { MAP });
+        let mut object = match self.is_operation(&[Operation::Delete]) {
+            TRUE => Value::null(),
+            FALSE => self.root("object", MAP),
+            _ => self.root("object", if may_delete { MAP | NULL } else { MAP }),
+        };
         object.paths.push(FieldPath::default());
         object
+    }
+
+    fn root(&self, name: &str, types: Types) -> Value {
+        match self.host.schema.clone() {
+            Some(schema) => Value::of_path(code!("{name}"), Some(&schema.with_types(types))),
+            None => Value::typed(&name, types),
+        }
     }
 
     /// The object that `match` looks at.
     pub(super) fn subject(&self) -> Value {
         let mut subject = self.object();
+        if subject.types == NULL {
+            return self.root("oldObject", MAP);
+        }
         if subject.may_be(NULL) {
             subject = subject.with_code(code!("dyn(object == null ? oldObject : object)"));
             subject.types = MAP;
@@ -183,11 +201,30 @@ impl<'a> Scope<'a> {
         subject
     }
 
-    pub(super) fn operation(&self) -> Str {
-        match self.rule_input {
-            RuleInput::Request { .. } => Str::Computed(code!("request.operation")),
-            RuleInput::OldObject => Operation::Create.as_str().into(),
+    /// The operations that the request may have.
+    pub(super) fn operations(&self) -> BTreeSet<Operation> {
+        match (self.rule_input, self.assumed_operation, self.host.requests) {
+            (RuleInput::OldObject, ..) => [Operation::Create].into(),
+            (_, Some(operation), _) => [operation].into(),
+            (.., []) => Operation::ALL.into(),
+            (.., requests) => requests.iter().map(|it| it.operation).collect(),
         }
+    }
+
+    pub(super) fn operation(&self) -> Str {
+        match Vec::from_iter(self.operations()).as_slice() {
+            [only] => only.as_str().into(),
+            _ => Str::Computed(code!("request.operation")),
+        }
+    }
+
+    pub(super) fn is_operation(&self, wanted: &[Operation]) -> Test {
+        let (found, others): (Vec<_>, Vec<_>) =
+            (self.operations().into_iter()).partition(|it| wanted.contains(it));
+        Test::from(others.is_empty())
+            | self
+                .operation()
+                .is_among(found.iter().map(|it| it.as_str()))
     }
 
     fn bind(&mut self, name: String, found: Translated, origins: Origins) {
@@ -319,7 +356,7 @@ impl<'a> Scope<'a> {
             ["object", ..] if self.in_braces => self.subject().into(),
             ["object", ..] => self.object().into(),
             ["oldObject", ..] if self.rule_input == RuleInput::OldObject => Value::null().into(),
-            ["oldObject", ..] => Value::typed(&"oldObject", MAP | NULL).into(),
+            ["oldObject", ..] => self.root("oldObject", MAP | NULL).into(),
             ["operation", ..] => Value::of_text(&self.operation()).into(),
             ["name", ..] => Value::new(request_name(), ANY).into(),
             [

@@ -6,6 +6,8 @@
 
 use std::collections::HashMap;
 use std::fmt::{Display, Write};
+use std::ops::Add;
+use std::time::Duration;
 
 use super::Untranslatable;
 use super::code::{LIST_LIMITS, OVERFLOW, PART_END, PART_START, VARIABLE};
@@ -26,6 +28,58 @@ const BINDERS: [&str; 6] = [
     ".filter(",
     ".optMap(",
 ];
+
+/// How many type parameters the API server's type check makes for each of these.
+const GENERIC: [(&str, u32); 13] = [
+    (" == ", 1),
+    (" != ", 1),
+    (" ? ", 1),
+    (" in ", 3),
+    (" + ", 1),
+    ("[]", 1),
+    ("][", 6),
+    ("dyn(", 1),
+    ("type(", 1),
+    ("size(", 3),
+    ("Value(", 1),
+    (".map(", 2),
+    (".filter(", 3),
+];
+
+/// What decides how long the API server takes to compile an expression.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Size {
+    bytes: u32,
+    type_parameters: u32,
+}
+
+impl Size {
+    pub(super) fn of(source: &str) -> Self {
+        let count = |it: usize| u32::try_from(it).unwrap_or(u32::MAX);
+        let each = GENERIC.map(|(text, weight)| count(source.matches(text).count()) * weight);
+        Self {
+            bytes: count(source.len()),
+            type_parameters: each.iter().sum(),
+        }
+    }
+
+    /// Fitted to kube-apiserver 1.34 on one core of an AMD EPYC.
+    pub(super) fn compile_time(self) -> Duration {
+        Duration::from_micros(4) * self.bytes
+            + Duration::from_nanos(15) * self.bytes * self.type_parameters
+    }
+}
+
+impl Add for Size {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes + other.bytes,
+            type_parameters: self.type_parameters + other.type_parameters,
+        }
+    }
+}
 
 /// The `variables` of one native policy, each of which uses only those before it.
 #[derive(Clone, Default)]

@@ -3,7 +3,7 @@
 use super::Untranslatable;
 use super::cel::CelTranslator;
 use super::check::may_fail_as_error;
-use super::code::{Code, code};
+use super::code::Code;
 use super::filter::MatchTranslator;
 use super::logic::{FALSE, TRUE, Test};
 use super::lookups::check_namespace_reads;
@@ -116,7 +116,9 @@ impl RuleTranslator<'_> {
     /// `allowExistingViolations`: an update of an object that fails the rule already.
     fn is_existing_violation(&self, validation: &Validation) -> Result<Test, Untranslatable> {
         let Selected { policy, rule, .. } = self.selected;
+        let is_update = self.scope.is_operation(&[Operation::Update]);
         if !validation.allows_existing_violations
+            || is_update == FALSE
             || policy.base_action(rule) != Action::Enforce
             || !operations(rule).contains(&Operation::Update)
         {
@@ -128,10 +130,7 @@ impl RuleTranslator<'_> {
         let matches = MatchTranslator::new(&self.targets, &scope).rule(rule)?;
         let preconditions = scope.decide(&rule.preconditions, ConditionUse::Restrict)?;
         let fails = scope.check(&validation.check, &scope.object())?.fails;
-        Ok(code!("request.operation").is("==", "'UPDATE'")
-            & matches
-            & preconditions.is_met()
-            & fails)
+        Ok(is_update & matches & preconditions.is_met() & fails)
     }
 
     fn worded(&self, validation: &Validation, holds: Test) -> Violation {

@@ -8,11 +8,12 @@ use serde_json::Value as Json;
 use super::code::{Code, call, code};
 use super::logic::{FALSE, TRUE, Test};
 use super::reads::FieldPath;
+use super::schema::Schema;
 use super::text::{Str, symbol};
 use crate::policy::Relation;
 
 /// A set of JSON types.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Types(u8);
 
 pub(super) const NULL: Types = Types(1);
@@ -63,6 +64,22 @@ pub(super) struct Value {
     pub(super) layout: Layout,
     /// The fields of the new object that it may be.
     pub(super) paths: Vec<FieldPath>,
+    /// What it holds where it is a map or a list, if it comes from a built-in kind.
+    pub(super) schema: Option<Schema>,
+    /// Only a value with a `schema` has any but `Form::Other`.
+    form: Form,
+}
+
+/// What else is known of a value's expression.
+#[derive(Clone)]
+enum Form {
+    Other,
+    /// A variable and some fields, which cost less to repeat than to name.
+    Path,
+    /// A list of these.
+    Items(Rc<[Value]>),
+    /// This value, which is not null, where the test holds. Elsewhere null.
+    Nullable(Test, Rc<Value>),
 }
 
 /// How a CEL list differs from the JMESPath list that it stands for.
@@ -87,7 +104,63 @@ impl Value {
             meets_list: FALSE,
             layout: Layout::default(),
             paths: Vec::new(),
+            schema: None,
+            form: Form::Other,
         }
+    }
+
+    pub(super) fn of_variable(code: Code, schema: Option<&Schema>) -> Self {
+        Self {
+            schema: schema.cloned(),
+            form: schema.map_or(Form::Other, |_| Form::Path),
+            ..Self::new(code, schema.map_or(ANY, |it| it.types))
+        }
+    }
+
+    /// `code` is a variable, or a field of one.
+    pub(super) fn of_path(code: Code, schema: Option<&Schema>) -> Self {
+        let value = Self::of_variable(code, schema);
+        match schema.is_some() && value.may_be(NULL) {
+            true => value.non_null().or_null_unless(&!value.is(NULL)),
+            false => value,
+        }
+    }
+
+    /// For a list that is written out as `items`.
+    pub(super) fn with_items(mut self, items: &[Self]) -> Self {
+        self.schema = Schema::common(items.iter().map(Self::own_schema)).map(Schema::list_of);
+        if self.schema.is_some() {
+            self.form = Form::Items(items.into());
+        }
+        self
+    }
+
+    pub(super) fn items(&self) -> Option<&[Self]> {
+        match &self.form {
+            Form::Items(items) => Some(items),
+            _ => None,
+        }
+    }
+
+    pub(super) fn own_schema(&self) -> Option<Schema> {
+        self.schema.clone().map(|it| it.with_types(self.types))
+    }
+
+    pub(super) fn is_path(&self) -> bool {
+        matches!(self.form, Form::Path)
+    }
+
+    /// For use only where this is not null. Elsewhere its code may raise an error.
+    pub(super) fn non_null(&self) -> Self {
+        let mut value = match &self.form {
+            Form::Nullable(_, inner) => Self::clone(inner),
+            _ => self.clone(),
+        };
+        value.paths.clone_from(&self.paths);
+        if value.schema.is_some() {
+            value.types.0 &= !NULL.0;
+        }
+        value
     }
 
     pub(super) fn typed(code: &impl std::fmt::Display, types: Types) -> Self {
@@ -136,14 +209,33 @@ impl Value {
         }
     }
 
-    /// The same value, given by another expression.
+    /// A value from the same fields, given by another expression.
     pub(super) fn with_code(&self, code: Code) -> Self {
         Self {
             code,
             known: None,
             optional: None,
+            schema: None,
+            form: Form::Other,
             ..self.clone()
         }
+    }
+
+    /// The same, keeping what is known of its content.
+    fn renamed(&self, code: Code) -> Self {
+        Self {
+            schema: self.schema.clone(),
+            ..self.with_code(code)
+        }
+    }
+
+    /// The same under a new loop variable.
+    fn as_variable(&self, variable: &Code) -> Self {
+        let mut bound = self.renamed(variable.clone());
+        if bound.schema.is_some() {
+            bound.form = Form::Path;
+        }
+        bound
     }
 
     pub(super) fn known_str(&self) -> Option<&str> {
@@ -164,6 +256,9 @@ impl Value {
     }
 
     pub(super) fn is(&self, types: Types) -> Test {
+        if let Form::Nullable(test, inner) = &self.form {
+            return (test.clone()).choose(inner.is(types), (types.0 & NULL.0 != 0).into());
+        }
         let any_of = |bits: u8| {
             let names = (0..)
                 .zip(TYPE_NAMES)
@@ -199,28 +294,48 @@ impl Value {
         })
     }
 
-    pub(super) fn bind(&self, test: impl FnOnce(&Self) -> Test) -> Test {
-        match self.known {
-            Some(_) => test(self),
-            None => self.code.bind(|bound| test(&self.with_code(bound.clone()))),
+    pub(super) fn bind(&self, mut test: impl FnMut(&Self) -> Test) -> Test {
+        self.bind_with(&mut test)
+    }
+
+    fn bind_with(&self, test: &mut dyn FnMut(&Self) -> Test) -> Test {
+        match &self.form {
+            Form::Nullable(is_set, _) => {
+                (is_set.clone()).choose(self.non_null().bind_with(test), test(&Self::null()))
+            }
+            Form::Path => test(self),
+            _ if self.known.is_some() => test(self),
+            _ => self.code.bind(|bound| test(&self.as_variable(bound))),
         }
     }
 
     /// A value made from this one, which is written out and evaluated only once.
-    pub(super) fn then(&self, make: impl FnOnce(&Self) -> Self) -> Self {
-        if self.known.is_some() || self.code.is_short() {
+    pub(super) fn then(&self, mut make: impl FnMut(&Self) -> Self) -> Self {
+        self.then_with(&mut make)
+    }
+
+    fn then_with(&self, make: &mut dyn FnMut(&Self) -> Self) -> Self {
+        if let Form::Nullable(is_set, _) = &self.form {
+            let (then, otherwise) = (self.non_null().then_with(make), make(&Self::null()));
+            if !otherwise.may_be(LIST) || then.layout.inner_depth == otherwise.layout.inner_depth {
+                return Self::choose(is_set, &then, &otherwise);
+            }
+        }
+        if self.known.is_some() || self.code.is_short() || self.is_path() || self.items().is_some()
+        {
             return make(self);
         }
         let variable = Code::fresh();
-        let made = make(&self.with_code(variable.clone()));
-        match made.known {
-            Some(_) => made,
-            None => {
-                let (body, is_unknown) = made.code.split();
-                let mapped = code!("[{}].map({variable}, {body})[0]", self.code).part();
-                made.with_code(mapped.unknown_if(self.code.split().0.named(&variable, is_unknown)))
-            }
+        let made = make(&self.as_variable(&variable));
+        if made.known.is_some() {
+            return made;
         }
+        if let Some(code) = self.code.inlined(&variable, &made.code) {
+            return made.renamed(code);
+        }
+        let (body, is_unknown) = made.code.split();
+        let mapped = code!("[{}].map({variable}, {body})[0]", self.code).part();
+        made.renamed(mapped.unknown_if(self.code.split().0.named(&variable, is_unknown)))
     }
 
     /// Both sides must have the same `inner_depth`, if both are lists with elements.
@@ -230,6 +345,24 @@ impl Value {
             FALSE => return otherwise.clone(),
             _ => {}
         }
+        let is_empty =
+            |it: &Self| it.types == NULL || it.known_list().is_some_and(<[Json]>::is_empty);
+        let sides = [then, otherwise].into_iter().filter(|it| !is_empty(it));
+        let schema = Schema::common(sides.map(Self::own_schema));
+        let nullable = |test: Test, value: &Self| {
+            let is_plain = test.is_exact() && value.code.split().1 == FALSE;
+            let is_set = !value.is(NULL);
+            let is_cheap = is_set == TRUE || matches!(value.form, Form::Nullable(..));
+            match schema.is_some() && is_plain && is_cheap {
+                true => Form::Nullable(test & is_set, Rc::new(value.non_null())),
+                false => Form::Other,
+            }
+        };
+        let form = match (then.types, otherwise.types) {
+            (_, NULL) => nullable(test.clone(), then),
+            (NULL, _) => nullable(!test.clone(), otherwise),
+            _ => Form::Other,
+        };
         let (own, other) = (then.layout, otherwise.layout);
         let depth = own.depth.max(other.depth);
         Self {
@@ -239,6 +372,8 @@ impl Value {
                 is_unordered: own.is_unordered || other.is_unordered,
             },
             paths: FieldPath::union([then, otherwise]),
+            schema,
+            form,
             ..Self::new(
                 test.pick(then.deepened(depth).code, otherwise.deepened(depth).code),
                 then.types | otherwise.types,
@@ -271,10 +406,22 @@ impl Value {
         let mut field = match &self.known {
             Some(json) => Self::literal(json.get(name).unwrap_or(&Json::Null)),
             None if !self.may_be(MAP) => Self::null(),
+            None if let Some((is_there, field)) = self.property(name) => {
+                field.or_null_unless(&is_there)
+            }
             None => Self::of_optional(self.optional.as_ref().unwrap_or(&self.code).maybe(name)),
         };
         field.paths = self.paths.iter().map(|path| path.child(name)).collect();
         field
+    }
+
+    /// Where a field of the schema is there, and its value there.
+    fn property(&self, name: &str) -> Option<(Test, Self)> {
+        let (property, map) = (self.schema.as_ref()?.property(name)?, self.non_null());
+        let (is_there, code) = map.code.member(name);
+        let is_there = !self.is(NULL) & (Test::from(property.is_always_there) | is_there);
+        (map.types == MAP && map.is_path())
+            .then(|| (is_there, Self::of_path(code, Some(&property.schema))))
     }
 
     pub(super) fn of_optional(optional: Code) -> Self {
@@ -285,6 +432,9 @@ impl Value {
     }
 
     pub(super) fn has(&self, name: &str) -> Test {
+        if let Some((is_there, _)) = self.property(name) {
+            return is_there;
+        }
         match (&self.known, self.field(name).optional) {
             (Some(json), _) => json.get(name).is_some().into(),
             (None, Some(optional)) => call!("{optional}.hasValue()"),
@@ -300,8 +450,12 @@ impl Value {
                 entries.map(|(key, field)| test(&key.as_str().into(), &Self::literal(field))),
             );
         }
-        self.code.any(|key| {
-            let field = Self::new(code!("{}[{key}]", self.code), ANY);
+        let (map, entry) = (
+            self.non_null(),
+            self.schema.as_ref().and_then(Schema::entry),
+        );
+        map.code.any(|key| {
+            let field = Self::of_path(code!("{}[{key}]", map.code), entry);
             test(&Str::Computed(key.clone()), &field)
         })
     }
@@ -310,6 +464,14 @@ impl Value {
     pub(super) fn text(&self) -> Str {
         self.known_str()
             .map_or_else(|| Str::Computed(self.code.clone()), Str::from)
+    }
+
+    /// For a value that is a scalar, and not null.
+    pub(super) fn scalar_text(&self) -> Str {
+        match self.types {
+            STRING => self.text(),
+            _ => Str::Computed(code!("string({})", self.code)),
+        }
     }
 
     /// A scalar as text, with `null` for null. Other types, and floats, are unknown.
@@ -331,7 +493,10 @@ impl Value {
             None => {}
         }
         let text = self.then(|value| {
-            let text = code!("string({})", value.code).unknown_if(value.is(DOUBLE | LIST | MAP));
+            let text = value
+                .scalar_text()
+                .code()
+                .unknown_if(value.is(DOUBLE | LIST | MAP));
             let text = value.is(NULL).pick(Code::string(null), text);
             Self::new(text, STRING)
         });
@@ -346,6 +511,8 @@ impl Value {
             Some(Json::Array(items)) => (!items.is_empty()).into(),
             Some(Json::Object(fields)) => (!fields.is_empty()).into(),
             Some(_) => TRUE,
+            None if let Form::Nullable(..) = self.form => self.bind(Self::is_truthy),
+            None if self.types == STRING => self.code.is("!=", "''"),
             None if self.layout.depth > 0 => self.bind(|value| {
                 let mut other = value.clone();
                 other.layout = Layout::default();

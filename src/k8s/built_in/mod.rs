@@ -23,6 +23,12 @@ pub(crate) struct Message {
     fields: OnceLock<Option<Vec<Field>>>,
 }
 
+impl PartialEq for Message {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum MessageRole {
     /// May be a whole request body.
