@@ -3,16 +3,18 @@
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 
-/// By habit `s` and `t` hold scalars, `m` a map, `l` a list of maps and `v` a list of scalars.
+use super::pod_templates;
+
+/// Usually `s` and `t` hold scalars, `m` a map, `l` a list of maps and `v` a list of scalars.
 const KEYS: [&str; 5] = ["s", "t", "m", "l", "v"];
 #[rustfmt::skip]
-const TEXTS: [&str; 34] = [
+pub(super) const TEXTS: [&str; 34] = [
     "a", "a", "a", "b", "b", "ab", "A", "", "*", "a*", "?", "0", "1", "5", "-1", "1.0", "1000m", "5m", "300s",
     "1Gi", "1024Mi", "Mi", "1e3", "true", "null", "1-10", "[\"a\"]", "é", "a\nb", "it's", "a\\b", "a.b",
     "<nil>", " a",
 ];
 #[rustfmt::skip]
-const LEAVES: [&str; 30] = [
+pub(super) const LEAVES: [&str; 30] = [
     "a", "a*", "*b", "*", "?*", "?", "!a", "!*b", "a | b", "!a & !b", "a?", "*.*", "", ">0", "<=5", "1-10", "1!-4",
     ">=1Gi", "<5m", "300s", "!0", "1", "true", "false", "it's", "a\\*", "!1000m", "1.5", ">a", "5 | a*",
 ];
@@ -61,13 +63,14 @@ const CEL: [&str; 24] = [
     "request.operation == 'CREATE'",
 ];
 
-pub(super) struct Generator(pub(super) Rng);
+/// With whether its rules speak of a Pod's fields.
+pub(super) struct Generator(pub(super) Rng, pub(super) bool);
 
 impl Generator {
     /// `KUBEGATE_TEST_SEED` picks other cases.
     pub(super) fn seeded() -> Self {
         let seed = std::env::var("KUBEGATE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
-        Self(Rng::with_seed(seed))
+        Self(Rng::with_seed(seed), false)
     }
 
     pub(super) fn one_in(&mut self, odds: usize) -> bool {
@@ -78,7 +81,7 @@ impl Generator {
         choices[self.0.usize(..choices.len())].clone()
     }
 
-    fn several(
+    pub(super) fn several(
         &mut self,
         counts: std::ops::Range<usize>,
         mut make: impl FnMut(&mut Self) -> Value,
@@ -98,12 +101,12 @@ impl Generator {
     fn map(&mut self, depth: usize) -> Value {
         let mut map = Map::new();
         for key in KEYS {
-            let habit = if self.one_in(12) {
+            let usual = if self.one_in(12) {
                 self.pick(&KEYS)
             } else {
                 key
             };
-            let value = match habit {
+            let value = match usual {
                 _ if self.one_in(5) => continue,
                 "m" | "l" if depth == 0 => continue,
                 "m" => self.map(depth - 1),
@@ -140,7 +143,7 @@ impl Generator {
         }
     }
 
-    fn anchored(&mut self, key: &str) -> String {
+    pub(super) fn anchored(&mut self, key: &str) -> String {
         match self.pick(&["", "", "", "=", "=", "=", "(", "(", "<", "X", "^"]) {
             "^" if key != "l" => key.to_owned(),
             "" => key.to_owned(),
@@ -167,6 +170,9 @@ impl Generator {
     }
 
     fn pattern(&mut self, root: &str) -> Value {
+        if self.1 && !self.one_in(8) {
+            return self.pod_pattern(root);
+        }
         if root == "element" {
             return self.shape(1, root);
         }
@@ -178,13 +184,23 @@ impl Generator {
         json!({"spec": self.shape(2, root)})
     }
 
+    /// One of the first `count`.
+    fn expression(&mut self, root: &str, count: usize) -> String {
+        let choices = match (self.1, root) {
+            (true, "element") => &pod_templates::OF_ELEMENT,
+            (true, _) => &pod_templates::OF_SPEC[..],
+            (false, _) => &EXPRESSIONS,
+        };
+        rooted(self.pick(&choices[..count.min(choices.len())]), root)
+    }
+
     fn variable(&mut self, root: &str) -> Value {
         let expression = match self.0.usize(..16) {
             0 => self.pick(&REQUEST).to_owned(),
             1 => "kept".to_owned(),
             2 if root == "element" => root.to_owned(),
-            3 => rooted(self.pick(&EXPRESSIONS), "request.oldObject.spec"),
-            _ => rooted(self.pick(&EXPRESSIONS), root),
+            3 => self.expression("request.oldObject.spec", EXPRESSIONS.len()),
+            _ => self.expression(root, EXPRESSIONS.len()),
         };
         let tail = if self.one_in(15) {
             self.pick(&["*", "b"])
@@ -230,7 +246,8 @@ impl Generator {
             6 => json!({"anyPattern": self.several(2..4, |this| this.pattern(root))}),
             _ => json!({"foreach": self.several(1..3, |this| {
                 let mut entry = this.check("element", depth - 1);
-                entry["list"] = rooted(this.pick(&LISTS), root).into();
+                let lists = if this.1 { &pod_templates::LISTS[..] } else { &LISTS };
+                entry["list"] = rooted(this.pick(lists), root).into();
                 if this.one_in(4) {
                     entry["preconditions"] = this.conditions("element");
                 }
@@ -282,7 +299,7 @@ impl Generator {
             json!({"resources": {"kinds": ["Widget"]}})
         };
         own["resources"]["namespaces"] = json!([namespace]);
-        let mut kept = json!({"jmesPath": rooted(self.pick(&EXPRESSIONS[..20]), SPEC)});
+        let mut kept = json!({"jmesPath": self.expression(SPEC, 20)});
         if self.one_in(2) {
             kept["default"] = json!("a");
         }

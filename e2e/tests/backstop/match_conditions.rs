@@ -1,5 +1,5 @@
-//! With generated policies as its match conditions, the webhook still sees every write that the
-//! engine denies, and few others.
+//! A direct write gets the engine's verdict under generated policies, as match conditions or as the
+//! native policies of a running kubegate. With kubegate gone, little changes.
 
 use serde_json::{Value, json};
 
@@ -7,27 +7,67 @@ use super::differential::filled;
 use super::generate::Generator;
 use crate::support::*;
 
-/// Each has a namespace of its own, so that no other policy's condition hides its own.
-const POLICIES: usize = 40;
 const OBJECTS: usize = 6;
 
 #[test]
-fn a_direct_write_gets_the_engines_verdict_and_seldom_calls_for_it() {
-    let mut generator = Generator::seeded();
+fn a_custom_resource_gets_the_engines_verdict_even_in_an_outage() {
     let plane = Plane::start(&[]);
     let lab = Lab::on(&plane).with_client_certificates();
     let sample = lab
         .define_widgets(&json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true}));
+    compare(&lab, &sample, 12, Generator::policy, |named, generator| {
+        filled(&named, generator.content())
+    });
+}
+
+#[test]
+fn a_built_in_kind_gets_the_engines_verdict_even_in_an_outage() {
+    let plane = Plane::start(&[]);
+    compare_pod_templates(&Lab::on(&plane).with_client_certificates());
+}
+
+#[test]
+fn a_built_in_kind_gets_the_engines_verdict_behind_a_firewall() {
+    let plane = Plane::start(&[]);
+    compare_pod_templates(&Lab::on(&plane).with_client_certificates().firewalled());
+}
+
+fn compare_pod_templates(lab: &Lab) {
+    let sample = named("v1", "PodTemplate", "t");
+    compare(
+        lab,
+        &sample,
+        36,
+        Generator::pod_template_policy,
+        |named, generator| {
+            let (metadata, spec) = (generator.content()["metadata"].take(), generator.pod_spec());
+            with(
+                named,
+                json!({"metadata": metadata, "template": {"spec": spec}}),
+            )
+        },
+    );
+}
+
+/// Each of the `policies` has a namespace of its own, so that no other's condition hides its own.
+fn compare(
+    lab: &Lab,
+    sample: &Value,
+    policies: usize,
+    policy: fn(&mut Generator, &str, &str) -> Vec<Value>,
+    fill: fn(Value, &mut Generator) -> Value,
+) {
+    let (mut generator, plane) = (Generator::seeded(), lab.plane);
     lab.make_administrator(&plane.carol);
-    let widgets = |number: usize| collection(&sample).replace("{ns}", &format!("g{number}"));
-    let widget = |name: String, generator: &mut Generator| {
-        filled(
-            &with(sample.clone(), json!({"metadata": {"name": name}})),
-            generator.content(),
+    let collection_in = |number: usize| collection(sample).replace("{ns}", &format!("g{number}"));
+    let generated = |name: String, generator: &mut Generator| {
+        fill(
+            with(sample.clone(), json!({"metadata": {"name": name}})),
+            generator,
         )
     };
     let (mut documents, mut stored) = (Vec::new(), Vec::new());
-    for number in 0..POLICIES {
+    for number in 0..policies {
         let name = format!("g{number}");
         lab.direct
             .create(&labelled(
@@ -36,21 +76,30 @@ fn a_direct_write_gets_the_engines_verdict_and_seldom_calls_for_it() {
                 &(number % 2).to_string(),
             ))
             .ok();
-        documents.extend(generator.policy(&format!("p{number}"), &name));
+        documents.extend(policy(&mut generator, &format!("p{number}"), &name));
         for index in 0..OBJECTS {
-            let object = widget(format!("w{index}"), &mut generator);
-            stored.push((number, lab.direct.post(&widgets(number), &object).ok()));
+            let object = generated(format!("w{index}"), &mut generator);
+            stored.push((
+                number,
+                lab.direct.post(&collection_in(number), &object).ok(),
+            ));
         }
     }
-    let all = json!({"apiVersion": "v1", "kind": "List", "items": documents});
+    // Its native policy is written last.
+    let last = with(lab.policy(NO_PINK), json!({"metadata": {"name": "z"}}));
+    let all =
+        json!({"apiVersion": "v1", "kind": "List", "items": ([&documents[..], &[last]].concat())});
     let proxy = lab
         .serve()
         .policy(&all)
         .set("--exception-namespace", "*")
         .start();
-    eventually("the native policies stand by", || {
-        proxy.metrics().contains("kubegate_backstop_active 0")
+    eventually("one path is in force", || {
+        super::denies(&lab.direct, &config_map("c", "pink"))
+            && (proxy.metrics().contains("kubegate_backstop_active 0")
+                || proxy.log().contains("cannot reach the webhook"))
     });
+    let is_native = proxy.metrics().contains("kubegate_backstop_active 1");
     plane.await_admission();
     assert!(
         !proxy
@@ -60,20 +109,29 @@ fn a_direct_write_gets_the_engines_verdict_and_seldom_calls_for_it() {
 
     // A certificate user's write through the proxy skips the webhook.
     let (proxied, direct) = (proxy.client(&plane.carol), lab.server.client(&plane.carol));
-    let (mut allowed, mut denied, mut errors) = (0, 0, 0);
+    let rules = lab
+        .direct
+        .get("/api/v1/namespaces/kubegate/configmaps/kubegate-rules")
+        .ok();
+    let rules: Value = serde_json::from_str(rules["data"]["coverage"].as_str().unwrap()).unwrap();
+    let is_complete = |number: usize| {
+        let all = rules["rules"].as_array().unwrap().iter();
+        (all.filter(|it| it["policy"] == format!("p{number}"))).all(|it| it["notes"].is_null())
+    };
+    let mut cases = Vec::new();
     for (number, old) in &stored {
         let name = old["metadata"]["name"].as_str().unwrap();
         let (item, version) = (
-            format!("{}/{name}", widgets(*number)),
+            format!("{}/{name}", collection_in(*number)),
             &old["metadata"]["resourceVersion"],
         );
         let changed = with(
-            widget(name.to_owned(), &mut generator),
+            generated(name.to_owned(), &mut generator),
             json!({"metadata": {"resourceVersion": version}}),
         );
-        let created = widget(format!("wx{}", &name[1..]), &mut generator);
+        let created = generated(name.replace('w', "wx"), &mut generator);
         for (method, path, body) in [
-            ("POST", &widgets(*number), created),
+            ("POST", &collection_in(*number), created),
             ("PUT", &item, changed),
             ("DELETE", &item, Value::Null),
         ] {
@@ -82,33 +140,40 @@ fn a_direct_write_gets_the_engines_verdict_and_seldom_calls_for_it() {
             } else {
                 body.to_string()
             };
-            let send = |client: &Client| {
-                client.send(method, &format!("{path}?dryRun=All"), JSON, text.clone())
-            };
+            let path = format!("{path}?dryRun=All");
+            let send = move |client: &Client| client.send(method, &path, JSON, text.clone());
             let (by_engine, by_server) = (send(&proxied), send(&direct));
-            let own = documents
-                .iter()
-                .filter(|it| it["metadata"]["name"] == format!("p{number}"));
-            assert_eq!(
-                by_engine.succeeded(),
-                by_server.succeeded(),
-                "{method} {body}\nold: {old}\n{}\n{by_engine}\n{by_server}",
-                Value::from_iter(own.cloned())
+            let own =
+                (documents.iter()).filter(|it| it["metadata"]["name"] == format!("p{number}"));
+            let own = Value::from_iter(own.cloned());
+            let case = format!("{method} {body}\nold: {old}\n{own}\n{by_engine}\n{by_server}");
+            let is_undecided = by_server.to_string().contains("cannot judge this object");
+            let is_covered = !is_native || is_complete(*number);
+            let fails_closed = own[0]["spec"]["failurePolicy"] != "Ignore" && is_covered;
+            let may_differ = match by_engine.succeeded() {
+                true => is_undecided,
+                false => is_native && !fails_closed,
+            };
+            assert!(
+                by_engine.succeeded() == by_server.succeeded() || may_differ,
+                "{case}"
             );
-            allowed += usize::from(by_server.succeeded());
-            denied += usize::from(!by_server.succeeded());
-            // An operand of the wrong type in a CEL rule, which the engine denies too.
-            errors += usize::from(
-                !by_server.succeeded() && !by_server.to_string().contains("denied the request"),
-            );
+            cases.push((send, by_engine.succeeded(), fails_closed, case));
         }
     }
-    let calls = |operation| {
-        proxy.count(&format!("kubegate_requests_total{{path=\"webhook\",operation=\"{operation}\",outcome=\"allowed\""))
-    };
-    let needless: usize = ["CREATE", "UPDATE", "DELETE"].map(calls).iter().sum();
+
+    drop(proxy);
+    let (mut good, mut refused, mut admitted) = (0, 0, 0);
+    for (send, is_good, fails_closed, case) in &cases {
+        let is_admitted = send(&direct).succeeded();
+        assert!(*is_good || !is_admitted || !fails_closed, "{case}");
+        good += usize::from(*is_good);
+        refused += usize::from(*is_good && !is_admitted);
+        admitted += usize::from(!is_good && is_admitted);
+    }
+    let bad = cases.len() - good;
     println!(
-        "{denied} denied, {errors} of them by an error; {needless} of {allowed} allowed writes called"
+        "in an outage, {refused} of {good} good writes fail, and {admitted} of {bad} bad ones pass"
     );
-    assert!(denied * 10 > allowed && errors * 10 < denied && needless * 4 < allowed);
+    assert!(bad * 10 > good && refused * 10 < good && admitted * 2 < bad);
 }

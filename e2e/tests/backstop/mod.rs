@@ -6,6 +6,7 @@ mod lookups;
 mod match_conditions;
 mod mutation;
 mod paths;
+mod pod_templates;
 
 use std::process::Command;
 

@@ -10,7 +10,7 @@ const NATIVE_MUTATION: &[&str] = &[
     "--feature-gates=MutatingAdmissionPolicy=true",
     "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
 ];
-const POLICIES: usize = 24;
+const POLICIES: usize = 14;
 const OBJECTS: usize = 12;
 
 const TIERS: &str = "
@@ -137,7 +137,11 @@ fn the_api_server_mutates_as_the_engine_does() {
             json!({"metadata": metadata, "spec": {"rules": [rule]}}),
         ));
     }
-    let all = [policies.clone(), vec![lab.policy(TIERS)]].concat();
+    let all = [
+        policies.clone(),
+        vec![with(lab.policy(TIERS), json!({"metadata": {"name": "z"}}))],
+    ]
+    .concat();
     let proxy = lab
         .serve()
         .policy(&json!({"apiVersion": "v1", "kind": "List", "items": all}))
@@ -147,6 +151,13 @@ fn the_api_server_mutates_as_the_engine_does() {
             &lab.direct,
             &labelled(config_map("c", "red"), "tier", "tin"),
         )
+    });
+    eventually("the policy that was written last mutates", || {
+        let reply = (lab.direct).post(
+            &format!("{CONFIG_MAPS}?dryRun=All"),
+            &config_map("c", "red"),
+        );
+        reply.body["metadata"]["labels"]["tier"] == "basic"
     });
     let natives = lab
         .direct

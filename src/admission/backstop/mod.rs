@@ -27,6 +27,7 @@ use crate::engine::Exclusions;
 use crate::engine::native::Plurals;
 use crate::engine::native::inputs::{Input, Inputs, Objects};
 use crate::k8s::admission::{MUTATIONS, POLICIES};
+use crate::k8s::attributes::Target;
 use crate::k8s::support::locked;
 
 /// The API server looks for changed admission policies once a second.
@@ -104,14 +105,18 @@ impl Backstop {
                 .any(|it| it.resource == wanted.resource && it.version == wanted.version)
         });
         let (plurals, version) = (Some(plurals), served.map(|it| it.version));
+        let targets = |it: &ApiResource| {
+            Vec::from_iter(it.operations().into_iter().map(|each| it.target(each)))
+        };
+        let served: Arc<[Target]> = catalog.iter().flat_map(targets).collect();
         let change = move |Memory {
                                facts,
                                cannot_mutate,
                                ..
                            }: &mut Memory| {
             let version = version.filter(|_| !*cannot_mutate);
-            let is_new = (&facts.plurals, facts.mutation_version) != (&plurals, version);
-            (facts.plurals, facts.mutation_version) = (plurals, version);
+            let is_new = (&facts.served, facts.mutation_version) != (&served, version);
+            (facts.plurals, facts.served, facts.mutation_version) = (plurals, served, version);
             is_new
         };
         self.learn(change).await;

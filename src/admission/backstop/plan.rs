@@ -14,6 +14,7 @@ use crate::engine::native::inputs::Inputs;
 use crate::engine::native::match_conditions::is_translated;
 use crate::engine::native::{Plurals, Setting, Translation};
 use crate::k8s::admission::GROUP;
+use crate::k8s::attributes::Target;
 use crate::k8s::names::is_dns_label;
 use crate::policy::{Key, Phase, PolicySet, Selected};
 
@@ -26,6 +27,7 @@ const MAX_NAME: usize = 253;
 #[derive(Clone, Default)]
 pub(crate) struct ServerFacts {
     pub(crate) plurals: Option<Plurals>,
+    pub(crate) served: Arc<[Target]>,
     /// The version in which it serves MutatingAdmissionPolicies, if we can write them.
     pub(crate) mutation_version: Option<&'static str>,
     pub(crate) inputs: Arc<Inputs>,
@@ -74,6 +76,7 @@ impl Plan {
         let setting = Setting {
             exclusions,
             plurals: facts.plurals.as_ref(),
+            served: &facts.served,
             inputs: &inputs,
             conditions: &conditions,
             mutates: facts.mutation_version.is_some(),

@@ -10,13 +10,14 @@ use crate::admission::backstop::plan::{RuleId, rule_id};
 use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
-use crate::engine::native::match_conditions::{MatchCondition, WebhookRules, has_schema};
+use crate::engine::native::match_conditions::{
+    MatchCondition, WebhookRules, compile_time, has_schema,
+};
 use crate::k8s::attributes::Operation;
 use crate::policy::{Phase, PolicySet, Selected};
 
-/// Of all the conditions of one configuration. Well within what etcd stores as one object.
-const MAX_BYTES: usize = 600_000;
-/// The same. The API server compiles them all before it stores one, and we wait only so long.
+/// For all the conditions of one configuration. The API server compiles them before it stores one,
+/// and we wait only so long. This also keeps them to 1 MB, within what etcd stores as one object.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(4);
 
 /// Requests that meet the same rules.
@@ -93,52 +94,38 @@ impl Planner<'_> {
         let Some(plan) = self.plan else {
             return calls;
         };
-        let mut planned = Vec::new();
-        for ((_, is_namespaced, _), (interests, rules)) in groups {
-            let requests = Vec::from_iter(interests.iter().flat_map(|it| it.requests.clone()));
-            let rules = WebhookRules {
-                rules,
-                requests: &requests,
-                is_namespaced,
-                exclusions: self.exclusions,
-                inputs: &plan.facts.inputs,
-                reports_passes: self.reports_passes,
+        let planned = groups
+            .into_iter()
+            .map(|((_, is_namespaced, _), (interests, rules))| {
+                let rules = WebhookRules {
+                    rules,
+                    requests: interests
+                        .iter()
+                        .flat_map(|it| it.requests.clone())
+                        .collect(),
+                    is_namespaced,
+                    exclusions: self.exclusions,
+                    inputs: &plan.facts.inputs,
+                    reports_passes: self.reports_passes,
+                };
+                (rules.conditions(MAX_COMPILE_TIME), rules, interests)
+            });
+        // Where time is short, as many resources as possible get all of theirs.
+        let mut planned = Vec::from_iter(planned);
+        planned.sort_by_key(|((conditions, _), ..)| compile_time(conditions));
+        let mut time = MAX_COMPILE_TIME;
+        for (found, rules, interests) in planned {
+            let (conditions, left_out) = match compile_time(&found.0) <= time {
+                true => found,
+                false => rules.conditions(time),
             };
-            let (conditions, left_out) = rules.conditions();
-            calls
-                .unconditional
-                .extend(left_out.into_iter().map(rule_id));
-            let ids = Vec::from_iter(rules.rules.iter().map(|(it, _)| rule_id(*it)));
-            planned.push((
-                Group {
-                    interests,
-                    conditions,
-                },
-                ids,
-            ));
-        }
-        // Where room is short, as many resources as possible get theirs.
-        planned.sort_by_key(|(group, _)| group.compile_time());
-        let (mut bytes, mut time) = (0, Duration::ZERO);
-        for (group, rules) in planned {
-            let expressions = group.conditions.iter().flat_map(|it| &it.expression);
-            bytes += expressions.map(String::len).sum::<usize>();
-            time = time.saturating_add(group.compile_time());
-            if bytes > MAX_BYTES || time > MAX_COMPILE_TIME {
-                calls.unconditional.extend(rules);
-                calls.always.extend(group.interests);
-            } else {
-                calls.conditional.push(group);
-            }
+            time = time.saturating_sub(compile_time(&conditions));
+            (calls.unconditional).extend(left_out.into_iter().map(rule_id));
+            calls.conditional.push(Group {
+                interests,
+                conditions,
+            });
         }
         calls
-    }
-}
-
-impl Group {
-    fn compile_time(&self) -> Duration {
-        (self.conditions.iter()).fold(Duration::ZERO, |sum, it| {
-            sum.saturating_add(it.compile_time)
-        })
     }
 }

@@ -189,6 +189,9 @@ impl Code {
                 self.named(variable, test.surely()).surely(),
                 self.named(variable, test.possibly()).possibly(),
             ),
+            Test::Open(ref body, precedence) if let Some(code) = self.inlined(variable, body) => {
+                Test::with_precedence(&code, precedence)
+            }
             _ => code!("[{self}]").exists(variable, test),
         }
     }

@@ -7,10 +7,12 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value as Json;
 
 use super::Untranslatable;
+use super::kinds::KindSet;
+use super::rule::operations;
 use super::schema::Schema;
 use crate::k8s::attributes::Target;
 use crate::k8s::support::locked;
-use crate::policy::Requirement;
+use crate::policy::{Requirement, Rule};
 
 /// Objects of the cluster whose values are compiled into expressions.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,26 +88,47 @@ pub(super) enum NamespaceAccess {
     Absent,
 }
 
+impl NamespaceAccess {
+    pub(super) fn asked(&self) -> Option<Requirement> {
+        match self {
+            Self::Selected { asked, .. } => asked.borrow().clone(),
+            Self::Object | Self::Absent => None,
+        }
+    }
+}
+
 /// Where an expression is to run.
 pub(super) struct Host<'a> {
     pub(super) inputs: &'a Inputs,
     pub(super) namespace: NamespaceAccess,
     /// Every request that it can meet, whatever the namespace. Empty if those are not known.
-    pub(super) requests: &'a [Target],
+    pub(super) requests: Vec<Target>,
     pub(super) schema: Option<Schema>,
+    /// For an admission policy: every request that the server serves now.
+    pub(super) served: &'a [Target],
 }
 
 impl<'a> Host<'a> {
     pub(super) fn new(
         inputs: &'a Inputs,
         namespace: NamespaceAccess,
-        requests: &'a [Target],
+        requests: Vec<Target>,
     ) -> Self {
         Self {
             inputs,
             namespace,
+            schema: Schema::of_requests(&requests),
             requests,
-            schema: Schema::of_requests(requests),
+            served: &[],
         }
+    }
+
+    /// For the part of an admission policy that runs only where `rule` applies, if that has a schema.
+    pub(super) fn of_rule(&self, rule: &Rule) -> Option<Self> {
+        let (kinds, operations) = (KindSet::of([rule]), operations(rule));
+        let is_matched = |it: &&Target| operations.contains(&it.operation) && kinds.may_cover(it);
+        let requests = self.served.iter().filter(is_matched).cloned().collect();
+        Some(Self::new(self.inputs, NamespaceAccess::Object, requests))
+            .filter(|it| it.schema.is_some())
     }
 }

@@ -89,6 +89,15 @@ fn covers_ephemeral(selector: &KindSelector) -> bool {
         && selector.subresource.matches("")
 }
 
+/// In whichever version.
+fn covers(selector: &KindSelector, request: &Target, subresource: &str) -> bool {
+    let debugs = covers_ephemeral(selector) && subresource == EPHEMERAL;
+    selector.kind.matches(&request.kind)
+        && (selector.resource.as_ref()).is_none_or(|own| own.matches(&request.resource))
+        && selector.group.matches(&request.group)
+        && (selector.subresource.matches(subresource) || debugs)
+}
+
 /// Whether some object, in whichever version, may be covered by both.
 pub(super) fn overlap(a: &KindSelector, b: &KindSelector) -> bool {
     let debugs = |a, b: &KindSelector| covers_ephemeral(a) && b.subresource.matches(EPHEMERAL);
@@ -128,6 +137,10 @@ impl<'r> KindSet<'r> {
     fn settled(&self, test: impl Fn(&Target) -> Option<bool>) -> Option<Test> {
         let answers = (self.requests.iter()).map(|it| test(it).filter(|_| carries_own_kind(it)));
         (answers.reduce(|a, b| a.filter(|_| a == b))?).map(Test::from)
+    }
+
+    pub(super) fn may_cover(&self, request: &Target) -> bool {
+        (self.selectors.iter()).any(|it| covers(it, request, &request.subresource))
     }
 
     pub(super) fn overlaps(&self, selector: &KindSelector) -> bool {
@@ -178,21 +191,17 @@ impl<'r> KindSet<'r> {
         if rule_input != RuleInput::OldObject && !self.overlaps(selector) {
             return FALSE;
         }
-        let covers = |it: &Target| {
+        let is_covered = |it: &Target| {
             let subresource = match rule_input {
                 RuleInput::OldObject => "",
                 RuleInput::Request { .. } => &it.subresource,
             };
-            let debugs = covers_ephemeral(selector) && subresource == EPHEMERAL;
-            let in_some_version = selector.kind.matches(&it.kind)
-                && (selector.resource.as_ref()).is_none_or(|own| own.matches(&it.resource))
-                && selector.group.matches(&it.group)
-                && (selector.subresource.matches(subresource) || debugs);
+            let in_some_version = covers(selector, it, subresource);
             // The writer may have used another version than the one that is registered.
             (!in_some_version || version_of == "resource" || selector.version.as_str() == "*")
                 .then(|| in_some_version && selector.version.matches(&it.version))
         };
-        if let Some(known) = self.settled(covers) {
+        if let Some(known) = self.settled(is_covered) {
             return known;
         }
         let subresource = match rule_input {

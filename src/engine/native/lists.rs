@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::Untranslatable;
 use super::code::{Code, code};
-use super::logic::{TRUE, Test};
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::FieldPath;
 use super::schema::Schema;
 use super::value::{INT, LIST, Layout, NULL, Value};
@@ -44,6 +44,9 @@ impl Value {
 
     /// Whether `test`, which speaks of `element`, holds for some element of this list.
     pub(super) fn exists(&self, element: &Self, test: Test) -> Test {
+        if self.known_list().is_some_and(<[Json]>::is_empty) {
+            return FALSE;
+        }
         let (mut variable, mut test) = (element.code.clone(), test);
         for _ in 0..self.layout.depth {
             let outer = Code::fresh();
@@ -53,21 +56,20 @@ impl Value {
         self.non_null().code.exists(&variable, test)
     }
 
-    /// The same, but unknown for a very long list.
+    /// The same, but unknown for a very long list. One with a schema is measured in `long_lists`.
     pub(super) fn exists_if_short(&self, element: &Self, test: Test) -> Test {
-        if self.known.is_some() {
+        if self.known.is_some() || self.schema.is_some() {
             return self.exists(element, test);
         }
         // Only the lists that hold the elements are measured.
-        let mut outer = self.non_null();
+        let mut outer = self.clone();
         match (self.layout.depth.checked_sub(1), &self.optional) {
             (Some(depth), _) => {
-                (outer.layout.depth, outer.schema) = (depth, None);
+                outer.layout.depth = depth;
                 outer.any(|list| list.code.exists_if_short(&element.code, test))
             }
             (None, Some(_)) => self.code.exists_if_short(&element.code, test),
-            (None, None) if outer.is_path() => outer.code.exists_if_short(&element.code, test),
-            (None, None) => outer
+            (None, None) => self
                 .code
                 .bind(|list| list.exists_if_short(&element.code, test)),
         }

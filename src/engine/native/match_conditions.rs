@@ -12,7 +12,7 @@ use super::filter::MatchTranslator;
 use super::inputs::{Host, Inputs, NamespaceAccess};
 use super::kinds::KindSet;
 use super::logic::{FALSE, TRUE, Test};
-use super::reads::ReadSet;
+use super::reads::{Extent, FieldPath, ReadSet};
 use super::rule::RuleTranslator;
 use super::schema::Schema;
 use super::scope::{RuleInput, Scope};
@@ -27,7 +27,7 @@ use crate::policy::{FailurePolicy, Phase, Requirement, Selected};
 /// after each change of the registration.
 const MAX_COMPILE_TIME: Duration = Duration::from_millis(500);
 /// For one group of resources. The API server converts the object anew for each.
-const MAX_PARTS: usize = 6;
+const MAX_PARTS: usize = 8;
 /// Each requirement on the Namespace's labels can double the number of webhooks.
 const MAX_REQUIREMENTS: usize = 3;
 /// The longest innermost list, and the longest list of lists, that a condition looks through. All
@@ -45,7 +45,7 @@ pub(crate) struct MatchCondition {
     pub(crate) namespaces: Option<BTreeSet<String>>,
     /// `None` for every write.
     pub(crate) expression: Option<String>,
-    pub(crate) compile_time: Duration,
+    compile_time: Duration,
 }
 
 /// The rules that the webhook runs on one group of resources.
@@ -53,7 +53,7 @@ pub(crate) struct WebhookRules<'a> {
     /// Each with whether it is called for whatever the object is.
     pub(crate) rules: Vec<(Selected<'a>, bool)>,
     /// Every request that the webhooks are registered for.
-    pub(crate) requests: &'a [Target],
+    pub(crate) requests: Vec<Target>,
     pub(crate) is_namespaced: bool,
     pub(crate) exclusions: &'a Exclusions,
     pub(crate) inputs: &'a Inputs,
@@ -67,48 +67,72 @@ struct RuleCondition {
     /// Where, if it applies, the webhook that fails closed is called, and where the other is.
     closed: Test,
     open: Test,
+    /// Whether that webhook is called wherever the rule may deny, or only where it surely does.
+    fails_closed: bool,
+    reads: BTreeSet<(FieldPath, Extent)>,
     is_translated: bool,
 }
 
 impl<'a> WebhookRules<'a> {
-    /// Also gives the rules for which there was no room, and which therefore call for every write.
-    pub(crate) fn conditions(&self) -> (Vec<MatchCondition>, Vec<Selected<'a>>) {
+    /// Conditions that take about `time` at most to compile. Also gives the rules for which there
+    /// was no room, and which therefore call for every write.
+    pub(crate) fn conditions(&self, time: Duration) -> (Vec<MatchCondition>, Vec<Selected<'a>>) {
         let in_one_part = |rules: &[(Selected, bool)]| {
             let all = self.within(rules, Vec::new());
-            (all.iter().all(|it| it.compile_time <= MAX_COMPILE_TIME)).then_some(all)
+            (compile_time(&all) <= time.min(MAX_COMPILE_TIME * 2)).then_some(all)
         };
         if let Some(conditions) = in_one_part(&self.rules) {
             return (conditions, Vec::new());
         }
-        let (host, mut left_out) = (self.host(Vec::new()), Vec::new());
-        let (mut parts, mut part, mut size) = (Vec::new(), Vec::new(), Size::default());
-        for &(selected, is_opaque) in &self.rules {
+        let (mut kept, mut left_out, mut conditions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut count = 0;
+        for part in self.parts() {
+            let own = self.within(&part, Vec::new());
+            let total = compile_time(&conditions).saturating_add(compile_time(&own));
+            if total <= time && count < MAX_PARTS {
+                count += 1;
+                conditions.extend(own);
+                kept.extend(part);
+            } else {
+                left_out.extend(part.into_iter().map(|(selected, _)| (selected, true)));
+            }
+        }
+        conditions.extend(self.within(&left_out, Vec::new()));
+        kept.extend(&left_out);
+        // A rule that calls for every write makes the other conditions needless.
+        let conditions = in_one_part(&kept).unwrap_or(conditions);
+        (conditions, left_out.into_iter().map(|(it, _)| it).collect())
+    }
+
+    /// The shortest rules come first. Those that ask for a Namespace's labels stay apart, since
+    /// their conditions are repeated for each answer.
+    fn parts(&self) -> Vec<Vec<(Selected<'a>, bool)>> {
+        let sized = self.rules.iter().map(|&(selected, is_opaque)| {
+            let host = self.host(Vec::new());
             let found = self.rule(selected, is_opaque, &host);
             let own = source(&(found.applies & (found.closed | found.open)));
-            let own = own.as_deref().map(Size::of).ok();
-            let fitting =
-                |size: Size| Some(size + own?).filter(|it| it.compile_time() <= MAX_COMPILE_TIME);
-            match (fitting(size), fitting(Size::default())) {
-                (Some(sum), _) => size = sum,
-                (_, Some(own)) if parts.len() + 1 < MAX_PARTS => {
-                    parts.push(std::mem::take(&mut part));
-                    size = own;
-                }
-                _ => {
-                    left_out.push(selected);
-                    part.push((selected, true));
-                    continue;
-                }
-            }
-            part.push((selected, is_opaque));
-        }
-        parts.push(part);
-        // A rule that calls for every write makes the other conditions needless.
-        let conditions = in_one_part(&parts.concat()).unwrap_or_else(|| {
-            let each = parts.iter().map(|part| self.within(part, Vec::new()));
-            each.flatten().collect()
+            let size = own.map_or(Size::TOO_LARGE, |it| Size::of(&it));
+            (
+                host.namespace.asked().is_some(),
+                size,
+                (selected, is_opaque),
+            )
         });
-        (conditions, left_out)
+        let mut sized = Vec::from_iter(sized);
+        sized.sort_by_key(|(asks, size, _)| (*asks, size.compile_time()));
+        let mut parts: Vec<(bool, Size, Vec<_>)> = Vec::new();
+        for (asks, own, rule) in sized {
+            match parts.last_mut() {
+                Some((kind, size, rules))
+                    if *kind == asks && (*size + own).compile_time() <= MAX_COMPILE_TIME =>
+                {
+                    *size = *size + own;
+                    rules.push(rule);
+                }
+                _ => parts.push((asks, own, vec![rule])),
+            }
+        }
+        parts.into_iter().map(|(.., rules)| rules).collect()
     }
 
     fn host(&self, met: Vec<Requirement>) -> Host<'_> {
@@ -117,7 +141,7 @@ impl<'a> WebhookRules<'a> {
             true => NamespaceAccess::Selected { met, asked },
             false => NamespaceAccess::Absent,
         };
-        Host::new(self.inputs, namespace, self.requests)
+        Host::new(self.inputs, namespace, self.requests.clone())
     }
 
     /// For the namespaces that meet `met`.
@@ -128,9 +152,7 @@ impl<'a> WebhookRules<'a> {
                 .iter()
                 .map(|(it, is_opaque)| self.rule(*it, *is_opaque, &host)),
         );
-        if let NamespaceAccess::Selected { asked, .. } = &host.namespace
-            && let Some(asked) = asked.take().filter(|_| met.len() < MAX_REQUIREMENTS)
-        {
+        if let Some(asked) = (host.namespace.asked()).filter(|_| met.len() < MAX_REQUIREMENTS) {
             let side = |is_negated| {
                 let requirement = Requirement {
                     is_negated,
@@ -141,12 +163,23 @@ impl<'a> WebhookRules<'a> {
             return [side(false), side(true)].concat();
         }
         let (targets, reads) = (
-            KindSet::of(rules.iter().map(|(it, _)| it.rule)).among(self.requests),
+            KindSet::of(rules.iter().map(|(it, _)| it.rule)).among(&self.requests),
             ReadSet::default(),
         );
         let scope = Scope::new(RuleInput::Request { may_delete: true }, &reads, &host);
         let is_excluded = MatchTranslator::new(&targets, &scope).is_excluded(self.exclusions);
-        let (closed, open) = (any(&each, |it| &it.closed), any(&each, |it| &it.open));
+        let reads_of_all = each.iter().flat_map(|it| &it.reads);
+        let is_too_large = scope.has_long_list(reads_of_all.map(|(path, _)| path));
+        let bounded = |test: Test| match test {
+            Test::Fixed(_) => test,
+            _ => test.unknown_if(is_too_large.clone()),
+        };
+        let closed = bounded(any(&each, |it| &it.closed));
+        let closed = match each.iter().any(|it| it.fails_closed && it.closed != FALSE) {
+            true => closed.possibly(),
+            false => closed.surely(),
+        };
+        let open = bounded(any(&each, |it| &it.open));
         let condition = |fails_closed: bool, test: Test| {
             let is_called =
                 |it: &RuleCondition| *(if fails_closed { &it.closed } else { &it.open }) != FALSE;
@@ -195,6 +228,9 @@ impl<'a> WebhookRules<'a> {
             ),
             false => ((enforces.clone() & denies).surely(), may_object),
         };
+        if open == closed {
+            open = FALSE;
+        }
         if let Some(translator) = translator.filter(|_| !policy.background()) {
             // No scan will tell that an update has mended what a report says.
             let is_update = translator.scope.is_operation(&[Operation::Update]);
@@ -207,9 +243,18 @@ impl<'a> WebhookRules<'a> {
                 .possibly(),
             closed: closed.possibly(),
             open: Test::from(self.reports_passes) | open.possibly(),
+            fails_closed,
+            reads: reads.all(),
             is_translated,
         }
     }
+}
+
+/// An estimate of what the API server takes for them all.
+pub(crate) fn compile_time(conditions: &[MatchCondition]) -> Duration {
+    (conditions.iter()).fold(Duration::ZERO, |sum, it| {
+        sum.saturating_add(it.compile_time)
+    })
 }
 
 /// Whether conditions for this request can rely on a schema, which makes them far shorter.
@@ -237,7 +282,7 @@ fn objections(rule: &RuleTranslator, host: &Host) -> Result<(Test, Test), Untran
 pub(crate) fn is_translated(selected: Selected, inputs: &Inputs) -> bool {
     let (reads, met, asked) = (ReadSet::default(), Vec::new(), RefCell::default());
     let namespace = NamespaceAccess::Selected { met, asked };
-    let host = Host::new(inputs, namespace, &[]);
+    let host = Host::new(inputs, namespace, Vec::new());
     let found = RuleTranslator::new(selected, &reads, &host).and_then(|it| objections(&it, &host));
     found.is_ok_and(|(may_object, _)| may_object.is_exact() || may_object.possibly() != TRUE)
 }

@@ -9,7 +9,7 @@
 //! | One rule | `rule`, `exception`, `validation`, `patch` |
 //! | The parts of a rule | `filter`, `kinds`, `check`, `pattern`, `scalar`, `condition`, `sets` |
 //! | Expressions | `scope` (variables), `lookups`, `inputs`, `jmespath`, `functions`, `cel`, `term` |
-//! | JSON values and strings as CEL | `value`, `lists`, `text`, `schema` |
+//! | JSON values and strings as CEL | `value`, `lists`, `text`, `schema`, `long_lists` |
 //! | CEL source | `code` (drafts), `logic` (conditions), `source` (the final text) |
 //! | Whether a mutation can change what a rule reads | `reads`, `writes` |
 
@@ -26,6 +26,7 @@ mod jmespath;
 mod kinds;
 mod lists;
 mod logic;
+mod long_lists;
 mod lookups;
 pub(crate) mod match_conditions;
 mod mutating;
@@ -62,7 +63,7 @@ use self::scope::{RuleInput, Scope};
 use self::source::finish;
 use crate::engine::Exclusions;
 use crate::k8s::admission::NAMESPACE_NAME;
-use crate::k8s::attributes::Operation;
+use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::names::is_dns_label;
 use crate::policy::{Key, Phase, PolicySet, Selected};
 
@@ -76,6 +77,8 @@ const SAME_GROUP: &str = "request.resource.group == request.requestResource.grou
 pub(crate) struct Setting<'a> {
     pub(crate) exclusions: &'a Exclusions,
     pub(crate) plurals: Option<&'a Plurals>,
+    /// Every request that the server serves. Empty where there is none to ask.
+    pub(crate) served: &'a [Target],
     pub(crate) inputs: &'a Inputs,
     /// Match conditions for every native policy.
     pub(crate) conditions: &'a [Json],
@@ -116,7 +119,10 @@ impl Setting<'_> {
     }
 
     fn policy_host(&self) -> Host<'_> {
-        Host::new(self.inputs, NamespaceAccess::Object, &[])
+        Host {
+            served: self.served,
+            ..Host::new(self.inputs, NamespaceAccess::Object, Vec::new())
+        }
     }
 
     /// Completes the `own` part of a spec with what brings the requests of `translated` to it.

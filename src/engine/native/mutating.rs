@@ -24,6 +24,9 @@ use crate::expr::glob::Glob;
 use crate::k8s::attributes::Operation;
 use crate::policy::{Mutation, PolicySet, Selected};
 
+/// Unlike `[]`, this has the type that the API server demands.
+const NO_OPERATIONS: &str = "[JSONPatch{op: 'test', path: ''}].filter(none, false)";
+
 pub(super) struct NativeMutation {
     /// Where the rule changes the object, or gives an error.
     pub(super) changes: Test,
@@ -36,7 +39,7 @@ pub(super) struct NativeMutation {
 pub(super) fn rules(set: &PolicySet) -> Vec<(MutateRule<'_>, Option<Untranslatable>)> {
     // No values of the cluster are compiled in, so that every replica comes to the same answer.
     let inputs = Inputs::default();
-    let host = Host::new(&inputs, NamespaceAccess::Object, &[]);
+    let host = Host::new(&inputs, NamespaceAccess::Object, Vec::new());
     let mut all = Vec::from_iter(set.rules().filter_map(MutateRule::of));
     let translated = Vec::from_iter(all.iter().map(|it| translate(it, &host)));
     let clashes = |position: usize, own: &MutateRule, native: &NativeMutation| {
@@ -96,7 +99,10 @@ pub(super) fn translate(
     if let Some(gap) = translator.exceptions().into_iter().find_map(|it| it.gap) {
         return Err(format!("it could not be applied {gap}").into());
     }
-    let (applies, conditions) = (translator.applies()?, translator.conditions()?);
+    let (applies, own_host) = (translator.applies()?, host.of_rule(rule));
+    let translator =
+        RuleTranslator::new(mutator.selected, &reads, own_host.as_ref().unwrap_or(host))?;
+    let conditions = translator.conditions()?;
     let scope = translator
         .scope
         .beside(translator.scope.rule_input, &patch_reads);
@@ -113,7 +119,8 @@ pub(super) fn translate(
         }
     }
     let is_reached = conditions.is_met() & !translator.is_excepted();
-    let runs = applies.clone() & !errs.clone() & is_reached.clone();
+    let is_beyond = Test::from(own_host.is_some()) & translator.is_beyond_schema();
+    let runs = applies.clone() & !is_beyond & !errs.clone() & is_reached.clone();
     Ok(NativeMutation {
         changes: applies & (errs | is_reached & patch.changes),
         patch: runs.surely().pick(patch.operations, code!("[]")),
@@ -132,11 +139,10 @@ pub(super) fn policy(
         let unless = mutator.native_unless.as_deref().unwrap_or_default();
         let expression = || {
             let patch = translate(mutator, &host)?.patch;
-            finish(
-                &request_namespace()
-                    .fits_any(unless)
-                    .pick(code!("[]"), patch),
-            )
+            let patch = request_namespace()
+                .fits_any(unless)
+                .pick(code!("[]"), patch);
+            finish(&code!("{NO_OPERATIONS} + {patch}"))
         };
         let cover = match reason.clone().map_or_else(expression, Err) {
             Ok(expression) => {

@@ -11,7 +11,7 @@ use super::inputs::Host;
 use super::kinds::KindSet;
 use super::logic::{FALSE, TRUE, Test};
 use super::reads::ReadSet;
-use super::scope::{RuleInput, Scope};
+use super::scope::{RuleInput, Scope, request_text};
 use crate::k8s::attributes::Operation;
 use crate::policy::{Phase, Rule, Selected};
 
@@ -53,7 +53,7 @@ impl<'a> RuleTranslator<'a> {
         host: &'a Host<'a>,
     ) -> Result<Self, Untranslatable> {
         let Selected { policy, rule, .. } = selected;
-        let targets = KindSet::of([rule]).among(host.requests);
+        let targets = KindSet::of([rule]).among(&host.requests);
         targets.check()?;
         let may_delete = operations(rule).contains(&Operation::Delete);
         let mut scope = Scope::new(RuleInput::Request { may_delete }, reads, host);
@@ -80,6 +80,16 @@ impl<'a> RuleTranslator<'a> {
             & matcher.rule(rule)?
             & matcher.is_selected(rule)
             & (Test::from(operations.contains(&Operation::Delete)) | !is_deletion))
+    }
+
+    /// For a host made by [`Host::of_rule`]: where tests built on its schema must not run. That
+    /// includes a custom resource of the same kind's name that has been defined since.
+    pub(super) fn is_beyond_schema(&self) -> Test {
+        let (host, reads) = (self.scope.host, self.scope.reads.all());
+        let groups = BTreeSet::from_iter(host.requests.iter().map(|it| it.group.as_str()));
+        Test::from(host.schema.is_some())
+            & (!request_text(&["resource", "group"]).is_among(groups)
+                | self.scope.has_long_list(reads.iter().map(|(path, _)| path)))
     }
 
     /// The policy's match conditions, and then the rule's preconditions.

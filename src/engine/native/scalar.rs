@@ -41,15 +41,22 @@ pub(super) fn matches(leaf: &Scalar, value: &Value) -> Test {
             alternatives,
         } => (source, alternatives),
     };
-    let of_text = |text: &Str| {
-        let meets = |terms: &[Term]| Test::all(terms.iter().map(|term| satisfies(term, text)));
-        let is_implied = |term: &Term| matches!(term, Term::Compare(Relation::Equal, to) if to.glob.as_str() == source);
-        let is_source = match alternatives.iter().flatten().any(is_implied) {
-            true => FALSE,
-            false => text.equals(&source.as_str().into()),
-        };
-        is_source | Test::any(alternatives.iter().map(AsRef::as_ref).map(meets))
+    let any_alternative = |holds: &dyn Fn(&Term) -> Test| {
+        Test::any((alternatives.iter()).map(|terms| Test::all(terms.iter().map(holds))))
     };
+    let of_text = |text: &Str| {
+        let by_terms = |text: &Str| any_alternative(&|term| satisfies(term, text));
+        // A value that is spelt like the whole pattern matches it.
+        let source = Str::from(source.as_str());
+        Test::from(by_terms(&source) != TRUE) & text.equals(&source) | by_terms(text)
+    };
+    let mut terms = alternatives.iter().flatten();
+    if value.non_null().types == INT && terms.all(|it| as_integer(it, value).is_some()) {
+        let of_integer =
+            |value: &Value| any_alternative(&|it| as_integer(it, value).unwrap_or(FALSE));
+        let of_null = |_: &Value| scalar_matches(leaf, &Json::Null).into();
+        return value.by_type(&[(NULL, &of_null), (INT, &of_integer)]);
+    }
     // A float is spelt differently here, which matters only to a glob that looks at it.
     let ignores_spelling = |term: &Term| match term {
         Term::Compare(Relation::Equal | Relation::NotEqual, operand) => {
@@ -87,6 +94,23 @@ pub(super) fn compare_as_number(text: &Str, relation: Relation, number: &Value) 
             .matches(DECIMAL)
             .choose(holds(own.clone()), text.matches(NUMERIC) & Test::unknown()),
     }
+}
+
+/// The same as [`satisfies`] for an integer, if the term's operands are plain integers too.
+fn as_integer(term: &Term, value: &Value) -> Option<Test> {
+    let compare = |relation, operand: &Operand| {
+        let bound: i32 = operand.glob.as_str().parse().ok()?;
+        (bound.to_string() == operand.glob.as_str()).then(|| value.code.is(symbol(relation), bound))
+    };
+    Some(match term {
+        Term::Compare(relation, operand) => compare(*relation, operand)?,
+        Term::Within(low, high) => {
+            compare(Relation::GreaterOrEqual, low)? & compare(Relation::LessOrEqual, high)?
+        }
+        Term::Outside(low, high) => {
+            compare(Relation::Less, low)? | compare(Relation::Greater, high)?
+        }
+    })
 }
 
 pub(super) fn satisfies(term: &Term, text: &Str) -> Test {

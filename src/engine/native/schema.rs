@@ -54,6 +54,11 @@ impl Schema {
         Self::common(requests.iter().map(of))
     }
 
+    fn scalar(types: Types) -> Self {
+        let content = Content::Nothing;
+        Self { types, content }
+    }
+
     fn of_message(message: &'static Message) -> Self {
         let (types, content) = (MAP, Content::Fields(vec![message]));
         Self { types, content }
@@ -113,9 +118,18 @@ impl Schema {
                 is_always_there: false,
             });
         };
-        let fields: Option<Vec<_>> = messages.iter().map(|it| find(it, name)).collect();
-        let fields = fields?;
         let is_root = messages.iter().all(|it| it.role == MessageRole::Kind);
+        if is_root && matches!(name, "apiVersion" | "kind") {
+            let (schema, is_always_there) = (Self::scalar(STRING), false);
+            return Some(Property {
+                schema,
+                is_always_there,
+            });
+        }
+        let fields: Vec<&Field> = messages
+            .iter()
+            .map(|it| find(it, name))
+            .collect::<Option<_>>()?;
         let is_struct = |it: &&Field| it.wrapper == Wrapper::Plain && !it.omit_zero;
         Some(Property {
             schema: Self::common(fields.iter().map(|it| Self::of_field(it)))?,
@@ -125,18 +139,14 @@ impl Schema {
     }
 
     fn of_field(field: &Field) -> Option<Self> {
-        let scalar = |types| Self {
-            types,
-            content: Content::Nothing,
-        };
         let item = match field.item {
             Item::Message(message) if message.role != MessageRole::Union => {
                 Self::of_message(message)
             }
-            Item::Leaf(Leaf::Bool) => scalar(BOOL),
-            Item::Leaf(Leaf::Int32 | Leaf::Int64) => scalar(INT),
-            Item::Leaf(Leaf::String | Leaf::Quantity) => scalar(STRING),
-            Item::Leaf(Leaf::IntOrString) => scalar(INT | STRING),
+            Item::Leaf(Leaf::Bool) => Self::scalar(BOOL),
+            Item::Leaf(Leaf::Int32 | Leaf::Int64) => Self::scalar(INT),
+            Item::Leaf(Leaf::String | Leaf::Quantity) => Self::scalar(STRING),
+            Item::Leaf(Leaf::IntOrString) => Self::scalar(INT | STRING),
             _ => return None,
         };
         let whole = match field.wrapper {

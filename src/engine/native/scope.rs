@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::Untranslatable;
 use super::code::{Code, call, code};
-use super::inputs::Host;
+use super::inputs::{Host, NamespaceAccess};
 use super::logic::{FALSE, TRUE, Test};
 use super::reads::{FieldPath, ReadSet};
 use super::text::Str;
@@ -137,6 +137,8 @@ pub(super) struct Scope<'a> {
     pub(super) own_namespace: Option<&'a str>,
     /// Set to ask what a condition gives under one operation.
     pub(super) assumed_operation: Option<Operation>,
+    /// Set where one expression is to serve for the new object and the old.
+    pub(super) object_variable: Option<Code>,
     bindings: Option<Rc<ScopeEntry>>,
     depth: usize,
     /// Inside `{{ }}`, the `request.object` of a deletion is the old object.
@@ -154,6 +156,7 @@ impl<'a> Scope<'a> {
             host,
             own_namespace: None,
             assumed_operation: None,
+            object_variable: None,
             bindings: None,
             depth: 0,
             in_braces: true,
@@ -170,40 +173,59 @@ impl<'a> Scope<'a> {
 
     pub(super) fn object(&self) -> Value {
         let RuleInput::Request { may_delete } = self.rule_input else {
-            return self.root("oldObject", MAP);
+            return self.root(
+                self.object_variable.as_ref().unwrap_or(&code!("oldObject")),
+                MAP,
+            );
         };
         let mut object = match self.is_operation(&[Operation::Delete]) {
             TRUE => Value::null(),
-            FALSE => self.root("object", MAP),
-            _ => self.root("object", if may_delete { MAP | NULL } else { MAP }),
+            FALSE => self.root(
+                self.object_variable.as_ref().unwrap_or(&code!("object")),
+                MAP,
+            ),
+            _ => self.root(&code!("object"), if may_delete { MAP | NULL } else { MAP }),
         };
-        object.paths.push(FieldPath::default());
+        object.paths = vec![FieldPath::default()];
         object
     }
 
-    fn root(&self, name: &str, types: Types) -> Value {
-        match self.host.schema.clone() {
-            Some(schema) => Value::of_path(code!("{name}"), Some(&schema.with_types(types))),
-            None => Value::typed(&name, types),
-        }
+    pub(super) fn root(&self, name: &Code, types: Types) -> Value {
+        let Some(schema) = self.host.schema.clone() else {
+            return Value::typed(name, types);
+        };
+        // A policy's status would have warnings for the fields of its other kinds.
+        let name = match self.host.namespace {
+            NamespaceAccess::Object => code!("dyn({name})"),
+            _ => name.clone(),
+        };
+        let mut root = Value::of_path(name, Some(&schema.with_types(types)));
+        // For the old object too, since what is read tells which lists to measure.
+        root.paths.push(FieldPath::default());
+        root
     }
 
     /// The object that `match` looks at.
     pub(super) fn subject(&self) -> Value {
         let mut subject = self.object();
         if subject.types == NULL {
-            return self.root("oldObject", MAP);
+            return self.root(&code!("oldObject"), MAP);
         }
         if subject.may_be(NULL) {
-            subject = subject.with_code(code!("dyn(object == null ? oldObject : object)"));
-            subject.types = MAP;
+            let either = self.root(&code!("(object == null ? oldObject : object)"), MAP);
+            let paths = std::mem::replace(&mut subject, either).paths;
+            subject.paths = paths;
         }
         subject
     }
 
     /// The operations that the request may have.
     pub(super) fn operations(&self) -> BTreeSet<Operation> {
-        match (self.rule_input, self.assumed_operation, self.host.requests) {
+        match (
+            self.rule_input,
+            self.assumed_operation,
+            self.host.requests.as_slice(),
+        ) {
             (RuleInput::OldObject, ..) => [Operation::Create].into(),
             (_, Some(operation), _) => [operation].into(),
             (.., []) => Operation::ALL.into(),
@@ -356,7 +378,7 @@ impl<'a> Scope<'a> {
             ["object", ..] if self.in_braces => self.subject().into(),
             ["object", ..] => self.object().into(),
             ["oldObject", ..] if self.rule_input == RuleInput::OldObject => Value::null().into(),
-            ["oldObject", ..] => self.root("oldObject", MAP | NULL).into(),
+            ["oldObject", ..] => self.root(&code!("oldObject"), MAP | NULL).into(),
             ["operation", ..] => Value::of_text(&self.operation()).into(),
             ["name", ..] => Value::new(request_name(), ANY).into(),
             [

@@ -54,6 +54,11 @@ pub(super) struct Size {
 }
 
 impl Size {
+    pub(super) const TOO_LARGE: Self = Self {
+        bytes: 1_000_000,
+        type_parameters: 0,
+    };
+
     pub(super) fn of(source: &str) -> Self {
         let count = |it: usize| u32::try_from(it).unwrap_or(u32::MAX);
         let each = GENERIC.map(|(text, weight)| count(source.matches(text).count()) * weight);
@@ -66,7 +71,7 @@ impl Size {
     /// Fitted to kube-apiserver 1.34 on one core of an AMD EPYC.
     pub(super) fn compile_time(self) -> Duration {
         Duration::from_micros(4) * self.bytes
-            + Duration::from_nanos(15) * self.bytes * self.type_parameters
+            + Duration::from_nanos(10) * self.bytes * self.type_parameters
     }
 }
 

@@ -96,21 +96,31 @@ fn rule(
     let (reads, policy) = (ReadSet::default(), selected.policy);
     let rule = RuleTranslator::new(selected, &reads, host)?;
     let applies = rule.applies()? & rule.matcher().enforces(policy, selected.rule);
+    // Under `applyRules: One` a later rule asks about this one, also where a pattern has failed.
+    let own_host = (host.of_rule(selected.rule)).filter(|_| !policy.stops_at_first_rule());
+    let rule = RuleTranslator::new(selected, &reads, own_host.as_ref().unwrap_or(host))?;
     let (conditions, exceptions, body) = (rule.conditions()?, rule.exceptions(), rule.body()?);
     let mut gaps = Vec::from_iter(exceptions.iter().filter_map(|it| it.gap.clone()));
     let is_excepted = Test::any(exceptions.into_iter().map(|it| it.may_apply));
     let mut violations = body.violations?;
     let is_unmutated = unaffected_by_mutation(&rule, mutators, &mut gaps)?;
-    let may_stop = !is_unmutated.clone()
-        | applies.clone() & conditions.holds.clone() & !is_excepted.clone() & body.may_pass;
-    let is_judged = applies & !is_stopped & is_unmutated;
-    let is_reached = is_judged.clone() & conditions.is_met() & !is_excepted;
+    let (is_judged, is_beyond) = (applies.clone() & !is_stopped, rule.is_beyond_schema());
+    let bounded = |test: Test| match test {
+        FALSE => FALSE,
+        _ => test.unknown_if(is_beyond.clone()),
+    };
+    let passes = conditions.holds.clone() & !is_excepted.clone() & body.may_pass;
+    let may_stop = !is_unmutated.clone() | applies & passes;
+    let is_reached = is_unmutated.clone() & conditions.is_met() & !is_excepted;
     for violation in &mut violations {
-        violation.holds = is_reached.clone() & violation.holds.clone();
+        violation.holds = is_judged.clone() & bounded(is_reached.clone() & violation.holds.clone());
     }
     if policy.failure_policy() == FailurePolicy::Fail {
         let text = "its preconditions or match conditions cannot be evaluated";
-        violations.push(Violation::new(is_judged & conditions.errs, text));
+        violations.push(Violation::new(
+            is_judged & bounded(is_unmutated & conditions.errs),
+            text,
+        ));
     }
     violations.retain(|violation| violation.holds != FALSE);
     if !violations.is_empty() && violations.iter().all(|it| it.holds.surely() == FALSE) {
@@ -133,11 +143,15 @@ fn unaffected_by_mutation(
     let place = (rule.scope.own_namespace).map_or_else(request_namespace, Str::from);
     let mut is_safe = TRUE;
     for mutator in (mutators.iter()).filter(|it| it.may_run_at(&rule.targets, &operations)) {
-        let is_unseen = mutator
-            .native_unless
-            .as_ref()
-            .map_or(TRUE, |it| place.fits_any(it));
-        let may_run = mutator.may_run_in(&place, &rule.targets) & is_unseen;
+        let is_unseen =
+            |place: &Str| (mutator.native_unless.as_ref()).map_or(TRUE, |it| place.fits_any(it));
+        let may_run = mutator.may_run_in(&place, &rule.targets) & is_unseen(&place);
+        let runs_in = |name: &String| {
+            let place = Str::from(name.as_str());
+            mutator.may_run_in(&place, &rule.targets) & is_unseen(&place) == TRUE
+        };
+        let is_everywhere = (rule.selected.namespaces()).is_some_and(|all| all.iter().all(runs_in));
+        let may_run = Test::from(is_everywhere) | may_run;
         let name = name_of(mutator.selected);
         match mutator.conflict(&reads, &rule.scope.object()) {
             _ if may_run == FALSE => {}

@@ -3,13 +3,14 @@
 use super::Untranslatable;
 use super::cel::CelTranslator;
 use super::check::may_fail_as_error;
-use super::code::Code;
+use super::code::{Code, code};
 use super::filter::MatchTranslator;
 use super::logic::{FALSE, TRUE, Test};
 use super::lookups::check_namespace_reads;
 use super::reads::ReadSet;
 use super::rule::{RuleTranslator, operations};
-use super::scope::RuleInput;
+use super::scope::{RuleInput, Scope};
+use super::source::finish;
 use crate::k8s::attributes::Operation;
 use crate::policy::{Action, CelCheck, Check, ConditionUse, FailurePolicy, Selected, Validation};
 
@@ -53,6 +54,15 @@ impl RuleTranslator<'_> {
     }
 
     fn classic_body(&self, validation: &Validation) -> Result<TranslatedBody, Untranslatable> {
+        let can_err = may_fail_as_error(&validation.check)
+            && self.selected.policy.failure_policy() == FailurePolicy::Ignore;
+        if !can_err && let Some(fails) = self.fails_newly(validation) {
+            return Ok(TranslatedBody {
+                violations: Ok(vec![self.worded(validation, fails.clone())]),
+                may_object: fails,
+                may_pass: TRUE,
+            });
+        }
         let result = self.scope.check(&validation.check, &self.scope.object())?;
         let is_new = !self.is_existing_violation(validation)?;
         let blocks = match self.selected.policy.failure_policy() {
@@ -113,24 +123,58 @@ impl RuleTranslator<'_> {
         })
     }
 
-    /// `allowExistingViolations`: an update of an object that fails the rule already.
-    fn is_existing_violation(&self, validation: &Validation) -> Result<Test, Untranslatable> {
+    /// `allowExistingViolations`: where the request is an update that may keep a violation.
+    fn allows_existing(&self, validation: &Validation) -> Test {
         let Selected { policy, rule, .. } = self.selected;
-        let is_update = self.scope.is_operation(&[Operation::Update]);
-        if !validation.allows_existing_violations
-            || is_update == FALSE
-            || policy.base_action(rule) != Action::Enforce
-            || !operations(rule).contains(&Operation::Update)
-        {
+        let allows = validation.allows_existing_violations
+            && policy.base_action(rule) == Action::Enforce
+            && operations(rule).contains(&Operation::Update);
+        Test::from(allows) & self.scope.is_operation(&[Operation::Update])
+    }
+
+    /// Where the rule applied to the old object.
+    fn applied(&self, old: &Scope) -> Result<Test, Untranslatable> {
+        let rule = self.selected.rule;
+        let preconditions = old.decide(&rule.preconditions, ConditionUse::Restrict)?;
+        Ok(MatchTranslator::new(&self.targets, old).rule(rule)? & preconditions.is_met())
+    }
+
+    fn is_existing_violation(&self, validation: &Validation) -> Result<Test, Untranslatable> {
+        let (is_update, reads) = (self.allows_existing(validation), ReadSet::default());
+        if is_update == FALSE {
             return Ok(FALSE);
         }
-        let reads = ReadSet::default();
-        let scope =
-            (self.scope.beside(RuleInput::OldObject, &reads)).with_context(&rule.context)?;
-        let matches = MatchTranslator::new(&self.targets, &scope).rule(rule)?;
-        let preconditions = scope.decide(&rule.preconditions, ConditionUse::Restrict)?;
-        let fails = scope.check(&validation.check, &scope.object())?.fails;
-        Ok(is_update & matches & preconditions.is_met() & fails)
+        let old = self.scope.beside(RuleInput::OldObject, &reads);
+        let old = old.with_context(&self.selected.rule.context)?;
+        let fails = old.check(&validation.check, &old.object())?.fails;
+        Ok(is_update & self.applied(&old)? & fails)
+    }
+
+    /// Where the new object fails and the old one did not, with the check written out only once.
+    /// `None` unless it is the same exact test for both.
+    fn fails_newly(&self, validation: &Validation) -> Option<Test> {
+        let is_update = self.allows_existing(validation);
+        let may_delete = self.scope.is_operation(&[Operation::Delete]) != FALSE;
+        if self.scope.host.schema.is_none() || is_update == FALSE || may_delete {
+            return None;
+        }
+        let (is_new, object) = (Code::fresh(), Code::fresh());
+        let fails = |input| {
+            let mut scope = self.scope.beside(input, self.scope.reads);
+            scope.object_variable = Some(object.clone());
+            let scope = scope.with_context(&self.selected.rule.context).ok()?;
+            let result = scope.check(&validation.check, &scope.object()).ok()?;
+            let is_plain = result.may_err == FALSE && result.fails.is_exact();
+            let source = finish(&code!("[0].map({object}, {})", result.fails)).ok()?;
+            is_plain.then_some((scope, result.fails, source))
+        };
+        let (_, test, source) = fails(self.scope.rule_input)?;
+        let (old, _, old_source) = fails(RuleInput::OldObject)?;
+        let counts = Test::of(is_new.clone()) | is_update & self.applied(&old).ok()?;
+        let is_wanted = code!("({})", counts.clone() & test).is("==", &is_new);
+        let each = code!("[{is_new} ? object : oldObject]").exists(&object, is_wanted);
+        (source == old_source && counts.is_exact())
+            .then(|| !code!("[true, false]").exists(&is_new, !each))
     }
 
     fn worded(&self, validation: &Validation, holds: Test) -> Violation {

@@ -520,6 +520,7 @@ impl Value {
                     .is(LIST)
                     .choose(value.any(|_| TRUE), other.is_truthy())
             }),
+            None if self.types == LIST => self.code.is("!=", "[]"),
             None if self.types == BOOL => self.code.is("==", true),
             None => {
                 let falsy = "[dyn(null), dyn(false), dyn(''), dyn([]), dyn({})]";
