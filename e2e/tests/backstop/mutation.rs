@@ -39,7 +39,7 @@ impl Generator {
         let metadata = some(&[
             json!({"labels": {"+(tier)": "basic"}}),
             json!({"labels": {"team": "red"}}),
-            json!({"+(annotations)": {"x.io/a~b": "it's \"so\""}}),
+            json!({"+(annotations)": {"x.io/a.b": "it's \"so\""}}),
             json!({"annotations": {"by": "{{ request.userInfo.username }}"}}),
             json!({"annotations": {"+(app)": "{{ request.object.spec.hostname || 'none' }}"}}),
         ]);

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::code::LIST_LIMITS;
-use super::filter::MatchTranslator;
+use super::filter::{MatchTranslator, request_namespace};
 use super::inputs::{Host, Inputs, NamespaceAccess};
 use super::kinds::KindSet;
 use super::logic::{FALSE, TRUE, Test};
@@ -236,10 +236,13 @@ impl<'a> WebhookRules<'a> {
             let is_update = translator.scope.is_operation(&[Operation::Update]);
             open = !enforces & is_update | open;
         }
+        let names = selected.namespaces().filter(|_| self.is_namespaced);
+        let in_namespace =
+            |all: BTreeSet<String>| request_namespace().is_among(all.iter().map(String::as_str));
         RuleCondition {
             applies: translator
                 .and_then(|it| it.applies().ok())
-                .unwrap_or(TRUE)
+                .unwrap_or_else(|| names.map_or(TRUE, in_namespace))
                 .possibly(),
             closed: closed.possibly(),
             open: Test::from(self.reports_passes) | open.possibly(),

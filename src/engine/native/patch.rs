@@ -1,5 +1,7 @@
 //! A `patchStrategicMerge`, as JSONPatch operations that each have a condition.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value as Json;
 
 use super::code::{Code, code};
@@ -217,7 +219,11 @@ impl<'a> PatchTranslator<'a> {
                 _ => return Err(format!("its patch has `{key}`").into()),
             }
         }
-        Ok(edit)
+        let names = BTreeSet::from_iter(edit.fields.iter().map(|(name, ..)| name));
+        match names.len() == edit.fields.len() {
+            true => Ok(edit),
+            false => Err("its patch has one key both with `+()` and without".into()),
+        }
     }
 
     /// A condition that fails cancels the whole patch, or in a list the element's part of it.
