@@ -189,7 +189,7 @@ fn is_left_out(notes: &str, policy: &str) -> bool {
 }
 
 /// Returns once the server enforces them all.
-fn install_as_warnings(lab: &Lab, natives: Vec<Value>) {
+pub(super) fn install_as_warnings(lab: &Lab, natives: Vec<Value>) {
     const NATIVES: &str = "/apis/admissionregistration.k8s.io/v1";
     let last = lab
         .files

@@ -7,6 +7,7 @@ mod match_conditions;
 mod mutation;
 mod paths;
 mod pod_templates;
+mod pods;
 
 use std::process::Command;
 

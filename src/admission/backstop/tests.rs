@@ -43,7 +43,7 @@ fn a_rule_that_is_left_out_says_why() {
         )
     };
     for (body, reason) in [
-        (deny("images.containers.a.tag"), "it reads `images`"),
+        (deny("images.containers"), "it reads `images`"),
         (
             deny("request.userInfo.extra"),
             "it reads `request.userInfo.extra`",
@@ -58,8 +58,10 @@ fn a_rule_that_is_left_out_says_why() {
             "it uses `assert`",
         ),
         (
-            "validate: {podSecurity: {level: baseline}}".to_owned(),
-            "it uses `podSecurity`",
+            "validate: {podSecurity: {level: baseline, exclude: [{controlName: Sysctls, \
+                restrictedField: 'spec.securityContext.sysctls[0].name', values: [a]}]}}"
+                .to_owned(),
+            "a `restrictedField` may depend on a position",
         ),
         (
             format!("exclude: {{clusterRoles: [admin]}}, {PULLS_ALWAYS}"),
@@ -106,6 +108,51 @@ fn only_a_mutation_of_what_a_rule_reads_keeps_it_out() {
         let found = cover(&[policy("p", PULLS_ALWAYS), policy("m", &mutation)]);
         assert!(found.starts_with(&expected), "{mutation}: {found}");
     }
+}
+
+#[test]
+fn pod_security_is_left_out_only_for_a_mutation_of_what_it_reads() {
+    let baseline = "validate: {podSecurity: {level: baseline}}";
+    for (patch, is_enforced) in [
+        ("{metadata: {annotations: {team: a}}}", true),
+        ("{spec: {containers: [{(name): '*', image: a}]}}", true),
+        (
+            "{metadata: {annotations: {container.apparmor.security.beta.kubernetes.io/a: b}}}",
+            false,
+        ),
+        (
+            "{spec: {containers: [{(name): '*', securityContext: {privileged: false}}]}}",
+            false,
+        ),
+        ("{spec: {containers: [{name: a}]}}", false),
+        ("{spec: {hostPID: false}}", false),
+    ] {
+        let mutation = format!("mutate: {{patchStrategicMerge: {patch}}}");
+        let found = cover(&[policy("p", baseline), policy("m", &mutation)]);
+        assert_eq!(found == "enforced", is_enforced, "{patch}: {found}");
+    }
+}
+
+#[test]
+fn an_exception_that_is_not_translated_waives_only_its_controls() {
+    let exception = yaml::parse(
+        "{apiVersion: kyverno.io/v2, kind: PolicyException, metadata: {name: e, namespace: kubegate}, spec: {
+          exceptions: [{policyName: p, ruleNames: [r]}], match: {any: [{resources: {kinds: [Pod]}}]},
+          conditions: {all: [{key: '{{ time_now() }}', operator: Equals, value: a}]},
+          podSecurity: [{controlName: Sysctls}]}}",
+    );
+    let documents = [
+        policy("p", "validate: {podSecurity: {level: baseline}}"),
+        exception.unwrap(),
+    ];
+    assert!(cover(&documents).starts_with("not enforced where the exception"));
+    let native = plan(&documents)
+        .validating
+        .natives
+        .into_values()
+        .next()
+        .unwrap();
+    assert!(native.policy.to_string().contains("hostPID"));
 }
 
 #[test]

@@ -1,10 +1,13 @@
 //! The body of a validate rule.
 
-use super::code::code;
+use std::rc::Rc;
+
+use super::code::{Code, LIST_LIMITS, code};
 use super::logic::{FALSE, TRUE, Test};
+use super::pod_security::Excuses;
 use super::reads::Extent;
 use super::scope::Scope;
-use super::value::{LIST, Layout, MAP, NULL, Value};
+use super::value::{INT, LIST, Layout, MAP, NULL, Value};
 use super::{Untranslatable, pattern};
 use crate::policy::{Check, CheckLoop, ConditionUse, Pattern};
 
@@ -21,7 +24,7 @@ pub(super) struct CheckResult {
 }
 
 impl CheckResult {
-    fn new(errs: Test, fails: Test, skips: Test) -> Self {
+    pub(super) fn new(errs: Test, fails: Test, skips: Test) -> Self {
         Self {
             fails_or_errs: errs.clone() | fails.clone(),
             fails: !errs.clone() & fails,
@@ -35,7 +38,7 @@ impl CheckResult {
         Self::new(FALSE, FALSE, TRUE)
     }
 
-    fn map(self, change: impl Fn(Test) -> Test) -> Self {
+    pub(super) fn map(self, change: impl Fn(Test) -> Test) -> Self {
         Self {
             fails: change(self.fails),
             may_err: change(self.may_err),
@@ -79,11 +82,18 @@ impl Scope<'_> {
                 let decision = self.decide(conditions, ConditionUse::Restrict)?;
                 Ok(CheckResult::new(decision.errs, decision.holds, FALSE))
             }
-            Check::ForEach(loops) => (loops.iter())
-                .try_fold(CheckResult::nothing(), |all, entry| {
-                    Ok(all.or(self.for_each(entry, subject)?))
-                }),
-            Check::PodSecurity(_) => Err("it uses `podSecurity`".into()),
+            Check::ForEach(loops) => {
+                let mut all = CheckResult::nothing();
+                for entry in loops {
+                    all = all.or(self.for_each(entry, subject, loops.len() == 1)?);
+                }
+                // The error of a list is the result unless an element of another passes.
+                let errs =
+                    Test::from(loops.len() > 1) & all.may_lack_list.clone() & !all.may_pass.clone();
+                all.fails_or_errs = all.fails_or_errs | errs;
+                Ok(all)
+            }
+            Check::PodSecurity(standard) => self.pod_security(standard, &Excuses::NONE),
             Check::Assert(_) => Err("it uses `assert`".into()),
             // It is no part of a `foreach`, and a rule translates its own.
             Check::Cel(_) => Ok(CheckResult::nothing()),
@@ -119,6 +129,7 @@ impl Scope<'_> {
         &self,
         entry: &CheckLoop,
         enclosing: &Value,
+        is_only: bool,
     ) -> Result<CheckResult, Untranslatable> {
         let found = self.query(&entry.each.list)?;
         self.reads.note(&found.value, Extent::Presence);
@@ -132,9 +143,14 @@ impl Scope<'_> {
             Value::choose(&value.is(LIST), value, &single)
         });
         let element = list.element();
-        let scope = self
-            .with_element(&element, &entry.each.list)
-            .with_context(&entry.each.context)?;
+        let index = Code::fresh();
+        let position = match list.layout.depth == 0 && !list.layout.is_unordered {
+            true => Ok(Value::typed(&index, INT).into()),
+            false => Err("it reads `elementIndex` of a flattened list or a map".into()),
+        };
+        let mut scope = (self.with_index(&position)).with_element(&element, &entry.each.list);
+        let reads_images = Rc::clone(scope.loop_reads_images.get_or_insert_default());
+        let scope = scope.with_context(&entry.each.context)?;
         let subject = match entry.element_scope {
             Some(false) => enclosing.clone(),
             _ if element.types == MAP => element.clone(),
@@ -160,11 +176,46 @@ impl Scope<'_> {
             .or(CheckResult::new(is_misfit, FALSE, TRUE));
         // A list that is missing is null here, so it has no elements.
         let has_no_list = found.errors.refused | found.errors.fatal;
+        let is_unknown = match self.loop_reads_images.is_none() && reads_images.get() {
+            true => self.has_unusual_images(),
+            false => FALSE,
+        };
         let mut outcome = each.map(|test| {
-            !has_no_list.clone() & list.exists_if_short(&element, !element.is(NULL) & test)
+            let test = !element.is(NULL) & test;
+            let of_some = match test.to_string().contains(&index.to_string()) {
+                true => list
+                    .code
+                    .bind(|list| exists_at(list, &element.code, &index, test)),
+                false => list.exists_if_short(&element, test),
+            };
+            !has_no_list.clone() & of_some.unknown_if(is_unknown.clone())
         });
+        outcome.fails_or_errs = Test::from(is_only) & has_no_list.clone() | outcome.fails_or_errs;
         outcome.may_err = outcome.may_err | has_no_list.clone();
         outcome.may_lack_list = outcome.may_lack_list | has_no_list;
         Ok(outcome)
     }
+}
+
+/// Whether `test` holds for some `element` of `list` and its `index`. CEL's loops do not count, so
+/// this one goes through the digits of the index.
+fn exists_at(list: &Code, element: &Code, index: &Code, test: Test) -> Test {
+    let (digits, size) = (
+        Code::list((0..10).map(|it| code!("{it}"))),
+        code!("size({list})"),
+    );
+    let digit = |start: &Code, unit: usize, inner: &dyn Fn(&Code) -> Test| {
+        digits.any(|digit| {
+            let next = code!("({start} + {digit} * {unit})");
+            next.is("<", &size) & inner(&next)
+        })
+    };
+    let test = code!("{list}[{index}]").named(element, test);
+    let found = digit(&code!("0"), 100, &|hundreds| {
+        digit(hundreds, 10, &|tens| {
+            digit(tens, 1, &|at| at.named(index, test.clone()))
+        })
+    });
+    let [_, limit] = LIST_LIMITS;
+    found.unknown_if(size.is(">", 1000) | size.is(">", limit))
 }

@@ -3,20 +3,27 @@
 use super::cel::CelTranslator;
 use super::filter::{MatchOwner, MatchTranslator};
 use super::logic::{FALSE, TRUE, Test};
+use super::waivers::{BY_POSITION, Waiver, names_position};
 use crate::policy::{ConditionUse, Exception};
 
 const EXPIRES: &str = "the API server cannot tell when it expires";
 
-pub(super) struct TranslatedException {
-    /// Holds at least where the exception applies.
+pub(super) struct TranslatedException<'e> {
+    /// Holds at least where the exception lifts the whole rule.
     pub(super) may_apply: Test,
-    /// If it may hold elsewhere too, in words that complete "it is not enforced".
+    /// The controls that it lifts instead, of a `podSecurity` rule.
+    pub(super) waivers: Vec<Waiver<'e>>,
+    /// If it may lift more than it does in the engine, in words that complete "it is not enforced".
     pub(super) gap: Option<String>,
 }
 
 impl MatchTranslator<'_> {
     /// A part that cannot be translated is assumed to hold.
-    pub(super) fn exception(&self, exception: &Exception) -> TranslatedException {
+    pub(super) fn exception<'e>(
+        &self,
+        exception: &'e Exception,
+        rule_has_controls: bool,
+    ) -> TranslatedException<'e> {
         let mut reason = exception.expires.map(|_| EXPIRES.into());
         let mut or_assumed = |translated: Result<Test, _>| {
             translated.unwrap_or_else(|why| {
@@ -49,9 +56,23 @@ impl MatchTranslator<'_> {
                 }
             }
         };
+        let controls = Vec::from_iter(exception.pod_security.iter().filter(|_| rule_has_controls));
+        if controls.iter().any(|it| names_position(it)) {
+            reason = Some(BY_POSITION.into());
+        }
+        let waiver = |exclusion| Waiver {
+            exclusion,
+            applies: may_apply.clone(),
+            is_exact: reason.is_none(),
+        };
+        let waivers = Vec::from_iter(controls.into_iter().map(waiver));
         let key = &exception.key;
         let gap = (reason.filter(|_| may_apply != FALSE))
             .map(|reason| format!("where the exception {key} may apply, since {reason}"));
-        TranslatedException { may_apply, gap }
+        TranslatedException {
+            may_apply: Test::from(waivers.is_empty()) & may_apply,
+            waivers,
+            gap,
+        }
     }
 }

@@ -81,6 +81,11 @@ impl JmesPathTranslator<'_> {
     fn node(&self, node: &Node, current: Current) -> Translated {
         let here =
             || current.ok_or_else(|| Untranslatable::from("it reads all the variables at once"));
+        if current.is_none()
+            && let Some(found) = self.scope.images(node, &self.slots)
+        {
+            return found;
+        }
         match node {
             Node::Current => Ok(here()?.clone().into()),
             Node::Literal(json) => Ok(Value::literal(json).into()),
@@ -96,7 +101,11 @@ impl JmesPathTranslator<'_> {
             Node::Chain(steps) => self.chain(steps, current),
             Node::Pipe(sides) => {
                 let [first, second] = &**sides;
-                let left = self.or_null(first, current)?;
+                let ordered = (current.is_none() && matches!(second, Node::Index(_)))
+                    .then(|| self.scope.images_in_order(first));
+                let left = ordered
+                    .flatten()
+                    .unwrap_or_else(|| self.or_null(first, current))?;
                 let right = self.node(second, Some(&left.value))?;
                 Ok(right.missing_as_null().after(left.errors))
             }

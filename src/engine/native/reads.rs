@@ -32,6 +32,8 @@ impl FieldPath {
 pub(super) enum Extent {
     /// Whether the field is there, and how many elements it has.
     Presence,
+    /// The entries of a map whose keys start with this.
+    Entries(&'static str),
     Content,
 }
 

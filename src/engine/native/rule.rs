@@ -13,7 +13,7 @@ use super::logic::{FALSE, TRUE, Test};
 use super::reads::ReadSet;
 use super::scope::{RuleInput, Scope, request_text};
 use crate::k8s::attributes::Operation;
-use crate::policy::{Phase, Rule, Selected};
+use crate::policy::{Check, Phase, Rule, Selected};
 
 pub(super) struct RuleTranslator<'a> {
     pub(super) selected: Selected<'a>,
@@ -58,6 +58,7 @@ impl<'a> RuleTranslator<'a> {
         let may_delete = operations(rule).contains(&Operation::Delete);
         let mut scope = Scope::new(RuleInput::Request { may_delete }, reads, host);
         scope.own_namespace = policy.key().namespace.as_deref();
+        scope.rule = Some(rule);
         Ok(Self {
             selected,
             targets,
@@ -112,12 +113,14 @@ impl<'a> RuleTranslator<'a> {
         })
     }
 
-    pub(super) fn exceptions(&self) -> Vec<TranslatedException> {
+    pub(super) fn exceptions(&self) -> Vec<TranslatedException<'a>> {
         let (matcher, all) = (self.matcher(), self.selected.exceptions.iter());
-        all.map(|exception| matcher.exception(exception)).collect()
+        let check = self.selected.rule.body.validation().map(|it| &it.check);
+        let has_controls = matches!(check, Some(Check::PodSecurity(_)));
+        all.map(|it| matcher.exception(it, has_controls)).collect()
     }
 
-    /// Unknown where an exception that is not fully translated may apply.
+    /// Unknown where an exception that is not fully translated may lift the rule.
     pub(super) fn is_excepted(&self) -> Test {
         Test::any(self.exceptions().into_iter().map(|it| match it.gap {
             Some(_) => it.may_apply & Test::unknown(),

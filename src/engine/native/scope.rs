@@ -1,6 +1,7 @@
 //! The variables of a rule, and its strings and trees with `{{ }}`.
 
 use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::rc::Rc;
 
 use super::Untranslatable;
@@ -12,7 +13,7 @@ use super::text::Str;
 use super::value::{ANY, MAP, NULL, STRING, Types, Value};
 use crate::expr::template::{Form, Part, Template, ValueNode};
 use crate::k8s::attributes::Operation;
-use crate::policy::{self, BUILT_IN, Entry, EntrySource, Query, Tree, element_depth};
+use crate::policy::{self, BUILT_IN, Entry, EntrySource, Query, Rule, Tree, element_depth};
 
 /// The conditions under which the engine raises each sort of error instead of giving a value.
 #[derive(Clone)]
@@ -139,6 +140,11 @@ pub(super) struct Scope<'a> {
     pub(super) assumed_operation: Option<Operation>,
     /// Set where one expression is to serve for the new object and the old.
     pub(super) object_variable: Option<Code>,
+    pub(super) rule: Option<&'a Rule>,
+    /// For [`RuleInput::OldObject`]: whether `images` describes the new object all the same.
+    pub(super) has_new_images: bool,
+    /// Set inside a `foreach`, which checks the images once and not for each element.
+    pub(super) loop_reads_images: Option<Rc<Cell<bool>>>,
     bindings: Option<Rc<ScopeEntry>>,
     depth: usize,
     /// Inside `{{ }}`, the `request.object` of a deletion is the old object.
@@ -157,6 +163,9 @@ impl<'a> Scope<'a> {
             own_namespace: None,
             assumed_operation: None,
             object_variable: None,
+            rule: None,
+            has_new_images: false,
+            loop_reads_images: None,
             bindings: None,
             depth: 0,
             in_braces: true,
@@ -167,6 +176,7 @@ impl<'a> Scope<'a> {
     pub(super) fn beside(&self, rule_input: RuleInput, reads: &'a ReadSet) -> Self {
         Self {
             own_namespace: self.own_namespace,
+            rule: self.rule,
             ..Self::new(rule_input, reads, self.host)
         }
     }
@@ -203,6 +213,14 @@ impl<'a> Scope<'a> {
         // For the old object too, since what is read tells which lists to measure.
         root.paths.push(FieldPath::default());
         root
+    }
+
+    /// The object that `images` describes.
+    pub(super) fn images_object(&self) -> Value {
+        match self.has_new_images {
+            true => (self.beside(RuleInput::Request { may_delete: false }, self.reads)).object(),
+            false => self.object(),
+        }
     }
 
     /// The object that `match` looks at.
@@ -292,6 +310,18 @@ impl<'a> Scope<'a> {
         Ok(self)
     }
 
+    /// Comes before [`Self::with_element`].
+    pub(super) fn with_index(&self, index: &Translated) -> Self {
+        let mut inner = self.clone();
+        for name in [
+            "elementIndex".to_owned(),
+            format!("elementIndex{}", self.depth),
+        ] {
+            inner.bind(name, index.clone(), Origins::default());
+        }
+        inner
+    }
+
     pub(super) fn with_element(&self, element: &Value, list: &Query) -> Self {
         let mut inner = self.clone();
         for name in ["element".to_owned(), format!("element{}", self.depth)] {
@@ -344,6 +374,9 @@ impl<'a> Scope<'a> {
 
     /// A variable other than `request`.
     pub(super) fn variable(&self, name: &str) -> Translated {
+        if matches!(name, "images" | "request") {
+            return Err(format!("it reads `{name}` in a way that CEL cannot follow").into());
+        }
         if let Some(binding) = self.binding(name) {
             return binding.found.clone();
         }
@@ -356,9 +389,7 @@ impl<'a> Scope<'a> {
         match name {
             "serviceAccountNamespace" => account(2),
             "serviceAccountName" => account(3),
-            _ if matches!(name, "images" | "request")
-                || element_depth(name, "elementIndex").is_some() =>
-            {
+            _ if element_depth(name, "elementIndex").is_some() => {
                 Err(format!("it reads `{name}`").into())
             }
             _ => Ok(Evaluated::from(Value::null()).missing_if(TRUE)),

@@ -7,12 +7,18 @@ use super::code::{Code, code};
 use super::filter::MatchTranslator;
 use super::logic::{FALSE, TRUE, Test};
 use super::lookups::check_namespace_reads;
+use super::pod_security::Excuses;
 use super::reads::ReadSet;
 use super::rule::{RuleTranslator, operations};
 use super::scope::{RuleInput, Scope};
 use super::source::finish;
 use crate::k8s::attributes::Operation;
+use crate::policy::pod_security::PodSecurity;
 use crate::policy::{Action, CelCheck, Check, ConditionUse, FailurePolicy, Selected, Validation};
+
+/// A longer test of the old object could make a match condition too long, so that every write calls
+/// the webhook. Without it, only those call that keep a violation.
+const MAX_OLD_OBJECT_BYTES: usize = 12_000;
 
 /// One of a native policy's `validations`.
 pub(super) struct Violation {
@@ -47,6 +53,7 @@ impl RuleTranslator<'_> {
         let validation = (self.selected.rule.body.validation()).ok_or("kubegate cannot run it")?;
         let body = match &validation.check {
             Check::Cel(check) => self.cel_body(check)?,
+            Check::PodSecurity(standard) => self.pod_security_body(validation, standard)?,
             _ => self.classic_body(validation)?,
         };
         check_namespace_reads(self.scope.reads)?;
@@ -64,19 +71,60 @@ impl RuleTranslator<'_> {
             });
         }
         let result = self.scope.check(&validation.check, &self.scope.object())?;
-        let is_new = !self.is_existing_violation(validation)?;
+        let fails = |old: &Scope| Ok(old.check(&validation.check, &old.object())?.fails);
+        let is_new = !self.is_existing_violation(validation, fails)?;
+        // An old violation excuses no error. In a `foreach`, the first failure or error decides.
+        let errs = match validation.check {
+            Check::ForEach(_) => result.may_err.clone() & Test::unknown(),
+            _ => result.may_err.clone(),
+        };
         let blocks = match self.selected.policy.failure_policy() {
-            FailurePolicy::Fail => Ok(result.fails_or_errs.clone()),
+            FailurePolicy::Fail => Ok(result.fails_or_errs.clone() & (is_new.clone() | errs.clone())),
             FailurePolicy::Ignore if may_fail_as_error(&validation.check) => Err(
                 "under `failurePolicy: Ignore`, a pattern with `(key)` or `^(key)` may fail and yet admit".into(),
             ),
-            FailurePolicy::Ignore => Ok(result.fails & !result.may_err),
+            FailurePolicy::Ignore => Ok(result.fails & !result.may_err & is_new.clone()),
         };
-        let violation = |blocks: Test| self.worded(validation, blocks & is_new.clone());
+        let may_be_new = match is_new.possibly().to_string().len() > MAX_OLD_OBJECT_BYTES {
+            true => TRUE,
+            false => is_new | errs,
+        };
         Ok(TranslatedBody {
-            violations: blocks.map(|blocks| vec![violation(blocks)]),
-            may_object: result.fails_or_errs & is_new.clone() | result.may_lack_list,
+            violations: blocks.map(|blocks| vec![self.worded(validation, blocks)]),
+            may_object: result.fails_or_errs & may_be_new | result.may_lack_list,
             may_pass: result.may_pass,
+        })
+    }
+
+    fn pod_security_body(
+        &self,
+        validation: &Validation,
+        standard: &PodSecurity,
+    ) -> Result<TranslatedBody, Untranslatable> {
+        let waivers = &Vec::from_iter(self.exceptions().into_iter().flat_map(|it| it.waivers));
+        let by_old_object = self.is_existing_violation(validation, |_| Ok(TRUE))?;
+        let check = |is_lenient| {
+            let by_old_object = by_old_object.clone();
+            (self.scope).pod_security(
+                standard,
+                &Excuses {
+                    waivers,
+                    by_old_object,
+                    is_lenient,
+                },
+            )
+        };
+        let (lenient, strict) = (check(true)?, check(false)?);
+        let blocks = match self.selected.policy.failure_policy() {
+            FailurePolicy::Fail => lenient.fails_or_errs,
+            FailurePolicy::Ignore => lenient.fails,
+        };
+        let PodSecurity { level, version, .. } = standard;
+        let text = format!("it violates PodSecurity \"{level}:{version}\"");
+        Ok(TranslatedBody {
+            violations: Ok(vec![Violation::new(blocks, &text)]),
+            may_object: strict.fails_or_errs,
+            may_pass: lenient.may_pass,
         })
     }
 
@@ -132,45 +180,53 @@ impl RuleTranslator<'_> {
         Test::from(allows) & self.scope.is_operation(&[Operation::Update])
     }
 
-    /// Where the rule applied to the old object.
-    fn applied(&self, old: &Scope) -> Result<Test, Untranslatable> {
-        let rule = self.selected.rule;
-        let preconditions = old.decide(&rule.preconditions, ConditionUse::Restrict)?;
-        Ok(MatchTranslator::new(&self.targets, old).rule(rule)? & preconditions.is_met())
-    }
-
-    fn is_existing_violation(&self, validation: &Validation) -> Result<Test, Untranslatable> {
-        let (is_update, reads) = (self.allows_existing(validation), ReadSet::default());
+    fn is_existing_violation(
+        &self,
+        validation: &Validation,
+        check_fails: impl Fn(&Scope) -> Result<Test, Untranslatable>,
+    ) -> Result<Test, Untranslatable> {
+        let (rule, is_update) = (self.selected.rule, self.allows_existing(validation));
         if is_update == FALSE {
             return Ok(FALSE);
         }
-        let old = self.scope.beside(RuleInput::OldObject, &reads);
-        let old = old.with_context(&self.selected.rule.context)?;
-        let fails = old.check(&validation.check, &old.object())?.fails;
-        Ok(is_update & self.applied(&old)? & fails)
+        let reads = ReadSet::default();
+        let mut scope = self.scope.beside(RuleInput::OldObject, &reads);
+        let matches = MatchTranslator::new(&self.targets, &scope).rule(rule)?;
+        let mut fails = |has_new_images| {
+            scope.has_new_images = has_new_images;
+            let scope = scope.clone().with_context(&rule.context)?;
+            let preconditions = scope.decide(&rule.preconditions, ConditionUse::Restrict)?;
+            let fails = check_fails(&scope)?;
+            Ok::<_, Untranslatable>(preconditions.is_met() & fails)
+        };
+        // The engine replays the old object with the new one's images, and with its own.
+        let with_new_images = fails(true)?;
+        let reads_images =
+            (reads.all().iter()).any(|(path, _)| path.0.last().is_some_and(|key| key == "image"));
+        let with_own = if reads_images { fails(false)? } else { TRUE };
+        Ok(is_update & matches & with_new_images & with_own)
     }
 
     /// Where the new object fails and the old one did not, with the check written out only once.
     /// `None` unless it is the same exact test for both.
     fn fails_newly(&self, validation: &Validation) -> Option<Test> {
-        let is_update = self.allows_existing(validation);
         let may_delete = self.scope.is_operation(&[Operation::Delete]) != FALSE;
-        if self.scope.host.schema.is_none() || is_update == FALSE || may_delete {
+        if self.scope.host.schema.is_none() || self.allows_existing(validation) == FALSE || may_delete {
             return None;
         }
         let (is_new, object) = (Code::fresh(), Code::fresh());
         let fails = |input| {
             let mut scope = self.scope.beside(input, self.scope.reads);
             scope.object_variable = Some(object.clone());
+            scope.has_new_images = input == RuleInput::OldObject;
             let scope = scope.with_context(&self.selected.rule.context).ok()?;
             let result = scope.check(&validation.check, &scope.object()).ok()?;
             let is_plain = result.may_err == FALSE && result.fails.is_exact();
             let source = finish(&code!("[0].map({object}, {})", result.fails)).ok()?;
-            is_plain.then_some((scope, result.fails, source))
+            is_plain.then_some((result.fails, source))
         };
-        let (_, test, source) = fails(self.scope.rule_input)?;
-        let (old, _, old_source) = fails(RuleInput::OldObject)?;
-        let counts = Test::of(is_new.clone()) | is_update & self.applied(&old).ok()?;
+        let ((test, source), (_, old_source)) = (fails(self.scope.rule_input)?, fails(RuleInput::OldObject)?);
+        let counts = Test::of(is_new.clone()) | self.is_existing_violation(validation, |_| Ok(TRUE)).ok()?;
         let is_wanted = code!("({})", counts.clone() & test).is("==", &is_new);
         let each = code!("[{is_new} ? object : oldObject]").exists(&object, is_wanted);
         (source == old_source && counts.is_exact())

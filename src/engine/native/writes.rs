@@ -183,7 +183,14 @@ impl<'s> MutateRule<'s> {
                 if !is_anywhere && !overlaps {
                     continue;
                 }
-                if is_anywhere || *extent == Extent::Content || write.keys().count() <= read.len() {
+                if let (Extent::Entries(start), Some(key)) = (extent, write.keys().nth(read.len()))
+                    && !key.starts_with(start)
+                    && !is_anywhere
+                {
+                    continue;
+                }
+                if is_anywhere || *extent != Extent::Presence || write.keys().count() <= read.len()
+                {
                     return Conflict::Field(write.show());
                 }
                 let (parent, rest) = write.0.split_at(write.length_of(read.len()));

@@ -3,6 +3,7 @@
 mod checks;
 mod pod;
 mod report;
+pub(super) mod standards;
 #[cfg(test)]
 mod tests;
 
@@ -42,8 +43,12 @@ pub(crate) fn check(
     })?;
     let pod = Pod::new(template, rule.version);
     let exclusions = || rule.exclude.iter().chain(extra.iter().copied());
-    let violations = checks::applicable(rule.level, &pod).filter_map(|check| {
-        let mut failed = (check.find)(&pod);
+    let is_windows = pod.spec.get("os.name").is_some_and(|os| os == "windows");
+    let checks =
+        standards::checks(rule).filter(|it| !(is_windows && it.spares_windows(rule.version)));
+    let violations = checks.filter_map(|check| {
+        let mut failed = Vec::new();
+        (check.restrictions.iter()).for_each(|it| pod.find(it, &mut failed));
         failed.retain(|found| !exclusions().any(|it| waives(it, check.control, found)));
         let errors = Vec::from_iter(failed.iter().map(|found| format!("{}{found}", prefix())));
         (!errors.is_empty()).then_some(FailedCheck {
@@ -82,7 +87,7 @@ impl fmt::Display for FailedCheck {
 }
 
 /// An unknown kind is taken for a controller.
-fn template_path(kind: &str) -> &'static [&'static str] {
+pub(super) fn template_path(kind: &str) -> &'static [&'static str] {
     match kind {
         "PodTemplate" => POD_TEMPLATE_PATH,
         _ => pod_path(kind).unwrap_or(TEMPLATE),

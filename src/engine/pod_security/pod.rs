@@ -4,16 +4,16 @@ use std::fmt;
 
 use serde_json::Value;
 
+use super::standards::Parts;
 use crate::k8s::json::{at_path, unquoted};
 use crate::k8s::pointer::text;
 use crate::policy::pod_security::Version;
 
 pub(super) type FieldErrors<'a> = Vec<FieldError<'a>>;
-type Allowed = fn(&Value) -> bool;
 
 pub(super) struct Pod<'a> {
     template: &'a Value,
-    version: Version,
+    pub(super) version: Version,
     pub(super) spec: PodPart<'a>,
     pub(super) containers: Vec<PodPart<'a>>,
 }
@@ -64,34 +64,10 @@ impl<'a> Pod<'a> {
         }
     }
 
-    /// Whether the standards are those of Kubernetes 1.`minor` or later.
-    pub(super) fn since(&self, minor: u32) -> bool {
-        self.version >= Version::Minor(minor)
-    }
-
-    pub(super) fn parts(&self) -> impl Iterator<Item = PodPart<'a>> {
-        std::iter::once(self.spec).chain(self.containers.iter().copied())
-    }
-
-    /// An error for each container that sets `path` to a value that is not `allowed`.
-    pub(super) fn in_containers(&self, path: &str, allowed: Allowed) -> FieldErrors<'a> {
-        let containers = self.containers.iter();
-        Vec::from_iter(containers.filter_map(|it| it.unless(path, allowed)))
-    }
-
-    /// The same for the Pod's spec and its containers.
-    pub(super) fn anywhere(&self, path: &str, allowed: Allowed) -> FieldErrors<'a> {
-        Vec::from_iter(self.parts().filter_map(|it| it.unless(path, allowed)))
-    }
-
-    /// The same for a field that each container must set, or inherit from the Pod.
-    pub(super) fn required(&self, path: &str, allowed: Allowed) -> FieldErrors<'a> {
-        let mut out = self.anywhere(path, allowed);
-        if self.spec.get(path).is_none() {
-            let unset = self.containers.iter().filter(|it| it.get(path).is_none());
-            out.extend(unset.map(|container| container.error(path, FieldCause::Missing)));
-        }
-        out
+    pub(super) fn parts(&self, parts: Parts) -> impl Iterator<Item = PodPart<'a>> {
+        let spec = (parts != Parts::Containers).then_some(self.spec);
+        let containers = self.containers.iter().filter(move |_| parts != Parts::Spec);
+        spec.into_iter().chain(containers.copied())
     }
 
     pub(super) fn annotations(&self) -> impl Iterator<Item = (&'a String, &'a Value)> {
