@@ -185,6 +185,8 @@ fn a_large_good_pod_does_not_call_the_webhook() {
 - name: names
   match: {resources: {kinds: [Pod]}}
   validate: {deny: {conditions: [{key: '{{ images.*.*.name[] }}', operator: AnyNotIn, value: [nginx]}]}}"#);
+    let only_pods = json!({"pod-policies.kyverno.io/autogen-controllers": "none"});
+    let policy = with(policy, json!({"metadata": {"annotations": only_pods}}));
     let proxy = lab.serve().policy(&policy).start();
     eventually("the native policies stand by", || {
         proxy.metrics().contains("kubegate_backstop_active 0")
