@@ -1,6 +1,7 @@
 //! The native policies that judge writers who go around the proxy.
 
 mod differential;
+mod functions;
 mod generate;
 mod lookups;
 mod match_conditions;

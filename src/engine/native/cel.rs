@@ -8,7 +8,6 @@ use std::ops::{BitAnd, BitOr};
 
 use serde_json::json;
 
-use super::Untranslatable;
 use super::code::{Code, call, code};
 use super::condition::ConditionResult;
 use super::logic::{FALSE, TRUE, Test};
@@ -16,6 +15,7 @@ use super::reads::{Extent, FieldPath, ReadSet};
 use super::scope::{Scope, request_name};
 use super::term::Term;
 use super::value::{INT, LIST, STRING, Value};
+use super::{Untranslatable, cel_image, cel_lookups};
 use crate::expr::cel::{Access, Call, Environment, Expression, Fold, Global, Loop, Node};
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
 use crate::policy::Program;
@@ -104,7 +104,7 @@ impl<'a> CelTranslator<'a> {
             return Ok(term);
         }
         Ok(match node {
-            Node::Constant(json) => Term::new(Value::literal(json).code, FALSE),
+            Node::Constant(json) => Term::constant(json),
             Node::Uint(number) => Term::typed(&format_args!("{number}u"), FALSE),
             Node::Type(kind) if super::value::TYPE_NAMES.contains(&kind.to_string().as_str()) => {
                 Term::typed(kind, FALSE)
@@ -265,6 +265,9 @@ impl<'a> CelTranslator<'a> {
         };
         let child = |path: &FieldPath| key.map_or_else(|| path.clone(), |key| path.child(key));
         term.value.paths = holder.value.paths.iter().map(child).collect();
+        if key.is_some() && access != Access::Test && is_pod_list(&term.value.paths) {
+            term.value.types = LIST;
+        }
         if key.is_none() {
             self.reads.content(&holder.value);
         }
@@ -303,11 +306,12 @@ impl<'a> CelTranslator<'a> {
             test.errs.clone() | holds.clone().choose(pick(&then), pick(&otherwise))
         };
         let code = holds.pick(then.value.code.clone(), otherwise.value.code.clone());
-        let term = Term {
+        let mut term = Term {
             is_optional: then.is_optional,
             verdicts: Some((either(Term::not_true), either(Term::not_false))),
             ..Term::new(code, either(|side| side.errs.clone()))
         };
+        term.value.types = then.value.types | otherwise.value.types;
         Ok(term.made_of([&then, &otherwise]))
     }
 
@@ -324,7 +328,8 @@ impl<'a> CelTranslator<'a> {
         self.reads.note(&subject.value, Extent::Presence);
         let (own, method) = (&subject.value.code, if unwraps { "orValue" } else { "or" });
         let errs = subject.errs.clone() | !call!("{own}.hasValue()") & fallback.errs.clone();
-        let term = Term::typed(&code!("{own}.{method}({})", fallback.value.code), errs);
+        let mut term = Term::typed(&code!("{own}.{method}({})", fallback.value.code), errs);
+        term.value.types = subject.value.types | fallback.value.types;
         Ok(Term {
             is_optional: !unwraps,
             ..term
@@ -377,6 +382,7 @@ impl<'a> CelTranslator<'a> {
         if matches!(each.fold, Fold::Filter | Fold::List) {
             term = term.made_of([&range].into_iter().filter(|_| each.fold == Fold::Filter));
             term.is_ordered = range.is_ordered.clone() & range.value.is(LIST);
+            term.value.types = LIST;
         }
         Ok(term)
     }
@@ -392,10 +398,17 @@ impl<'a> CelTranslator<'a> {
                 self.content(argument)?
             });
         }
-        let is_emptiness = call
-            .arguments
-            .iter()
-            .any(|argument| matches!(argument, Node::Constant(json) if *json == json!([])));
+        if let Some(term) = cel_image::call(name, &arguments) {
+            return Ok(term);
+        }
+        let is_in_loop = !self.locals.is_empty();
+        if let Some(found) = cel_lookups::call(self.scope, name, &arguments, is_in_loop) {
+            return found;
+        }
+        // No order of a list makes it equal to these.
+        let is_emptiness = matches!(name, "_==_" | "_!=_")
+            && (arguments.iter().filter_map(|it| it.constant.as_deref()))
+                .any(|json| json.as_array().map_or(!json.is_object(), Vec::is_empty));
         let written = |argument: &Term| match ORDER_MATTERS.contains(&name) && !is_emptiness {
             true => argument.in_order(),
             false => argument.value.code.clone(),
@@ -409,6 +422,9 @@ impl<'a> CelTranslator<'a> {
                     only.not_false(),
                     only.not_true(),
                 ));
+            }
+            ("jsonpatch.escapeKey", .., [key]) => {
+                code!("{key}.replace('~', '~0').replace('/', '~1')")
             }
             ("-_", .., [code]) => code!("-{code}"),
             (_, Some(operator), _, [left, right]) => code!("{left} {operator} {right}"),
@@ -434,6 +450,20 @@ impl<'a> CelTranslator<'a> {
     }
 }
 
+/// Whether each of `paths` leads to one of the lists of a Pod or of a container.
+fn is_pod_list(paths: &[FieldPath]) -> bool {
+    let is_list = |FieldPath(keys): &FieldPath| match keys.as_slice() {
+        [.., parent, key] if parent == "spec" => {
+            CONTAINER_LISTS.contains(&key.as_str()) || key == "volumes"
+        }
+        [.., parent, key] if CONTAINER_LISTS.contains(&parent.as_str()) => {
+            matches!(key.as_str(), "env" | "ports" | "volumeMounts")
+        }
+        _ => false,
+    };
+    !paths.is_empty() && paths.iter().all(is_list)
+}
+
 /// The type errors of a field that holds an integer or a string, such as `maxUnavailable`.
 fn is_mistyped(call: &Call, arguments: &[Term]) -> Test {
     match (call.name, call.arguments.as_slice(), arguments) {
@@ -443,6 +473,7 @@ fn is_mistyped(call: &Call, arguments: &[Term]) -> Test {
             own.value.is(STRING)
         }
         ("startsWith" | "endsWith" | "matches", _, [own, _]) => own.value.is(INT),
+        ("jsonpatch.escapeKey", _, [key]) => !key.value.is(STRING),
         _ => FALSE,
     }
 }

@@ -15,6 +15,8 @@ pub(super) const VARIABLE: char = '\u{1}';
 /// These surround a part that may become a variable of the policy.
 pub(super) const PART_START: char = '\u{2}';
 pub(super) const PART_END: char = '\u{3}';
+/// Starts a part that must become one.
+pub(super) const ALWAYS: char = '\u{7}';
 /// Two of these surround the test for where a value is unknown. The condition that uses the value
 /// takes that test out.
 const GUARD: char = '\u{4}';
@@ -202,6 +204,11 @@ impl Code {
             true => self.clone(),
             false => code!("{PART_START}{self}{PART_END}"),
         }
+    }
+
+    /// The same, however short it is.
+    pub(super) fn variable(&self) -> Self {
+        code!("{PART_START}{ALWAYS}{self}{PART_END}")
     }
 
     pub(super) fn is_short(&self) -> bool {

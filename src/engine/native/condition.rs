@@ -81,8 +81,16 @@ impl Scope<'_> {
         condition: &Condition,
         usage: ConditionUse,
     ) -> Result<ConditionResult, Untranslatable> {
-        let (key, value) = (self.tree(&condition.key)?, self.tree(&condition.value)?);
         let operator = condition.operator;
+        if matches!(operator, Operator::Equals | Operator::NotEquals)
+            && let Some(key) = self.overlay(&condition.key)
+            && let Some(value) = self.overlay(&condition.value)
+        {
+            let holds = (key.equals(&value)).negated_if(matches!(operator, Operator::NotEquals));
+            let errs = key.errs | value.errs;
+            return Ok(ConditionResult { holds, errs });
+        }
+        let (key, value) = (self.tree(&condition.key)?, self.tree(&condition.value)?);
         let wildcards = |tree: &Tree| {
             let origins = self.origins(&tree.reads);
             match (

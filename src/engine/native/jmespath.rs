@@ -2,14 +2,15 @@
 
 use jmespath::ast::Comparator;
 
-use super::code::{call, code};
+use super::code::{Code, call, code};
 use super::logic::{FALSE, TRUE, Test};
 use super::reads::Extent;
 use super::scope::{ErrorTests, Evaluated, Scope, Translated, gather};
 use super::value::{LIST, Layout, MAP, NULL, NUMBER, Value};
 use super::{Untranslatable, functions};
-use crate::expr::jmespath::{Expression, Node, Position, Projection, Slot};
-use crate::policy::Relation;
+use crate::expr::jmespath::{Expression, Key, Node, Position, Projection, Slot};
+use crate::expr::template::{Form, ValueNode};
+use crate::policy::{Relation, Tree};
 
 impl Scope<'_> {
     /// Evaluates on `root`, or without one on the variables.
@@ -21,6 +22,46 @@ impl Scope<'_> {
         let (slots, errors) = gather(expression.slots().iter().map(fill))?;
         let found = JmesPathTranslator { scope: self, slots }.node(expression.tree(), root)?;
         Ok(found.after(errors))
+    }
+
+    /// `None` unless the whole of `tree` is a call of `merge`.
+    pub(super) fn overlay(&self, tree: &Tree) -> Option<Overlay> {
+        let ValueNode::Text(template) = tree.template.root() else {
+            return None;
+        };
+        let (scope, slots) = (self, Vec::new());
+        match template.form() {
+            Form::Whole(whole) if whole.slots().is_empty() => {
+                JmesPathTranslator { scope, slots }.overlay(whole.tree(), None)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The result of `merge`. CEL cannot build it, but can compare two.
+pub(super) struct Overlay {
+    map: Value,
+    fields: Value,
+    pub(super) errs: Test,
+}
+
+impl Overlay {
+    pub(super) fn equals(&self, other: &Self) -> Test {
+        let both = Value::typed(
+            &Code::list(
+                [&self.fields, &self.map, &other.fields, &other.map].map(|it| it.code.clone()),
+            ),
+            LIST,
+        );
+        both.bind(|maps| {
+            let maps = &maps.code;
+            let differs = |key: &Code| {
+                let side = |at: usize| code!("{maps}[{at}][?{key}].or({maps}[{}][?{key}])", at + 1);
+                side(0).is("!=", side(2))
+            };
+            !maps.any(|map| map.any(differs))
+        })
     }
 }
 
@@ -153,12 +194,64 @@ impl JmesPathTranslator<'_> {
             Node::Call(call) => {
                 let arguments = call.arguments.iter();
                 let (arguments, errors) = gather(arguments.map(|it| self.content(it, current)))?;
-                Ok(functions::call(call.function.name, &arguments)?.after(errors))
+                let known = arguments.iter().map(|it| it.known.as_deref());
+                let found = match known
+                    .collect::<Option<Vec<_>>>()
+                    .and_then(|it| call.fold(&it))
+                {
+                    Some(Some(result)) => Value::literal(&result).into(),
+                    Some(None) => Evaluated::from(Value::null()).refused_if(TRUE),
+                    None => functions::call(call.function.name, &arguments)?,
+                };
+                Ok(found.after(errors))
             }
             Node::Index(_) | Node::Slice(_) => {
                 Err("it takes a slice or a computed index of a list".into())
             }
-            Node::Map(_) => Err("it builds a map".into()),
+            Node::Map(entries) => self.map(entries, current),
+        }
+    }
+
+    fn map(&self, entries: &[(Key, Node)], current: Current) -> Translated {
+        let (values, errors) = gather(entries.iter().map(|(_, it)| self.content(it, current)))?;
+        let field = |((key, _), value): (&(Key, Node), Value)| match key {
+            Key::Written(key) if value.layout == Layout::default() => Some((key.clone(), value)),
+            _ => None,
+        };
+        let fields = entries.iter().zip(values).map(field).collect::<Option<_>>();
+        let map = Value::map(&fields.ok_or("it builds a map of computed keys or flattened lists")?);
+        current.inspect(|value| self.scope.reads.note(value, Extent::Presence));
+        let is_null = current.map_or(FALSE, |value| value.is(NULL));
+        Ok(Evaluated {
+            value: Value::choose(&is_null, &Value::null(), &map),
+            errors: errors.map(|error| !is_null.clone() & error),
+        })
+    }
+
+    /// For `merge(map, {key: value})`: the map, and the fields that are laid over it.
+    fn overlay(&self, node: &Node, current: Current) -> Option<Overlay> {
+        match node {
+            Node::Pipe(sides) => {
+                let [first, second] = &**sides;
+                let left = self.or_null(first, current).ok()?;
+                let mut overlay = self.overlay(second, Some(&left.value))?;
+                overlay.errs = left.errors.any() | overlay.errs;
+                Some(overlay)
+            }
+            Node::Call(call) if call.function.name == "merge" => {
+                let [map, fields] = call.arguments.as_slice() else {
+                    return None;
+                };
+                let [map, fields] = [map, fields].map(|it| self.content(it, current).ok());
+                let (map, fields) = (map?, fields?);
+                let errs = map.errors.any() | fields.errors.any();
+                Some(Overlay {
+                    errs: errs | !map.value.is(MAP) | !fields.value.is(MAP),
+                    map: map.value,
+                    fields: fields.value,
+                })
+            }
+            _ => None,
         }
     }
 
@@ -186,10 +279,21 @@ impl JmesPathTranslator<'_> {
     }
 
     fn index(&self, list: &Value, index: i32) -> Translated {
-        if list.layout != Layout::default() {
+        self.scope.reads.content(list);
+        if let Some(items) = list.known_list() {
+            let distance = index.unsigned_abs() as usize;
+            let found = match index {
+                0.. => items.get(distance),
+                _ => items.iter().nth_back(distance - 1),
+            };
+            return Ok(found.map_or_else(Value::null, Value::literal).into());
+        }
+        if list.layout.is_unordered || list.layout.depth > 0 && index != 0 {
             return Err("it picks by position from a flattened list or a map".into());
         }
-        self.scope.reads.content(list);
+        if list.layout.depth > 0 {
+            return Ok(list.then(Value::first).into());
+        }
         let pick = |list: &Value| {
             let size = code!("size({})", list.code);
             let (position, is_inside) = match index {

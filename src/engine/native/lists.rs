@@ -89,6 +89,19 @@ impl Value {
         !self.any(|element| !test(element))
     }
 
+    /// Null unless this is a list with an element.
+    pub(super) fn first(&self) -> Self {
+        let mut list = self.clone();
+        while let Some(depth) = list.layout.depth.checked_sub(1) {
+            let mut inner = list.with_code(Code::fresh());
+            inner.layout.depth = depth;
+            let (outer, has_one) = (&list.code, inner.any(|_| TRUE));
+            list = inner.with_code(code!("{outer}.filter({}, {has_one})[0]", inner.code));
+        }
+        let first = self.element().with_code(code!("{}[0]", list.code));
+        first.or_null_unless(&(self.is(LIST) & self.any(|_| TRUE)))
+    }
+
     /// Applies `innermost` to each list that holds elements, and `around` to each level above.
     fn rebuild(&self, innermost: impl FnOnce(&Code) -> Code, around: &str) -> Code {
         let mut levels = vec![self.non_null().code];

@@ -13,7 +13,10 @@
 //! | CEL source | `code` (drafts), `logic` (conditions), `source` (the final text) |
 //! | Whether a mutation can change what a rule reads | `reads`, `writes` |
 
+mod arithmetic;
 mod cel;
+mod cel_image;
+mod cel_lookups;
 mod check;
 mod code;
 mod condition;

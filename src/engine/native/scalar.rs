@@ -11,9 +11,9 @@ use crate::policy::{Operand, Relation, Scalar, Term};
 
 /// Text that a pattern takes as it is: no operator, wildcard, range or space to trim.
 const PLAIN: &str = r"^([A-Za-z_][A-Za-z0-9_./:@-]*|[0-9][A-Za-z0-9_./:@]*)$";
-const DECIMAL: &str = "^[+-]?[0-9]{1,15}([.][0-9]{1,15})?$";
+pub(super) const DECIMAL: &str = "^[+-]?[0-9]{1,15}([.][0-9]{1,15})?$";
 /// What else may be a number to the engine's parser.
-const NUMERIC: &str = "^[+-]?([0-9.][0-9.eE+-]*|(?i:inf|infinity|nan))$";
+pub(super) const NUMERIC: &str = "^[+-]?([0-9.][0-9.eE+-]*|(?i:inf|infinity|nan))$";
 
 /// Whether one value that is not a list satisfies `leaf`.
 pub(super) fn matches(leaf: &Scalar, value: &Value) -> Test {

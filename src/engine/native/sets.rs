@@ -1,5 +1,7 @@
 //! The operators that look a key up in a set.
 
+use serde_json::Value as Json;
+
 use super::code::Code;
 use super::condition::Comparison;
 use super::logic::{FALSE, Test};
@@ -125,9 +127,9 @@ fn is_deprecated(operator: Operator) -> bool {
 }
 
 fn members(list: &Value) -> ValueSet<'_> {
-    let text = |member| match Value::literal(member).as_text(NULL_MEMBER) {
+    let text = |member: &Json| match Value::literal(member).as_text(NULL_MEMBER) {
         Str::Known(text) => Some(text),
-        Str::Computed(_) => None,
+        Str::Computed(_) => (!member.is_number()).then(|| member.to_string()),
     };
     list.known_list()
         .and_then(|all| all.iter().map(text).collect())

@@ -10,7 +10,7 @@ use std::ops::Add;
 use std::time::Duration;
 
 use super::Untranslatable;
-use super::code::{LIST_LIMITS, OVERFLOW, PART_END, PART_START, VARIABLE};
+use super::code::{ALWAYS, LIST_LIMITS, OVERFLOW, PART_END, PART_START, VARIABLE};
 
 /// The API server's parser takes no more.
 const MAX_BYTES: usize = 100_000;
@@ -107,7 +107,7 @@ impl Variables {
                 PART_END => {
                     let start = starts.pop().unwrap_or_default();
                     let part = text.get(start..).unwrap_or_default();
-                    if part.len() >= LONG_PART && is_closed(part) {
+                    if (part.len() >= LONG_PART || part.starts_with(ALWAYS)) && is_closed(part) {
                         let position = self.add(finish(&part)?);
                         text.truncate(start);
                         write!(text, "variables.p{position}").ok();
@@ -142,7 +142,9 @@ fn is_closed(part: &str) -> bool {
 
 /// An expression in one piece, with its loop variables named in order of appearance.
 pub(super) fn finish(draft: &impl Display) -> Result<String, Untranslatable> {
-    let draft = draft.to_string().replace([PART_START, PART_END], "");
+    let draft = draft
+        .to_string()
+        .replace([PART_START, PART_END, ALWAYS], "");
     let draft = draft.replace(LIST_LIMITS, LONGEST_LIST);
     if !is_closed(&draft) {
         return Err("the API server could not tell where its result is unknown".into());

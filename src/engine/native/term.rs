@@ -1,10 +1,12 @@
 //! A translated CEL expression, with what is known of its errors.
 
+use std::rc::Rc;
+
 use super::Untranslatable;
 use super::code::{Code, code};
-use super::logic::{TRUE, Test};
+use super::logic::{FALSE, TRUE, Test};
 use super::reads::FieldPath;
-use super::value::{ANY, LIST, Value};
+use super::value::{ANY, LIST, STRING, Value};
 
 #[derive(Clone)]
 pub(super) struct Term {
@@ -19,6 +21,8 @@ pub(super) struct Term {
     pub(super) run: Option<(Test, Code)>,
     /// Whether, if it is a list, its order is the engine's. That of a map's keys is not.
     pub(super) is_ordered: Test,
+    /// The value, if it is a literal.
+    pub(super) constant: Option<Rc<serde_json::Value>>,
 }
 
 impl Term {
@@ -31,7 +35,19 @@ impl Term {
             verdicts: None,
             run: None,
             is_ordered: TRUE,
+            constant: None,
         }
+    }
+
+    pub(super) fn constant(json: &serde_json::Value) -> Self {
+        let mut term = Self::new(Value::literal(json).code, FALSE);
+        match json {
+            serde_json::Value::Array(_) => term.value.types = LIST,
+            serde_json::Value::String(_) => term.value.types = STRING,
+            _ => {}
+        }
+        term.constant = Some(Rc::new(json.clone()));
+        term
     }
 
     pub(super) fn typed(code: &impl std::fmt::Display, errs: Test) -> Self {

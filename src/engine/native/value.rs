@@ -1,5 +1,6 @@
 //! A JSON value as a CEL expression of type `dyn`, with what is known of it beforehand.
 
+use std::collections::BTreeMap;
 use std::ops::BitOr;
 use std::rc::Rc;
 
@@ -193,6 +194,15 @@ impl Value {
             known: Some(Rc::new(json.clone())),
             ..Self::typed(&code, types)
         }
+    }
+
+    pub(super) fn map(fields: &BTreeMap<String, Self>) -> Self {
+        let known = (fields.iter()).map(|(key, it)| Some((key, it.known.as_deref()?.clone())));
+        if let Some(known) = known.collect::<Option<Json>>() {
+            return Self::literal(&known);
+        }
+        let entries = (fields.iter()).map(|(key, it)| code!("{}: {}", Code::string(key), it.code));
+        Self::typed(&code!("{{{}}}", Code::join(entries, ", ")), MAP)
     }
 
     pub(super) fn of_text(text: &Str) -> Self {

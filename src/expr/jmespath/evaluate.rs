@@ -355,6 +355,30 @@ impl<'a> Evaluator<'_, 'a> {
     }
 }
 
+impl Call {
+    /// The result for constant arguments, with `None` inside where the function refuses them.
+    /// `None` if it may differ from one request to the next.
+    pub(crate) fn fold(&self, constants: &[&Value]) -> Option<Option<Value>> {
+        const VARYING: [&str; 4] = ["random", "time_now", "time_now_utc", "time_since"];
+        if self.expression.is_some() || VARYING.contains(&self.function.name) {
+            return None;
+        }
+        let arguments = Arguments {
+            values: &Vec::from_iter(constants.iter().map(|value| Data::from(*value))),
+            expression: &|item| Ok(item.clone()),
+            regex: self.regex.as_ref(),
+            budget: &Budget::default(),
+        };
+        match (self.function.run)(&arguments) {
+            Ok(result) => {
+                (result.spend_copy(arguments.budget, 0).ok()).map(|_| Some(result.into_value()))
+            }
+            Err(EvalError::Other(_)) => Some(None),
+            Err(_) => None,
+        }
+    }
+}
+
 fn from_end(index: i64, list: List<'_, '_>) -> i64 {
     if index < 0 {
         index + list.len() as i64
