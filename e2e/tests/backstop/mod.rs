@@ -1,5 +1,6 @@
 //! The native policies that judge writers who go around the proxy.
 
+mod cel_mutation;
 mod differential;
 mod functions;
 mod generate;

@@ -30,9 +30,9 @@ const NO_OPERATIONS: &str = "[JSONPatch{op: 'test', path: ''}].filter(none, fals
 pub(super) struct NativeMutation {
     /// Where the rule changes the object, or gives an error.
     pub(super) changes: Test,
-    /// A list of JSONPatch operations, which is empty where the rule's result is unknown.
-    patch: Code,
-    reads: BTreeSet<(FieldPath, Extent)>,
+    /// Lists of JSONPatch operations, each of which is empty where its result is unknown.
+    pub(super) patches: Vec<Code>,
+    pub(super) reads: BTreeSet<(FieldPath, Extent)>,
 }
 
 /// Every mutate rule of `set`, each with its `native_unless`, or else why it is left out.
@@ -85,6 +85,9 @@ pub(super) fn translate(
     host: &Host,
 ) -> Result<NativeMutation, Untranslatable> {
     let Selected { policy, rule, .. } = mutator.selected;
+    if let Some(Mutation::Cel(mutation)) = rule.body.mutation() {
+        return super::cel_patch::translate(mutation, mutator, host);
+    }
     let Some(Mutation::Merge(template)) = rule.body.mutation() else {
         return Err("it is not a single `patchStrategicMerge`".into());
     };
@@ -123,7 +126,7 @@ pub(super) fn translate(
     let runs = applies.clone() & !is_beyond & !errs.clone() & is_reached.clone();
     Ok(NativeMutation {
         changes: applies & (errs | is_reached & patch.changes),
-        patch: runs.surely().pick(patch.operations, code!("[]")),
+        patches: vec![runs.surely().pick(patch.operations, code!("[]"))],
         reads: &reads.all() | &patch_reads.all(),
     })
 }
@@ -137,17 +140,23 @@ pub(super) fn policy(
     let (mut covers, mut translated, mut mutations) = (Vec::new(), Vec::new(), Vec::<Json>::new());
     for (mutator, reason) in rules {
         let unless = mutator.native_unless.as_deref().unwrap_or_default();
-        let expression = || {
-            let patch = translate(mutator, &host)?.patch;
-            let patch = request_namespace()
-                .fits_any(unless)
-                .pick(code!("[]"), patch);
-            finish(&code!("{NO_OPERATIONS} + {patch}"))
+        let expressions = || {
+            let is_left = request_namespace().fits_any(unless);
+            let expression = |patch| {
+                finish(&code!(
+                    "{NO_OPERATIONS} + {}",
+                    is_left.pick(code!("[]"), patch)
+                ))
+            };
+            let patches = translate(mutator, &host)?.patches.into_iter();
+            patches.map(expression).collect::<Result<Vec<_>, _>>()
         };
-        let cover = match reason.clone().map_or_else(expression, Err) {
-            Ok(expression) => {
-                mutations.push(
-                    json!({"patchType": "JSONPatch", "jsonPatch": {"expression": expression}}),
+        let cover = match reason.clone().map_or_else(expressions, Err) {
+            Ok(expressions) => {
+                mutations.extend(
+                    expressions.iter().map(
+                        |it| json!({"patchType": "JSONPatch", "jsonPatch": {"expression": it}}),
+                    ),
                 );
                 translated.push(mutator.selected);
                 let gap = "in the namespaces where another mutate rule may bear on it".to_owned();

@@ -21,7 +21,7 @@ use crate::policy::{
     PointerPart, Selected, Text,
 };
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum WriteStep {
     Key(String),
     /// Any element that a list has already.
