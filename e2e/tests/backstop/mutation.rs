@@ -285,3 +285,21 @@ fn the_status_names_the_flags_that_bring_native_mutation() {
         &["DIRECT WRITES", "nobody", NATIVE_MUTATION[0]],
     );
 }
+
+#[test]
+fn a_patch_with_a_misspelt_field_fails_no_write() {
+    let plane = Plane::start(NATIVE_MUTATION);
+    plane.install_crds();
+    let lab = Lab::on(&plane).firewalled();
+    let misspelt = "
+- name: typo
+  match: {resources: {kinds: [ConfigMap], namespaces: ['{ns}']}}
+  mutate: {patchStrategicMerge: {imutable: true}}";
+    let (_proxy, policy) = (lab.serve().start(), lab.policy(misspelt));
+    lab.direct.create(&policy).ok();
+    assert_mentions(
+        &condition_of(&lab, &policy, "Backstop", "NotTranslated"),
+        &["`imutable`"],
+    );
+    lab.direct.create(&config_map("c", "red")).ok();
+}

@@ -6,12 +6,14 @@
 //! | Layer | Files |
 //! |---|---|
 //! | What the API server is given | this one, `validating`, `mutating`, `match_conditions`, `coverage` |
-//! | One rule | `rule`, `exception`, `validation`, `patch` |
-//! | The parts of a rule | `filter`, `kinds`, `check`, `pattern`, `scalar`, `condition`, `sets` |
-//! | Expressions | `scope` (variables), `lookups`, `inputs`, `jmespath`, `functions`, `cel`, `term` |
+//! | One rule | `rule`, `exception`, `validation`, `patch`, `cel_patch` |
+//! | The parts of a rule | `filter`, `kinds`, `check`, `pattern`, `scalar`, `condition`, `sets`, `pod_security`, `waivers`, `pod` |
+//! | Variables and JMESPath | `scope`, `lookups`, `inputs`, `images`, `jmespath`, `functions`, `arithmetic` |
+//! | CEL rules | `cel`, `term`, `cel_image`, `cel_lookups` |
 //! | JSON values and strings as CEL | `value`, `lists`, `text`, `schema`, `long_lists` |
 //! | CEL source | `code` (drafts), `logic` (conditions), `source` (the final text) |
 //! | Whether a mutation can change what a rule reads | `reads`, `writes` |
+//! | Whether a mutation is safe to run natively | `writable`, `rerun`, `symbolic` |
 
 mod arithmetic;
 mod cel;

@@ -9,6 +9,8 @@ use super::logic::{FALSE, TRUE, Test};
 use super::reads::Extent;
 use super::scope::Scope;
 use super::value::{ANY, LIST, MAP, NULL, Value};
+use super::writable::{self, FieldType};
+use super::writes::WriteStep;
 use super::{Untranslatable, scalar};
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
 use crate::k8s::pointer::escape;
@@ -80,6 +82,12 @@ impl<'a> PatchTranslator<'a> {
         let Edit::Map(edit) = this.edit("", template, Position::Top)? else {
             return Err("its whole patch is a variable".into());
         };
+        let mut kinds = scope.rule.into_iter().flat_map(writable::kinds);
+        if let Some(name) = kinds.find_map(|(_, fields)| unknown_field(&edit, fields)) {
+            return Err(
+                format!("its patch writes `{name}`, which one of its kinds may lack").into(),
+            );
+        }
         let object = scope.object();
         let root = Place {
             value: object.clone(),
@@ -331,6 +339,32 @@ enum Position {
     /// The entry of a list of containers, and anything under it.
     Entry,
     InEntry,
+}
+
+fn unknown_field(edit: &MapEdit, fields: FieldType) -> Option<String> {
+    edit.fields.iter().find_map(|(name, _, edit)| {
+        let Some(field) = fields.child(&WriteStep::Key(name.clone())) else {
+            return Some(name.clone());
+        };
+        match edit {
+            Edit::Map(inner) => unknown_field(inner, field),
+            Edit::Each(inner) => unknown_field(inner, field.element()),
+            Edit::Set(value) => unknown_key(value.known.as_deref()?, field),
+        }
+    })
+}
+
+fn unknown_key(json: &Json, fields: FieldType) -> Option<String> {
+    match json {
+        Json::Array(items) => items
+            .iter()
+            .find_map(|it| unknown_key(it, fields.element())),
+        Json::Object(entries) => entries.iter().find_map(|(name, value)| {
+            let field = fields.child(&WriteStep::Key(name.clone()));
+            field.map_or_else(|| Some(name.clone()), |field| unknown_key(value, field))
+        }),
+        _ => None,
+    }
 }
 
 /// Whether a merge into nothing would write it as it is.

@@ -1,7 +1,7 @@
 //! The variables of a rule, and its strings and trees with `{{ }}`.
 
-use std::collections::BTreeSet;
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::Untranslatable;

@@ -211,7 +211,10 @@ impl RuleTranslator<'_> {
     /// `None` unless it is the same exact test for both.
     fn fails_newly(&self, validation: &Validation) -> Option<Test> {
         let may_delete = self.scope.is_operation(&[Operation::Delete]) != FALSE;
-        if self.scope.host.schema.is_none() || self.allows_existing(validation) == FALSE || may_delete {
+        if self.scope.host.schema.is_none()
+            || self.allows_existing(validation) == FALSE
+            || may_delete
+        {
             return None;
         }
         let (is_new, object) = (Code::fresh(), Code::fresh());
@@ -225,8 +228,10 @@ impl RuleTranslator<'_> {
             let source = finish(&code!("[0].map({object}, {})", result.fails)).ok()?;
             is_plain.then_some((result.fails, source))
         };
-        let ((test, source), (_, old_source)) = (fails(self.scope.rule_input)?, fails(RuleInput::OldObject)?);
-        let counts = Test::of(is_new.clone()) | self.is_existing_violation(validation, |_| Ok(TRUE)).ok()?;
+        let ((test, source), (_, old_source)) =
+            (fails(self.scope.rule_input)?, fails(RuleInput::OldObject)?);
+        let counts =
+            Test::of(is_new.clone()) | self.is_existing_violation(validation, |_| Ok(TRUE)).ok()?;
         let is_wanted = code!("({})", counts.clone() & test).is("==", &is_new);
         let each = code!("[{is_new} ? object : oldObject]").exists(&object, is_wanted);
         (source == old_source && counts.is_exact())

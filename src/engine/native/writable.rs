@@ -68,6 +68,13 @@ impl FieldType {
         path.iter().try_fold(self, Self::child)
     }
 
+    pub(super) fn element(self) -> Self {
+        match self {
+            Self::Collection(item) => Self::of(item),
+            other => other,
+        }
+    }
+
     pub(super) fn child(self, step: &WriteStep) -> Option<Self> {
         match (self, step) {
             (Self::Any, _) => Some(Self::Any),
