@@ -387,10 +387,12 @@ fn an_observer_leaves_the_cluster_and_an_enforcer_alone() {
     };
     let enforcer = at_address().start();
     eventually("the enforcer registers", || registrations() == [2, 1, 1]);
-    eventually("it judges", || lab.direct.post(&dry, &pink).code == 403);
+    eventually("its webhook judges", || {
+        lab.direct.post(&dry, &pink).to_string().contains("(id ")
+    });
     drop((observer, enforcer));
     let _observer = at_address().flag("--observe").start();
-    let allowed = lab.direct.create(&config_map("d", "blue"));
+    let allowed = lab.direct.post(&dry, &pink);
     warned(allowed, &["only observes"]);
     assert_eq!(registrations(), [2, 1, 1]);
 }

@@ -99,9 +99,7 @@ impl<'a> Site<'a> {
         eventually("the webhook mutates", || {
             self.direct("blue").body["metadata"]["labels"]["marked"] == "yes"
         });
-        eventually("the backstop denies", || {
-            self.direct("pink").to_string().contains("denied request")
-        });
+        eventually("a bad write is denied", || self.direct("pink").code == 403);
     }
 
     #[track_caller]

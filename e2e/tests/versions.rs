@@ -214,7 +214,8 @@ fn convert(request: &str) -> Answer {
 
 #[test]
 fn a_custom_resource_is_converted_by_its_own_webhook() {
-    let lab = Lab::new().firewalled();
+    // With a native policy on v2, the server itself refuses the writes that it cannot convert.
+    let lab = Lab::new().proxy_only();
     let converter = Stub::https(&lab.plane.authority, convert);
     let mut relay = Relay::to(converter.port);
     let widget = lab.define_widgets(&json!({"type": "object"}));

@@ -20,6 +20,8 @@ use crate::net::server::full;
 
 pub(crate) const USER_AGENT: &str = concat!("kubegate/", env!("CARGO_PKG_VERSION"));
 pub(crate) const DEADLINE: Duration = Duration::from_secs(10);
+/// For a write whose CEL the server compiles first. It gives up by itself after 34 s.
+const COMPILE_DEADLINE: Duration = Duration::from_secs(35);
 const MAX_REPLY: usize = 32 << 20;
 const PAGE_SIZE: usize = 100;
 const JSON: &str = "application/json";
@@ -198,6 +200,11 @@ impl Api {
         };
         let stores_nothing =
             method == Method::GET || REVIEWS.iter().any(|group| path.starts_with(group));
+        let deadline =
+            match !stores_nothing && path.starts_with("/apis/admissionregistration.k8s.io/") {
+                true => COMPILE_DEADLINE,
+                false => DEADLINE,
+            };
         let request = Request::builder()
             .method(method)
             .uri(path)
@@ -212,8 +219,8 @@ impl Api {
                 false => (self.sessions.write(request, Credential::Own, MAX_REPLY)).await,
             }
         });
-        let late = |_| ApiError::Unreachable(format!("no answer within {DEADLINE:?}"));
-        let sent = tokio::time::timeout(DEADLINE, exchange).await;
+        let late = |_| ApiError::Unreachable(format!("no answer within {deadline:?}"));
+        let sent = tokio::time::timeout(deadline, exchange).await;
         let response = sent.map_err(late)?.map_err(|error| match error {
             SendError::Unsent(cause) | SendError::BrokenOff(cause) => ApiError::Unreachable(cause),
             SendError::Target(_) | SendError::OverLimit(_) => unreadable(error.to_string()),

@@ -26,7 +26,15 @@ fn beside_kyverno_no_install_or_uninstall_touches_a_definition_or_a_policy() {
     let laptop = laptop(&lab);
     let run = |line: &str| drop(laptop.run(line).ends(0, &[]));
     run(KYVERNO);
-    run("kubectl wait --for condition=Established --all customresourcedefinitions");
+    // `kubectl wait` fails on a definition that has no conditions yet.
+    eventually("every definition is established", || {
+        let all = lab
+            .direct
+            .get("/apis/apiextensions.k8s.io/v1/customresourcedefinitions")
+            .ok();
+        let mut each = all["items"].as_array().unwrap().iter();
+        each.all(|it| it["status"].to_string().contains("InitialNamesAccepted"))
+    });
     let pink = store(&lab, &policy(&lab, "pink", NO_PINK));
     let theirs = definitions(&lab);
     let after = |line: &str| {

@@ -157,7 +157,7 @@ fn the_api_server_gives_the_engines_verdict_or_says_that_it_cannot_tell() {
     } = tally;
     let left_out: BTreeSet<_> = notes
         .lines()
-        .filter(|line| line.contains("is left out"))
+        .filter(|line| line.contains("is left out") && !line.contains("may mutate"))
         .collect();
     println!(
         "{verdicts} verdicts; {denied_by_both} of the engine's {denied_by_engine} denials are native too; {undecided} good writes are undecided; {} rules left out",
