@@ -316,7 +316,11 @@ impl Generator {
         if self.one_in(3) {
             rule["validate"]["allowExistingViolations"] = false.into();
         }
-        if self.one_in(12) {
+        if self.1 && self.one_in(10) {
+            let exclude = json!([{"controlName": "Host Ports", "images": ["app:*"]}]);
+            let exclude = self.pick(&[json!([]), exclude]);
+            rule["validate"] = json!({"podSecurity": {"level": "baseline", "version": "latest", "exclude": exclude}});
+        } else if self.one_in(12) {
             rule["validate"] =
                 json!({"cel": {"variables": variables(), "expressions": self.assertions()}});
         }

@@ -227,7 +227,7 @@ impl<'a> Images<'a> {
         Self { scope, spec }
     }
 
-    fn any_list(&self, test: impl FnOnce(&Value) -> Test) -> Test {
+    fn any_list(&self, mut test: impl FnMut(&Value) -> Test) -> Test {
         (self.spec).bind(|spec| spec.is(MAP) & any_container_list(spec, |_, list| test(list)))
     }
 
