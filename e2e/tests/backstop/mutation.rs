@@ -256,11 +256,14 @@ fn a_translated_mutation_holds_on_every_path_and_another_runs_once() {
             &labelled(config_map("c", "red"), "tier", "tin"),
         )
     });
-    eventually("the native policy mutates before any webhook is called", || {
-        let calls = || proxy.count("kubegate_requests_total{path=\"webhook\"");
-        let before = calls();
-        tier(&lab.direct) == "basic" && calls() == before
-    });
+    eventually(
+        "the native policy mutates before any webhook is called",
+        || {
+            let calls = || proxy.count("kubegate_requests_total{path=\"webhook\"");
+            let before = calls();
+            tier(&lab.direct) == "basic" && calls() == before
+        },
+    );
 
     drop(proxy);
     assert_eq!(tier(&lab.direct), "basic");

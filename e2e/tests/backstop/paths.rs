@@ -201,6 +201,61 @@ fn an_object_too_large_for_a_match_condition_goes_to_the_webhook() {
 }
 
 #[test]
+fn a_policy_that_fails_open_still_sees_an_object_too_large_for_its_condition() {
+    let lab = Lab::new();
+    let lenient = renamed(
+        lab.policy(NO_DEBUGGING),
+        "lenient",
+        json!({"failurePolicy": "Ignore"}),
+    );
+    let elsewhere = lab.policy(&NO_DEBUGGING.replace("{ns}", "elsewhere"));
+    let (_proxy, _firewall) =
+        behind_a_firewall(&lab, |it| it.policy(&rules(&[lenient, elsewhere])));
+    denial_id(lab.direct.create(&with_env(3000, "debug")).failed(403));
+}
+
+#[test]
+fn a_namespaces_own_policy_shows_no_other_rule_and_holds_up_no_other_namespace() {
+    let lab = Lab::new();
+    let own = format!("{}-tenant", lab.namespace);
+    lab.direct.create(&namespace(&own)).ok();
+    let tenant = |name: &str, rule: Value| {
+        let rule = with(
+            rule,
+            json!({"name": "r", "match": {"resources": {"kinds": ["ConfigMap"]}}}),
+        );
+        let metadata = json!({"name": name, "namespace": own});
+        with(
+            lab.policy("[]"),
+            json!({"kind": "Policy", "metadata": metadata, "spec": {"rules": [rule]}}),
+        )
+    };
+    let counts = json!({"cel": {"expressions": [{"expression": "int(object.metadata.name) > 0"}]}});
+    let marks = "[{op: add, path: /metadata/labels, value: {a: b}}]";
+    let labels = "
+- name: labels
+  match: {resources: {kinds: [ConfigMap], namespaces: ['{ns}']}}
+  mutate: {patchStrategicMerge: {data: {+(color): blue}}}";
+    let all = [
+        lab.policy(&[NO_PINK, labels].concat()),
+        tenant("counts", json!({"validate": counts})),
+        tenant("marks", json!({"mutate": {"patchesJson6902": marks}})),
+    ];
+    let (proxy, _firewall) = behind_a_firewall(&lab, |it| it.policy(&rules(&all)));
+
+    let theirs = format!("/api/v1/namespaces/{own}/configmaps");
+    let refused = lab.direct.post(&theirs, &config_map("c", "red"));
+    assert!(
+        !refused.succeeded() && !refused.to_string().contains("pink"),
+        "{refused}"
+    );
+    let stored = lab.direct.post(&theirs, &config_map("1", "red")).ok();
+    assert_eq!(stored["metadata"]["labels"]["a"], "b");
+    drop(proxy);
+    lab.direct.create(&config_map("c", "blue")).ok();
+}
+
+#[test]
 fn behind_a_firewall_an_object_too_large_to_judge_is_denied_and_told_why() {
     let lab = Lab::new().with_client_certificates().firewalled();
     let proxy = lab.enforce(NO_DEBUGGING);

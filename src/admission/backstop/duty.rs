@@ -21,7 +21,7 @@ pub(crate) struct Duty {
     pub(crate) natives_since: Option<Instant>,
     /// The policies whose native form could not be written.
     pub(crate) not_installed: BTreeSet<Key>,
-    /// The validate rules that call the webhook even for a write that passes them.
+    /// The rules that call the webhook even for a write that passes them.
     pub(crate) unconditional: Arc<BTreeSet<RuleId>>,
 }
 

@@ -20,7 +20,7 @@ use self::duty::SharedDuty;
 pub(crate) use self::plan::{Plan, ServerFacts};
 use self::verified::{TranslatedRules, VerifiedRules};
 use crate::admission::policies::Snapshot;
-use crate::cluster::api::Api;
+use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::{self, ApiResource};
 use crate::cluster::shared_watches::Change;
 use crate::engine::Exclusions;
@@ -29,6 +29,7 @@ use crate::engine::native::inputs::{Input, Inputs, Objects};
 use crate::k8s::admission::{MUTATIONS, POLICIES};
 use crate::k8s::attributes::Target;
 use crate::k8s::support::locked;
+use crate::policy::Phase;
 
 /// The API server looks for changed admission policies once a second.
 pub(crate) const SERVER_LAG: Duration = Duration::from_millis(1200);
@@ -172,24 +173,23 @@ impl Backstop {
         let (Some(before), Some(after)) = (self.plan(before).await, self.plan(after).await) else {
             return false;
         };
-        let is_changed = |(name, old): &(&String, &plan::Native)| {
-            (after.validating.natives)
-                .get(*name)
-                .is_none_or(|new| new.policy != old.policy)
-        };
-        let changed: Vec<_> = before
-            .validating
-            .natives
-            .iter()
-            .filter(is_changed)
-            .collect();
+        let mut mutating = MUTATIONS.iter().map(|[policies, _]| *policies);
+        let mutating = mutating.find(|it| Some(it.version) == before.facts.mutation_version);
+        let mut changed = Vec::new();
+        for (phase, collection) in [(Phase::Validate, Some(POLICIES)), (Phase::Mutate, mutating)] {
+            for (name, old) in &before.of_phase(phase).natives {
+                let new = after.of_phase(phase).natives.get(name);
+                let is_changed = new.is_none_or(|new| new.policy != old.policy);
+                changed.extend(collection.filter(|_| is_changed).map(|it| (name, old, it)));
+            }
+        }
         if changed.is_empty() {
             return true;
         }
         // What is absent may be yet to come, from an installer that is still at work on `before`.
         // Ours can be waited for. Another replica's shows only in its writes.
         let written = Arc::new(Notify::new());
-        let names = Vec::from_iter(changed.iter().map(|(name, _)| (*name).clone()));
+        let names = Vec::from_iter(changed.iter().map(|(name, ..)| (*name).clone()));
         let tell = Arc::clone(&written);
         let _subscription = api.subscribe(POLICIES, move |change| match change {
             Change::Object { name, .. } if !names.iter().any(|own| own == name) => {}
@@ -199,11 +199,13 @@ impl Backstop {
         let replaced = async {
             drop(self.installing.lock().await);
             loop {
-                for (name, old) in &changed {
+                for (name, old, collection) in &changed {
                     let is_stale = |live: Option<Value>| {
                         live.is_some_and(|live| digest(&live) == digest(&old.policy))
                     };
-                    while api.find(&POLICIES.item(name)).await.map_or(true, is_stale) {
+                    let is_unseen = |error: ApiError| error.code() != Some(403);
+                    while (api.find(&collection.item(name)).await).map_or_else(is_unseen, is_stale)
+                    {
                         sleep(POLL).await;
                     }
                 }

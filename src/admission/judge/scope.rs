@@ -41,9 +41,12 @@ impl VersionedRules<'_> {
         })
     }
 
-    /// Whether all of them name `version`, and pass `test`.
-    pub(crate) fn all_in(&self, version: &str, test: impl Fn(&Selected) -> bool) -> bool {
-        (self.0.iter()).all(|(named, it)| *named == version && it.rules().iter().all(&test))
+    pub(crate) fn all_name(&self, version: &str) -> bool {
+        self.0.iter().all(|(named, _)| *named == version)
+    }
+
+    pub(crate) fn all(&self, test: impl Fn(&Selected) -> bool) -> bool {
+        (self.0.iter()).all(|(_, it)| it.rules().iter().all(&test))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -20,7 +20,7 @@ pub(crate) struct ActivePaths {
     pub(crate) webhook: bool,
     /// Whether the validating native policies deny, rather than stand by.
     pub(crate) natives: bool,
-    /// The validate rules that call the webhook even for a write that passes them.
+    /// The rules that call the webhook even for a write that passes them.
     pub(crate) unconditional: Arc<BTreeSet<RuleId>>,
 }
 
@@ -46,6 +46,9 @@ impl Judges {
             && plan.is_translated(selected)
             && !paths.unconditional.contains(&rule_id(selected));
         let (now, outage) = match (is_native, paths.webhook) {
+            (true, true) if fails_closed && paths.unconditional.contains(&rule_id(selected)) => {
+                ("webhook", "fails writes")
+            }
             (true, _) if is_complete => ("backstop", "holds"),
             (true, false) => ("backstop in places", "holds in places"),
             (false, false) => (Self::NOBODY, "is not enforced"),

@@ -17,10 +17,14 @@ use crate::k8s::collection::Collection;
 /// For a kind that we may read but not watch.
 pub(super) const RESYNC: Duration = Duration::from_secs(30);
 
+pub(super) const RETRY: Duration = Duration::from_secs(3);
+
 #[derive(Clone, Default)]
 pub(super) struct InputReader {
     followed: BTreeMap<Input, Arc<Followed>>,
     pub(super) changed: watch::Sender<()>,
+    /// Whether the last read of some input is worth another try.
+    pub(super) has_failed: bool,
 }
 
 struct Followed {
@@ -39,6 +43,7 @@ impl InputReader {
         known: &BTreeMap<Input, Objects>,
     ) -> Result<BTreeMap<Input, Objects>, ApiError> {
         self.followed.retain(|input, _| wanted.contains(input));
+        self.has_failed = false;
         let mut found = BTreeMap::new();
         for input in wanted {
             let last = self.followed.get(&input).cloned();
@@ -65,7 +70,14 @@ impl InputReader {
                         subscription,
                     };
                     self.followed.insert(input.clone(), Arc::new(followed));
-                    objects?
+                    match objects {
+                        // One kind that the server cannot serve must not hold up the other rules.
+                        Err(error) if error.code().is_some() => {
+                            self.has_failed = true;
+                            (known.get(&input).cloned()).unwrap_or_else(|| Err(error.to_string()))
+                        }
+                        objects => objects?,
+                    }
                 }
             };
             found.insert(input, objects);

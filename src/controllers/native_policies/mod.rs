@@ -56,7 +56,7 @@ pub(crate) struct NativePolicies {
     inputs: InputReader,
     standby: Option<(Standby, Arc<DutyGuard>)>,
     installed: Option<Weak<Snapshot>>,
-    /// The policies for which the server has refused a MutatingAdmissionPolicy.
+    /// The policies for which we were not allowed to write MutatingAdmissionPolicies.
     refused_mutation: Option<Weak<Snapshot>>,
 }
 
@@ -98,7 +98,9 @@ impl Controller for NativePolicies {
         let mut plan = self.plan(&snapshot).await?;
         let mut failures = self.install_mutating(&plan).await;
         if plan.facts.mutation_version.is_some()
-            && failures.iter().any(|(_, it)| !it.is_transient())
+            && failures
+                .iter()
+                .any(|(_, it)| matches!(it.code(), Some(403 | 404)))
         {
             // Validation must not count on a mutation that the server will not make.
             let error = clipped(&listed(&failures), MAX_LOGGED);
@@ -160,6 +162,7 @@ impl Controller for NativePolicies {
             !(plan.mutating.natives.is_empty() && plan.facts.inputs.found.is_empty());
         Ok(may_change
             .then_some(RECHECK)
+            .or(self.inputs.has_failed.then_some(inputs::RETRY))
             .or(needs_resync.then_some(inputs::RESYNC)))
     }
 }

@@ -21,8 +21,7 @@ use crate::cluster::owned::{self, may_be_ours};
 use crate::cluster::shared_watches::{Change, Subscription};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::native::coverage::RuleCover;
-use crate::engine::native::inputs::Inputs;
-use crate::engine::native::match_conditions::is_translated;
+use crate::engine::native::match_conditions::reads_inputs;
 use crate::k8s::admission::{BINDINGS, POLICIES, VALIDATING, without_defaults};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
@@ -146,12 +145,7 @@ impl Verifier {
 
 /// The validate rules that compile in no value of the cluster, which may be out of date.
 fn exact_rules(snapshot: &Snapshot) -> impl Iterator<Item = Selected<'_>> {
-    snapshot.set.rules().filter(|it| {
-        let inputs = Inputs::default();
-        // One that is not translated always calls the webhook.
-        is_translated(*it, &inputs);
-        it.rule.phase == Phase::Validate && inputs.wanted().is_empty()
-    })
+    (snapshot.set.rules()).filter(|it| it.rule.phase == Phase::Validate && !reads_inputs(*it))
 }
 
 impl Controller for Verifier {

@@ -1,9 +1,12 @@
 //! Works out the webhooks that are called only for a write that some rule may object to.
+//!
+//! The API server quotes a condition to a writer for whom it raises an error, and makes writes wait
+//! while it compiles one. So each namespace's own Policies get conditions apart, from what is left.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::interest::{self, Interest};
+use super::interest::{self, Interest, Rules};
 use crate::admission::backstop::Plan;
 use crate::admission::backstop::duty::Duty;
 use crate::admission::backstop::plan::{RuleId, rule_id};
@@ -11,20 +14,24 @@ use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
 use crate::engine::native::match_conditions::{
-    MatchCondition, WebhookRules, compile_time, has_schema,
+    MatchCondition, WebhookRules, compile_time, has_schema, reads_inputs,
 };
 use crate::k8s::attributes::Operation;
-use crate::policy::{Phase, PolicySet, Selected};
+use crate::policy::{Check, Phase, PolicySet, Selected};
 
-/// For all the conditions of one configuration. The API server compiles them before it stores one,
-/// and we wait only so long. This also keeps them to 1 MB, within what etcd stores as one object.
+/// For all the conditions of one configuration. The API server compiles them before it stores one.
+/// This also keeps them to 1 MB, within what etcd stores as one object.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(4);
+/// For one group of resources. The API server tests each webhook's selector on every write.
+const MAX_NAMESPACES: usize = 16;
 
 /// Requests that meet the same rules.
 #[derive(Clone)]
 pub(super) struct Group {
     pub(super) interests: Vec<Interest>,
     pub(super) conditions: Vec<MatchCondition>,
+    /// Where these requests call the webhook always, and so not under these conditions too.
+    pub(super) outside: BTreeSet<String>,
 }
 
 #[derive(Clone, Default)]
@@ -42,6 +49,10 @@ impl Calls {
         (self.conditional.iter_mut()).for_each(|group| group.interests.retain(&keep));
         self.conditional.retain(|group| !group.interests.is_empty());
     }
+
+    fn note_unconditional<'s>(&mut self, rules: impl IntoIterator<Item = Selected<'s>>) {
+        self.unconditional.extend(rules.into_iter().map(rule_id));
+    }
 }
 
 pub(super) struct Planner<'a> {
@@ -50,13 +61,62 @@ pub(super) struct Planner<'a> {
     pub(super) catalog: &'a [ApiResource],
     /// `None` where the backstop is off, or the server has refused the conditions.
     pub(super) plan: Option<&'a Plan>,
+    /// Whether namespaced Policies get conditions.
+    pub(super) includes_namespaced: bool,
     /// Set while the webhook is out of reach and the native policies deny.
     pub(super) relieved_by: Option<&'a Duty>,
     pub(super) reports_passes: bool,
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
     pub(super) fn calls(&self, phase: Phase) -> Calls {
+        let mut calls = Calls::default();
+        let mut groups = self.groups(phase, &mut calls);
+        let Some(plan) = self.plan else {
+            return calls;
+        };
+        let mut planned = Vec::new();
+        for (position, (group, rules)) in groups.iter().enumerate() {
+            for rules in cluster_wide(rules) {
+                let rules = self.webhook_rules(plan, group, rules);
+                planned.push((rules.conditions(MAX_COMPILE_TIME), rules, position));
+            }
+        }
+        // Where time is short, as many resources as possible get all of theirs.
+        planned.sort_by_key(|((conditions, _), ..)| compile_time(conditions));
+        let mut time = MAX_COMPILE_TIME;
+        for (found, rules, position) in planned {
+            let (conditions, left_out) = match compile_time(&found.0) <= time {
+                true => found,
+                false => rules.conditions(time),
+            };
+            time = time.saturating_sub(compile_time(&conditions));
+            calls.note_unconditional(left_out);
+            if let Some((group, _)) = groups.get_mut(position) {
+                group.conditions.extend(conditions);
+            }
+        }
+        for (mut group, rules) in groups {
+            let (own, always) = self.by_namespace(rules);
+            calls.note_unconditional(always.iter().map(|(it, _)| *it));
+            if let Some(whole) = group.conditions.iter().find(|it| it.covers_all()) {
+                group.conditions = vec![whole.clone()];
+            } else {
+                for rules in own.into_iter().chain([always]) {
+                    let (conditions, left_out) =
+                        self.webhook_rules(plan, &group, rules).conditions(time);
+                    time = time.saturating_sub(compile_time(&conditions));
+                    calls.note_unconditional(left_out);
+                    group.conditions.extend(conditions);
+                }
+            }
+            calls.conditional.push(group);
+        }
+        calls
+    }
+
+    /// The requests that may have conditions. The others are added to `calls`.
+    fn groups(&self, phase: Phase, calls: &mut Calls) -> Vec<(Group, Rules<'a>)> {
         let is_needed = |it: &Selected| match self.plan.zip(self.relieved_by) {
             Some((plan, duty)) if phase == Phase::Validate => {
                 let is_native = plan.cover(*it).is_some_and(RuleCover::is_complete)
@@ -65,67 +125,97 @@ impl Planner<'_> {
             }
             _ => true,
         };
-        let (mut calls, mut groups) = (Calls::default(), BTreeMap::new());
+        // The proxy waits to hear from the webhook of any mutate rule that is not translated.
+        let is_conditional = |(it, _): &(Selected, bool)| {
+            self.plan.is_some_and(|plan| {
+                phase == Phase::Validate || !self.reports_passes && plan.is_translated(*it)
+            })
+        };
+        let mut groups = BTreeMap::new();
         for (interest, rules) in
             interest::of(self.set, self.exclusions, self.catalog, phase, is_needed)
         {
-            // The proxy waits to hear from the webhook of any mutate rule that is not translated.
-            let is_conditional = |plan: &Plan| {
-                phase == Phase::Validate
-                    || !self.reports_passes && rules.iter().all(|(it, _)| plan.is_translated(*it))
-            };
-            if !self.plan.is_some_and(is_conditional) {
-                calls
-                    .unconditional
-                    .extend(rules.iter().map(|(it, _)| rule_id(*it)));
+            let (rules, always): (Rules, Rules) = rules.into_iter().partition(is_conditional);
+            calls.note_unconditional(always.iter().map(|(it, _)| *it));
+            let mut namespaces = always
+                .iter()
+                .map(|(it, _)| it.namespaces().filter(|_| interest.is_namespaced));
+            let outside = namespaces.try_fold(BTreeSet::new(), |all, own| Some(&all | &own?));
+            let Some(outside) = outside.filter(|_| !rules.is_empty()) else {
+                calls.note_unconditional(rules.iter().map(|(it, _)| *it));
                 calls.always.push(interest);
                 continue;
-            }
-            let names = rules
-                .iter()
-                .map(|(it, is_opaque)| (it.policy.key(), &it.rule.name, *is_opaque));
+            };
+            calls
+                .always
+                .extend((!always.is_empty()).then(|| interest.within(&outside)));
+            let names = (rules.iter()).map(|(it, is_opaque)| (rule_id(*it), *is_opaque));
             // Requests that differ in these would each make the other's condition longer.
             let is_deletion = interest.operation == Operation::Delete;
             let traits = (is_deletion, interest.requests.iter().all(has_schema));
-            let key = (Vec::from_iter(names), interest.is_namespaced, traits);
-            let (interests, _) = groups.entry(key).or_insert((Vec::new(), rules));
-            interests.push(interest);
+            let key = (
+                Vec::from_iter(names),
+                interest.is_namespaced,
+                traits,
+                outside.clone(),
+            );
+            let (interests, conditions) = Default::default();
+            let (group, _) = (groups.entry(key)).or_insert((
+                Group {
+                    interests,
+                    conditions,
+                    outside,
+                },
+                rules,
+            ));
+            group.interests.push(interest);
         }
-        let Some(plan) = self.plan else {
-            return calls;
-        };
-        let planned = groups
-            .into_iter()
-            .map(|((_, is_namespaced, _), (interests, rules))| {
-                let rules = WebhookRules {
-                    rules,
-                    requests: interests
-                        .iter()
-                        .flat_map(|it| it.requests.clone())
-                        .collect(),
-                    is_namespaced,
-                    exclusions: self.exclusions,
-                    inputs: &plan.facts.inputs,
-                    reports_passes: self.reports_passes,
-                };
-                (rules.conditions(MAX_COMPILE_TIME), rules, interests)
-            });
-        // Where time is short, as many resources as possible get all of theirs.
-        let mut planned = Vec::from_iter(planned);
-        planned.sort_by_key(|((conditions, _), ..)| compile_time(conditions));
-        let mut time = MAX_COMPILE_TIME;
-        for (found, rules, interests) in planned {
-            let (conditions, left_out) = match compile_time(&found.0) <= time {
-                true => found,
-                false => rules.conditions(time),
-            };
-            time = time.saturating_sub(compile_time(&conditions));
-            (calls.unconditional).extend(left_out.into_iter().map(rule_id));
-            calls.conditional.push(Group {
-                interests,
-                conditions,
-            });
-        }
-        calls
+        groups.into_values().collect()
     }
+
+    /// The rules of each namespace's Policies, and those that are to call for every write there.
+    fn by_namespace(&self, rules: Rules<'a>) -> (Vec<Rules<'a>>, Rules<'a>) {
+        let (mut own, mut always) = (BTreeMap::<_, Rules>::new(), Rules::new());
+        for (selected, is_opaque) in rules {
+            let Some(namespace) = &selected.policy.key().namespace else {
+                continue;
+            };
+            let has_room = own.len() < MAX_NAMESPACES || own.contains_key(namespace);
+            // Each edit of such an input would have every condition compiled again.
+            match self.includes_namespaced && has_room && !reads_inputs(selected) {
+                true => own
+                    .entry(namespace)
+                    .or_default()
+                    .push((selected, is_opaque)),
+                false => always.push((selected, true)),
+            }
+        }
+        (own.into_values().collect(), always)
+    }
+
+    fn webhook_rules(&self, plan: &'a Plan, group: &Group, rules: Rules<'a>) -> WebhookRules<'a> {
+        let interests = group.interests.iter();
+        WebhookRules {
+            rules,
+            requests: interests
+                .clone()
+                .flat_map(|it| it.requests.clone())
+                .collect(),
+            is_namespaced: interests.clone().all(|it| it.is_namespaced),
+            exclusions: self.exclusions,
+            inputs: &plan.facts.inputs,
+            reports_passes: self.reports_passes,
+        }
+    }
+}
+
+/// Rules that hold values of the cluster stay apart from CEL rules, in which a writer can raise an error.
+fn cluster_wide<'s>(rules: &Rules<'s>) -> [Rules<'s>; 2] {
+    let all = (rules.iter().copied()).filter(|(it, _)| it.policy.key().namespace.is_none());
+    let is_cel = |(it, _): (Selected, bool)| {
+        (it.rule.body.validation()).is_some_and(|it| matches!(it.check, Check::Cel(_)))
+    };
+    let has_cel = all.clone().any(is_cel);
+    let (apart, others): (Rules, Rules) = all.partition(|(it, _)| has_cel && reads_inputs(*it));
+    [apart, others]
 }

@@ -189,6 +189,11 @@ impl Webhook {
             );
             let mut selector = Vec::from_iter(own.requirements.iter().map(requirement));
             selector.push(json!({"key": NAMESPACE_NAME, "operator": "NotIn", "values": exclusions.whole_namespaces()}));
+            let outside = Vec::from_iter(group.outside.iter().filter(|it| is_dns_label(it)));
+            if !outside.is_empty() {
+                selector
+                    .push(json!({"key": NAMESPACE_NAME, "operator": "NotIn", "values": outside}));
+            }
             let names = own
                 .namespaces
                 .as_ref()

@@ -47,6 +47,21 @@ pub(super) struct Interest {
     pub(super) timeout_seconds: u8,
 }
 
+impl Interest {
+    pub(super) fn within(&self, names: &BTreeSet<String>) -> Self {
+        let narrowed = |own: &Namespaces| match own {
+            Namespaces::All => Namespaces::Only(names.clone()),
+            Namespaces::Only(own) if !own.is_disjoint(names) => Namespaces::Only(own & names),
+            _ => Namespaces::None,
+        };
+        Self {
+            strict: narrowed(&self.strict),
+            lenient: narrowed(&self.lenient),
+            ..self.clone()
+        }
+    }
+}
+
 /// Its rules, each with whether the server may send a version that the rule does not name.
 pub(super) type Rules<'s> = Vec<(Selected<'s>, bool)>;
 

@@ -76,8 +76,9 @@ struct Planned {
     catalog: Arc<Catalog>,
     plan: Option<Arc<Plan>>,
     relieved_by: Option<Duty>,
-    /// Whether the server has refused the match conditions, which are then left out.
-    is_refused: bool,
+    /// How often the server has refused the match conditions. First those of namespaced Policies are
+    /// left out, and then all.
+    refusals: u8,
     mutating: Calls,
     validating: Calls,
 }
@@ -217,7 +218,7 @@ impl Registrar {
             Arc::ptr_eq(&last.snapshot, snapshot)
                 && last.plan.as_ref().map(Arc::as_ptr) == plan.as_ref().map(Arc::as_ptr)
         });
-        let is_refused = last.as_ref().is_some_and(|last| last.is_refused);
+        let refusals = last.as_ref().map_or(0, |last| last.refusals);
         let is_same = |last: &Planned| {
             Arc::ptr_eq(&last.catalog, &catalog) && last.relieved_by == relieved_by
         };
@@ -228,7 +229,7 @@ impl Registrar {
                 catalog,
                 plan,
                 relieved_by,
-                is_refused,
+                refusals,
                 mutating,
                 validating,
             })
@@ -241,7 +242,8 @@ impl Registrar {
             set: &planned.snapshot.set,
             exclusions: &self.exclusions,
             catalog: &planned.catalog.served,
-            plan: planned.plan.as_deref().filter(|_| !planned.is_refused),
+            plan: planned.plan.as_deref().filter(|_| planned.refusals < 2),
+            includes_namespaced: planned.refusals == 0,
             relieved_by: planned.relieved_by.as_ref(),
             reports_passes: self.recorder.events.topics.contains(&Topic::Successes),
         };
@@ -324,21 +326,23 @@ impl Registrar {
             failures.extend(owned.sync(&found, wanted).await);
         }
         if let Some(backstop) = self.backstop.as_ref().filter(|_| is_reachable) {
-            (backstop.duty).set_unconditional(planned.validating.unconditional.clone());
+            (backstop.duty).set_unconditional(
+                &planned.validating.unconditional | &planned.mutating.unconditional,
+            );
         }
         self.note_written(is_reachable, &failures);
         let refusal = failures
             .iter()
             .find(|(_, it)| matches!(it.code(), Some(400 | 413 | 422)));
-        if let Some((_, error)) = refusal.filter(|_| planned.plan.is_some() && !planned.is_refused)
+        if let Some((_, error)) = refusal.filter(|_| planned.plan.is_some() && planned.refusals < 2)
         {
             let error = clipped(&error.to_string(), MAX_LOGGED);
             warn!(
                 error,
-                "the API server refuses the webhook's match conditions, so every write that a rule matches will call it"
+                "the API server refuses the webhook's match conditions, so more writes will call it"
             );
             self.planned = Some(self.with_calls(Planned {
-                is_refused: true,
+                refusals: planned.refusals + 1,
                 ..planned
             }));
         }

@@ -11,6 +11,7 @@ use super::kinds::KindSet;
 use super::rule::operations;
 use super::schema::Schema;
 use crate::k8s::attributes::Target;
+use crate::k8s::kinds::group_version;
 use crate::k8s::support::locked;
 use crate::policy::{Requirement, Rule};
 
@@ -62,7 +63,7 @@ impl Inputs {
 
     pub(super) fn get(&self, input: &Input) -> Result<&[Json], Untranslatable> {
         // Whoever may read admission policies would see it.
-        if input.api_version == "v1" && input.kind == "Secret" {
+        if group_version(&input.api_version).0.is_empty() && input.kind == "Secret" {
             return Err("it reads a Secret".into());
         }
         locked(&self.wanted).insert(input.clone());

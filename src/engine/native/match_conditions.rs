@@ -45,6 +45,8 @@ pub(crate) struct MatchCondition {
     pub(crate) namespaces: Option<BTreeSet<String>>,
     /// `None` for every write.
     pub(crate) expression: Option<String>,
+    /// Whether it holds for every write that is not excluded.
+    is_constant: bool,
     compile_time: Duration,
 }
 
@@ -71,6 +73,16 @@ struct RuleCondition {
     fails_closed: bool,
     reads: BTreeSet<(FieldPath, Extent)>,
     is_translated: bool,
+}
+
+impl MatchCondition {
+    /// Whether no other webhook need be called beside this one.
+    pub(crate) fn covers_all(&self) -> bool {
+        self.fails_closed
+            && self.is_constant
+            && self.requirements.is_empty()
+            && self.namespaces.is_none()
+    }
 }
 
 impl<'a> WebhookRules<'a> {
@@ -170,40 +182,42 @@ impl<'a> WebhookRules<'a> {
         let is_excluded = MatchTranslator::new(&targets, &scope).is_excluded(self.exclusions);
         let reads_of_all = each.iter().flat_map(|it| &it.reads);
         let is_too_large = scope.has_long_list(reads_of_all.map(|(path, _)| path));
-        let bounded = |test: Test| match test {
-            Test::Fixed(_) => test,
-            _ => test.unknown_if(is_too_large.clone()),
-        };
-        let closed = bounded(any(&each, |it| &it.closed));
-        let closed = match each.iter().any(|it| it.fails_closed && it.closed != FALSE) {
-            true => closed.possibly(),
-            false => closed.surely(),
-        };
-        let open = bounded(any(&each, |it| &it.open));
+        // In an object that large, a rule may object wherever it applies.
+        let large_closed = any(&each, |it| (it.fails_closed && it.closed != FALSE).into());
+        let large_open = any(&each, |it| (it.closed != FALSE || it.open != FALSE).into());
+        let (closed, open) = (
+            any(&each, |it| it.closed.clone()),
+            any(&each, |it| it.open.clone()),
+        );
+        // One call runs every rule, so a second would only repeat it.
+        let open = (is_too_large.clone()).choose(
+            Test::from(large_open != large_closed) & large_open & !large_closed.clone(),
+            open & !closed.clone(),
+        );
+        let closed = is_too_large.choose(large_closed, closed);
         let condition = |fails_closed: bool, test: Test| {
             let is_called =
-                |it: &RuleCondition| *(if fails_closed { &it.closed } else { &it.open }) != FALSE;
+                |it: &RuleCondition| it.closed != FALSE || !fails_closed && it.open != FALSE;
             let own = Vec::from_iter(rules.iter().zip(&each).filter(|(_, it)| is_called(it)));
             let mut namespaces = own.iter().map(|((selected, _), _)| selected.namespaces());
             let namespaces = namespaces.try_fold(BTreeSet::new(), |all, own| Some(&all | &own?));
+            let is_constant = test == TRUE;
             let test = (test & !is_excluded.clone()).possibly();
             let expression = source(&test).ok();
             let compile_time = expression.as_deref().map(|it| Size::of(it).compile_time());
             (test != FALSE).then(|| MatchCondition {
                 compile_time: compile_time.unwrap_or(Duration::MAX),
                 fails_closed,
+                is_constant,
                 only_reports: (own.iter())
+                    .filter(|(_, it)| fails_closed || !it.fails_closed || it.open != FALSE)
                     .all(|((it, _), own)| own.is_translated && !it.policy.can_intervene(it.rule)),
                 requirements: met.clone(),
                 namespaces: namespaces.filter(|_| self.is_namespaced),
                 expression: expression.filter(|_| test != TRUE),
             })
         };
-        // One call runs every rule, so a second would only repeat it.
-        let both = [
-            condition(false, open & !closed.clone()),
-            condition(true, closed),
-        ];
+        let both = [condition(false, open), condition(true, closed)];
         both.into_iter().flatten().collect()
     }
 
@@ -260,6 +274,13 @@ pub(crate) fn compile_time(conditions: &[MatchCondition]) -> Duration {
     })
 }
 
+/// Whether a validate rule's condition would hold values of the cluster.
+pub(crate) fn reads_inputs(selected: Selected) -> bool {
+    let inputs = Inputs::default();
+    is_translated(selected, &inputs);
+    !inputs.wanted().is_empty()
+}
+
 /// Whether conditions for this request can rely on a schema, which makes them far shorter.
 pub(crate) fn has_schema(request: &Target) -> bool {
     Schema::of_requests(std::slice::from_ref(request)).is_some()
@@ -291,15 +312,15 @@ pub(crate) fn is_translated(selected: Selected, inputs: &Inputs) -> bool {
 }
 
 /// Rules that match alike test that once.
-fn any(rules: &[RuleCondition], test: fn(&RuleCondition) -> &Test) -> Test {
+fn any(rules: &[RuleCondition], test: fn(&RuleCondition) -> Test) -> Test {
     let mut groups: Vec<(&Test, Test)> = Vec::new();
     for rule in rules {
         match groups
             .iter_mut()
             .find(|(applies, _)| **applies == rule.applies)
         {
-            Some((_, all)) => *all = all.clone() | test(rule).clone(),
-            None => groups.push((&rule.applies, test(rule).clone())),
+            Some((_, all)) => *all = all.clone() | test(rule),
+            None => groups.push((&rule.applies, test(rule))),
         }
     }
     Test::any(

@@ -43,6 +43,8 @@ impl Write<'_> {
             && crate::admission::webhook::is_called_for(&route.group)
             && !(parts.recorder.links).is_source(&route.group, &route.resource)
             && verified.resources.iter().any(is_covered)
+            && (self.possible_operations().iter())
+                .all(|it| exchange.rules(*it).all_name(&route.version))
             && self.meets_only(&verified.rules, |_| true)
     }
 
@@ -58,10 +60,8 @@ impl Write<'_> {
     }
 
     fn meets_only(&self, rules: &RuleSet, counts: impl Fn(&Selected) -> bool) -> bool {
-        let version = &self.exchange.route.version;
         self.possible_operations().iter().all(|operation| {
-            (self.exchange.rules(*operation))
-                .all_in(version, |it| !counts(it) || rules.has(it.rule))
+            (self.exchange.rules(*operation)).all(|it| !counts(it) || rules.has(it.rule))
         })
     }
 

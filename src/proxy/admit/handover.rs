@@ -128,7 +128,10 @@ impl Write<'_> {
             None => {
                 let is_due = self.expects_webhook() && self.has_mutate_rules(self.operation(stored))
                     // These are harmless to run twice, and a preview does not call the webhook for them.
-                    && !self.is_translated(|it| it.rule.phase == Phase::Mutate);
+                    && !self.is_translated(|it| {
+                        let own = &self.exchange.route.namespace;
+                        it.rule.phase == Phase::Mutate && it.namespaces().is_none_or(|all| own.is_empty() || all.contains(own))
+                    });
                 // A refusal may have come before admission, so it says nothing of the webhook.
                 if !(is_due && preview.code.is_success()) {
                     return Ok(MutatedBy::Proxy);
