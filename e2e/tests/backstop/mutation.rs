@@ -261,7 +261,7 @@ fn a_translated_mutation_holds_on_every_path_and_another_runs_once() {
         || {
             let calls = || proxy.count("kubegate_requests_total{path=\"webhook\"");
             let before = calls();
-            tier(&lab.direct) == "basic" && calls() == before
+            !denies(&lab.direct, &config_map("c", "red")) && calls() == before
         },
     );
 
