@@ -275,6 +275,27 @@ fn behind_a_firewall_an_object_too_large_to_judge_is_denied_and_told_why() {
     proxy.client(&lab.plane.carol).create(&large).ok();
 }
 
+#[test]
+fn a_wildcard_beside_a_variable_is_judged_natively() {
+    let lab = Lab::new().firewalled();
+    let _proxy = lab.enforce(
+        "
+- name: own-prefix
+  match: {resources: {kinds: [ConfigMap], namespaces: ['{ns}']}}
+  validate:
+    deny:
+      conditions:
+        all: [{key: '{{ request.object.data.color }}', operator: NotEquals, value: '{{ request.namespace }}/*'}]",
+    );
+    eventually("it is enforced", || {
+        denies(&lab.direct, &config_map("c", "other/a"))
+    });
+    assert!(!denies(
+        &lab.direct,
+        &config_map("c", &format!("{}/a", lab.namespace))
+    ));
+}
+
 fn a_busy_object_stays_writable(lab: &Lab) {
     let proxy = lab.enforce(NO_PINK);
     let object = config_map("busy", "blue");

@@ -6,7 +6,7 @@ use super::Untranslatable;
 use super::code::{Code, code};
 use super::logic::{FALSE, TRUE, Test};
 use super::scalar::compare_as_number;
-use super::scope::Scope;
+use super::scope::{Evaluated, Scope};
 use super::text::{Str, symbol};
 use super::value::{BOOL, LIST, MAP, NULL, NUMBER, STRING, Value};
 use crate::policy::{Condition, ConditionUse, Conditions, Operator, Relation, Tree};
@@ -76,6 +76,32 @@ impl Scope<'_> {
         Ok(ConditionResult { holds, errs })
     }
 
+    /// Where a wildcard may come with the request, which would make the author's own plain too.
+    fn may_bring_wildcard(&self, path: &[String]) -> Test {
+        let keys = Vec::from_iter(path.iter().map(String::as_str));
+        let found = match keys.as_slice() {
+            ["request", rest @ ..] => (self.request(rest)).map(|(it, taken)| (it, taken + 1)),
+            [
+                "element" | "serviceAccountName" | "serviceAccountNamespace",
+                ..,
+            ] => (self.variable(keys.first().unwrap_or(&""))).map(|it| (it, 1)),
+            _ => return TRUE,
+        };
+        let Ok((Evaluated { mut value, .. }, taken)) = found else {
+            return TRUE;
+        };
+        let mut meets_list = FALSE;
+        for key in keys.iter().skip(taken) {
+            meets_list = meets_list | value.is(LIST);
+            value = value.select(key);
+        }
+        meets_list
+            | value.by_type(&[
+                (STRING, &|it| it.text().has_wildcard()),
+                (MAP | LIST, &|_| TRUE),
+            ])
+    }
+
     fn comparison(
         &self,
         condition: &Condition,
@@ -98,7 +124,10 @@ impl Scope<'_> {
                 origins.author_wildcard,
             ) {
                 (true, _) => TRUE,
-                (false, true) => Test::unknown(),
+                (false, true) => {
+                    let paths = tree.reads.paths.iter();
+                    TRUE.unknown_if(Test::any(paths.map(|it| self.may_bring_wildcard(it))))
+                }
                 (false, false) => FALSE,
             }
         };
