@@ -20,8 +20,8 @@ use crate::k8s::attributes::Operation;
 use crate::policy::{Check, Phase, PolicySet, Selected};
 
 /// For all the conditions of one configuration. The API server compiles them before it stores one.
-/// This also keeps them to 1 MB, within what etcd stores as one object.
-const MAX_COMPILE_TIME: Duration = Duration::from_secs(4);
+/// This also keeps them to 1.2 MB, within what etcd stores as one object.
+const MAX_COMPILE_TIME: Duration = Duration::from_secs(7);
 /// For one group of resources. The API server tests each webhook's selector on every write.
 const MAX_NAMESPACES: usize = 16;
 

@@ -70,7 +70,7 @@ impl Size {
 
     /// Fitted to kube-apiserver 1.34 on one core of an AMD EPYC.
     pub(super) fn compile_time(self) -> Duration {
-        Duration::from_micros(4) * self.bytes
+        Duration::from_micros(6) * self.bytes
             + Duration::from_nanos(10) * self.bytes * self.type_parameters
     }
 }
