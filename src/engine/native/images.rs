@@ -11,8 +11,19 @@ use super::scope::{Evaluated, Scope, Translated};
 use super::text::Str;
 use super::value::{ANY, INT, LIST, MAP, NULL, STRING, Value};
 use crate::expr::jmespath::{Node, Projection};
-use crate::k8s::image::{DEFAULT_REGISTRY, NAMES_REGISTRY, TOO_LONG, VALID};
+use crate::k8s::image::DEFAULT_REGISTRY;
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
+
+// The grammar of `Image::parse` as regexes, for the API server.
+const NAMES_REGISTRY: &str = "^(localhost|[^/@]*[.:A-Z][^/@]*)/";
+/// Of a reference that names its registry, unless it is [`TOO_LONG`].
+const VALID: &str = concat!(
+    r"^([[:alnum:]]+(([.]|-+)[[:alnum:]]+)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?",
+    "/[a-z0-9]+(([._/]|__|-+)[a-z0-9]+)*",
+    "(:[[:word:]][[:word:].-]{0,127})?",
+    "(@sha(256:[0-9a-f]{64}|384:[0-9a-f]{96}|512:[0-9a-f]{128}))?$",
+);
+const TOO_LONG: &str = "/[^:@]{256}";
 
 const FIELDS: [&str; 8] = [
     "registry",
@@ -411,5 +422,43 @@ fn part_of(full: &Code, key: &str) -> Code {
             part_of(full, "referenceWithTag"),
         ),
         _ => code!("({repository} + ':' + {})", part_of(full, "tag")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::k8s::image::Image;
+
+    #[test]
+    fn the_regexes_accept_what_the_parser_does() {
+        let [names_registry, valid, too_long] =
+            [NAMES_REGISTRY, VALID, TOO_LONG].map(|it| crate::expr::re2::compile(it).unwrap());
+        let (long, digest) = ("a".repeat(127), format!("@sha256:{}", "0f".repeat(32)));
+        let pieces = Vec::from_iter(
+            "a a a b1 A 5 / / / : . - _ @ é \n localhost [::1] :80"
+                .split(' ')
+                .chain([&*long, &long, &digest]),
+        );
+        let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..100_000 {
+            let length = random.usize(1..8);
+            let text = String::from_iter((0..length).map(|_| pieces[random.usize(..pieces.len())]));
+            let full = match names_registry.is_match(&text) {
+                true => text.clone(),
+                false => format!("{DEFAULT_REGISTRY}/{text}"),
+            };
+            let registry = full
+                .split('/')
+                .next()
+                .filter(|_| valid.is_match(&full) && !too_long.is_match(&full));
+            assert_eq!(
+                Image::parse(&text).ok().map(|it| it.registry).as_deref(),
+                registry,
+                "{text}"
+            );
+            accepted += usize::from(registry.is_some());
+        }
+        assert!(accepted > 5000, "{accepted}");
     }
 }
