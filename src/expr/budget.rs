@@ -47,8 +47,10 @@ impl Budget {
     /// Runs `work` with `steps` shared among all the budgets that it makes. `None` if they ran out.
     pub(crate) fn within<T>(steps: u64, work: impl FnOnce() -> T) -> Option<T> {
         SHARED.set(Some(steps));
+        // Also after a panic, or the thread's later rules would get only what was left.
+        scopeguard::defer!(SHARED.set(None));
         let outcome = work();
-        SHARED.take().filter(|left| *left > 0).map(|_| outcome)
+        SHARED.get().filter(|left| *left > 0).map(|_| outcome)
     }
 
     #[inline]
@@ -159,6 +161,12 @@ mod tests {
         let three_rules = || [(); 3].map(|()| Budget::default().spend(40).is_ok());
         assert_eq!(Budget::within(121, three_rules), Some([true; 3]));
         assert_eq!(Budget::within(100, three_rules), None);
+        assert_eq!(Budget::default().spend(STEPS), Ok(()));
+    }
+
+    #[test]
+    fn a_bounded_run_that_panics_leaves_no_bound_behind() {
+        assert!(std::panic::catch_unwind(|| Budget::within(1, || panic!("a bug"))).is_err());
         assert_eq!(Budget::default().spend(STEPS), Ok(()));
     }
 
