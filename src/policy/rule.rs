@@ -65,6 +65,12 @@ impl Rule {
             .chain(loops.flat_map(|(each, _)| &each.context))
     }
 
+    pub(crate) fn runs_on_deletion(&self) -> bool {
+        // A validation's preconditions can still raise an error, which must be reported.
+        !self.body.ignores_deletion()
+            || self.body.validation().is_some() && !self.preconditions.is_empty()
+    }
+
     /// A rule with no context or preconditions. A CEL policy keeps those in its body.
     pub(super) fn new(name: &str, matches: Filters, excludes: Filters, body: RuleBody) -> Self {
         Self {

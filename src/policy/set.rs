@@ -171,11 +171,7 @@ fn is_called_for(rule: &Rule, target: &Target) -> bool {
         Operation::Connect if rule.phase == Phase::Mutate => {
             rule.matches.filters.iter().any(lists_operation)
         }
-        // A validation's preconditions can still raise an error, which must be reported.
-        Operation::Delete => {
-            !rule.body.ignores_deletion()
-                || rule.body.validation().is_some() && !rule.preconditions.is_empty()
-        }
+        Operation::Delete => rule.runs_on_deletion(),
         _ => true,
     }
 }

@@ -85,13 +85,12 @@ pub(crate) fn api_calls(rule: &Rule) -> impl Iterator<Item = &ApiCall> {
 
 /// The writes that a rule matches, in a few words.
 fn matched(policy: &Policy, rule: &Rule) -> String {
-    let spares_deletes = rule.body.ignores_deletion() && rule.body.validation().is_none();
     let describe = |filter: &Filter| {
         let operations = filter.operations.iter().map(|each| each.as_str());
         let mut text = match listed(operations) {
             Some(operations) => operations,
-            None if spares_deletes => "CREATE, UPDATE".to_owned(),
-            None => "every write".to_owned(),
+            None if rule.runs_on_deletion() => "every write".to_owned(),
+            None => "CREATE, UPDATE".to_owned(),
         };
         let kinds = listed(filter.kinds.iter().map(kind_name));
         text += &format!(" of {}", kinds.as_deref().unwrap_or("any kind"));
@@ -125,4 +124,35 @@ fn kind_name(kind: &KindSelector) -> String {
 fn listed(names: impl Iterator<Item = impl Into<String>>) -> Option<String> {
     let names: BTreeSet<String> = names.map(Into::into).collect();
     (!names.is_empty()).then(|| Vec::from_iter(names).join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::policy::{Compiled, Options, compile};
+
+    #[test]
+    fn deletes_are_named_only_for_a_rule_that_runs_on_them() {
+        let pattern = json!({"pattern": {"metadata": {"name": "{{ answer }}"}}});
+        let deny = json!({"deny": {"conditions": [{"key": "{{ answer }}", "operator": "Equals", "value": "no"}]}});
+        for (check, writes) in [
+            (pattern, "CREATE, UPDATE of Pod"),
+            (deny, "every write of Pod"),
+        ] {
+            let document = json!({
+                "apiVersion": "kyverno.io/v1", "kind": "ClusterPolicy", "metadata": {"name": "p"},
+                "spec": {"validationFailureAction": "Enforce", "rules": [{
+                    "name": "r", "match": {"resources": {"kinds": ["Pod"]}}, "validate": check,
+                    "context": [{"name": "answer", "apiCall": {"service": {"url": "https://a.example"}}}],
+                }]},
+            });
+            let Compiled::Policy(policy) = compile(&document, &Options::default()) else {
+                panic!("not a policy")
+            };
+            let found = obstacle(&policy, &policy.rules()[0], &[]).unwrap();
+            assert_eq!(found.denies.as_deref(), Some(writes));
+        }
+    }
 }
