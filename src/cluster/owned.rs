@@ -1,6 +1,7 @@
 //! Keeps cluster-scoped objects that we own as we want them: created, restored and removed.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use http::Method;
 use serde_json::{Value, json};
@@ -66,6 +67,8 @@ pub(crate) struct Owned {
     has_had_owner: bool,
     /// How many objects it has tried to write.
     pub(crate) writes: u64,
+    /// How long the server has taken over them, in all.
+    pub(crate) write_time: Duration,
 }
 
 impl Owned {
@@ -77,6 +80,7 @@ impl Owned {
             written: BTreeMap::new(),
             has_had_owner: false,
             writes: 0,
+            write_time: Duration::ZERO,
         }
     }
 
@@ -148,10 +152,13 @@ impl Owned {
             "resourceVersion": live.as_ref().map(|live| text(live, "/metadata/resourceVersion")),
         }});
         json_patch::merge(&mut object, &metadata);
-        match live {
+        let started = Instant::now();
+        let stored = match live {
             Some(_) => self.api.send(Method::PUT, &path, Some(&object)).await,
             None => self.api.post(&self.collection.path(), &object).await,
-        }
+        };
+        self.write_time += started.elapsed();
+        stored
     }
 }
 

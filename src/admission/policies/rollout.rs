@@ -10,6 +10,8 @@ use crate::k8s::support::locked;
 
 /// A path that is stuck says so in a condition of its own, which must not wait either.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// Each later install starts the server's lag again, so a stream of them must not hold Ready for ever.
+const MAX_HOLD: Duration = Duration::from_secs(10);
 /// Covers the webhook's first canary, and the translation of a large set for the backstop.
 const START_PATIENCE: Duration = Duration::from_secs(15);
 
@@ -23,10 +25,10 @@ pub(crate) struct Rollout {
 
 impl Rollout {
     pub(crate) fn is_pending(&self, loaded: Instant, now: Instant) -> bool {
-        let covers = |path: &Option<(Instant, Instant)>| {
-            path.is_some_and(|(as_of, from)| loaded <= as_of && from <= now)
-        };
-        now < loaded + PATIENCE && !self.paths.values().all(covers)
+        self.paths.values().any(|path| match *path {
+            Some((as_of, from)) if loaded <= as_of => now < from.min(loaded + MAX_HOLD),
+            _ => now < loaded + PATIENCE,
+        })
     }
 
     pub(crate) fn has_paths(&self) -> bool {
@@ -75,6 +77,10 @@ mod tests {
         assert!(installed.is_pending(at(0), at(999)));
         assert!(!installed.is_pending(at(0), at(1000)));
         assert!(installed.is_pending(at(20), at(1000)));
+
+        let compiling = rollout("backstop", Some((at(10), at(60_000))));
+        assert!(compiling.is_pending(at(0), at(9999)));
+        assert!(!compiling.is_pending(at(0), at(10_000)));
 
         let stuck = rollout("webhook", None);
         assert!(stuck.is_pending(at(0), at(2999)));

@@ -96,6 +96,7 @@ impl Controller for NativePolicies {
             return Ok(None);
         };
         let mut plan = self.plan(&snapshot).await?;
+        let compiled_before = self.compile_time();
         let mut failures = self.install_mutating(&plan).await;
         if plan.facts.mutation_version.is_some()
             && failures
@@ -145,11 +146,11 @@ impl Controller for NativePolicies {
             && (self.installed.replace(snapshot.clone())).is_none_or(|last| !last.ptr_eq(&snapshot))
         {
             let is_idle = stands_by && plan.mutating.natives.is_empty();
-            self.policies.installed(
-                PATH,
-                as_of,
-                if is_idle { Duration::ZERO } else { SERVER_LAG },
-            );
+            let lag = match is_idle {
+                true => Duration::ZERO,
+                false => SERVER_LAG + (self.compile_time() - compiled_before),
+            };
+            self.policies.installed(PATH, as_of, lag);
         }
         if !failures.is_empty() {
             return Err(ReconcileError::Other(clipped(
@@ -223,6 +224,12 @@ impl NativePolicies {
         }
     }
 
+    /// The server compiles a policy to accept it, and takes about as long again before it runs it.
+    fn compile_time(&self) -> Duration {
+        let writers = self.mutating.iter().chain([&self.validating]);
+        writers.map(|it| it.policies.write_time).sum()
+    }
+
     fn health(&self) -> WebhookHealth {
         let state = self.webhook.as_ref().map(|it| it.state.borrow().clone());
         match state
@@ -287,12 +294,10 @@ impl NativePolicies {
             return Vec::new();
         };
         let writes = |it: &Writer| it.policies.writes + it.bindings.writes;
-        let (before, failures) = (
-            writes(writer),
-            writer.install(api, &plan.mutating, false).await,
-        );
+        let (before, compiled_before) = (writes(writer), writer.policies.write_time);
+        let failures = writer.install(api, &plan.mutating, false).await;
         if writes(writer) != before && !plan.validating.natives.is_empty() {
-            tokio::time::sleep(SERVER_LAG).await;
+            tokio::time::sleep(SERVER_LAG + (writer.policies.write_time - compiled_before)).await;
         }
         failures
     }
