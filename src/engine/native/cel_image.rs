@@ -1,18 +1,9 @@
 //! Kyverno's `image()`. An image is the map of its parts here.
 
 use super::code::{Code, code};
-use super::logic::Test;
+use super::images::{NAMES_REGISTRY, is_valid};
 use super::term::Term;
-use super::text::Str;
 use super::value::{MAP, STRING, Value};
-
-/// The first segment with its slash, if it names a registry.
-const FIRST_SEGMENT: &str = "^(localhost|[^/@]*[.:A-Z][^/@]*)/";
-const LABEL: &str = "[[:alnum:]]+(-+[[:alnum:]]+)*";
-const SEGMENT: &str = "[a-z0-9]+(([.]|__?|-+)[a-z0-9]+)*";
-const TAG: &str = r"\w[\w.-]{0,127}";
-const DIGEST: &str = "sha(256:[0-9a-f]{64}|384:[0-9a-f]{96}|512:[0-9a-f]{128})";
-const LONGEST_PATH: usize = 255;
 
 /// `None` for a function of another library.
 pub(super) fn call(name: &str, arguments: &[Term]) -> Option<Term> {
@@ -42,22 +33,9 @@ pub(super) fn call(name: &str, arguments: &[Term]) -> Option<Term> {
     Some(Term::typed(&code, errs.clone()))
 }
 
-fn is_valid(text: &Str) -> Test {
-    let registry = format!(r"({LABEL}([.]{LABEL})*|\[[[:xdigit:]:]+\])(:[0-9]+)?/");
-    let rest = format!("{SEGMENT}(/{SEGMENT})*(:{TAG})?(@{DIGEST})?");
-    let path = code!(
-        "{0}.substring(size({0}.find({1}))).find('^[^:@]*')",
-        text.code(),
-        Code::string(FIRST_SEGMENT)
-    );
-    text.matches(&format!("^({registry})?{rest}$"))
-        & (!text.matches(FIRST_SEGMENT) | text.matches(&format!("^{registry}")))
-        & code!("size({path})").is("<=", LONGEST_PATH)
-}
-
 fn parse(reference: &Value) -> Value {
     let text = &reference.code;
-    let first = code!("{text}.find({})", Code::string(FIRST_SEGMENT));
+    let first = code!("{text}.find({})", Code::string(NAMES_REGISTRY));
     Value::typed(&first, STRING).then(|first| {
         let first = &first.code;
         let is_hub = first.is("in", "['', 'docker.io/', 'index.docker.io/']");

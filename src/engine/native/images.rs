@@ -15,7 +15,7 @@ use crate::k8s::image::DEFAULT_REGISTRY;
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
 
 // The grammar of `Image::parse` as regexes, for the API server.
-const NAMES_REGISTRY: &str = "^(localhost|[^/@]*[.:A-Z][^/@]*)/";
+pub(super) const NAMES_REGISTRY: &str = "^(localhost|[^/@]*[.:A-Z][^/@]*)/";
 /// Of a reference that names its registry, unless it is [`TOO_LONG`].
 const VALID: &str = concat!(
     r"^([[:alnum:]]+(([.]|-+)[[:alnum:]]+)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?",
@@ -250,9 +250,7 @@ impl<'a> Images<'a> {
     /// Unknown where they are odd.
     fn are_invalid(&self) -> Test {
         self.any_list(|list| {
-            let is_valid = |full: &Str| full.matches(VALID) & !full.matches(TOO_LONG);
-            let is_invalid =
-                |it: &Code| has_image(it) & !Str::Computed(full_reference(it)).bind(is_valid);
+            let is_invalid = |it: &Code| has_image(it) & !is_valid(&image_of(it));
             list.code.any(is_invalid).unknown_if(is_odd(list))
         })
     }
@@ -322,7 +320,7 @@ impl<'a> Images<'a> {
         let of_full = |body: Code| {
             code!(
                 "{some}.map({container}, [{}].map({full}, {body})[0])",
-                full_reference(&container)
+                full_reference(&image_of(&container))
             )
         };
         match take {
@@ -395,9 +393,17 @@ fn with_images(containers: &Code) -> Code {
     code!("{containers}.filter({it}, {})", has_image(&it))
 }
 
+fn image_of(container: &Code) -> Str {
+    Str::Computed(code!("{container}.image"))
+}
+
+/// Whether the engine can parse it.
+pub(super) fn is_valid(image: &Str) -> Test {
+    Str::Computed(full_reference(image)).bind(|full| full.matches(VALID) & !full.matches(TOO_LONG))
+}
+
 /// With its registry, so it has a `/`.
-fn full_reference(container: &Code) -> Code {
-    let image = Str::Computed(code!("{container}.image"));
+fn full_reference(image: &Str) -> Code {
     let start = (image.matches(NAMES_REGISTRY)).pick(code!("''"), code!("'{DEFAULT_REGISTRY}/'"));
     code!("({start} + string({}))", image.code())
 }
