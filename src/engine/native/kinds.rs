@@ -135,7 +135,8 @@ impl<'r> KindSet<'r> {
 
     /// What `test` gives for every request, if it gives the same for all.
     fn settled(&self, test: impl Fn(&Target) -> Option<bool>) -> Option<Test> {
-        let answers = (self.requests.iter()).map(|it| test(it).filter(|_| carries_own_kind(it)));
+        let answers =
+            (self.requests.iter()).map(|it| test(it).filter(|_| carries_own_kind(&it.subresource)));
         (answers.reduce(|a, b| a.filter(|_| a == b))?).map(Test::from)
     }
 

@@ -3,6 +3,7 @@
 use super::code::{Code, call, code};
 use super::logic::Test;
 use super::reads::FieldPath;
+use super::schema::carries_own_kind;
 use super::scope::{Scope, request_text};
 use super::value::{ANY, LIST, MAP, NULL, Value};
 use crate::k8s::pod_controllers::{CONTAINER_LISTS, POD_CONTROLLERS, pod_path};
@@ -69,13 +70,8 @@ impl Scope<'_> {
     /// The kinds that the object may have. If it may have any, the first stands for those not listed.
     fn object_kinds(&self) -> Vec<&str> {
         let selectors = || self.rule.iter().flat_map(|rule| rule.matches.kinds());
-        let names_object = |it: &KindSelector| {
-            it.kind.is_literal()
-                && matches!(
-                    it.subresource.as_str(),
-                    "" | "status" | "ephemeralcontainers"
-                )
-        };
+        let names_object =
+            |it: &KindSelector| it.kind.is_literal() && carries_own_kind(it.subresource.as_str());
         if selectors().all(names_object) {
             return selectors().map(|it| it.kind.as_str()).collect();
         }

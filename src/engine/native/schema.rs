@@ -35,12 +35,9 @@ pub(super) struct Property {
     pub(super) is_always_there: bool,
 }
 
-/// Whether the object of such a request has the kind of the resource.
-pub(super) fn carries_own_kind(request: &Target) -> bool {
-    matches!(
-        request.subresource.as_str(),
-        "" | "status" | "ephemeralcontainers"
-    )
+/// Whether the object of a request for this subresource has the kind of the resource.
+pub(super) fn carries_own_kind(subresource: &str) -> bool {
+    matches!(subresource, "" | "status" | "ephemeralcontainers")
 }
 
 impl Schema {
@@ -48,7 +45,7 @@ impl Schema {
     pub(super) fn of_requests(requests: &[Target]) -> Option<Self> {
         let of = |it: &Target| {
             built_in::kind(&api_version(&it.group, &it.version), &it.kind)
-                .filter(|_| carries_own_kind(it))
+                .filter(|_| carries_own_kind(&it.subresource))
                 .map(Self::of_message)
         };
         Self::common(requests.iter().map(of))

@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::writes::WriteStep;
 use crate::k8s::built_in::{self, Item, Message, MessageRole, Wrapper};
+use crate::k8s::collection::api_version;
 use crate::k8s::kinds::{self, plural};
 use crate::policy::{KindSelector, Rule};
 
@@ -40,9 +41,7 @@ fn selected(selector: &KindSelector) -> Vec<Kind> {
     };
     let of_kind = |(group, kind): (&str, &'static str)| {
         let mut versions = VERSIONS.iter().filter(|it| selector.version.matches(it));
-        let found = versions.find_map(|version| {
-            built_in::kind(format!("{group}/{version}").trim_start_matches('/'), kind)
-        });
+        let found = versions.find_map(|version| built_in::kind(&api_version(group, version), kind));
         (
             Some(kind),
             found.map_or(FieldType::Object, FieldType::Struct),
