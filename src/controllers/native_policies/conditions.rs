@@ -42,13 +42,11 @@ impl Judges {
             plan.native_of(selected).is_some() && (paths.natives || rule.phase == Phase::Mutate);
         let is_complete = plan.cover(selected).is_some_and(RuleCover::is_complete);
         let fails_closed = policy.failure_policy() == FailurePolicy::Fail;
-        let is_conditional = rule.phase == Phase::Validate
-            && plan.is_translated(selected)
-            && !paths.unconditional.contains(&rule_id(selected));
+        let calls_always = paths.unconditional.contains(&rule_id(selected));
+        let is_conditional =
+            rule.phase == Phase::Validate && plan.is_translated(selected) && !calls_always;
         let (now, outage) = match (is_native, paths.webhook) {
-            (true, true) if fails_closed && paths.unconditional.contains(&rule_id(selected)) => {
-                ("webhook", "fails writes")
-            }
+            (true, true) if fails_closed && calls_always => ("webhook", "fails writes"),
             (true, _) if is_complete => ("backstop", "holds"),
             (true, false) => ("backstop in places", "holds in places"),
             (false, false) => (Self::NOBODY, "is not enforced"),

@@ -314,11 +314,11 @@ pub(super) fn covers(configuration: &Value, interest: &Interest) -> bool {
 }
 
 fn rules(interests: &[&Interest]) -> Vec<Value> {
-    let mut operations: BTreeMap<(&str, &[String], &str), Vec<&str>> = BTreeMap::new();
+    let mut operations: BTreeMap<(&str, Vec<&str>, &str), Vec<&str>> = BTreeMap::new();
     for interest in interests {
         let key = (
             interest.group.as_str(),
-            interest.versions.as_slice(),
+            interest.versions(),
             interest.resource.as_str(),
         );
         operations

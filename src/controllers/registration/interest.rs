@@ -37,8 +37,7 @@ pub(super) struct Interest {
     /// As a registration writes it: `pods` or `pods/exec`.
     pub(super) resource: String,
     pub(super) operation: Operation,
-    pub(super) versions: Vec<String>,
-    /// One for each of `versions`.
+    /// One for each version.
     pub(super) requests: Vec<Target>,
     pub(super) is_namespaced: bool,
     /// Where a policy with `failurePolicy: Fail` can match.
@@ -48,6 +47,10 @@ pub(super) struct Interest {
 }
 
 impl Interest {
+    pub(super) fn versions(&self) -> Vec<&str> {
+        self.requests.iter().map(|it| it.version.as_str()).collect()
+    }
+
     pub(super) fn within(&self, names: &BTreeSet<String>) -> Self {
         let narrowed = |own: &Namespaces| match own {
             Namespaces::All => Namespaces::Only(names.clone()),
@@ -130,10 +133,6 @@ fn interest<'s>(
             .trim_end_matches('/')
             .to_owned(),
         operation,
-        versions: chosen
-            .iter()
-            .map(|(served, _)| served.version.clone())
-            .collect(),
         requests: Vec::from_iter(chosen.iter().map(|(it, _)| it.target(operation))),
         is_namespaced: served.namespaced,
         strict: Namespaces::None,
@@ -236,7 +235,7 @@ mod tests {
                 json!({"kinds": ["autoscaling/v2/Scaler"], "namespaces": ["b-*"]}),
             ),
         ]);
-        assert_eq!(found[0].versions, ["v2"]);
+        assert_eq!(found[0].versions(), ["v2"]);
         assert_eq!(found[0].strict, Namespaces::Only(["a".to_owned()].into()));
         assert_eq!(found[0].lenient, Namespaces::All);
     }
