@@ -2,12 +2,8 @@
 
 use serde_json::{Value, json};
 
+use super::mutating_plane;
 use crate::support::*;
-
-const NATIVE_MUTATION: &[&str] = &[
-    "--feature-gates=MutatingAdmissionPolicy=true",
-    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
-];
 
 /// Each has a namespace of its own. A patch that starts with `Object` is an apply configuration.
 const TRANSLATED: &str = r#"
@@ -145,8 +141,7 @@ fn made(client: &Client, namespace: &str, object: &Value) -> Value {
 
 #[test]
 fn the_api_server_runs_a_mutating_policy_as_the_engine_does() {
-    let plane = Plane::start(NATIVE_MUTATION);
-    plane.install_crds();
+    let plane = mutating_plane();
     let lab = Lab::on(&plane).with_client_certificates().firewalled();
     lab.make_administrator(&plane.carol);
     prepare(&lab, "plain");
@@ -201,8 +196,7 @@ fn the_webhook_is_called_for_what_a_mutating_policy_would_change() {
 
 #[test]
 fn a_mutating_policy_that_could_act_otherwise_is_left_out() {
-    let plane = Plane::start(NATIVE_MUTATION);
-    plane.install_crds();
+    let plane = mutating_plane();
     let lab = Lab::on(&plane).firewalled();
     let cases = yaml(LEFT_OUT);
     let names = install(&lab, &cases);

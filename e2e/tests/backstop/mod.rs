@@ -19,6 +19,10 @@ use crate::support::*;
 
 const POLICIES: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies";
 const BINDINGS: &str = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
+const NATIVE_MUTATION: &[&str] = &[
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+];
 
 fn kubegate(arguments: &[&str]) -> std::process::Output {
     Command::new(env!("CARGO_BIN_EXE_kubegate"))
@@ -45,6 +49,13 @@ fn denies(client: &Client, object: &Value) -> bool {
 /// These tests use the namespace `kubegate`, where an earlier test's Lease would be in the way.
 fn own_plane() -> Plane {
     let plane = Plane::start(&[]);
+    plane.install_crds();
+    plane
+}
+
+/// The same, serving MutatingAdmissionPolicies.
+fn mutating_plane() -> Plane {
+    let plane = Plane::start(NATIVE_MUTATION);
     plane.install_crds();
     plane
 }

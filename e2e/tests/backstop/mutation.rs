@@ -3,13 +3,10 @@
 use serde_json::{Value, json};
 
 use super::generate::Generator;
+use super::{NATIVE_MUTATION, mutating_plane};
 use super::{condition_of, denies};
 use crate::support::*;
 
-const NATIVE_MUTATION: &[&str] = &[
-    "--feature-gates=MutatingAdmissionPolicy=true",
-    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
-];
 const POLICIES: usize = 14;
 const OBJECTS: usize = 12;
 
@@ -209,8 +206,7 @@ fn the_api_server_mutates_as_the_engine_does() {
 
 #[test]
 fn a_translated_mutation_holds_on_every_path_and_another_runs_once() {
-    let plane = Plane::start(NATIVE_MUTATION);
-    plane.install_crds();
+    let plane = mutating_plane();
     let lab = Lab::on(&plane).with_client_certificates();
     let (proxy, policy) = (lab.serve().start(), lab.policy(TIERS));
     lab.direct.create(&policy).ok();
@@ -295,8 +291,7 @@ fn the_status_names_the_flags_that_bring_native_mutation() {
 
 #[test]
 fn a_patch_with_a_misspelt_field_fails_no_write() {
-    let plane = Plane::start(NATIVE_MUTATION);
-    plane.install_crds();
+    let plane = mutating_plane();
     let lab = Lab::on(&plane).firewalled();
     let misspelt = "
 - name: typo

@@ -27,7 +27,7 @@ fn behind_a_firewall(lab: &Lab, configure: impl FnOnce(Serve) -> Serve) -> (Prox
     (proxy, firewall)
 }
 
-fn await_webhook(lab: &Lab, proxy: &Proxy) {
+pub(super) fn await_webhook(lab: &Lab, proxy: &Proxy) {
     eventually("the native policies stand by", || {
         proxy.metrics().contains("kubegate_backstop_active 0")
     });

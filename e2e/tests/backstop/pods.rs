@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::differential::install_as_warnings;
 use super::generate::Generator;
+use super::paths::await_webhook;
 use super::print;
 use crate::support::*;
 
@@ -188,10 +189,7 @@ fn a_large_good_pod_does_not_call_the_webhook() {
     let only_pods = json!({"pod-policies.kyverno.io/autogen-controllers": "none"});
     let policy = with(policy, json!({"metadata": {"annotations": only_pods}}));
     let proxy = lab.serve().policy(&policy).start();
-    eventually("the native policies stand by", || {
-        proxy.metrics().contains("kubegate_backstop_active 0")
-    });
-    plane.await_admission();
+    await_webhook(&lab, &proxy);
     let mut pod = with(
         good_pod(),
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "large"}}),
