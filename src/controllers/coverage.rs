@@ -70,6 +70,7 @@ impl Rule {
             Phase::Validate if policy.base_action(rule) == Action::Enforce => "Enforce",
             Phase::Validate if policy.can_intervene(rule) => "Audit or Enforce",
             Phase::Validate => "Audit",
+            Phase::Background => "Background",
         };
         Self {
             policy: policy.key().to_string(),

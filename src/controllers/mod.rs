@@ -1,5 +1,6 @@
 //! The controllers, which keep objects in the cluster as they should be. No request waits for them.
 
+pub(crate) mod background;
 pub(crate) mod certificates;
 pub(crate) mod coverage;
 pub(crate) mod discovery;

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::result::{RuleResult, Status};
+use crate::k8s::reference::ObjectReference;
 
 /// Each holds whole objects, so that a caller can write them, show them or compare them with a
 /// test's. The policy and rule that it is done for are those of the result.
@@ -10,18 +11,25 @@ use super::result::{RuleResult, Status};
 pub(crate) enum Effect {
     /// The object under admission, with the rule's patches applied. No caller sees this one.
     PatchAdmitted(Value),
-    /// An object that is to exist.
-    #[cfg_attr(
-        not(test),
-        expect(dead_code, reason = "generate rules do not compile yet")
-    )]
-    Create(Value),
+    Generate(Downstream),
     /// A change to a stored object. `stored` has the uid and resourceVersion to pin the write to.
-    #[cfg_attr(
-        not(test),
-        expect(dead_code, reason = "`targets` does not compile yet")
-    )]
-    Patch { stored: Value, patched: Value },
+    Patch {
+        stored: Value,
+        patched: Value,
+        /// Empty for the object itself.
+        subresource: String,
+    },
+}
+
+/// An object that is to exist.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Downstream {
+    /// Without server-set metadata, or the labels that record what made it.
+    pub(crate) object: Value,
+    /// What it is a copy of.
+    pub(crate) source: Option<ObjectReference>,
+    /// Whether the rule gave only its name, so that it is created and never updated.
+    pub(crate) is_bare: bool,
 }
 
 impl RuleResult {
@@ -34,7 +42,7 @@ impl RuleResult {
                 patched = Some(object.take());
                 false
             }
-            Effect::Create(_) | Effect::Patch { .. } => true,
+            Effect::Generate(_) | Effect::Patch { .. } => true,
         });
         patched
     }

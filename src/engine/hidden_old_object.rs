@@ -53,7 +53,7 @@ impl Invocation<'_> {
     pub(super) fn unless_match_assumed(&self, found: Response) -> Response {
         let (rule, object) = (self.selected.rule, self.request.object());
         let acts = match rule.phase {
-            Phase::Validate => found.status == Status::Fail,
+            Phase::Validate | Phase::Background => found.status == Status::Fail,
             Phase::Mutate => found.status == Status::Pass,
         };
         let selects_new_object = || {

@@ -3,6 +3,7 @@
 //! Validation borrows the request's object, and allocates only for what fails.
 
 mod action;
+mod background;
 mod cel;
 mod condition;
 mod context;
@@ -31,6 +32,8 @@ mod strategic_merge;
 mod tests;
 mod validate;
 
+pub(crate) use self::background::background;
+pub(crate) use self::effect::{Downstream, Effect};
 pub(crate) use self::exclusions::{Exclusions, ResourceFilter};
 pub(crate) use self::explain::{Explainer, Explanation};
 pub(crate) use self::lookups::{LookupError, Lookups, Roles, ServedKind, ServiceCall};

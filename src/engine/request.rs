@@ -31,6 +31,7 @@ pub(crate) struct Request {
     /// In the shape of an AdmissionRequest, so that the variable `request` is a borrow.
     value: Value,
     hides_old_object: bool,
+    is_pass: bool,
     service_account_name: Value,
     service_account_namespace: Value,
     images: OnceLock<Result<Option<Value>, EvalError>>,
@@ -90,6 +91,7 @@ impl Request {
             user,
             value,
             hides_old_object: false,
+            is_pass: false,
             images: OnceLock::new(),
             deletion_view: OnceLock::new(),
         }
@@ -133,6 +135,13 @@ impl Request {
                 *named = version.into();
             }
         }
+    }
+
+    /// Makes this a pass over a stored object, for which `request.operation` is empty, as is
+    /// `request.namespace` for a Namespace. CEL policies see no difference.
+    pub(crate) fn as_pass(mut self) -> Self {
+        self.is_pass = true;
+        self
     }
 
     pub(crate) fn options(&self) -> &Value {

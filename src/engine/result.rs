@@ -98,7 +98,7 @@ fn cel_denial(request: &Request, results: &[&RuleResult]) -> Option<String> {
     let lines = results.iter().map(|result| cel_line(result));
     let lines = lines.collect::<Vec<_>>().join("; ");
     Some(match results.last()?.phase {
-        Phase::Validate => lines,
+        Phase::Validate | Phase::Background => lines,
         Phase::Mutate => format!(
             "Resource: {}/{}, Kind: {}, Errors: [{lines}]",
             request.target().object_namespace(),
@@ -111,8 +111,8 @@ fn cel_denial(request: &Request, results: &[&RuleResult]) -> Option<String> {
 fn cel_line(result: &RuleResult) -> String {
     let verdict = match (result.phase, result.status) {
         (Phase::Mutate, _) => "",
-        (Phase::Validate, Status::Error) => " error",
-        (Phase::Validate, _) => " failed",
+        (Phase::Validate | Phase::Background, Status::Error) => " error",
+        (Phase::Validate | Phase::Background, _) => " failed",
     };
     let (policy, message) = (&result.policy.key().name, &result.message);
     format!("Policy {policy}{verdict}: {message}")

@@ -170,6 +170,9 @@ impl<'a> Invocation<'a> {
                 mutation,
                 expanded_first,
             } => mutate::evaluate(mutation, expanded_first.as_ref(), frame, &exceptions),
+            RuleBody::Generate(_) => return None,
+            RuleBody::MutateExisting(_) => return None,
+            RuleBody::Cleanup(_) => return None,
         };
         Some(self.unless_match_assumed(response))
     }

@@ -8,8 +8,11 @@
     clippy::match_wildcard_for_single_variants
 )]
 
+use super::cleanup::Cleanup;
 use super::condition::ConditionUse;
 use super::foreach::Loop;
+use super::generate::Generation;
+use super::mutate_existing::ExistingMutation;
 use super::mutation::Mutation;
 use super::validation::Validation;
 use super::variables::Tree;
@@ -23,6 +26,9 @@ pub(crate) enum RuleBody {
         /// preconditions must resolve even where nothing uses it.
         expanded_first: Option<Tree>,
     },
+    Generate(Generation),
+    MutateExisting(ExistingMutation),
+    Cleanup(Cleanup),
     /// A rule that is broken or unsupported. It gives an error for every request that it matches.
     /// The other fields describe the rule as it was meant.
     Unrunnable {
@@ -40,6 +46,8 @@ pub(crate) enum RuleBody {
 pub(crate) enum Phase {
     Mutate,
     Validate,
+    /// After the write is stored, or on a schedule.
+    Background,
 }
 
 /// When a rule may change or refuse a request, rather than only report on it.
@@ -56,6 +64,7 @@ impl RuleBody {
         match self {
             Self::Validate(_) => Phase::Validate,
             Self::Mutate { .. } => Phase::Mutate,
+            Self::Generate(_) | Self::MutateExisting(_) | Self::Cleanup(_) => Phase::Background,
             Self::Unrunnable { phase, .. } => *phase,
         }
     }
@@ -64,10 +73,11 @@ impl RuleBody {
         match self {
             Self::Validate(_) => Enforcement::ByAction,
             Self::Mutate { .. } => Enforcement::Always,
+            Self::Generate(_) | Self::MutateExisting(_) | Self::Cleanup(_) => Enforcement::Never,
             Self::Unrunnable {
                 may_block, phase, ..
             } => match (may_block, phase) {
-                (false, _) => Enforcement::Never,
+                (false, _) | (true, Phase::Background) => Enforcement::Never,
                 (true, Phase::Validate) => Enforcement::ByAction,
                 (true, Phase::Mutate) => Enforcement::Always,
             },
@@ -79,6 +89,7 @@ impl RuleBody {
         match self {
             Self::Validate(validation) => validation.check.ignores_deletion(),
             Self::Mutate { .. } => true,
+            Self::Generate(_) | Self::MutateExisting(_) | Self::Cleanup(_) => false,
             Self::Unrunnable {
                 ignores_deletion, ..
             } => *ignores_deletion,
@@ -89,7 +100,10 @@ impl RuleBody {
     pub(crate) fn precondition_use(&self) -> Option<ConditionUse> {
         match self {
             Self::Validate(_) => Some(ConditionUse::Restrict),
-            Self::Mutate { .. } => Some(ConditionUse::Mutate),
+            Self::Mutate { .. }
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_) => Some(ConditionUse::Mutate),
             // A condition may be the very part that could not be read.
             Self::Unrunnable { .. } => None,
         }
@@ -97,7 +111,11 @@ impl RuleBody {
 
     pub(crate) fn unrunnable_reason(&self) -> Option<&str> {
         match self {
-            Self::Validate(_) | Self::Mutate { .. } => None,
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_) => None,
             Self::Unrunnable { reason, .. } => Some(reason),
         }
     }
@@ -106,7 +124,11 @@ impl RuleBody {
     pub(crate) fn validation(&self) -> Option<&Validation> {
         match self {
             Self::Validate(validation) => Some(validation),
-            Self::Mutate { .. } | Self::Unrunnable { .. } => None,
+            Self::Mutate { .. }
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => None,
         }
     }
 
@@ -114,7 +136,33 @@ impl RuleBody {
     pub(crate) fn mutation(&self) -> Option<&Mutation> {
         match self {
             Self::Mutate { mutation, .. } => Some(mutation),
-            Self::Validate(_) | Self::Unrunnable { .. } => None,
+            Self::Validate(_)
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => None,
+        }
+    }
+
+    pub(crate) fn generation(&self) -> Option<&Generation> {
+        match self {
+            Self::Generate(generation) => Some(generation),
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => None,
+        }
+    }
+
+    /// Whether triggers fire it, rather than a request under admission or a schedule.
+    pub(crate) fn has_triggers(&self) -> bool {
+        match self {
+            Self::Generate(_) | Self::MutateExisting(_) => true,
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => false,
         }
     }
 
@@ -123,7 +171,10 @@ impl RuleBody {
         match self {
             Self::Validate(validation) => validation.check.loops(0),
             Self::Mutate { mutation, .. } => mutation.loops(0),
-            Self::Unrunnable { .. } => Vec::new(),
+            Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => Vec::new(),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::action::{Action, Actions};
+use super::background::Background;
 use super::condition::Conditions;
 use super::context::{Entry, ImageExtractor, declared_names};
 use super::filter::{FilterRole, Filters};
@@ -45,6 +46,7 @@ pub(crate) struct Rule {
     pub(crate) image_extractors: Vec<ImageExtractor>,
     pub(crate) preconditions: Conditions,
     pub(crate) body: RuleBody,
+    pub(crate) background: Background,
     pub(crate) report_properties: Vec<(String, Message)>,
     /// The path of the Pod template in a rule generated for controllers; otherwise empty.
     pub(crate) pod_template: Vec<String>,
@@ -57,6 +59,11 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
+    /// Whether it has triggers, and no watch shows all that it needs to know of their writes.
+    pub(crate) fn needs_request(&self) -> bool {
+        self.body.has_triggers() && self.background.reads_user
+    }
+
     /// Its context entries, at any depth of `foreach`.
     pub(crate) fn context_entries(&self) -> impl Iterator<Item = &Entry> {
         let loops = self.body.loops().into_iter();
@@ -83,6 +90,7 @@ impl Rule {
             image_extractors: Vec::new(),
             preconditions: Conditions::default(),
             body,
+            background: Background::default(),
             report_properties: Vec::new(),
             pod_template: Vec::new(),
             reads_roles: false,

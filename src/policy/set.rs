@@ -101,8 +101,16 @@ impl PolicySet {
         &self.policies
     }
 
-    /// Every rule of every policy, in the order in which they run.
+    /// The mutate and validate rules of every policy, in the order in which they run.
     pub(crate) fn rules(&self) -> impl Iterator<Item = Selected<'_>> {
+        (self.all_rules()).filter(|it| it.rule.phase != Phase::Background)
+    }
+
+    pub(crate) fn background_rules(&self) -> impl Iterator<Item = Selected<'_>> {
+        (self.all_rules()).filter(|it| it.rule.phase == Phase::Background)
+    }
+
+    pub(crate) fn all_rules(&self) -> impl Iterator<Item = Selected<'_>> {
         self.indexed.iter().filter_map(IndexedRule::selected)
     }
 
@@ -110,6 +118,7 @@ impl PolicySet {
     pub(crate) fn select(&self, target: &Target) -> Selection<'_> {
         self.select_where(target, |policy, rule| {
             policy.admission()
+                && rule.phase != Phase::Background
                 && rule.matches.kinds().any(|kind| kind.selects(target))
                 && is_called_for(rule, target)
         })
@@ -118,12 +127,21 @@ impl PolicySet {
     /// The rules that a scan of stored objects runs.
     pub(crate) fn select_for_scan(&self, target: &Target) -> Selection<'_> {
         let selection = self.select_where(target, |policy, rule| {
-            policy.background() && rule.matches.kinds().any(|kind| kind.selects(target))
+            policy.background()
+                && rule.phase != Phase::Background
+                && rule.matches.kinds().any(|kind| kind.selects(target))
         });
         Selection {
             is_scan: true,
             ..selection
         }
+    }
+
+    /// The background rules for which `target` could be a trigger or a candidate.
+    pub(crate) fn select_background(&self, target: &Target) -> Selection<'_> {
+        self.select_where(target, |_, rule| {
+            rule.phase == Phase::Background && rule.matches.kinds().any(|kind| kind.selects(target))
+        })
     }
 
     /// The rules that Kyverno's command line runs. It ignores `admission: false`, and runs a rule

@@ -99,7 +99,7 @@ impl Plan {
     pub(crate) fn of_phase(&self, phase: Phase) -> &PhasePlan {
         match phase {
             Phase::Mutate => &self.mutating,
-            Phase::Validate => &self.validating,
+            Phase::Validate | Phase::Background => &self.validating,
         }
     }
 
@@ -121,7 +121,7 @@ impl Plan {
     pub(crate) fn is_translated(&self, selected: Selected) -> bool {
         match selected.rule.phase {
             Phase::Mutate => self.cover(selected).is_some_and(RuleCover::is_complete),
-            Phase::Validate => self.translated.contains(&rule_id(selected)),
+            Phase::Validate | Phase::Background => self.translated.contains(&rule_id(selected)),
         }
     }
 }
@@ -149,7 +149,7 @@ impl PhasePlan {
             let name = name(&key, namespace);
             let (kind, binding) = match phase {
                 Phase::Mutate => ("MutatingAdmissionPolicy", json!({"policyName": name})),
-                Phase::Validate => (
+                Phase::Validate | Phase::Background => (
                     "ValidatingAdmissionPolicy",
                     json!({"policyName": name, "validationActions": ["Deny"]}),
                 ),

@@ -149,7 +149,7 @@ impl Suite {
             let policy = policies.find(|loaded| loaded.policy.key() == result.policy.key())?;
             let rule = json!({
                 "name": result.rule,
-                "ruleType": match result.phase { Phase::Mutate => "Mutation", Phase::Validate => "Validation" },
+                "ruleType": match result.phase { Phase::Mutate => "Mutation", Phase::Validate => "Validation", Phase::Background => "Generation" },
                 "status": result.status.as_str(),
                 "message": result.message,
             });

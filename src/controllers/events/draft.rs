@@ -126,7 +126,7 @@ impl Drafter<'_> {
     fn success(&self, result: &RuleResult) -> Option<Event> {
         let (action, ending) = match result.phase {
             Phase::Mutate => ("Resource Mutated", " is successfully mutated"),
-            Phase::Validate => (PASSED, ": pass"),
+            Phase::Validate | Phase::Background => (PASSED, ": pass"),
         };
         let policy = (self.stored)(result.policy.key())?;
         Some(self.about(policy, Topic::Successes, action, self.title() + ending))

@@ -66,7 +66,7 @@ impl Webhook {
     ) -> Value {
         let (stem, path) = match phase {
             Phase::Mutate => ("mutate", seed.path(route::MUTATE)),
-            Phase::Validate => ("validate", seed.path(route::VALIDATE)),
+            Phase::Validate | Phase::Background => ("validate", seed.path(route::VALIDATE)),
         };
         let interests = &calls.always;
         let strict: Vec<&Interest> = interests
@@ -275,7 +275,7 @@ impl Webhook {
 fn configuration(phase: Phase, name: &str, hooks: Vec<Value>) -> Value {
     let kind = match phase {
         Phase::Mutate => "MutatingWebhookConfiguration",
-        Phase::Validate => "ValidatingWebhookConfiguration",
+        Phase::Validate | Phase::Background => "ValidatingWebhookConfiguration",
     };
     json!({
         "apiVersion": "admissionregistration.k8s.io/v1",

@@ -240,6 +240,7 @@ impl Explainer {
                 phase: match rule.phase {
                     Phase::Mutate => "mutate",
                     Phase::Validate => "validate",
+                    Phase::Background => "background",
                 },
                 matched,
                 result: result.map(|result| result.status.as_str()),

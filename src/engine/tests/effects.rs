@@ -1,6 +1,6 @@
 use super::*;
 use crate::admission::report::redact::publishable;
-use crate::engine::effect::Effect;
+use crate::engine::effect::{Downstream, Effect};
 
 fn mutated() -> (Request, RuleResult) {
     let set = set(&[policy("mutate: {patchStrategicMerge: {b: 2}}")]);
@@ -16,8 +16,15 @@ fn on_other_objects() -> Vec<Effect> {
         json!({"kind": "Secret", "data": {}}),
     );
     vec![
-        Effect::Create(json!({"kind": "NetworkPolicy"})),
-        Effect::Patch { stored, patched },
+        Effect::Generate(Downstream {
+            object: json!({"kind": "NetworkPolicy"}),
+            ..Downstream::default()
+        }),
+        Effect::Patch {
+            stored,
+            patched,
+            subresource: String::new(),
+        },
     ]
 }
 

@@ -45,6 +45,7 @@ impl<'a> Analysis<'a> {
             pod_template: _,
             preconditions,
             body,
+            background: _,
             report_properties,
             reads_roles,
             barred_call: _,
@@ -77,6 +78,8 @@ impl<'a> Analysis<'a> {
                 }
                 self.mutation(mutation);
             }
+            // They bear on no verdict.
+            RuleBody::Generate(_) | RuleBody::MutateExisting(_) | RuleBody::Cleanup(_) => {}
             // It reads the name to let a write to its own policy through.
             RuleBody::Unrunnable { .. } => {
                 if self.tracer.family == KindFamily::Other {

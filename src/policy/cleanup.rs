@@ -1,0 +1,3 @@
+//! Policies that delete on a schedule.
+
+pub(crate) struct Cleanup {}
