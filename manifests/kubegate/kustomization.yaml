@@ -5,5 +5,6 @@ labels:
   - pairs: {app.kubernetes.io/name: kubegate}
 resources:
   - rbac.yaml
+  - background-rbac.yaml
   - deployment.yaml
   - services.yaml

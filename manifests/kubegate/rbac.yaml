@@ -109,11 +109,11 @@ rules:
       - mutatingadmissionpolicybindings
     verbs: [get, list, watch, create, update, delete]
   # Know that nothing else mutates a write, so that it needs no preview.
-  # Scan, and read the stored object that an update or delete replaces. These are the built-in
-  # kinds that the role `view` leaves out, except Secrets.
+  # Scan, follow triggers, and read the stored object that an update or delete replaces. These are
+  # the built-in kinds that the role `view` leaves out, except Secrets.
   - apiGroups: [""]
     resources: [nodes, persistentvolumes, podtemplates]
-    verbs: [get, list]
+    verbs: [get, list, watch]
   - apiGroups:
       - certificates.k8s.io
       - coordination.k8s.io
@@ -125,7 +125,7 @@ rules:
       - scheduling.k8s.io
       - storage.k8s.io
     resources: ["*"]
-    verbs: [get, list]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -105,7 +105,7 @@ rules:
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [""]
     resources: [nodes, persistentvolumes, podtemplates]
-    verbs: [get, list]
+    verbs: [get, list, watch]
   - apiGroups:
       - certificates.k8s.io
       - coordination.k8s.io
@@ -117,7 +117,7 @@ rules:
       - scheduling.k8s.io
       - storage.k8s.io
     resources: ["*"]
-    verbs: [get, list]
+    verbs: [get, list, watch]
   {{- if .Values.clientCertificates }}
   - apiGroups: [""]
     resources: [users, groups, serviceaccounts]

@@ -26,6 +26,15 @@ use crate::policy::{Phase, PolicyKind, Requirement};
 const REPORT_TIMEOUT_SECONDS: u8 = 2;
 /// Past this, narrowing by namespace would near the server's limit on an expression.
 const MAX_NARROWING_BYTES: usize = 30_000;
+/// What follows our name in those of the installation's ClusterRoles and their bindings.
+const ROLE_SUFFIXES: [&str; 6] = [
+    "",
+    ":view",
+    ":background-defaults",
+    ":background-controller",
+    ":cleanup-controller",
+    ":admission-controller",
+];
 const REQUEST_KEY: &str = "request.operation + ' ' + request.resource.group + '/' + request.resource.resource \
     + (has(request.subResource) && request.subResource != '' ? '/' + request.subResource : '')";
 
@@ -245,7 +254,7 @@ impl Webhook {
                 && resources.contains(&interest.resource.as_str())
         });
         let keys = json!(resources.map(|resource| format!("DELETE {group}/{resource}")));
-        let names = json!([self.name(), format!("{}:view", self.name())]);
+        let names = json!(ROLE_SUFFIXES.map(|suffix| format!("{}{suffix}", self.name())));
         let test =
             format!("!(has(request.name) && request.name in {names} && {REQUEST_KEY} in {keys})");
         is_in_the_way.then(|| condition("not-an-uninstall", &test))
