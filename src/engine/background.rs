@@ -2,7 +2,7 @@
 
 use super::lookups::{Facts, Lookups};
 use super::request::Request;
-use super::result::RuleResult;
+use super::result::{RuleResult, Status};
 use super::rule::{Invocation, by_policy};
 use crate::policy::{Phase, Selection};
 
@@ -16,7 +16,20 @@ pub(crate) fn background(
     lookups: &dyn Lookups,
 ) -> Vec<RuleResult> {
     let facts = Facts::new(lookups);
-    (by_policy(selection, Phase::Background).flatten())
-        .filter_map(|selected| Invocation::new(selection, selected, request, &facts).run())
-        .collect()
+    let mut results = Vec::new();
+    for rules in by_policy(selection, Phase::Background) {
+        for selected in rules {
+            let (invocation, first) = (
+                Invocation::new(selection, selected, request, &facts),
+                results.len(),
+            );
+            let last = invocation.run_on_targets(&mut results);
+            results.extend(last);
+            let mut own = results.iter().skip(first);
+            if selected.policy.stops_at_first_rule() && own.any(|it| it.status == Status::Pass) {
+                break;
+            }
+        }
+    }
+    results
 }

@@ -42,6 +42,10 @@ impl Drop for Depth<'_> {
 }
 
 impl Meter {
+    pub(super) fn forget_calls(&self) {
+        self.calls.set(0);
+    }
+
     pub(super) fn descend(&self) -> Result<Depth<'_>, EvalError> {
         let marker = 0_u8;
         let position = std::ptr::from_ref(&marker).addr();

@@ -1,9 +1,14 @@
 //! What a rule wants written. Running a rule changes nothing: its result carries the effects.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::result::{RuleResult, Status};
+use crate::k8s::kinds::group_version;
 use crate::k8s::reference::ObjectReference;
+use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA};
+
+const DELETION_METADATA: [&str; 2] = ["deletionTimestamp", "deletionGracePeriodSeconds"];
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Each holds whole objects, so that a caller can write them, show them or compare them with a
 /// test's. The policy and rule that it is done for are those of the result.
@@ -15,6 +20,7 @@ pub(crate) enum Effect {
     /// A change to a stored object. `stored` has the uid and resourceVersion to pin the write to.
     Patch {
         stored: Value,
+        /// What to send. For the subresource `scale` it is a Scale, so only `stored` gives the kind.
         patched: Value,
         /// Empty for the object itself.
         subresource: String,
@@ -30,6 +36,78 @@ pub(crate) struct Downstream {
     pub(crate) source: Option<ObjectReference>,
     /// Whether the rule gave only its name, so that it is created and never updated.
     pub(crate) is_bare: bool,
+}
+
+impl Downstream {
+    /// `content` under the given identity. What it says of its own maker is dropped, so that
+    /// neither a copy nor a policy's author can claim another rule's record.
+    pub(super) fn new(content: Value, identity: &ObjectReference) -> Self {
+        let mut object = into_map(Some(content));
+        let mut metadata = into_map(object.remove("metadata"));
+        let set_by_server = FIXED_METADATA.iter().chain(&CHANGING_METADATA);
+        for key in set_by_server
+            .chain(&DELETION_METADATA)
+            .chain(&["namespace"])
+        {
+            metadata.remove(*key);
+        }
+        for (field, prefixes) in [
+            ("labels", &["generate.kyverno.io/"][..]),
+            ("annotations", &["kubegate.io/", LAST_APPLIED]),
+        ] {
+            if let Some(Value::Object(all)) = metadata.get_mut(field) {
+                all.retain(|key, _| !prefixes.iter().any(|it| key.starts_with(it)));
+                if all.is_empty() {
+                    metadata.remove(field);
+                }
+            }
+        }
+        metadata.insert("name".to_owned(), identity.name.as_str().into());
+        if !identity.namespace.is_empty() {
+            metadata.insert("namespace".to_owned(), identity.namespace.as_str().into());
+        }
+        object.insert("metadata".to_owned(), metadata.into());
+        object.insert(
+            "apiVersion".to_owned(),
+            identity.api_version.as_str().into(),
+        );
+        object.insert("kind".to_owned(), identity.kind.as_str().into());
+        Self {
+            object: object.into(),
+            ..Self::default()
+        }
+    }
+
+    /// A clone of a stored object.
+    pub(super) fn copy_of(mut stored: Value, identity: &ObjectReference) -> Self {
+        let source = ObjectReference::to(&stored);
+        // An owner in another namespace counts as gone, and the copy would be collected.
+        if source.namespace != identity.namespace {
+            crate::k8s::pointer::remove(&mut stored, "/metadata/ownerReferences");
+        }
+        Self {
+            source: Some(source),
+            ..Self::new(stored, identity)
+        }
+    }
+}
+
+fn into_map(value: Option<Value>) -> Map<String, Value> {
+    match value {
+        Some(Value::Object(fields)) => fields,
+        _ => Map::new(),
+    }
+}
+
+/// An object as Kyverno names it in the properties of a report.
+pub(super) fn described(object: &Value) -> String {
+    let it = ObjectReference::to(object);
+    let ((group, version), kind) = (group_version(&it.api_version), &it.kind);
+    let described = format!("{group}/{version}, Kind={kind} Name={}", it.name);
+    match it.namespace.as_str() {
+        "" => described,
+        namespace => format!("{described} Namespace={namespace}"),
+    }
 }
 
 impl RuleResult {

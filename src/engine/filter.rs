@@ -43,6 +43,7 @@ impl FilterMatcher<'_> {
             return self.resource_rule(filter);
         }
         Ok(filter.admits(self.request.target())
+            && (filter.operations.is_empty() || !self.request.is_pass())
             && self.object(filter, role)
             && self.namespace(filter, role)?
             && self.identity(filter, role)?)

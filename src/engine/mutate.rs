@@ -18,6 +18,9 @@ use crate::policy::{
     Selection, Tree,
 };
 
+pub(super) const NO_PATCHES: &str = "no patches applied";
+pub(super) const PATCH_FAILURE: &str = "failed to apply the patch";
+
 /// Changes the request's object. Each rule sees what those before it made.
 pub(crate) fn mutate(
     selection: &Selection,
@@ -136,21 +139,29 @@ pub(super) fn evaluate(
         Err(message) => Response::new(Status::Error, message),
         Ok(Some(object)) if object != *request.object() => {
             let (kind, name) = (request.object_kind(), request.subject_name());
-            let message = match request.target().object_namespace() {
-                "" => format!("mutated {kind}/{name}"),
-                namespace => format!("mutated {kind}/{name} in namespace {namespace}"),
-            };
+            let message = message(kind, request.target().object_namespace(), name);
             Response {
                 effects: vec![Effect::PatchAdmitted(object)],
                 ..Response::new(Status::Pass, message)
             }
         }
-        Ok(_) => Response::new(Status::Skip, "no patches applied"),
+        Ok(_) => Response::new(Status::Skip, NO_PATCHES),
+    }
+}
+
+pub(super) fn message(kind: &str, namespace: &str, name: &str) -> String {
+    match namespace {
+        "" => format!("mutated {kind}/{name}"),
+        _ => format!("mutated {kind}/{name} in namespace {namespace}"),
     }
 }
 
 /// `None` leaves the object as it is.
-fn apply(mutation: &Mutation, frame: &Frame, object: &Value) -> Result<Option<Value>, String> {
+pub(super) fn apply(
+    mutation: &Mutation,
+    frame: &Frame,
+    object: &Value,
+) -> Result<Option<Value>, String> {
     let (view, Run { rule, budget, .. }) = (frame.all(), frame.run);
     let substitution = |error| format!("{SUBSTITUTION}: {error}");
     let patched = match mutation {
@@ -167,7 +178,7 @@ fn apply(mutation: &Mutation, frame: &Frame, object: &Value) -> Result<Option<Va
             json::apply(object, &view.json_patch(patch).map_err(substitution)?).map(Some)
         }
     };
-    let patched = patched.map_err(|error| format!("failed to apply the patch: {error}"))?;
+    let patched = patched.map_err(|error| format!("{PATCH_FAILURE}: {error}"))?;
     // Each patch copies the object, which a `foreach` multiplies.
     budget
         .spend_copy(patched.as_ref().unwrap_or(object))
@@ -188,7 +199,7 @@ fn for_each(
     let mut patched = None;
     for entry in loops {
         // `request.object` catches up with the patches between entries, not between elements.
-        let refreshed = frame.with_object(patched.as_ref());
+        let refreshed = frame.with_object(patched.as_ref().filter(|_| frame.target().is_none()));
         let next = each_element(entry, &refreshed, patched.as_ref().unwrap_or(object))?;
         patched = next.or(patched);
     }

@@ -144,6 +144,10 @@ impl Request {
         self
     }
 
+    pub(crate) fn is_pass(&self) -> bool {
+        self.is_pass
+    }
+
     pub(crate) fn options(&self) -> &Value {
         self.field("options")
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::cel::FAILED_CONDITION;
 use super::effect::Effect;
 use super::request::Request;
+use crate::k8s::reference::ObjectReference;
 use crate::policy::{Key, Mutation, Phase, Policy, Rule};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +47,8 @@ pub(crate) struct RuleResult {
     pub(crate) saw_credential: bool,
     /// What the caller is to write to other objects, and only once the request is stored.
     pub(crate) effects: Vec<Effect>,
+    /// The target of a mutate-existing rule that this result is about.
+    pub(crate) target: Option<Box<ObjectReference>>,
 }
 
 impl RuleResult {

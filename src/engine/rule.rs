@@ -10,10 +10,11 @@ use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::run::Run;
 use super::scope::Frame;
-use super::{action, cel, hidden_old_object, mutate, validate};
+use super::{action, cel, generate, hidden_old_object, mutate, mutate_existing, validate};
+use crate::k8s::reference::ObjectReference;
 use crate::policy::{
-    Check, ConditionUse, Enforcement, Exception, FailurePolicy, FilterRole, Key, Phase, Policy,
-    RuleBody, RulePart, Selected, Selection,
+    Check, ConditionUse, Conditions, Enforcement, Exception, FailurePolicy, FilterRole, Key, Phase,
+    Policy, RuleBody, RulePart, Selected, Selection,
 };
 
 pub(super) const SUBSTITUTION: &str = "variable substitution failed";
@@ -29,6 +30,9 @@ pub(super) struct Response {
     /// Whether an error blocks even under `failurePolicy: Ignore`.
     pub(super) ignores_failure_policy: bool,
     pub(super) effects: Vec<Effect>,
+    pub(super) target: Option<Box<ObjectReference>>,
+    /// The responses for the rule's earlier targets.
+    pub(super) earlier: Vec<Response>,
 }
 
 impl Response {
@@ -40,7 +44,18 @@ impl Response {
             properties: BTreeMap::new(),
             ignores_failure_policy: false,
             effects: Vec::new(),
+            target: None,
+            earlier: Vec::new(),
         }
+    }
+
+    /// Stands for all of `responses`, each of which becomes a result.
+    pub(super) fn of_targets(mut responses: Vec<Self>) -> Option<Self> {
+        let last = responses.pop()?;
+        Some(Self {
+            earlier: responses,
+            ..last
+        })
     }
 
     pub(super) fn error(doing: &str, cause: impl std::fmt::Display) -> Self {
@@ -95,6 +110,11 @@ impl<'a> Invocation<'a> {
 
     /// `None` if the rule does not match, or has nothing to examine.
     pub(super) fn run(&self) -> Option<RuleResult> {
+        self.run_on_targets(&mut Vec::new())
+    }
+
+    /// Returns the last result, and adds those of any earlier targets to `earlier`.
+    pub(super) fn run_on_targets(&self, earlier: &mut Vec<RuleResult>) -> Option<RuleResult> {
         let Selected { policy, rule, .. } = self.selected;
         if self.ignores_hidden_deletion() {
             return None;
@@ -122,14 +142,18 @@ impl<'a> Invocation<'a> {
         }
         let frame = Frame::root(&run);
         let mut response = self.evaluate(&frame)?;
-        for (name, value) in &rule.report_properties {
-            let value = frame.all().message(value).into_owned();
-            response.properties.insert(name.clone(), value);
-        }
-        Some(RuleResult {
-            saw_credential: run.holds_credential.get(),
-            ..self.result(response)
-        })
+        let finish = |mut response: Response| {
+            for (name, value) in &rule.report_properties {
+                let value = frame.all().message(value).into_owned();
+                response.properties.insert(name.clone(), value);
+            }
+            RuleResult {
+                saw_credential: run.holds_credential.get(),
+                ..self.result(response)
+            }
+        };
+        earlier.extend(response.earlier.drain(..).map(finish));
+        Some(finish(response))
     }
 
     /// The preconditions, exceptions and body of a rule that matches.
@@ -170,8 +194,8 @@ impl<'a> Invocation<'a> {
                 mutation,
                 expanded_first,
             } => mutate::evaluate(mutation, expanded_first.as_ref(), frame, &exceptions),
-            RuleBody::Generate(_) => return None,
-            RuleBody::MutateExisting(_) => return None,
+            RuleBody::Generate(generation) => generate::evaluate(generation, frame),
+            RuleBody::MutateExisting(existing) => mutate_existing::evaluate(existing, frame)?,
             RuleBody::Cleanup(_) => return None,
         };
         Some(self.unless_match_assumed(response))
@@ -250,6 +274,7 @@ impl<'a> Invocation<'a> {
             properties: response.properties,
             saw_credential: self.request.holds_credential(),
             effects: response.effects,
+            target: response.target,
         }
     }
 }
@@ -260,7 +285,11 @@ pub(super) fn unmet_preconditions(frame: &Frame) -> Option<Response> {
     if rule.preconditions.is_empty() {
         return None;
     }
-    match (frame.all()).decide(&rule.preconditions, rule.body.precondition_use()?) {
+    unmet(frame, &rule.preconditions, rule.body.precondition_use()?)
+}
+
+pub(super) fn unmet(frame: &Frame, all: &Conditions, usage: ConditionUse) -> Option<Response> {
+    match frame.all().decide(all, usage) {
         Err(error) => Some(Response::error("failed to evaluate preconditions", error)),
         Ok(decision) if decision.holds => None,
         Ok(decision) if decision.messages.is_empty() => {

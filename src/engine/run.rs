@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, OnceCell};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::context::{LOAD_FAILURE, Meter};
 use super::images;
@@ -10,9 +10,13 @@ use super::lookups::Facts;
 use super::request::Request;
 use super::scope::Frame;
 use crate::expr::{Budget, EvalError};
+use crate::k8s::credential;
 use crate::k8s::patch::merge::deep_merge;
 use crate::k8s::pod_controllers::pod_path;
-use crate::policy::{Policy, Rule};
+use crate::policy::{Phase, Policy, Rule};
+
+/// What each target adds to a rule's budget, so that many ordinary targets do not use it up.
+const STEPS_PER_TARGET: u64 = 100_000;
 
 pub(super) type Cached<T> = OnceCell<Result<T, EvalError>>;
 
@@ -59,23 +63,37 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// Called before a stored object becomes one of the rule's variables.
+    pub(super) fn begin_target(&self, target: &Value) {
+        self.budget.refill(STEPS_PER_TARGET);
+        self.meter.forget_calls();
+        (self.holds_credential).update(|it| it || credential::in_object(target));
+    }
+
     pub(super) fn preset(&self, name: &str) -> Option<&Value> {
         self.preset?.get(name)
     }
 
     pub(super) fn request_variable(&self, in_braces: bool) -> Result<&Value, EvalError> {
         let [bare, braced] = &self.amended_request;
-        let (plain, amended) = if in_braces && self.request.is_deletion() {
+        // Once a deletion is stored, the deleted object is the trigger everywhere.
+        let shows_deleted = in_braces || self.rule.phase == Phase::Background;
+        let (plain, amended) = if shows_deleted && self.request.is_deletion() {
             (self.request.deletion_view(), braced)
         } else {
             (self.request.as_value(), bare)
         };
         let preset = self.preset("request");
-        if !self.reads_roles && preset.is_none() {
+        if !self.reads_roles && preset.is_none() && !self.request.is_pass() {
             return Ok(plain);
         }
         cached(amended, || {
             let mut request = plain.clone();
+            if self.request.is_pass() {
+                let namespace = self.request.target().object_namespace();
+                let blanks = json!({"operation": "", "namespace": namespace});
+                deep_merge(&mut request, &blanks);
+            }
             if self.reads_roles {
                 let found = self.facts.roles(self.request).map_err(EvalError::Other)?;
                 let lists = [

@@ -20,6 +20,8 @@ pub(super) struct Frame<'a> {
     entries: &'a [Entry],
     values: Vec<Cached<Loaded>>,
     element: Option<Element<'a>>,
+    /// The variable `target`.
+    target: Option<&'a Value>,
     /// The object as patched so far, and `request` made anew around it.
     patched: Option<(&'a Value, Cached<Value>)>,
 }
@@ -56,6 +58,7 @@ impl<'a> Frame<'a> {
             entries,
             values: entries.iter().map(|_| OnceCell::new()).collect(),
             element: None,
+            target: None,
             patched: None,
         }
     }
@@ -84,6 +87,18 @@ impl<'a> Frame<'a> {
             element: Some(element),
             ..Self::new(run, Some(self), &each.context)
         }
+    }
+
+    /// A frame with the variable `target`, and `entries` that can read it.
+    pub(super) fn for_target(&'a self, target: &'a Value, entries: &'a [Entry]) -> Self {
+        Self {
+            target: Some(target),
+            ..Self::new(self.run, Some(self), entries)
+        }
+    }
+
+    pub(super) fn target(&self) -> Option<&'a Value> {
+        self.chain().find_map(|frame| frame.target)
     }
 
     /// A frame in which `request.object` is `object`, if there is one.
@@ -170,6 +185,10 @@ impl<'a> View<'a> {
                     return Some(VariableRef::Given(&element.index));
                 }
             }
+            // Others write targets, so their text counts as the request's.
+            if frame.target.is_some() && name == "target" {
+                return Some(VariableRef::BuiltIn);
+            }
             visible = usize::MAX;
         }
         preset
@@ -181,6 +200,7 @@ impl<'a> View<'a> {
         let run = self.run();
         match name {
             "images" => run.images(),
+            "target" => Ok(self.frame.target()),
             "serviceAccountName" => Ok(Some(run.request.service_account_name())),
             "serviceAccountNamespace" => Ok(Some(run.request.service_account_namespace())),
             _ => {
@@ -308,7 +328,9 @@ impl Scope for View<'_> {
             .chain()
             .flat_map(|it| it.entries.iter().zip(&it.values));
         let loaded = entries.filter_map(|(entry, value)| value.get().map(|_| entry.name.as_str()));
-        let built_in = BUILT_IN.into_iter().chain(["element", "elementIndex"]);
+        let built_in = BUILT_IN
+            .into_iter()
+            .chain(["element", "elementIndex", "target"]);
         let bound = built_in
             .chain(loaded)
             .filter(|name| self.binding(name).is_some());

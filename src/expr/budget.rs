@@ -60,6 +60,11 @@ impl Budget {
         remaining.map(drop).ok_or_else(exhausted)
     }
 
+    /// Gives back `steps`, up to what was first granted.
+    pub(crate) fn refill(&self, steps: u64) {
+        (self.remaining).update(|left| left.saturating_add(steps).min(self.granted));
+    }
+
     /// Pays for visiting `count` entries of a list or map.
     pub(crate) fn spend_items(&self, count: usize) -> Result<(), EvalError> {
         self.spend(count as u64)

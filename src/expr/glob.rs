@@ -30,6 +30,14 @@ impl Glob {
         }
     }
 
+    /// Matches `text` alone, even if it has a `*`.
+    pub(crate) fn literal(text: &str) -> Self {
+        Self {
+            pattern: text.into(),
+            form: GlobKind::Literal,
+        }
+    }
+
     #[inline]
     pub(crate) fn matches(&self, text: &str) -> bool {
         match self.form {

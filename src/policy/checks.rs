@@ -11,7 +11,7 @@ use crate::k8s::pointer::{items, text};
 pub(super) const MAX_NAME: usize = 63;
 
 /// Built-in kinds that live outside any namespace.
-const CLUSTER_KINDS: [&str; 14] = [
+pub(crate) const CLUSTER_KINDS: [&str; 14] = [
     "APIService",
     "CertificateSigningRequest",
     "ClusterRole",
@@ -82,13 +82,19 @@ impl PolicyReader {
                 "wildcard policy does not support foreach; name the kinds",
             );
         }
+        if let Some(found) = rule.filled("generate") {
+            self.refuse(
+                &found.path,
+                "wildcard policy does not support generate; name the kinds",
+            );
+        }
         let mut fields = ["/validate/pattern", "/mutate/patchStrategicMerge"]
             .into_iter()
             .filter_map(|pointer| rule.value.pointer(pointer))
             .chain(items(rule.value, "/validate/anyPattern"))
             .filter_map(Value::as_object)
             .flatten();
-        if fields.any(|(key, _)| Anchor::bare_name(key) != "metadata") {
+        if !self.rule.has_targets && fields.any(|(key, _)| Anchor::bare_name(key) != "metadata") {
             self.refuse(
                 &rule.path,
                 "a rule on every kind can only deal with the metadata field; name the kinds",

@@ -79,8 +79,11 @@ pub(super) fn declared_names(value: &Value, names: &mut Vec<String>) {
         .iter()
         .filter_map(|entry| entry.get("name")?.as_str());
     names.extend(declared.map(str::to_owned));
-    let bodies = [value.get("validate"), value.get("mutate")];
-    for inner in bodies.into_iter().flatten().chain(items(value, "/foreach")) {
+    let bodies = ["validate", "mutate", "generate"].map(|key| value.get(key));
+    let listed = items(value, "/foreach")
+        .iter()
+        .chain(items(value, "/targets"));
+    for inner in bodies.into_iter().flatten().chain(listed) {
         declared_names(inner, names);
     }
 }
@@ -257,11 +260,11 @@ impl PolicyReader {
         self.as_query(&node.filled("jmesPath")?, input)
     }
 
-    fn optional_template(&mut self, node: &Node, key: &str) -> Option<Text> {
+    pub(super) fn optional_template(&mut self, node: &Node, key: &str) -> Option<Text> {
         self.as_template(&node.filled(key)?)
     }
 
-    fn required_template(&mut self, node: &Node, key: &str) -> Option<Text> {
+    pub(super) fn required_template(&mut self, node: &Node, key: &str) -> Option<Text> {
         let found = self.required(node, key)?;
         self.as_template(&found)
     }

@@ -89,6 +89,7 @@ impl Policy {
                 "a mutate rule runs only at admission; remove `admission: false`",
             );
         }
+        reader.check_triggered(spec, &mut rules);
         settings.background = reader.background;
         Self::assemble(reader, root, settings, rules, &status(&written, &plan))
     }
@@ -195,6 +196,7 @@ impl PolicyReader {
             self.refuse_in_cluster("metadata.name", message);
         }
         let admission = self.flag(spec, "admission").unwrap_or(true);
+        self.read_switches(spec, admission);
         if !admission && !self.background {
             self.refuse_in_cluster(
                 &spec.path,

@@ -155,6 +155,17 @@ impl RuleBody {
         }
     }
 
+    pub(crate) fn existing_mutation(&self) -> Option<&ExistingMutation> {
+        match self {
+            Self::MutateExisting(existing) => Some(existing),
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::Generate(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => None,
+        }
+    }
+
     /// Whether triggers fire it, rather than a request under admission or a schedule.
     pub(crate) fn has_triggers(&self) -> bool {
         match self {
@@ -171,10 +182,9 @@ impl RuleBody {
         match self {
             Self::Validate(validation) => validation.check.loops(0),
             Self::Mutate { mutation, .. } => mutation.loops(0),
-            Self::Generate(_)
-            | Self::MutateExisting(_)
-            | Self::Cleanup(_)
-            | Self::Unrunnable { .. } => Vec::new(),
+            Self::Generate(generation) => generation.loops(),
+            Self::MutateExisting(existing) => existing.loops(),
+            Self::Cleanup(_) | Self::Unrunnable { .. } => Vec::new(),
         }
     }
 }

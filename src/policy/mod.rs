@@ -59,11 +59,14 @@ pub(crate) use self::diagnostic::Diagnostic;
 pub(crate) use self::exception::Exception;
 pub(crate) use self::filter::{Filter, FilterRole, Filters, Subject};
 pub(crate) use self::foreach::{Loop, MAX_DEPTH as MAX_FOREACH_DEPTH};
-pub(crate) use self::generate::Generation;
+pub(crate) use self::generate::{
+    Content, Downstreams, GeneratePattern, Generation, GenerationBody, split_kind,
+};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
 pub(crate) use self::kind::{Enforcement, Phase, RuleBody};
 pub(crate) use self::load::{CLEANUP_KINDS, compile_documents};
+pub(crate) use self::mutate_existing::{ExistingMutation, TargetSelector};
 pub(crate) use self::mutation::{Fill, Mutation, MutationLoop, PatchKey, PatchTemplate};
 pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};
 use self::reader::{LoadedFrom, Node, PolicyReader};

@@ -132,9 +132,9 @@ impl PolicyReader {
             "mutateExistingOnPolicyUpdate",
         ];
         self.fields(node, &FIELDS);
-        if let Some(targets) = node.filled("targets") {
-            self.unsupported(&targets, "rules that mutate existing resources");
-            return None;
+        if !self.rule.has_targets && self.mutates_on_policy_update(node) {
+            let message = "mutateExistingOnPolicyUpdate needs `targets`; add them, or remove it";
+            self.refuse_in_cluster(&node.path_to("targets"), message);
         }
         self.mutation(node)
     }

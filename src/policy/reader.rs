@@ -5,6 +5,7 @@ use std::fmt::Display;
 use serde_json::Value;
 
 use super::Options;
+use super::background::{Background, SpecSwitches};
 use super::diagnostic::{Diagnostic, suggestion};
 use super::key::Key;
 use crate::expr::glob::Glob;
@@ -101,6 +102,11 @@ pub(super) struct RuleNotes {
     pub(super) pod_template: Vec<String>,
     /// Whether variables that are not declared here may exist all the same.
     pub(super) takes_any_variable: bool,
+    /// Whether the variable `target` exists at the place being read.
+    pub(super) sees_target: bool,
+    /// Whether it mutates existing resources, which no scan does.
+    pub(super) has_targets: bool,
+    pub(super) background: Background,
     pub(super) reads_roles: bool,
     pub(super) barred_call: Option<String>,
     /// Why the rule cannot run. Empty if it can.
@@ -114,6 +120,7 @@ pub(super) struct PolicyReader {
     /// Whether the document asks for scans and nothing so far rules them out.
     pub(super) background: bool,
     asks_for_background: bool,
+    pub(super) switches: SpecSwitches,
     pub(super) options: Options,
     pub(super) cel_regexes: re2::RegexBudget,
     pub(super) rule: RuleNotes,
@@ -130,6 +137,7 @@ impl PolicyReader {
             source,
             background: false,
             asks_for_background: false,
+            switches: SpecSwitches::default(),
             options,
             cel_regexes: re2::RegexBudget::default(),
             rule: RuleNotes::default(),
@@ -183,7 +191,7 @@ impl PolicyReader {
 
     /// Turns scans off, for a rule that needs something that only a live request has.
     pub(super) fn rules_out_scans(&mut self, field: &str, cause: &str) {
-        if self.asks_for_background {
+        if self.asks_for_background && !self.rule.has_targets {
             self.background = false;
             self.refuse_in_cluster(field, format!("{cause}; set spec.background to false"));
         }

@@ -99,9 +99,13 @@ impl PolicyReader {
             Segment::Index(index) => format!("[{index}]"),
         };
         let position: String = at.iter().map(step).collect();
+        let root = match self.rule.sees_target {
+            true => "target",
+            false => "request.object",
+        };
         let replace = |found: &Captures| match found.get(0).map_or("", |all| all.as_str()) {
             escaped if escaped.starts_with('\\') => escaped.to_owned(),
-            _ => format!("{{{{ request.object{} }}}}", self.copy(field, &position)),
+            _ => format!("{{{{ {root}{} }}}}", self.copy(field, &position)),
         };
         current.replace_all(text, replace).into_owned()
     }

@@ -67,8 +67,14 @@ impl Rule {
     /// Its context entries, at any depth of `foreach`.
     pub(crate) fn context_entries(&self) -> impl Iterator<Item = &Entry> {
         let loops = self.body.loops().into_iter();
+        let targets = self.body.existing_mutation().into_iter();
         self.context
             .iter()
+            .chain(
+                targets
+                    .flat_map(|it| it.targets())
+                    .flat_map(|it| &it.context),
+            )
             .chain(loops.flat_map(|(each, _)| &each.context))
     }
 
@@ -119,6 +125,7 @@ impl PolicyReader {
         self.rule = RuleNotes {
             name: name.map(str::to_owned),
             pod_template: pod_template.to_vec(),
+            has_targets: has_targets(node),
             ..RuleNotes::default()
         };
         declared_names(node.value, &mut self.rule.context_names);
@@ -139,12 +146,17 @@ impl PolicyReader {
             (Some(body), None) => body,
             (_, reason) => unrunnable(node, reason.unwrap_or_default(), names_kinds),
         };
+        let background = match body.phase() {
+            Phase::Background => self.take_background(node, [&matches, &excludes]),
+            Phase::Mutate | Phase::Validate => Background::default(),
+        };
         let (name, notes) = (name.unwrap_or(&node.path), std::mem::take(&mut self.rule));
         Rule {
             actions,
             context,
             image_extractors,
             preconditions,
+            background,
             report_properties,
             pod_template: notes.pod_template,
             reads_roles: notes.reads_roles,
@@ -198,10 +210,8 @@ impl PolicyReader {
     }
 
     fn body(&mut self, rule: &Node) -> Option<RuleBody> {
-        for key in ["generate", "verifyImages"] {
-            if let Some(found) = rule.filled(key) {
-                self.unsupported(&found, &format!("rules with `{key}`"));
-            }
+        if let Some(found) = rule.filled("verifyImages") {
+            self.unsupported(&found, "rules with `verifyImages`");
         }
         if let Some(found) = rule.filled("celPreconditions")
             && rule.value.pointer("/validate/cel").is_none()
@@ -215,8 +225,18 @@ impl PolicyReader {
             fields.is_none_or(|all| all.keys().any(|key| key != "allowExistingViolations"))
         };
         let validate = rule.get("validate").filter(is_written);
+        if let Some(generate) = rule.filled("generate") {
+            if validate.is_some() || rule.filled("mutate").is_some() {
+                let message = "a rule does one thing; give `generate` a rule of its own";
+                return self.invalid(rule, message);
+            }
+            return self.as_generation(rule, &generate).map(RuleBody::Generate);
+        }
         match (validate, rule.filled("mutate")) {
             (Some(validate), None) => self.as_validation(rule, &validate).map(RuleBody::Validate),
+            (None, Some(mutate)) if self.rule.has_targets => {
+                (self.as_existing_mutation(&mutate)).map(RuleBody::MutateExisting)
+            }
             (None, Some(mutate)) => {
                 let mutation = self.as_mutation(&mutate)?;
                 let whole = ["context", "preconditions"].map(|key| rule.value.get(key).cloned());
@@ -235,24 +255,29 @@ impl PolicyReader {
             ),
             (None, None) => self.missing(
                 rule,
-                "no operation defined in the rule; add `validate` or `mutate`",
+                "no operation defined in the rule; add `validate`, `mutate` or `generate`",
             ),
         }
     }
 }
 
+fn has_targets(rule: &Node) -> bool {
+    (rule.get("mutate")).is_some_and(|it| it.filled("targets").is_some())
+}
+
 /// Stands in for a rule that cannot be compiled, going by the keys that it has.
 fn unrunnable(rule: &Node, reason: String, names_kinds: bool) -> RuleBody {
     let (validate, mutate) = (rule.get("validate"), rule.filled("mutate"));
-    let has_targets = mutate.iter().any(|it| it.filled("targets").is_some());
-    let is_background = has_targets || rule.filled("generate").is_some();
+    let is_background = has_targets(rule) || rule.filled("generate").is_some();
     let mutates = mutate.is_some() && !is_background;
     let check = |key| validate.as_ref()?.get(key);
     let asserted = check("assert").and_then(|tree| tree.value.as_object());
     let of_new_object = ["pattern", "anyPattern", "podSecurity", "manifests"];
     RuleBody::Unrunnable {
         reason,
-        phase: if mutates {
+        phase: if is_background {
+            Phase::Background
+        } else if mutates {
             Phase::Mutate
         } else {
             Phase::Validate

@@ -257,6 +257,13 @@ impl PolicyReader {
             [root, field, ..] => root == "request" && (field == "roles" || field == "clusterRoles"),
             [] => false,
         });
+        let background = &mut self.rule.background;
+        background.reads_user |= paths.iter().any(|path| is_identity(path));
+        background.reads_old_object |= paths.iter().any(|path| match path.as_slice() {
+            [root] => root == "request",
+            [root, field, ..] => root == "request" && field == "oldObject",
+            [] => true,
+        });
         let roots = paths.iter().filter_map(|path| path.first());
         let (known, unknown): (Vec<_>, Vec<_>) = roots.partition(|root| self.is_defined(root));
         for root in unknown {
@@ -273,6 +280,7 @@ impl PolicyReader {
         let depth = element_depth(root, "element").or_else(|| element_depth(root, "elementIndex"));
         self.rule.takes_any_variable
             || BUILT_IN.contains(&root)
+            || self.rule.sees_target && root == "target"
             || self.rule.context_names.iter().any(|name| name == root)
             || depth.is_some_and(|depth| depth.unwrap_or(0) < self.rule.foreach_depth)
     }
@@ -287,6 +295,10 @@ impl PolicyReader {
         }
         match (root, closest(root, &names)) {
             ("object" | "oldObject", _) => format!("did you mean `request.{root}`?"),
+            ("target", _) => {
+                "it exists only in a target's context and preconditions, and in its patch"
+                    .to_owned()
+            }
             ("", _) => "an empty string is written `''`".to_owned(),
             (_, Some(name)) => format!("did you mean `{name}`?"),
             (_, None) => "declare it under `context`, or write `\\{{` for plain braces".to_owned(),

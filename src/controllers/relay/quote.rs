@@ -106,6 +106,7 @@ impl<'a> Quote<'a> {
             exceptions: Vec::new(),
             properties: BTreeMap::new(),
             saw_credential: false,
+            target: None,
             effects: Vec::new(),
         };
         let api_version = api_version(&target.group, &target.version);

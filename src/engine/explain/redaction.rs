@@ -94,6 +94,7 @@ impl StepWriter<'_> {
                 Some(VariableRef::BuiltIn) if *root == "request" => {
                     visibility.shows_of_request(rest)
                 }
+                Some(VariableRef::BuiltIn) if *root == "target" => credential::is_public(rest),
                 Some(VariableRef::BuiltIn) => *root != "images" || visibility == Visibility::Whole,
                 Some(VariableRef::Given(value)) => value.is_number() && root.starts_with("element"),
                 Some(VariableRef::Element(_, list, view)) => {

@@ -18,7 +18,7 @@ const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews
 #[derive(Clone, Copy)]
 pub(in crate::engine) struct Confined<'a> {
     run: &'a Run<'a>,
-    source: &'a dyn Lookups,
+    pub(super) source: &'a dyn Lookups,
     namespace: Option<&'a str>,
 }
 
@@ -157,7 +157,7 @@ fn outside(own: &str, wanted: &str) -> LookupError {
 }
 
 /// The server leaves the kind out of a list's built-in items, where Kyverno's client fills it in.
-fn fill_in_kinds(list: &mut Value, api_version: &str) {
+pub(super) fn fill_in_kinds(list: &mut Value, api_version: &str) {
     let kind = list.get("kind").and_then(Value::as_str);
     let Some(kind) = kind
         .and_then(|kind| kind.strip_suffix("List"))

@@ -2,6 +2,7 @@
 
 mod confined;
 mod paths;
+mod stored;
 
 use std::cell::OnceCell;
 use std::sync::Arc;
@@ -10,10 +11,13 @@ use serde_json::Value;
 
 pub(super) use self::confined::Confined;
 use self::paths::version_path;
+pub(super) use self::stored::{MAX_LISTED, StoredKind};
 use super::explain::Explainer;
 use super::request::Request;
 use crate::expr::EvalError;
 use crate::k8s::attributes::{Target, UserInfo};
+use crate::k8s::kinds::{group_of, group_version};
+use crate::k8s::pointer::{items, text};
 use crate::policy::Key;
 
 /// Answers synchronously. An implementation bounds the time and size of each answer.
@@ -47,6 +51,30 @@ pub(crate) trait Lookups {
         };
         (entries.into_iter().flatten().find_map(served))
             .ok_or_else(|| LookupError::NotFound(format!("{api_version} has no kind {kind}")))
+    }
+
+    /// Whether [`Lookups::served`] knows that a kind is namespaced, rather than assumes it.
+    fn knows_scope(&self, _kind: &str) -> bool {
+        true
+    }
+
+    /// The API versions that may serve a kind, the preferred ones first.
+    fn api_versions(&self, kind: &str) -> Result<Vec<String>, LookupError> {
+        let built_in = group_of(kind);
+        if built_in == Some("") {
+            return Ok(vec!["v1".to_owned()]);
+        }
+        let listed = self.api_call("/apis", None)?;
+        let groups = items(&listed, "/groups");
+        let preferred = groups.iter().filter_map(|it| it.get("preferredVersion"));
+        let mut found = Vec::new();
+        for version in preferred.chain(groups.iter().flat_map(|it| items(it, "/versions"))) {
+            let name = text(version, "/groupVersion").to_owned();
+            if built_in.is_none_or(|it| it == group_version(&name).0) && !found.contains(&name) {
+                found.push(name);
+            }
+        }
+        Ok(found)
     }
 
     /// The CustomResourceDefinition of a resource, whose schema says how its lists merge.

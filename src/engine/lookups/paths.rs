@@ -12,7 +12,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b':');
 
 /// Any part may come from the request, and must stay one segment of the path.
-fn segment(text: &str, what: &str) -> Result<String, LookupError> {
+pub(super) fn segment(text: &str, what: &str) -> Result<String, LookupError> {
     if matches!(text, "" | "." | "..") || text.contains(['/', '%']) {
         return Err(LookupError::Failed(format!(
             "the {what} is empty or not valid in an API path"

@@ -206,6 +206,7 @@ fn is_for_pods(rule: &Node) -> bool {
     let excluded: Vec<&str> = kinds_in(rule, "exclude").collect();
     !is_generated(rule.value)
         && rule.value.pointer("/validate/manifests").is_none()
+        && items(rule.value, "/mutate/targets").is_empty()
         && kinds_in(rule, "match").any(is_pod)
         && (excluded.is_empty() || excluded.into_iter().any(is_pod))
 }
