@@ -264,9 +264,8 @@ results:
     policy("globalContext.Get('e', 'all')")
         .test(test)
         .is(0, "2 passed");
-    folder
-        .run("apply policy.yaml -r pods.yaml")
-        .is(2, "keeps no global context");
+    let absent = policy("(globalContext.Get('e') == null ? ['good'] : [])");
+    assert_eq!(absent.verdicts(""), "pass fail");
 }
 
 #[test]

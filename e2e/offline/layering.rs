@@ -15,7 +15,8 @@ const LAYERS: [(&str, &str); 10] = [
     ("net", "k8s"),
     (
         "cluster",
-        "k8s net engine::Lookups engine::LookupError engine::Roles engine::ServiceCall engine::Explainer",
+        "k8s net engine::Lookups engine::LookupError engine::Roles engine::ServiceCall engine::Explainer \
+         engine::GlobalValue policy::GlobalEntry policy::GlobalSource",
     ),
     ("admission", "k8s expr policy engine net cluster"),
     (

@@ -51,6 +51,13 @@ rules:
       - imagevalidatingpolicies/status
       - namespacedimagevalidatingpolicies/status
     verbs: [patch]
+  # Keep global context, and say whether each entry is loaded.
+  - apiGroups: [kyverno.io]
+    resources: [globalcontextentries]
+    verbs: [get, list, watch]
+  - apiGroups: [kyverno.io]
+    resources: [globalcontextentries/status]
+    verbs: [patch]
   # Know each resource's kind, and whether an aggregated server has it.
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]

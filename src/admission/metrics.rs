@@ -73,6 +73,8 @@ pub(crate) struct Metrics {
     crds_lost: Gauge,
     policies_lost: Gauge,
     first_start_held: Gauge,
+    entries_ready: Family<[(&'static str, String); 1], Gauge>,
+    entry_ages: Family<[(&'static str, String); 1], Gauge>,
     unreported: Family<Labels<2>, Counter>,
     /// Has no series where there is no webhook.
     webhook_reachable: Family<Labels<0>, Gauge>,
@@ -160,6 +162,10 @@ impl Metrics {
         add(r, &this.policies_lost, "policies_lost", help);
         let help = "1 while rules that cannot run hold the first start back";
         add(r, &this.first_start_held, "first_start_held", help);
+        let help = "1 while a GlobalContextEntry's data can be read";
+        add(r, &this.entries_ready, "global_context_ready", help);
+        let help = "Time since a GlobalContextEntry's data was known to be current";
+        add(r, &this.entry_ages, "global_context_age_seconds", help);
         let help = "Time for which policy changes have not been followed";
         add(r, &this.sync_age, "policy_sync_age_seconds", help);
         let help = "Events and report updates that were given up";
@@ -369,6 +375,24 @@ impl Metrics {
 
     pub(crate) fn first_start_held(&self, held: bool) {
         self.first_start_held.set(i64::from(held));
+    }
+
+    /// Every entry's name, whether it is ready, and the age of its data if it ever had any.
+    pub(crate) fn global_context<'e>(
+        &self,
+        all: impl Iterator<Item = (&'e str, bool, Option<i64>)>,
+    ) {
+        self.entries_ready.clear();
+        self.entry_ages.clear();
+        for (name, is_ready, age) in all {
+            let labels = [("entry", name.to_owned())];
+            self.entries_ready
+                .get_or_create(&labels)
+                .set(i64::from(is_ready));
+            if let Some(age) = age {
+                self.entry_ages.get_or_create(&labels).set(age);
+            }
+        }
     }
 
     pub(crate) fn policy_source_synced(&self, kind: PolicyKind) {

@@ -88,7 +88,6 @@ impl TestCommand {
     ) -> Result<(), InputError> {
         let options = Options {
             controllers: self.controllers.clone(),
-            has_global_context: true,
             ..Options::default()
         };
         let tests = documents::read(&[file.to_owned()])?;

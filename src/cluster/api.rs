@@ -140,6 +140,7 @@ impl Api {
             next: Some(String::new()),
             limit: PAGE_SIZE,
             resource_version: String::new(),
+            type_meta: Value::Null,
         }
     }
 
@@ -270,6 +271,8 @@ pub(crate) struct Pages<'a> {
     pub(crate) limit: usize,
     /// From which a watch goes on.
     pub(crate) resource_version: String,
+    /// The `apiVersion` and `kind` of the items.
+    pub(crate) type_meta: Value,
 }
 
 impl Pages<'_> {
@@ -288,6 +291,10 @@ impl Pages<'_> {
             }
         };
         text(&page, "/metadata/resourceVersion").clone_into(&mut self.resource_version);
+        let kind = text(&page, "/kind");
+        let kind = kind.strip_suffix("List").unwrap_or(kind);
+        self.type_meta =
+            serde_json::json!({"apiVersion": text(&page, "/apiVersion"), "kind": kind});
         self.next = Some(text(&page, "/metadata/continue").to_owned()).filter(|t| !t.is_empty());
         Ok(Some(match page.get_mut("items").map(Value::take) {
             Some(Value::Array(items)) => items,

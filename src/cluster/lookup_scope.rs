@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::lookups::{ClusterLookups, wait};
 use super::roles::Bindings;
-use crate::engine::{Explainer, LookupError, Lookups, Roles, ServiceCall};
+use crate::engine::{Explainer, GlobalValue, LookupError, Lookups, Roles, ServiceCall};
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::support::locked;
 
@@ -44,6 +44,8 @@ pub(crate) struct LookupScope<'a> {
     source: &'a ClusterLookups,
     ledger: Ledger,
     bindings: OnceLock<Result<Arc<Bindings>, LookupError>>,
+    /// By entry and projection. The data is shared, so it does not count as remembered.
+    global: Mutex<HashMap<[String; 2], GlobalAnswer>>,
 }
 
 impl<'a> LookupScope<'a> {
@@ -52,6 +54,7 @@ impl<'a> LookupScope<'a> {
             source,
             ledger: Ledger::default(),
             bindings: OnceLock::new(),
+            global: Mutex::default(),
         };
         scope.authorize(authorization);
         scope
@@ -114,6 +117,18 @@ impl Lookups for LookupScope<'_> {
         Ok(bindings.roles(user, namespace))
     }
 
+    fn global_context(&self, name: &str, projection: &str) -> GlobalAnswer {
+        self.ledger.require(Authorization::Recent)?;
+        let question = [name, projection].map(str::to_owned);
+        if let Some(known) = locked(&self.global).get(&question) {
+            return known.clone();
+        }
+        let fetch = self.source.global_context(name, projection);
+        let answer = resolve(self.ledger.before_deadline(fetch));
+        locked(&self.global).insert(question, answer.clone());
+        answer
+    }
+
     fn explainer(&self) -> Option<&Explainer> {
         Some(&self.source.overrides.as_ref()?.explainer)
     }
@@ -126,6 +141,7 @@ fn resolve<T>(future: impl Future<Output = T>) -> T {
 }
 
 type Answer = Result<Arc<Value>, LookupError>;
+type GlobalAnswer = Result<Option<GlobalValue>, LookupError>;
 
 /// Everything that an answer depends on.
 #[derive(PartialEq, Eq, Hash)]
@@ -209,7 +225,7 @@ fn past_deadline() -> LookupError {
 }
 
 /// Roughly, in bytes of memory.
-fn size(value: &Value) -> usize {
+pub(super) fn size(value: &Value) -> usize {
     let contents = match value {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(size).sum(),

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 use super::api::{Api, ApiError};
 use super::cache::{Stale, WatchedCache, object_key};
 use super::config_maps::{CONFIG_MAPS, PAUSE};
+use super::global_context::GlobalContext;
 use super::overrides::Overrides;
 use super::roles::{BINDINGS, Bindings};
 use super::service_calls::{AllowedUrl, Services};
@@ -28,11 +29,12 @@ const NOT_IN_URL: &AsciiSet = &CONTROLS
     .add(b'`');
 
 pub(crate) struct ClusterLookups {
-    api: Api,
+    pub(super) api: Api,
     namespaces: WatchedCache<Arc<Value>>,
     config_maps: WatchedCache<Arc<Value>>,
     bindings: WatchedCache<Arc<Bindings>>,
-    services: Services,
+    pub(super) services: Arc<Services>,
+    pub(crate) global: GlobalContext,
     /// From `--allow-api-call`.
     pub(crate) allowed_calls: Vec<ApiResource>,
     /// Outranks `allowed_calls`.
@@ -46,7 +48,8 @@ impl ClusterLookups {
             namespaces: WatchedCache::new(api.clone(), &[NAMESPACES], Stale::ItsEntry, 4096),
             config_maps: WatchedCache::new(api.clone(), &[CONFIG_MAPS], Stale::ItsEntry, 128),
             bindings: WatchedCache::new(api.clone(), BINDINGS, Stale::Everything, 4),
-            services: Services::new(allowed_services),
+            services: Arc::new(Services::new(allowed_services)),
+            global: GlobalContext::default(),
             allowed_calls: Vec::new(),
             only_reads: false,
             overrides: None,
@@ -58,6 +61,7 @@ impl ClusterLookups {
         self.namespaces.forget(written, name);
         self.config_maps.forget(written, name);
         self.bindings.forget(written, name);
+        self.global.forget(written);
     }
 
     async fn object(
@@ -104,6 +108,19 @@ impl ClusterLookups {
         path: &str,
         body: Option<&Value>,
     ) -> Result<Arc<Value>, LookupError> {
+        let path = self.allowed_path(path, body)?;
+        Ok(Arc::new(match body {
+            Some(body) => self.api.post(&path, body).await?,
+            None => self.api.get(&path).await?,
+        }))
+    }
+
+    /// The path to send, if a policy may make this call.
+    pub(super) fn allowed_path(
+        &self,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<String, LookupError> {
         let path = api_path(path)?;
         check_call(&path, body.is_some(), &self.allowed_calls)
             .map_err(|barred| LookupError::Failed(barred.to_string()))?;
@@ -119,10 +136,7 @@ impl ClusterLookups {
                 "a policy may not create {PAUSE}, which pauses enforcement"
             )));
         }
-        Ok(Arc::new(match body {
-            Some(body) => self.api.post(&path, body).await?,
-            None => self.api.get(&path).await?,
-        }))
+        Ok(path)
     }
 
     pub(super) async fn service_call(&self, call: &ServiceCall) -> Result<Arc<Value>, LookupError> {

@@ -8,6 +8,7 @@ pub(crate) mod config_maps;
 pub(crate) mod connection;
 pub(crate) mod discovery;
 pub(crate) mod events;
+pub(crate) mod global_context;
 pub(crate) mod heartbeat;
 pub(crate) mod impersonation;
 pub(crate) mod kubeconfig;

@@ -5,6 +5,7 @@ pub(crate) mod certificates;
 pub(crate) mod coverage;
 pub(crate) mod discovery;
 pub(crate) mod events;
+pub(crate) mod global_context;
 pub(crate) mod heartbeat;
 pub(crate) mod migration;
 pub(crate) mod native_policies;

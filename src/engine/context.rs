@@ -83,7 +83,7 @@ impl View<'_> {
             EntrySource::Variable(variable) => self.variable_entry(variable).map(Arc::new),
             EntrySource::ConfigMap { name, namespace } => self.config_map(name, namespace.as_ref()),
             EntrySource::ApiCall(call) => self.api_call(call).map(Arc::new),
-            EntrySource::Global { name, query } => self.global(name, query.as_ref()).map(Arc::new),
+            EntrySource::Global { name, query } => self.global(name, query.as_ref()),
         };
         (self.run()).explain(|scribe| scribe.entry(self, entry, &loaded));
         // Even a missing key is a failed load from here on, which `||` must not hide.
@@ -151,12 +151,14 @@ impl View<'_> {
         })
     }
 
-    fn global(&self, name: &Text, query: Option<&Query>) -> Result<Value, EvalError> {
+    fn global(&self, name: &Text, query: Option<&Query>) -> Result<Loaded, EvalError> {
         let name = self.text(name)?;
         let (entry, projection) = name.split_once('.').unwrap_or((&name, ""));
         let value = Confined::new(self.run()).global_context(entry, projection)?;
+        let unknown = || EvalError::Other(format!("there is no GlobalContextEntry {entry}"));
+        let value = value.ok_or_else(unknown)?;
         match query {
-            Some(query) => self.search(query, &value),
+            Some(query) => self.search(query, &value).map(Arc::new),
             None => Ok(value),
         }
     }

@@ -44,6 +44,12 @@ impl Drop for Budget {
 }
 
 impl Budget {
+    /// Runs `work` outside any [`Budget::within`], for a result that outlives the request.
+    pub(crate) fn apart<T>(work: impl FnOnce() -> T) -> T {
+        let _restore = scopeguard::guard(SHARED.take(), |left| SHARED.set(left));
+        work()
+    }
+
     /// Runs `work` with `steps` shared among all the budgets that it makes. `None` if they ran out.
     pub(crate) fn within<T>(steps: u64, work: impl FnOnce() -> T) -> Option<T> {
         SHARED.set(Some(steps));

@@ -117,7 +117,11 @@ impl PolicyReader {
             [("variable", found)] => EntrySource::Variable(self.as_variable(found)),
             [("configMap", found)] => self.as_config_map(found)?,
             [("apiCall", found)] => EntrySource::ApiCall(self.as_api_call(found)?),
-            [("globalReference", found)] if self.options.has_global_context => {
+            [("globalReference", found)] if self.key.namespace.is_some() => {
+                let message = "`globalReference` is not available in a namespaced policy, since an entry can hold data of any namespace";
+                return self.invalid(found, message);
+            }
+            [("globalReference", found)] => {
                 self.fields(found, &["name", "jmesPath"]);
                 EntrySource::Global {
                     name: self.required_template(found, "name")?,
@@ -129,8 +133,7 @@ impl PolicyReader {
                 return None;
             }
             _ => {
-                let message =
-                    "a context entry needs exactly one of variable, configMap and apiCall";
+                let message = "a context entry needs exactly one of variable, configMap, apiCall and globalReference";
                 return self.invalid(node, message);
             }
         };

@@ -18,6 +18,7 @@ mod exception;
 mod filter;
 mod foreach;
 mod generate;
+mod global_context;
 mod json_patch;
 mod key;
 mod kind;
@@ -62,6 +63,7 @@ pub(crate) use self::foreach::{Loop, MAX_DEPTH as MAX_FOREACH_DEPTH};
 pub(crate) use self::generate::{
     Content, Downstreams, GeneratePattern, Generation, GenerationBody, split_kind,
 };
+pub(crate) use self::global_context::{GlobalEntry, GlobalSource};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
 pub(crate) use self::kind::{Enforcement, Phase, RuleBody};
@@ -85,8 +87,6 @@ use crate::k8s::allowed_calls::ApiResource;
 pub(crate) struct Options {
     /// Kinds beyond the built-in ones for which rules on Pods are copied.
     pub(crate) controllers: Vec<Controller>,
-    /// Whether lookups can answer for a GlobalContextEntry, as those of a test can.
-    pub(crate) has_global_context: bool,
     /// What a policy may POST or connect to, beyond reviews.
     pub(crate) allowed_calls: Vec<ApiResource>,
 }

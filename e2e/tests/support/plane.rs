@@ -20,7 +20,8 @@ rules:
   - {level: Metadata}
 ";
 
-pub(super) const POLICY_COLLECTIONS: [&str; 8] = [
+pub(super) const POLICY_COLLECTIONS: [&str; 9] = [
+    "kyverno.io/v2/globalcontextentries",
     "kyverno.io/v1/clusterpolicies",
     "kyverno.io/v1/policies",
     "kyverno.io/v2/policyexceptions",

@@ -52,6 +52,12 @@ rules:
       - imagevalidatingpolicies/status
       - namespacedimagevalidatingpolicies/status
     verbs: [patch]
+  - apiGroups: [kyverno.io]
+    resources: [globalcontextentries]
+    verbs: [get, list, watch]
+  - apiGroups: [kyverno.io]
+    resources: [globalcontextentries/status]
+    verbs: [patch]
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [get, list, watch]

@@ -3,12 +3,16 @@
 use serde_json::Value;
 
 use super::{Policies, fingerprint};
+use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
-use crate::policy;
+use crate::policy::{self, GlobalEntry};
 
 impl Policies {
     /// Warnings for an acceptable document, or the message that refuses it.
     pub(crate) fn review(&self, document: &Value, old: &Value) -> Result<Vec<String>, String> {
+        if GlobalEntry::is_kind_of(document) {
+            return self.review_entry(document, old);
+        }
         if !self.selector.takes(document) {
             return Ok(Vec::new());
         }
@@ -40,5 +44,19 @@ impl Policies {
             key.kind.kind(),
             problems.join("\n- ")
         ))
+    }
+
+    fn review_entry(&self, document: &Value, old: &Value) -> Result<Vec<String>, String> {
+        match GlobalEntry::compile(document, &self.options) {
+            Ok(entry) => Ok(entry.warnings),
+            Err(problems) if document.get("spec") == old.get("spec") => Ok(problems),
+            Err(problems) => {
+                let (kind, name) = (GlobalEntry::KIND, text(document, "/metadata/name"));
+                Err(format!(
+                    "{kind} {name} is invalid:\n- {}",
+                    problems.join("\n- ")
+                ))
+            }
+        }
     }
 }

@@ -8,7 +8,7 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::discovery::Discovery;
 use crate::controllers::coverage::Coverage;
 use crate::k8s::collection::Collection;
-use crate::policy::{self, Compiled, Options, Policy, PolicyKind};
+use crate::policy::{self, Compiled, GlobalEntry, Options, Policy, PolicyKind};
 
 pub(super) const REPORTS: [Collection<'static>; 2] = [
     Collection::new("wgpolicyk8s.io", "v1alpha2", "policyreports"),
@@ -88,7 +88,8 @@ async fn served_kinds(
     };
     let (mut missing, mut served) = (Vec::new(), Vec::new());
     let policies = (PolicyKind::ALL.iter()).map(|kind| (kind.group(), kind.plural(), Some(*kind)));
-    for (group, plural, kind) in policies.chain(REPORTS.map(|it| (it.group, it.resource, None))) {
+    let others = REPORTS.into_iter().chain([GlobalEntry::ALL]);
+    for (group, plural, kind) in policies.chain(others.map(|it| (it.group, it.resource, None))) {
         match version(group, plural).await? {
             None if kind.is_some_and(|kind| !kind.is_supported()) => {}
             None => missing.push(format!("{plural}.{group}")),

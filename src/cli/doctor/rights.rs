@@ -21,7 +21,7 @@ use crate::controllers::coverage::Coverage;
 use crate::k8s::admission::{BINDINGS, MUTATING, MUTATIONS, POLICIES, VALIDATING};
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::collection::Collection;
-use crate::policy::PolicyKind;
+use crate::policy::{GlobalEntry, PolicyKind};
 
 const CONCURRENT_REVIEWS: usize = 8;
 const READ: &str = "get list watch";
@@ -129,6 +129,14 @@ fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> V
             rights.add(optional("write policy status"), "patch", group, &status);
         }
     }
+    let (purpose, entries) = (optional("keep global context"), GlobalEntry::ALL);
+    rights.add_on(purpose, READ, entries);
+    rights.add(
+        purpose,
+        "patch",
+        entries.group,
+        "globalcontextentries/status",
+    );
     if replica.impersonates {
         let purpose = required("serve certificate users");
         let mut impersonate = |group, resource| {

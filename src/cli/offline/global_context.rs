@@ -1,14 +1,15 @@
 //! The `globalContextEntries` of a test, which stand in for GlobalContextEntry objects.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
 use super::suite::paths;
-use crate::engine::LookupError;
+use crate::engine::{GlobalValue, LookupError};
 use crate::expr::Budget;
 use crate::expr::jmespath::Expression;
+use crate::k8s::credential;
 use crate::k8s::documents::{self, InputError};
 
 const FIELDS: [&str; 6] = [
@@ -21,7 +22,7 @@ const FIELDS: [&str; 6] = [
 ];
 
 #[derive(Default)]
-pub(super) struct GlobalContext(BTreeMap<String, Value>);
+pub(super) struct GlobalContext(BTreeMap<String, GlobalValue>);
 
 impl GlobalContext {
     /// An entry with projections is the map of them, as in Kyverno's tests.
@@ -32,6 +33,7 @@ impl GlobalContext {
             let listed = entry.list("resources")?.iter().cloned();
             let resources = listed.chain(in_files.into_iter().map(|document| document.value));
             let mut data = entry.get("data").cloned().unwrap_or(resources.collect());
+            let holds_credential = credential::in_object(&data);
             if entry.get("fieldPath").is_some() {
                 data = search(&entry, "fieldPath", &data)?;
             }
@@ -43,20 +45,30 @@ impl GlobalContext {
             if !projected.is_empty() {
                 data = projected.into();
             }
-            entries.insert(entry.required_text("name")?, data);
+            let data = Arc::new(data);
+            entries.insert(
+                entry.required_text("name")?,
+                GlobalValue {
+                    data,
+                    holds_credential,
+                },
+            );
         }
         Ok(Self(entries))
     }
 
-    pub(super) fn get(&self, name: &str, projection: &str) -> Result<Value, LookupError> {
-        let absent =
-            |what| LookupError::NotFound(format!("the test's globalContextEntries have no {what}"));
-        let data = self.0.get(name).ok_or_else(|| absent(name.to_owned()))?;
-        match data.get(projection) {
-            _ if projection.is_empty() => Ok(data.clone()),
-            Some(found) => Ok(found.clone()),
-            None => Err(absent(format!("{name}.{projection}"))),
+    pub(super) fn get(
+        &self,
+        name: &str,
+        projection: &str,
+    ) -> Result<Option<GlobalValue>, LookupError> {
+        let mut found = self.0.get(name).cloned();
+        if let Some(found) = found.as_mut().filter(|_| !projection.is_empty()) {
+            let absent = format!("the test's globalContextEntries have no {name}.{projection}");
+            let part = found.data.get(projection).cloned();
+            found.data = Arc::new(part.ok_or(LookupError::NotFound(absent))?);
         }
+        Ok(found)
     }
 }
 

@@ -10,8 +10,8 @@ use super::values::namespace_object;
 use super::{Defaults, FileCluster, FileResource, RedactedResults, User, Values};
 use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::{
-    self, Explainer, LookupError, Lookups, Request, RequestParts, Roles, RuleResult, ServedKind,
-    ServiceCall, Status,
+    self, Explainer, GlobalValue, LookupError, Lookups, Request, RequestParts, Roles, RuleResult,
+    ServedKind, ServiceCall, Status,
 };
 use crate::k8s::attributes::{Gvk, Operation, UserInfo};
 use crate::k8s::documents::{Document, InputError};
@@ -375,7 +375,11 @@ impl Lookups for PolicyRun<'_> {
         self.judge.cluster.definition(&name)
     }
 
-    fn global_context(&self, name: &str, projection: &str) -> Result<Value, LookupError> {
+    fn global_context(
+        &self,
+        name: &str,
+        projection: &str,
+    ) -> Result<Option<GlobalValue>, LookupError> {
         self.judge.cluster.global_context.get(name, projection)
     }
 

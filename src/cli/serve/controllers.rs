@@ -10,6 +10,7 @@ use crate::controllers::certificates::CaPublisher;
 use crate::controllers::coverage::CoveragePublisher;
 use crate::controllers::discovery::CatalogRefresher;
 use crate::controllers::events::EventWriter;
+use crate::controllers::global_context::{EntryMetrics, EntryStatusWriter, EntryWatcher};
 use crate::controllers::heartbeat::{Heartbeat, ObserverLeadership};
 use crate::controllers::migration::leftovers::Leftovers;
 use crate::controllers::migration::{self, Migration};
@@ -82,6 +83,8 @@ pub(super) async fn start(
         runtime.spawn(watcher);
     }
     runtime.spawn(CatalogRefresher::new(cluster()));
+    runtime.spawn(EntryWatcher::new(cluster()));
+    runtime.spawn(EntryMetrics(cluster(), metrics()));
 
     let (leadership, mut election) = (wiring.leadership.clone(), None);
     let loaded = policies();
@@ -159,6 +162,13 @@ pub(super) async fn start(
         };
         reports.start(runtime, backlog, pause());
     }
+
+    let entry_status = EntryStatusWriter {
+        cluster: cluster(),
+        events: events(),
+        written: Default::default(),
+    };
+    runtime.spawn_while(When::Leading, entry_status);
 
     let leftovers = |registration| Leftovers(Arc::clone(&migration), registration);
     let suspender = |registration| Suspender {

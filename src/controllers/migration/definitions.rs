@@ -21,7 +21,8 @@ use crate::policy::PolicyKind;
 
 /// A cluster that has this one has had Kyverno's or ours installed, so it is created last.
 const CLUSTER_POLICIES: &str = "clusterpolicies.kyverno.io";
-const MANIFESTS: [&str; 10] = [
+const MANIFESTS: [&str; 11] = [
+    include_str!("../../../manifests/crds/globalcontextentries.yaml"),
     include_str!("../../../manifests/crds/clusterpolicyreports.yaml"),
     include_str!("../../../manifests/crds/policyreports.yaml"),
     include_str!("../../../manifests/crds/celpolicyexceptions.yaml"),

@@ -20,7 +20,7 @@ use crate::k8s::admission::NAMESPACE_NAME;
 use crate::k8s::attributes::Operation;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::{items, text};
-use crate::policy::{Phase, PolicyKind, Requirement};
+use crate::policy::{GlobalEntry, Phase, PolicyKind, Requirement};
 
 /// All that a write can lose, while we hang, to rules that only report and look nothing up.
 const REPORT_TIMEOUT_SECONDS: u8 = 2;
@@ -134,9 +134,11 @@ impl Webhook {
             self.add_conditional(&mut hooks, (stem, &path), group, exclusions);
         }
         if phase == Phase::Validate {
-            let rule = |kind: &PolicyKind| json!({"apiGroups": [kind.group()], "apiVersions": ["*"], "resources": [kind.plural()], "operations": ["CREATE", "UPDATE"]});
+            let rule = |(group, resource)| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["CREATE", "UPDATE"]});
+            let kinds = PolicyKind::ALL.iter().map(|it| (it.group(), it.plural()));
+            let entries = (GlobalEntry::ALL.group, GlobalEntry::ALL.resource);
             // It fails open, so that a policy can be mended while the webhook is down.
-            let rules = PolicyKind::ALL.iter().map(rule).collect();
+            let rules = kinds.chain([entries]).map(rule).collect();
             let mut hook = self.hook(
                 "policy.kubegate.io",
                 &seed.path(route::CHECK_POLICY),

@@ -1,6 +1,7 @@
 //! The variables and lookups of CEL expressions.
 
 use std::cell::OnceCell;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use typed_arena::Arena;
@@ -19,6 +20,7 @@ pub(super) struct RuleHost<'a> {
     allowed: OnceCell<Value>,
     /// Made on first use, since an empty arena already allocates.
     kept: OnceCell<Arena<Value>>,
+    shared: OnceCell<Arena<Arc<Value>>>,
 }
 
 impl<'a> RuleHost<'a> {
@@ -37,6 +39,7 @@ impl<'a> RuleHost<'a> {
             exceptions: &[],
             allowed: OnceCell::new(),
             kept: OnceCell::new(),
+            shared: OnceCell::new(),
         }
     }
 
@@ -93,8 +96,11 @@ impl Host for RuleHost<'_> {
         })?)
     }
 
-    fn global_context(&self, name: &str, projection: &str) -> Result<Value, EvalError> {
-        Ok(self.lookups.global_context(name, projection)?)
+    fn global_context(&self, name: &str, projection: &str) -> Result<&Value, EvalError> {
+        Ok(match self.lookups.global_context(name, projection)? {
+            Some(data) => self.shared.get_or_init(Arena::new).alloc(data),
+            None => &Value::Null,
+        })
     }
 
     fn authorize(&self, spec: &Value) -> Result<Value, EvalError> {

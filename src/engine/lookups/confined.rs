@@ -122,9 +122,12 @@ impl<'a> Confined<'a> {
         self,
         name: &str,
         projection: &str,
-    ) -> Result<Value, LookupError> {
-        let answer = self.source.global_context(name, projection);
-        answer.inspect(|it| self.received(it))
+    ) -> Result<Option<Arc<Value>>, LookupError> {
+        self.require_within(None)?;
+        Ok(self.source.global_context(name, projection)?.map(|found| {
+            (self.run.holds_credential).update(|it| it || found.holds_credential);
+            found.data
+        }))
     }
 
     /// Discovery is open to every policy.

@@ -84,10 +84,9 @@ pub(crate) trait Lookups {
     }
 
     /// The data of a GlobalContextEntry, or with a name that of one of its projections.
-    fn global_context(&self, name: &str, _projection: &str) -> Result<Value, LookupError> {
-        Err(LookupError::NotFound(format!(
-            "there is no global context entry {name}"
-        )))
+    /// `None` if there is no such entry.
+    fn global_context(&self, _: &str, _: &str) -> Result<Option<GlobalValue>, LookupError> {
+        Ok(None)
     }
 
     /// A map of variables given from outside, as a test's values file does. Each stands in for
@@ -122,6 +121,13 @@ impl From<LookupError> for EvalError {
     fn from(error: LookupError) -> Self {
         Self::Other(error.to_string())
     }
+}
+
+#[derive(Clone)]
+pub(crate) struct GlobalValue {
+    pub(crate) data: Arc<Value>,
+    /// A projection does not show what it was made from.
+    pub(crate) holds_credential: bool,
 }
 
 pub(crate) struct ServedKind {

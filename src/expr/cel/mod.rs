@@ -95,7 +95,8 @@ pub(crate) trait Host {
 
     fn http(&self, call: HttpCall) -> Result<Value, EvalError>;
 
-    fn global_context(&self, name: &str, projection: &str) -> Result<Value, EvalError>;
+    /// Null for an entry that does not exist.
+    fn global_context(&self, name: &str, projection: &str) -> Result<&Value, EvalError>;
 
     /// The status of a SubjectAccessReview with this spec.
     fn authorize(&self, spec: &Value) -> Result<Value, EvalError>;
@@ -105,7 +106,6 @@ pub(crate) trait Host {
 #[derive(Debug)]
 pub(crate) struct Environment {
     dialect: Dialect,
-    has_global_context: bool,
     regexes: re2::RegexBudget,
     variables: Vec<(String, tree::Typed)>,
 }
@@ -114,17 +114,8 @@ impl Environment {
     pub(crate) fn new(dialect: Dialect) -> Self {
         Self {
             dialect,
-            has_global_context: false,
             regexes: re2::RegexBudget::default(),
             variables: Vec::new(),
-        }
-    }
-
-    /// Without this, `globalContext` is refused, since the host could not answer.
-    pub(crate) fn with_global_context(self, has_global_context: bool) -> Self {
-        Self {
-            has_global_context,
-            ..self
         }
     }
 

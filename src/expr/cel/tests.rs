@@ -61,8 +61,8 @@ impl Host for Echo {
         Ok(json!([call.url, call.ca_bundle, call.headers, call.body]))
     }
 
-    fn global_context(&self, name: &str, projection: &str) -> Result<Value, EvalError> {
-        Ok(json!([name, projection]))
+    fn global_context(&self, name: &str, projection: &str) -> Result<&Value, EvalError> {
+        Ok(self.keep(json!([name, projection])))
     }
 
     fn authorize(&self, spec: &Value) -> Result<Value, EvalError> {
@@ -78,10 +78,7 @@ fn run(environment: &Environment, source: &str) -> Result<Value, EvalError> {
 }
 
 fn kyverno(source: &str) -> Result<Value, EvalError> {
-    run(
-        &Environment::new(Dialect::Kyverno).with_global_context(true),
-        source,
-    )
+    run(&Environment::new(Dialect::Kyverno), source)
 }
 
 fn refusal(dialect: Dialect, source: &str) -> String {

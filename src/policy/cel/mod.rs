@@ -61,9 +61,7 @@ impl PolicyReader {
 
     fn program(&self, dialect: Dialect) -> Program {
         Program {
-            environment: Environment::new(dialect)
-                .with_global_context(self.options.has_global_context)
-                .with_regexes(self.cel_regexes.clone()),
+            environment: Environment::new(dialect).with_regexes(self.cel_regexes.clone()),
             conditions: Vec::new(),
         }
     }

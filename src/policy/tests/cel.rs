@@ -25,7 +25,7 @@ fn each_problem_is_told_once_with_its_place() {
         ValidatingPolicy ; validationActions: [deny] ; spec.validationActions[0] ; did you mean `Deny`?
         ValidatingPolicy ; variables: [{name: a, expression: variables.b}, {name: b, expression: variables.a}] ; spec.variables[0].expression ; no variable 'b'
         ValidatingPolicy ; variables: [{name: a, expression: 'true'}], matchConditions: [{name: m, expression: variables.a}] ; spec.matchConditions[0].expression ; no variable 'a'
-        ValidatingPolicy ; validations: [{expression: 'globalContext.Get(\"a\").b'}] ; spec.validations[0].expression ; keeps no global context
+        NamespacedValidatingPolicy ; validations: [{expression: 'globalContext.Get(\"a\").b'}] ; spec.validations[0].expression ; not available in a namespaced policy
         ValidatingPolicy ; evaluation: {mode: Envoy} ; spec.evaluation.mode ; cannot run
         NamespacedValidatingPolicy ; validations: [{expression: 'http.Get(\"u\").b'}] ; spec.validations[0].expression ; not available in a namespaced policy
         MutatingPolicy ; mutations: [{patchType: JSONPatch, jsonPatch: {expression: 'Object{}'}}] ; spec.mutations[0].jsonPatch.expression ; expected type list

@@ -8,13 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::*;
 
 /// Setting one of these is a problem of the policy.
-const REFUSED: [&str; 8] = [
+const REFUSED: [&str; 7] = [
     "generate",
     "verifyImages",
     "manifests",
     "targets",
     "imageRegistry",
-    "globalReference",
     "targetMatchConstraints",
     "mutateExisting",
 ];

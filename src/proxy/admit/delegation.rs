@@ -39,7 +39,7 @@ impl Write<'_> {
             && route.subresource.is_empty()
             && self.query.first("dryRun").is_none()
             && !exchange.is_aggregated()
-            && exchange.policy_kind.is_none()
+            && !exchange.is_reviewed
             && crate::admission::webhook::is_called_for(&route.group)
             && !(parts.recorder.links).is_source(&route.group, &route.resource)
             && verified.resources.iter().any(is_covered)

@@ -30,6 +30,8 @@ pub(super) struct Exchange<'a> {
     pub(super) lookups: LookupScope<'a>,
     /// Set when the object written is itself a policy or an exception.
     pub(super) policy_kind: Option<PolicyKind>,
+    /// Whether it is one of those or a GlobalContextEntry, and so is checked before it is stored.
+    pub(super) is_reviewed: bool,
     pub(super) snapshot: &'a Snapshot,
     pub(super) started: Instant,
 }

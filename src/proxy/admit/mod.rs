@@ -46,6 +46,7 @@ use crate::k8s::attributes::Operation;
 use crate::net::limits::Capacity;
 use crate::net::limits::queues::Queues;
 use crate::net::server::Body;
+use crate::policy::GlobalEntry;
 use crate::proxy::Parts;
 use exchange::Exchange;
 use local::{LocalState, RecentObjects};
@@ -235,7 +236,10 @@ impl Shared {
         let started = Instant::now();
         let policy_kind = kind_served_as(&route.group, &route.resource)
             .filter(|kind| route.subresource.is_empty() && self.parts.policies.follows(*kind));
-        if snapshot.set.policies().is_empty() && policy_kind.is_none() {
+        let is_reviewed = policy_kind.is_some()
+            || route.subresource.is_empty()
+                && GlobalEntry::is_served_as(&route.group, &route.resource);
+        if snapshot.set.policies().is_empty() && !is_reviewed {
             return Ok(Opened::Unmatched(request, caller));
         }
         let found = self
@@ -271,12 +275,12 @@ impl Shared {
         let is_linked = operations.contains(&Operation::Create)
             && route.subresource.is_empty()
             && (self.parts.recorder.links).is_source(&route.group, &route.resource);
-        if !matches && !is_linked && policy_kind.is_none() {
+        if !matches && !is_linked && !is_reviewed {
             return Ok(Opened::Unmatched(request, caller));
         }
         let (head, body) = request.into_parts();
         let sender = Sender::identify(self, head, caller, route).await?;
-        if policy_kind.is_none() && self.parts.exclusions.covers_user(&sender.user) {
+        if !is_reviewed && self.parts.exclusions.covers_user(&sender.user) {
             let request = Request::from_parts(sender.head, body);
             return Ok(Opened::Unmatched(request, sender.caller));
         }
@@ -286,6 +290,7 @@ impl Shared {
             scope,
             lookups: LookupScope::new(&self.parts.cluster.lookups, Authorization::Unknown),
             policy_kind,
+            is_reviewed,
             snapshot,
             started,
         };

@@ -110,7 +110,7 @@ impl<'a> Write<'a> {
         };
         let attributes = self.attributes(self.operation(stored), candidate.object, stored);
         let mut judged = exchange.validate(attributes, candidate.mutations).await?;
-        if exchange.policy_kind.is_some() {
+        if exchange.is_reviewed {
             self.review_policy(&mut judged, stored, was_mutated)?;
         }
         let links = &exchange.parts().recorder.links;

@@ -48,7 +48,7 @@ impl Host for NoLookups<'_> {
         Err(error("no lookups"))
     }
 
-    fn global_context(&self, _: &str, _: &str) -> Result<Value, EvalError> {
+    fn global_context(&self, _: &str, _: &str) -> Result<&Value, EvalError> {
         Err(error("no lookups"))
     }
 

@@ -44,9 +44,15 @@ pub(super) const HTTP: &[Function] = &[
 
 #[rustfmt::skip]
 pub(super) const GLOBAL_CONTEXT: &[Function] = &[
-    global("globalContext.Get", &[Text], Dyn, |a| ask(a, || a.host.global_context(a.text(0)?, ""))),
-    global("globalContext.Get", &[Text, Text], Dyn, |a| ask(a, || a.host.global_context(a.text(0)?, a.text(1)?))),
+    global("globalContext.Get", &[Text], Dyn, |a| entry(a, "")),
+    global("globalContext.Get", &[Text, Text], Dyn, |a| entry(a, a.text(1)?)),
 ];
+
+/// The data is borrowed, so its size costs nothing.
+fn entry<'a>(a: &Arguments<'_, 'a>, projection: &str) -> ValResult<'a> {
+    a.budget.spend(LOOKUP_STEPS)?;
+    Ok(Val::from(a.host.global_context(a.text(0)?, projection)?))
+}
 
 fn ask<'a>(
     a: &Arguments<'_, 'a>,

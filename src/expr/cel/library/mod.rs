@@ -55,9 +55,8 @@ const KYVERNO: &[&[Function]] = &[
     regexes::KYVERNO,
     strings::KYVERNO,
     time::KYVERNO,
-    lookups::GLOBAL_CONTEXT,
 ];
-const CLUSTER_WIDE: &[&[Function]] = &[lookups::RESOURCE, lookups::HTTP];
+const CLUSTER_WIDE: &[&[Function]] = &[lookups::RESOURCE, lookups::HTTP, lookups::GLOBAL_CONTEXT];
 const NAMESPACED: &[&[Function]] = &[lookups::OWN_RESOURCE];
 
 /// Other spellings, which differ between Kyverno's versions.

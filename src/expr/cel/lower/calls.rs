@@ -111,10 +111,6 @@ impl<'t> Lowering<'t> {
         if let Some(cause) = library::refusal(name, self.environment.dialect) {
             return Err(self.error(at, cause));
         }
-        if name.starts_with("globalContext.") && !self.environment.has_global_context {
-            let cause = format!("'{name}' is not supported: kubegate keeps no global context");
-            return Err(self.error(at, cause));
-        }
         if !library::is_known(name) {
             let hint = suggestion(name, library::names(self.environment.dialect));
             return Err(self.error(at, format!("unknown function '{name}'{hint}")));

@@ -161,7 +161,7 @@ impl Write<'_> {
         // A link's warnings depend on fields that no rule's footprint names.
         if !route.subresource.is_empty()
             || exchange.is_aggregated()
-            || exchange.policy_kind.is_some()
+            || exchange.is_reviewed
             || parts
                 .recorder
                 .links

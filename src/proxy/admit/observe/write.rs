@@ -121,7 +121,7 @@ impl Write<'_> {
     }
 
     fn observe_policy_review(&self, judged: &mut Judged, sent: &Value) {
-        if self.exchange.policy_kind.is_none() {
+        if !self.exchange.is_reviewed {
             return;
         }
         let (policies, request) = (&self.exchange.parts().policies, &judged.request);

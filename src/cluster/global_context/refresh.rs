@@ -1,0 +1,205 @@
+//! Loads an entry's data, and keeps it current by a watch or by polling.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use super::Entry;
+use crate::cluster::api::Api;
+use crate::cluster::lookup_scope::size;
+use crate::cluster::lookups::ClusterLookups;
+use crate::cluster::service_calls::Services;
+use crate::cluster::watch::{Watch, WatchEvent};
+use crate::engine::ServiceCall;
+use crate::k8s::credential::WITHHELD;
+use crate::k8s::pointer::{remove, text};
+use crate::policy::{GlobalEntry, GlobalSource};
+
+/// For the data of one entry.
+const MAX_BYTES: usize = 32 << 20;
+/// The wait after a failure doubles from the first to the second.
+const BACK_OFF: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
+
+struct Refresher {
+    api: Api,
+    services: Arc<Services>,
+    entry: Arc<Entry>,
+}
+
+/// Without `keeps_on` it loads the data once.
+pub(super) fn task(
+    lookups: &ClusterLookups,
+    entry: Arc<Entry>,
+    keeps_on: bool,
+) -> impl Future<Output = ()> + use<> {
+    let mut source = entry.spec.as_ref().ok().map(|spec| spec.source.clone());
+    if let Some(GlobalSource::ApiServer { path, body }) = &mut source {
+        match lookups.allowed_path(path, body.as_ref()) {
+            Ok(allowed) => *path = allowed,
+            Err(barred) => {
+                entry.fail(barred.to_string());
+                source = None;
+            }
+        }
+    }
+    let (api, services) = (lookups.api.clone(), Arc::clone(&lookups.services));
+    let this = Refresher {
+        api,
+        services,
+        entry,
+    };
+    async move {
+        match (&source, &this.entry.spec) {
+            (Some(GlobalSource::Resource(path)), _) if keeps_on => this.watch(path).await,
+            (Some(source), Ok(spec)) => this.poll(source, spec, keeps_on).await,
+            _ => {}
+        }
+    }
+}
+
+fn back_off(failures: u64) -> Duration {
+    let doublings = u32::try_from(failures).unwrap_or(u32::MAX);
+    (BACK_OFF.0.saturating_mul(2u32.saturating_pow(doublings))).min(BACK_OFF.1)
+}
+
+fn within_limit(bytes: usize) -> Result<(), String> {
+    let limit = MAX_BYTES >> 20;
+    let error = || format!("its data is over the limit of {limit} MiB; ask for less");
+    (bytes <= MAX_BYTES).then_some(()).ok_or_else(error)
+}
+
+fn place(object: &Value) -> [&str; 2] {
+    ["/metadata/namespace", "/metadata/name"].map(|part| text(object, part))
+}
+
+/// It is often half of an object.
+fn without_managed_fields(mut object: Value) -> Value {
+    remove(&mut object, "/metadata/managedFields");
+    object
+}
+
+impl Refresher {
+    /// The last answer stands until all the attempts of one poll have failed.
+    async fn poll(&self, source: &GlobalSource, spec: &GlobalEntry, keeps_on: bool) {
+        let mut failures = 0;
+        loop {
+            let wait = match self.fetch(source, spec).await {
+                Ok(data) => {
+                    self.entry.set(data);
+                    failures = 0;
+                    spec.refresh_interval
+                }
+                Err(cause) => {
+                    failures += 1;
+                    if failures >= spec.attempts || self.entry.refreshed().is_none() {
+                        self.entry.fail(cause);
+                    }
+                    back_off(failures - 1).min(spec.refresh_interval)
+                }
+            };
+            if !keeps_on {
+                return;
+            }
+            sleep(wait).await;
+        }
+    }
+
+    async fn fetch(&self, source: &GlobalSource, spec: &GlobalEntry) -> Result<Value, String> {
+        let data = match source.clone() {
+            GlobalSource::Resource(path) => self.list(&path).await?.0.into(),
+            GlobalSource::ApiServer { path, body: None } => {
+                self.api.get(&path).await.map_err(|it| it.to_string())?
+            }
+            GlobalSource::ApiServer {
+                path,
+                body: Some(body),
+            } => (self.api.post(&path, &body).await).map_err(|error| {
+                match spec.reads_credentials() {
+                    true => format!("the call failed; {WITHHELD}"),
+                    false => error.to_string(),
+                }
+            })?,
+            GlobalSource::Service {
+                url,
+                ca_bundle,
+                headers,
+                body,
+            } => {
+                let call = ServiceCall {
+                    url,
+                    ca_bundle,
+                    headers,
+                    body,
+                };
+                self.services.call(&call).await?
+            }
+        };
+        within_limit(size(&data)).map(|()| data)
+    }
+
+    /// The objects in order, their size, and the version from which a watch goes on.
+    async fn list(&self, path: &str) -> Result<(Vec<Value>, usize, String), String> {
+        let (mut pages, mut items, mut bytes) = (self.api.pages(path.to_owned()), Vec::new(), 0);
+        while let Some(page) = pages.next().await.map_err(|it| it.to_string())? {
+            for mut item in page.into_iter().map(without_managed_fields) {
+                // A list leaves these out of built-in objects, and a watch does not.
+                json_patch::merge(&mut item, &pages.type_meta);
+                bytes += size(&item);
+                items.push(item);
+            }
+            within_limit(bytes)?;
+        }
+        items.sort_by(|a, b| place(a).cmp(&place(b)));
+        Ok((items, bytes, pages.resource_version))
+    }
+
+    async fn watch(&self, path: &str) {
+        let mut failures = 0;
+        loop {
+            let began = Instant::now();
+            let Err((cause, was_following)) = self.list_and_watch(path).await;
+            if was_following && began.elapsed() > BACK_OFF.1 {
+                failures = 0;
+            }
+            // Watches break in the ordinary course, so the data outlasts one prompt relist.
+            if failures > 0 || !was_following {
+                self.entry.fail(cause);
+                sleep(back_off(failures)).await;
+            }
+            failures += 1;
+        }
+    }
+
+    /// Gives the cause, and whether the watch had begun.
+    async fn list_and_watch(&self, path: &str) -> Result<Infallible, (String, bool)> {
+        let (items, mut bytes, version) = self.list(path).await.map_err(|it| (it, false))?;
+        let mut watch = Watch::of_objects(&self.api, path, &version);
+        watch.open().await.map_err(|it| (it.to_string(), false))?;
+        self.entry.set(items.into());
+        loop {
+            let (object, exists) = match watch.next().await.map_err(|it| (it.to_string(), true))? {
+                WatchEvent::Alive => {
+                    self.entry.confirm();
+                    continue;
+                }
+                WatchEvent::Applied(object) => (without_managed_fields(object), true),
+                WatchEvent::Deleted(object) => (object, false),
+            };
+            self.entry.edit(|items| {
+                let found = items.binary_search_by(|it| place(it).cmp(&place(&object)));
+                let (Ok(index) | Err(index)) = found;
+                if found.is_ok() {
+                    bytes = bytes.saturating_sub(size(&items.remove(index)));
+                }
+                if exists {
+                    bytes += size(&object);
+                    items.insert(index, object);
+                }
+            });
+            within_limit(bytes).map_err(|it| (it, false))?;
+        }
+    }
+}
