@@ -66,6 +66,36 @@ items:
       validationActions: [Deny]
   - apiVersion: admissionregistration.k8s.io/v1
     kind: ValidatingAdmissionPolicy
+    metadata: {name: keep-kubegate-cleanup-policies}
+    spec:
+      paramKind: {apiVersion: kyverno.io/v2, kind: CleanupPolicy}
+      failurePolicy: Ignore
+      matchConstraints: *deletion
+      validations: *refusal
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: keep-kubegate-cleanup-policies}
+    spec:
+      policyName: keep-kubegate-cleanup-policies
+      paramRef: *any
+      validationActions: [Deny]
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: keep-kubegate-deleting-policies}
+    spec:
+      paramKind: {apiVersion: policies.kyverno.io/v1beta1, kind: NamespacedDeletingPolicy}
+      failurePolicy: Ignore
+      matchConstraints: *deletion
+      validations: *refusal
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: keep-kubegate-deleting-policies}
+    spec:
+      policyName: keep-kubegate-deleting-policies
+      paramRef: *any
+      validationActions: [Deny]
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
     metadata: {name: keep-kubegate-validating-policies}
     spec:
       paramKind: {apiVersion: policies.kyverno.io/v1beta1, kind: NamespacedValidatingPolicy}

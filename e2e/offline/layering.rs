@@ -127,6 +127,7 @@ fn only_the_code_that_builds_analyses_or_runs_a_rule_names_its_kind() {
     let expected = [
         "engine/rule.rs",
         "policy/cel/definition.rs",
+        "policy/cleanup.rs",
         "policy/reads/rule.rs",
         "policy/rule.rs",
     ];

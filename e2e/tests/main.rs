@@ -13,6 +13,7 @@ mod backstop;
 mod bad_input;
 mod cel;
 mod certificates;
+mod cleanup;
 mod compare;
 mod context;
 mod deletes;

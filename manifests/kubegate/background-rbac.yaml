@@ -20,6 +20,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, resourceclaimtemplates]
     verbs: [create, update, patch, delete]
+  # Delete an exception whose TTL is over.
+  - apiGroups: [kyverno.io, policies.kyverno.io]
+    resources: [policyexceptions]
+    verbs: [delete]
 ---
 # Kubernetes fills these three from the ClusterRoles that you label, as it does for Kyverno.
 apiVersion: rbac.authorization.k8s.io/v1

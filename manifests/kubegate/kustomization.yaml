@@ -6,5 +6,6 @@ labels:
 resources:
   - rbac.yaml
   - background-rbac.yaml
+  - ttl-guard.yaml
   - deployment.yaml
   - services.yaml

@@ -19,10 +19,10 @@ rules:
   # Load policies and exceptions, and say in a policy's status whether it works. That includes
   # the kinds that kubegate cannot run, which it reports as not Ready.
   - apiGroups: [kyverno.io]
-    resources: [clusterpolicies, policies, policyexceptions]
+    resources: [clusterpolicies, policies, clustercleanuppolicies, cleanuppolicies, policyexceptions]
     verbs: [get, list, watch]
   - apiGroups: [kyverno.io]
-    resources: [clusterpolicies/status, policies/status]
+    resources: [clusterpolicies/status, policies/status, clustercleanuppolicies/status, cleanuppolicies/status]
     verbs: [patch]
   - apiGroups: [policies.kyverno.io]
     resources:

@@ -87,6 +87,7 @@ pub(crate) struct Metrics {
     paused: Gauge,
     paused_until: Gauge,
     paused_requests: Family<Labels<1>, Counter>,
+    cleanups: Family<Labels<2>, Counter>,
     sync_age: Gauge<f64, AtomicU64>,
     /// Since when each kind of policy has not been followed.
     unsynced: Mutex<BTreeMap<PolicyKind, Instant>>,
@@ -193,6 +194,8 @@ impl Metrics {
         );
         let help = "Requests that passed unjudged during a pause";
         add(r, &this.paused_requests, "paused_requests", help);
+        let help = "Objects that a schedule or a TTL deleted, or failed to";
+        add(r, &this.cleanups, "cleanup_deletions", help);
         let r = r.sub_registry_with_prefix("controller");
         add(r, &this.reconciles, "reconciles", "Reconciliations");
         let (name, help) = (
@@ -393,6 +396,18 @@ impl Metrics {
                 self.entry_ages.get_or_create(&labels).set(age);
             }
         }
+    }
+
+    pub(crate) fn cleaned_up(&self, by: &'static str, succeeded: bool) {
+        let result = if succeeded { "success" } else { "error" };
+        (self
+            .cleanups
+            .get_or_create(&[("by", by), ("result", result)]))
+        .inc();
+    }
+
+    pub(crate) fn is_policy_source_synced(&self, kind: PolicyKind) -> bool {
+        !locked(&self.unsynced).contains_key(&kind)
     }
 
     pub(crate) fn policy_source_synced(&self, kind: PolicyKind) {

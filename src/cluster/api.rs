@@ -139,6 +139,7 @@ impl Api {
             path,
             next: Some(String::new()),
             limit: PAGE_SIZE,
+            accept: JSON,
             resource_version: String::new(),
             type_meta: Value::Null,
         }
@@ -269,6 +270,7 @@ pub(crate) struct Pages<'a> {
     path: String,
     next: Option<String>,
     pub(crate) limit: usize,
+    pub(crate) accept: &'static str,
     /// From which a watch goes on.
     pub(crate) resource_version: String,
     /// The `apiVersion` and `kind` of the items.
@@ -284,7 +286,7 @@ impl Pages<'_> {
         let mut page: Value = loop {
             let (path, limit, token) = (&self.path, self.limit, escape(&token));
             let path = format!("{path}{joint}limit={limit}&continue={token}");
-            match self.api.get(&path).await {
+            match self.api.get_as(&path, self.accept).await {
                 // A page of large objects can be over the size of a reply.
                 Err(ApiError::Unreadable { .. }) if limit > 1 => self.limit = limit.div_ceil(5),
                 outcome => break outcome?,

@@ -23,7 +23,8 @@ use crate::k8s::support::locked;
 const RETRY: Duration = Duration::from_secs(1);
 /// A missing right is seldom granted soon.
 const RETRY_FORBIDDEN: Duration = Duration::from_secs(16);
-const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+pub(crate) const METADATA_LIST: &str =
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Change<'a> {

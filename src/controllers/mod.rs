@@ -2,6 +2,7 @@
 
 pub(crate) mod background;
 pub(crate) mod certificates;
+pub(crate) mod cleanup;
 pub(crate) mod coverage;
 pub(crate) mod discovery;
 pub(crate) mod events;

@@ -24,8 +24,12 @@ pub(super) struct FilterMatcher<'a> {
 impl FilterMatcher<'_> {
     /// The error is that of a lookup on which the answer depends.
     pub(super) fn matches_rule(&self, rule: &Rule) -> Result<bool, String> {
-        Ok(self.block(&rule.matches, FilterRole::Match)?
-            && !self.block(&rule.excludes, FilterRole::Exclude)?)
+        // As for an exception, a Namespace's own labels count, or a selector could not spare one.
+        let [matching, excluding] = match rule.body.cleanup() {
+            Some(_) => [FilterRole::Exception; 2],
+            None => [FilterRole::Match, FilterRole::Exclude],
+        };
+        Ok(self.block(&rule.matches, matching)? && !self.block(&rule.excludes, excluding)?)
     }
 
     pub(super) fn block(&self, block: &Filters, role: FilterRole) -> Result<bool, String> {

@@ -5,6 +5,7 @@
 mod action;
 mod background;
 mod cel;
+mod cleanup;
 mod condition;
 mod context;
 mod effect;

@@ -10,7 +10,7 @@ use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::run::Run;
 use super::scope::Frame;
-use super::{action, cel, generate, hidden_old_object, mutate, mutate_existing, validate};
+use super::{action, cel, cleanup, generate, hidden_old_object, mutate, mutate_existing, validate};
 use crate::k8s::reference::ObjectReference;
 use crate::policy::{
     Check, ConditionUse, Conditions, Enforcement, Exception, FailurePolicy, FilterRole, Key, Phase,
@@ -167,7 +167,11 @@ impl<'a> Invocation<'a> {
         } else if let Some(unmet) = unmet_preconditions(frame) {
             return Some(unmet);
         }
-        let mut exceptions = self.exceptions(frame);
+        // A cleanup has its own way with exceptions.
+        let mut exceptions = match rule.body.cleanup() {
+            Some(_) => Vec::new(),
+            None => self.exceptions(frame),
+        };
         let check = rule.body.validation().map(|validation| &validation.check);
         let is_pod_security = matches!(check, Some(Check::PodSecurity(_)));
         let is_total = |exception: &&Exception| match &exception.exemption {
@@ -196,7 +200,7 @@ impl<'a> Invocation<'a> {
             } => mutate::evaluate(mutation, expanded_first.as_ref(), frame, &exceptions),
             RuleBody::Generate(generation) => generate::evaluate(generation, frame),
             RuleBody::MutateExisting(existing) => mutate_existing::evaluate(existing, frame)?,
-            RuleBody::Cleanup(_) => return None,
+            RuleBody::Cleanup(body) => cleanup::evaluate(body, frame, self.selected.exceptions),
         };
         Some(self.unless_match_assumed(response))
     }

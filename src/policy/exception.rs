@@ -27,7 +27,7 @@ pub(crate) struct Exception {
     pub(crate) exemption: Option<Exemption>,
     /// By `expiresAt` or the TTL label, whichever comes first.
     pub(crate) expires: Option<Timestamp>,
-    pub(super) problems: Vec<Diagnostic>,
+    pub(crate) problems: Vec<Diagnostic>,
     pub(super) warnings: Vec<Diagnostic>,
 }
 
@@ -54,11 +54,11 @@ impl Exception {
         }
         let ends = [exception.expires, reader.end_of_ttl(root)];
         exception.expires = ends.into_iter().flatten().min();
-        // An exception that cannot be read exempts nothing.
+        // An exception that cannot be read exempts nothing, but keeps a policy from deleting.
         if !reader.rule.faults.is_empty() {
             exception.covered.clear();
             if let Some(exemption) = &mut exception.exemption {
-                exemption.policies.clear();
+                exemption.policies.retain(|(kind, _)| kind.deletes());
             }
         }
         (exception.problems, exception.warnings) = (reader.problems, reader.warnings);
@@ -100,7 +100,7 @@ impl Exception {
             return exemption.covers(policy);
         }
         let names_rule = |rules: &[Glob]| rules.iter().any(|glob| glob.matches(rule));
-        !policy.kind.is_cel()
+        !(policy.kind.is_cel() || policy.kind.deletes())
             && (self.covered.iter())
                 .any(|(name, rules)| names_rule(rules) && *name == policy.to_string())
     }

@@ -22,7 +22,7 @@ const SUBRESOURCE_KINDS: [(&str, &str); 9] = [
     ("NodeProxyOptions", "Node/proxy"),
 ];
 const FILTER_FIELDS: [&str; 4] = ["resources", "subjects", "roles", "clusterRoles"];
-const IDENTITY_FIELDS: [&str; 3] = ["subjects", "roles", "clusterRoles"];
+pub(super) const IDENTITY_FIELDS: [&str; 3] = ["subjects", "roles", "clusterRoles"];
 
 /// A `match` or `exclude` block. One with no filters holds for nothing.
 #[derive(Default)]

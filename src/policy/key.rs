@@ -18,11 +18,13 @@ pub(crate) enum PolicyKind {
     NamespacedValidatingPolicy,
     /// The PolicyException of policies.kyverno.io.
     CelException,
+    ClusterCleanupPolicy,
+    CleanupPolicy,
+    DeletingPolicy,
+    NamespacedDeletingPolicy,
     // These are read only to say that they cannot be run.
     GeneratingPolicy,
     NamespacedGeneratingPolicy,
-    DeletingPolicy,
-    NamespacedDeletingPolicy,
     ImageValidatingPolicy,
     NamespacedImageValidatingPolicy,
 }
@@ -41,7 +43,7 @@ pub(super) enum Purpose {
 }
 
 impl PolicyKind {
-    pub(crate) const ALL: [Self; 14] = [
+    pub(crate) const ALL: [Self; 16] = [
         Self::ClusterPolicy,
         Self::Policy,
         Self::PolicyException,
@@ -52,6 +54,8 @@ impl PolicyKind {
         Self::CelException,
         Self::GeneratingPolicy,
         Self::NamespacedGeneratingPolicy,
+        Self::ClusterCleanupPolicy,
+        Self::CleanupPolicy,
         Self::DeletingPolicy,
         Self::NamespacedDeletingPolicy,
         Self::ImageValidatingPolicy,
@@ -80,6 +84,8 @@ impl PolicyKind {
             Self::NamespacedValidatingPolicy => ("NamespacedValidatingPolicy", "namespacedvalidatingpolicies", Validate),
             Self::GeneratingPolicy => ("GeneratingPolicy", "generatingpolicies", Generate),
             Self::NamespacedGeneratingPolicy => ("NamespacedGeneratingPolicy", "namespacedgeneratingpolicies", Generate),
+            Self::ClusterCleanupPolicy => ("ClusterCleanupPolicy", "clustercleanuppolicies", Delete),
+            Self::CleanupPolicy => ("CleanupPolicy", "cleanuppolicies", Delete),
             Self::DeletingPolicy => ("DeletingPolicy", "deletingpolicies", Delete),
             Self::NamespacedDeletingPolicy => ("NamespacedDeletingPolicy", "namespaceddeletingpolicies", Delete),
             Self::ImageValidatingPolicy => ("ImageValidatingPolicy", "imagevalidatingpolicies", VerifyImages),
@@ -91,7 +97,11 @@ impl PolicyKind {
     pub(crate) fn is_cel(self) -> bool {
         !matches!(
             self,
-            Self::ClusterPolicy | Self::Policy | Self::PolicyException
+            Self::ClusterPolicy
+                | Self::Policy
+                | Self::PolicyException
+                | Self::ClusterCleanupPolicy
+                | Self::CleanupPolicy
         )
     }
 
@@ -118,8 +128,12 @@ impl PolicyKind {
     /// An unsupported kind is watched if the cluster has it, but kubegate does not install its CRD.
     pub(crate) fn is_supported(self) -> bool {
         match self.purpose() {
-            Purpose::Any | Purpose::Exempt | Purpose::Mutate | Purpose::Validate => true,
-            Purpose::Generate | Purpose::Delete | Purpose::VerifyImages => false,
+            Purpose::Any
+            | Purpose::Exempt
+            | Purpose::Delete
+            | Purpose::Mutate
+            | Purpose::Validate => true,
+            Purpose::Generate | Purpose::VerifyImages => false,
         }
     }
 
@@ -127,8 +141,15 @@ impl PolicyKind {
         self.purpose() == Purpose::Exempt
     }
 
+    /// Whether it deletes objects on a schedule.
+    pub(crate) fn deletes(self) -> bool {
+        self.purpose() == Purpose::Delete
+    }
+
     pub(crate) fn namespaced(self) -> bool {
-        self == Self::Policy || self.is_exception() || self.kind().starts_with("Namespaced")
+        matches!(self, Self::Policy | Self::CleanupPolicy)
+            || self.is_exception()
+            || self.kind().starts_with("Namespaced")
     }
 }
 

@@ -166,6 +166,17 @@ impl RuleBody {
         }
     }
 
+    pub(crate) fn cleanup(&self) -> Option<&Cleanup> {
+        match self {
+            Self::Cleanup(cleanup) => Some(cleanup),
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Unrunnable { .. } => None,
+        }
+    }
+
     /// Whether triggers fire it, rather than a request under admission or a schedule.
     pub(crate) fn has_triggers(&self) -> bool {
         match self {

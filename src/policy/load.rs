@@ -10,9 +10,6 @@ use super::{Compiled, Options, PolicyKind, compile_from};
 use crate::k8s::documents::{Document, InputError};
 use crate::k8s::pointer::text;
 
-/// Kinds of kyverno.io that hold rules and that we do not read. They are refused, not skipped.
-pub(crate) const CLEANUP_KINDS: [&str; 2] = ["CleanupPolicy", "ClusterCleanupPolicy"];
-
 /// Compiles the policies and exceptions, passing over documents of other kinds. The error has
 /// every problem, one a line, each with its file and line.
 pub(crate) fn compile_documents(
@@ -51,7 +48,7 @@ fn near_miss(document: &Value) -> Option<String> {
     let group = api_version.split('/').next().unwrap_or_default();
     let has_rules = document.pointer("/spec/rules/0/match").is_some();
     let home = PolicyKind::ALL.into_iter().find(|it| it.kind() == kind);
-    let version = if kind == "PolicyException" {
+    let version = if kind == "PolicyException" || kind.ends_with("CleanupPolicy") {
         "v2"
     } else {
         "v1"
@@ -59,9 +56,6 @@ fn near_miss(document: &Value) -> Option<String> {
     let of_group = PolicyKind::ALL.into_iter().filter(|it| it.group() == group);
     let kinds_of_group: Vec<&str> = of_group.map(PolicyKind::kind).collect();
     Some(match home.map(PolicyKind::group) {
-        _ if CLEANUP_KINDS.contains(&kind) && matches!(group, "kyverno.io" | "") => format!(
-            "{kind} {name}: kubegate cannot run {kind} of kyverno.io; remove it, or leave it to Kyverno"
-        ),
         Some(home) if api_version.is_empty() => {
             format!("{kind} {name} has no apiVersion; add `apiVersion: {home}/{version}`")
         }

@@ -33,12 +33,13 @@ mod reads;
 mod references;
 mod rule;
 mod scalar;
+mod schedule;
 mod selector;
 mod set;
 mod target;
 #[cfg(test)]
 mod tests;
-mod ttl;
+pub(crate) mod ttl;
 mod validation;
 mod variables;
 
@@ -53,6 +54,7 @@ pub(crate) use self::background::{Access, Background};
 pub(crate) use self::cel::{
     CelCheck, CelMutation, CelValidation, Exemption, Params, PatchType, Program,
 };
+pub(crate) use self::cleanup::{Cleanup, CleanupConditions};
 pub(crate) use self::condition::{Condition, ConditionUse, Conditions, Operator};
 pub(crate) use self::context::{ApiCall, Endpoint, Entry, EntrySource, ImageExtractor, Variable};
 pub(crate) use self::definition::Policy;
@@ -67,7 +69,7 @@ pub(crate) use self::global_context::{GlobalEntry, GlobalSource};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
 pub(crate) use self::kind::{Enforcement, Phase, RuleBody};
-pub(crate) use self::load::{CLEANUP_KINDS, compile_documents};
+pub(crate) use self::load::compile_documents;
 pub(crate) use self::mutate_existing::{ExistingMutation, TargetSelector};
 pub(crate) use self::mutation::{Fill, Mutation, MutationLoop, PatchKey, PatchTemplate};
 pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};
@@ -75,6 +77,7 @@ use self::reader::{LoadedFrom, Node, PolicyReader};
 pub(crate) use self::reads::{Footprint, RulePart};
 pub(crate) use self::rule::Rule;
 pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
+pub(crate) use self::schedule::Schedule;
 pub(crate) use self::selector::{Requirement, Selector, has_pairs};
 pub(crate) use self::set::{PolicySet, Selected, Selection};
 pub(crate) use self::target::KindSelector;
@@ -143,6 +146,8 @@ fn compile_from(document: &Value, options: &Options, source: LoadedFrom) -> Comp
     let spec = (reader.spec(&root)).unwrap_or_else(|| root.child("spec", &nothing));
     if kind.is_exception() {
         Compiled::Exception(Arc::new(Exception::compile(reader, &root, &spec)))
+    } else if kind.deletes() {
+        Compiled::Policy(Arc::new(Policy::compile_cleanup(reader, &root, &spec)))
     } else if kind.is_cel() {
         Compiled::Policy(Arc::new(Policy::compile_cel(reader, &root, &spec)))
     } else {

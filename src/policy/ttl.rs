@@ -1,49 +1,78 @@
-//! The label that has Kyverno delete an object after a while.
+//! The label that has an object deleted after a while.
 
 use jiff::civil::{Date, DateTime};
 use jiff::tz::Offset;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-use super::reader::{Node, PolicyReader};
+use super::cleanup::PROPAGATIONS;
+use super::reader::{LoadedFrom, Node, PolicyReader};
 use crate::k8s::duration;
+use crate::k8s::pointer::text;
+use crate::k8s::support::clipped;
 
-const LABEL: &str = "cleanup.kyverno.io/ttl";
+pub(crate) const LABEL: &str = "cleanup.kyverno.io/ttl";
+const PROPAGATION: &str = "/metadata/annotations/cleanup.kyverno.io~1propagation-policy";
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "`{0}` is not a TTL; write a duration such as 12h or 7d, or a time such as 2030-01-31 or 2030-01-31T003000Z"
+)]
+pub(crate) struct BadTtl(String);
+
+pub(crate) fn label(object: &Value) -> Option<&str> {
+    object.get("metadata")?.get("labels")?.get(LABEL)?.as_str()
+}
+
+/// When the label ends `object`. A duration has no end until the object is stored.
+pub(crate) fn end(object: &Value) -> Result<Option<Timestamp>, BadTtl> {
+    let Some(ttl) = label(object) else {
+        return Ok(None);
+    };
+    if let Some(end) = moment(ttl) {
+        return Ok(Some(end));
+    }
+    let lifetime = lifetime(ttl).ok_or_else(|| BadTtl(clipped(ttl, 63)))?;
+    let created = text(object, "/metadata/creationTimestamp").parse::<Timestamp>();
+    Ok(created.and_then(|it| it.checked_add(lifetime)).ok())
+}
+
+/// As in Kyverno, an unknown value leaves it to the server.
+pub(crate) fn propagation(object: &Value) -> Option<&'static str> {
+    (PROPAGATIONS.into_iter()).find(|name| *name == text(object, PROPAGATION))
+}
+
+/// For the writer of an object whose label cannot be read.
+pub(crate) fn warning(object: &Value) -> Option<String> {
+    let error = end(object).err()?;
+    Some(format!("the label {LABEL} deletes nothing: {error}"))
+}
 
 impl PolicyReader {
-    /// When an exception ends. kubegate does not delete it, but stops honouring it then.
+    /// When an exception ends, whether or not it has been deleted by then.
     pub(super) fn end_of_ttl(&mut self, root: &Node) -> Option<Timestamp> {
-        let label = label(root)?;
-        let text = self.as_text(&label)?;
-        let created = root.value.pointer("/metadata/creationTimestamp");
-        let created = created
-            .and_then(Value::as_str)
-            .and_then(|it| it.parse().ok());
-        let (end, when) = match (moment(text), lifetime(text)) {
-            (Some(end), _) => (Some(end), format!("at {end}")),
-            (None, Some(lifetime)) => (
-                created.and_then(|created: Timestamp| created.checked_add(lifetime).ok()),
-                format!("{text} after its `creationTimestamp`, which a file may lack"),
-            ),
-            (None, None) => {
-                let forms = "write a duration such as 12h or 7d, or a time such as 2030-01-31 or 2030-01-31T003000Z";
-                return self.invalid(&label, format!("`{text}` is not a TTL; {forms}"));
-            }
-        };
-        let message = format!("kubegate does not delete this exception, but it ends {when}");
-        self.warn(&label.path, message);
+        let label = label_node(root)?;
+        let ttl = self.as_text(&label)?;
+        let end = self.parsed(&label.path, end(root.value))?;
+        if end.is_none() && self.source == LoadedFrom::File {
+            let message = format!("{ttl} counts from `creationTimestamp`, which this file lacks");
+            self.warn(&label.path, message);
+        }
         end
     }
 
     pub(super) fn warn_of_ttl(&mut self, root: &Node) {
-        if let Some(label) = label(root) {
-            let message = "kubegate does not delete this policy, so it stays in force past its TTL";
+        if let Some(label) = label_node(root) {
+            let plural = self.key.kind.plural();
+            let message = warning(root.value).unwrap_or_else(|| {
+                format!("the policy stays in force past its TTL, unless it is in a cluster where kubegate's cleanup role covers {plural}")
+            });
             self.warn(&label.path, message);
         }
     }
 }
 
-fn label<'v>(root: &Node<'v>) -> Option<Node<'v>> {
+fn label_node<'v>(root: &Node<'v>) -> Option<Node<'v>> {
     root.get("metadata")?.get("labels")?.get(LABEL)
 }
 

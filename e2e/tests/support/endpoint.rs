@@ -47,7 +47,7 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn fill(&self, text: &str) -> String {
+    pub(crate) fn fill(&self, text: &str) -> String {
         text.replace("{ns}", &self.namespace)
     }
 
@@ -192,7 +192,7 @@ impl Output {
         self.text
     }
 
-    pub(super) fn standard_output(self) -> String {
+    pub(crate) fn standard_output(self) -> String {
         let length = self.output_length;
         let mut text = self.ok();
         text.truncate(length);

@@ -14,11 +14,13 @@ pub(crate) const NO_PINK: &str = "
 
 const CLUSTER_SCOPED: &[&str] = &[
     "APIService",
+    "ClusterCleanupPolicy",
     "ClusterPolicy",
     "ClusterPolicyReport",
     "ClusterRole",
     "ClusterRoleBinding",
     "CustomResourceDefinition",
+    "DeletingPolicy",
     "IngressClass",
     "MutatingAdmissionPolicy",
     "MutatingAdmissionPolicyBinding",

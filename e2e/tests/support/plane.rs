@@ -20,11 +20,15 @@ rules:
   - {level: Metadata}
 ";
 
-pub(super) const POLICY_COLLECTIONS: [&str; 9] = [
+pub(super) const POLICY_COLLECTIONS: [&str; 13] = [
     "kyverno.io/v2/globalcontextentries",
     "kyverno.io/v1/clusterpolicies",
     "kyverno.io/v1/policies",
     "kyverno.io/v2/policyexceptions",
+    "kyverno.io/v2/clustercleanuppolicies",
+    "kyverno.io/v2/cleanuppolicies",
+    "policies.kyverno.io/v1/deletingpolicies",
+    "policies.kyverno.io/v1/namespaceddeletingpolicies",
     "policies.kyverno.io/v1/validatingpolicies",
     "policies.kyverno.io/v1/namespacedvalidatingpolicies",
     "policies.kyverno.io/v1/mutatingpolicies",

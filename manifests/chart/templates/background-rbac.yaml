@@ -21,6 +21,9 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, resourceclaimtemplates]
     verbs: [create, update, patch, delete]
+  - apiGroups: [kyverno.io, policies.kyverno.io]
+    resources: [policyexceptions]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

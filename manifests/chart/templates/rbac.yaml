@@ -20,10 +20,10 @@ rules:
     resourceNames: [{{ $name }}]
     verbs: [get]
   - apiGroups: [kyverno.io]
-    resources: [clusterpolicies, policies, policyexceptions]
+    resources: [clusterpolicies, policies, clustercleanuppolicies, cleanuppolicies, policyexceptions]
     verbs: [get, list, watch]
   - apiGroups: [kyverno.io]
-    resources: [clusterpolicies/status, policies/status]
+    resources: [clusterpolicies/status, policies/status, clustercleanuppolicies/status, cleanuppolicies/status]
     verbs: [patch]
   - apiGroups: [policies.kyverno.io]
     resources:

@@ -15,7 +15,7 @@ use crate::k8s::patch::merge;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::server_generated::TOKEN_VOLUME;
 use crate::net::limits::BusyError;
-use crate::policy::{Phase, Selection};
+use crate::policy::{Phase, PolicyKind, Selection, ttl};
 use conversion::ConversionError;
 pub(crate) use scope::{RequestScope, VersionedRules};
 
@@ -244,6 +244,9 @@ impl<'a> Judge<'a> {
         let own = self.scope.collection.version;
         let rules = self.rules(&attributes).0;
         let mut judged = Judged::new(self.request(own, attributes), results);
+        let object = judged.request.object();
+        // A policy's own checks speak of its label.
+        (judged.notes).extend(ttl::warning(object).filter(|_| PolicyKind::of(object).is_none()));
         for (version, selection) in rules {
             let run = |selection: &Selection<'_>, request: &Request| {
                 self.evaluate(|lookups| engine::validate(selection, request, lookups))

@@ -94,6 +94,12 @@ impl Policies {
             .then(|| unshadowed.cloned().collect())
     }
 
+    /// False while its watch is broken, or its definition has gone and taken its objects along.
+    pub(crate) fn is_in_step(&self, kind: PolicyKind) -> bool {
+        self.metrics.is_policy_source_synced(kind)
+            && !locked(&self.state).load_history.undefined.contains(&kind)
+    }
+
     pub(crate) fn losses(&self) -> RemovedPolicies {
         let state = locked(&self.state);
         RemovedPolicies {

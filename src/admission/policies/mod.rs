@@ -78,11 +78,13 @@ pub(crate) struct StoredPolicy {
     /// When this version of the document was first seen.
     pub(crate) loaded: Instant,
     pub(crate) api_version: String,
-    uid: String,
+    pub(crate) uid: String,
     pub(crate) resource_version: u64,
     pub(crate) generation: i64,
     /// As JSON text: with the generated rules in it, a parsed one takes ten times the room.
     pub(crate) status: Arc<str>,
+    /// From when a schedule counts: `status.lastExecutionTime`, or else the creation.
+    pub(crate) since: Option<jiff::Timestamp>,
 }
 
 #[derive(Default)]
@@ -227,6 +229,9 @@ impl Policies {
                 .and_then(Value::as_i64)
                 .unwrap_or(0),
             status: status_text(document),
+            since: ["/status/lastExecutionTime", "/metadata/creationTimestamp"]
+                .into_iter()
+                .find_map(|time| text(document, time).parse().ok()),
         }
     }
 
@@ -311,12 +316,13 @@ pub(crate) fn kind_served_as(group: &str, resource: &str) -> Option<PolicyKind> 
         .find(|kind| kind.group() == group && kind.plural() == resource)
 }
 
+/// Without `lastExecutionTime`, so that the writer of the rest neither sees nor removes it.
 pub(crate) fn status_text(policy: &Value) -> Arc<str> {
-    policy
-        .get("status")
-        .unwrap_or(&Value::Null)
-        .to_string()
-        .into()
+    let mut status = policy.get("status").cloned().unwrap_or_default();
+    if let Some(fields) = status.as_object_mut() {
+        fields.remove("lastExecutionTime");
+    }
+    status.to_string().into()
 }
 
 /// Custom resources live in etcd, whose revisions are ordered integers.

@@ -123,7 +123,11 @@ fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> V
     }
     for kind in PolicyKind::ALL {
         let (group, plural) = (kind.group(), kind.plural());
-        rights.add(required("load policies"), READ, group, plural);
+        let purpose = match kind.deletes() {
+            true => optional("run the policies of that kind"),
+            false => required("load policies"),
+        };
+        rights.add(purpose, READ, group, plural);
         if !kind.is_exception() {
             let status = format!("{plural}/status");
             rights.add(optional("write policy status"), "patch", group, &status);

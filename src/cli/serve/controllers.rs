@@ -6,7 +6,10 @@ use tokio::sync::watch;
 
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{Election, Leadership};
+use crate::controllers::background::hold::Holds;
+use crate::controllers::background::writer::Writer;
 use crate::controllers::certificates::CaPublisher;
+use crate::controllers::cleanup::Cleaner;
 use crate::controllers::coverage::CoveragePublisher;
 use crate::controllers::discovery::CatalogRefresher;
 use crate::controllers::events::EventWriter;
@@ -169,6 +172,18 @@ pub(super) async fn start(
         written: Default::default(),
     };
     runtime.spawn_while(When::Leading, entry_status);
+
+    let cleaner = Cleaner {
+        cluster: cluster(),
+        namespace: namespace(),
+        policies: policies(),
+        exclusions: exclusions(),
+        writer: Arc::new(Writer::new(api())),
+        holds: Arc::new(Holds::default()),
+        topics: queues().topics.clone(),
+        metrics: metrics(),
+    };
+    cleaner.start(runtime);
 
     let leftovers = |registration| Leftovers(Arc::clone(&migration), registration);
     let suspender = |registration| Suspender {

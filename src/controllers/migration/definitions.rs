@@ -21,7 +21,7 @@ use crate::policy::PolicyKind;
 
 /// A cluster that has this one has had Kyverno's or ours installed, so it is created last.
 const CLUSTER_POLICIES: &str = "clusterpolicies.kyverno.io";
-const MANIFESTS: [&str; 11] = [
+const MANIFESTS: [&str; 15] = [
     include_str!("../../../manifests/crds/globalcontextentries.yaml"),
     include_str!("../../../manifests/crds/clusterpolicyreports.yaml"),
     include_str!("../../../manifests/crds/policyreports.yaml"),
@@ -31,6 +31,10 @@ const MANIFESTS: [&str; 11] = [
     include_str!("../../../manifests/crds/namespacedmutatingpolicies.yaml"),
     include_str!("../../../manifests/crds/validatingpolicies.yaml"),
     include_str!("../../../manifests/crds/namespacedvalidatingpolicies.yaml"),
+    include_str!("../../../manifests/crds/clustercleanuppolicies.yaml"),
+    include_str!("../../../manifests/crds/cleanuppolicies.yaml"),
+    include_str!("../../../manifests/crds/deletingpolicies.yaml"),
+    include_str!("../../../manifests/crds/namespaceddeletingpolicies.yaml"),
     include_str!("../../../manifests/crds/policies.yaml"),
     include_str!("../../../manifests/crds/clusterpolicies.yaml"),
 ];

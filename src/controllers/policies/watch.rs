@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use tokio::sync::watch::Sender;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
 
 use crate::admission::policies::{Policies, StoredPolicy, key_of};
 use crate::cluster::Cluster;
@@ -29,6 +30,7 @@ pub(crate) struct PolicyWatcher {
     source: PolicySource,
     cluster: Arc<Cluster>,
     relists: Sender<u64>,
+    is_forbidden: bool,
     /// It asks for a new list when it ends.
     watching: Option<AbortOnDropHandle<Option<WatchError>>>,
 }
@@ -41,6 +43,7 @@ impl PolicyWatcher {
                 source: PolicySource { policies, kind },
                 cluster: Arc::clone(cluster),
                 relists: relists.clone(),
+                is_forbidden: false,
                 watching: None,
             }
         };
@@ -100,7 +103,19 @@ impl Controller for PolicyWatcher {
             }
         }
         let began = Instant::now();
-        self.list_and_watch().await.map_err(|error| {
+        let ticket = *self.relists.borrow();
+        let outcome = self.list_and_watch().await;
+        // These judge no write, so the other policies need not wait for the right to read them.
+        let unread = (outcome.as_ref().err()).filter(|it| kind.deletes() && it.code() == Some(403));
+        let was_forbidden = std::mem::replace(&mut self.is_forbidden, unread.is_some());
+        if let Some(error) = unread {
+            if !was_forbidden {
+                warn!(%error, "no {} runs until kubegate may list them", kind.kind());
+            }
+            self.source.replace(Some(BTreeMap::new()), ticket);
+            return Ok(Some(RECHECK_ABSENT));
+        }
+        outcome.map_err(|error| {
             self.source.policies.metrics.policy_source_lost(kind, began);
             failure(error.to_string())
         })

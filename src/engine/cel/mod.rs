@@ -104,6 +104,21 @@ pub(super) fn exempts(run: &Run, exception: &Exception, exemption: &Exemption) -
         && conditions_hold(run, &exemption.program, &evaluator).unwrap_or(false)
 }
 
+/// Whether an exception keeps a DeletingPolicy from the request's object.
+pub(super) fn spares(run: &Run, exception: &Exception) -> Result<bool, String> {
+    let readable = (exception.exemption.as_ref()).filter(|_| exception.problems.is_empty());
+    let exemption = readable.ok_or("it is invalid; mend or delete it")?;
+    let host = RuleHost::confined_to(exception.key.namespace.as_deref(), run);
+    let holds = conditions_hold(run, &exemption.program, &host.evaluator(&exemption.program));
+    holds.map_err(|(_, failure)| failure.message)
+}
+
+/// The `conditions` of a DeletingPolicy.
+pub(super) fn all_hold(run: &Run, program: &Program) -> Result<bool, String> {
+    let host = RuleHost::new(run, &[]);
+    conditions_hold(run, program, &host.evaluator(program)).map_err(|(_, failure)| failure.message)
+}
+
 /// The response of a CEL policy from which `exceptions` exempt the request in full.
 pub(super) fn excepted(exceptions: &[&Exception]) -> Response {
     let exemptions = || exceptions.iter().filter_map(|it| it.exemption.as_ref());

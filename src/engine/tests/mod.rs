@@ -4,6 +4,7 @@ mod actions;
 mod assertions;
 mod cel_policies;
 mod cel_rules;
+mod cleanup;
 mod conditions;
 mod context;
 mod effects;

@@ -324,10 +324,10 @@ fn an_exception_tests_a_namespace_by_its_own_labels() {
 fn an_exception_ends_with_its_ttl() {
     let an_hour_ago = jiff::Timestamp::now() - jiff::SignedDuration::from_hours(1);
     for (ttl, expected, told) in [
-        ("30m", "fail", "it ends 30m after"),
-        ("1d", "skip", "it ends 1d after"),
-        ("2001-01-01", "fail", "it ends at 2001-01-01T00:00:00Z"),
-        ("2999-01-01T000000Z", "skip", "it ends at 2999"),
+        ("30m", "fail", ""),
+        ("1d", "skip", ""),
+        ("2001-01-01", "fail", ""),
+        ("2999-01-01T000000Z", "skip", ""),
         ("soon", "fail", "`soon` is not a TTL"),
     ] {
         let mut exception = exception("e", "{}");
@@ -337,7 +337,8 @@ fn an_exception_ends_with_its_ttl() {
             .map(|it| policy::compile(&it, &Options::default()));
         let findings = [compiled[0].problems(), compiled[0].warnings()].concat();
         assert!(
-            matches!(&*findings, [only] if only.message.contains(told)),
+            findings.len() == usize::from(!told.is_empty())
+                && findings.iter().all(|it| it.message.contains(told)),
             "{findings:?}"
         );
         let found = validate_in(

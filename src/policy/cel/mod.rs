@@ -5,6 +5,7 @@ mod autogen;
 mod check;
 mod constraints;
 mod definition;
+mod deleting;
 mod exemption;
 mod mutation;
 

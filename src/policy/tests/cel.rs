@@ -32,7 +32,7 @@ fn each_problem_is_told_once_with_its_place() {
         MutatingPolicy ; mutations: [{patchType: ApplyConfiguration}] ; spec.mutations[0].applyConfiguration ; is required
         MutatingPolicy ; evaluation: {mutateExisting: {enabled: true}} ; spec.evaluation.mutateExisting ; cannot mutate existing
         GeneratingPolicy ; generate: [] ; kind ; cannot run GeneratingPolicy
-        NamespacedDeletingPolicy ; schedule: daily ; kind ; cannot run NamespacedDeletingPolicy
+        NamespacedDeletingPolicy ; schedule: daily ; spec.schedule ; it needs five fields
         ImageValidatingPolicy ; attestors: [] ; kind ; cannot run ImageValidatingPolicy";
     for row in table.trim().lines() {
         let [kind, fields, place, cause] = row.trim().split(" ; ").collect::<Vec<_>>()[..] else {

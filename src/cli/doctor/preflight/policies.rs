@@ -11,8 +11,8 @@ use crate::controllers::migration::compatibility;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
 use crate::policy::{
-    self, CLEANUP_KINDS, Compiled, Diagnostic, Endpoint, KindSelector, Mutation, Options, Phase,
-    Policy, PolicyKind, Rule,
+    self, Compiled, Diagnostic, Endpoint, KindSelector, Mutation, Options, Phase, Policy,
+    PolicyKind, Rule,
 };
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -75,13 +75,6 @@ pub(super) async fn survey(
     for kind in PolicyKind::ALL {
         for document in read(kind.group(), kind.plural()).await {
             rows.extend(rows_of(&document, flags, exceptions));
-        }
-    }
-    for kind in CLEANUP_KINDS {
-        let plural = kind.to_lowercase().replace("policy", "policies");
-        for document in read("kyverno.io", &plural).await {
-            let note = "kubegate deletes nothing, and does not read this kind".to_owned();
-            rows.push(RuleSupport::of(&document, Support::CannotRun, vec![note]));
         }
     }
     rows

@@ -1,0 +1,44 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: namespaceddeletingpolicies.policies.kyverno.io
+spec:
+  group: policies.kyverno.io
+  scope: Namespaced
+  names:
+    kind: NamespacedDeletingPolicy
+    plural: namespaceddeletingpolicies
+    singular: namespaceddeletingpolicy
+    shortNames: [ndpol]
+    categories: [kyverno]
+  versions:
+    # Kyverno stores this version too, so either definition can replace the other.
+    - name: v1beta1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns: &columns
+        - {name: Schedule, type: string, jsonPath: .spec.schedule}
+        - {name: Ready, type: boolean, jsonPath: .status.conditionStatus.ready}
+        - {name: Last run, type: date, jsonPath: .status.lastExecutionTime}
+        - {name: Message, type: string, jsonPath: '.status.conditionStatus.conditions[?(@.type=="Executed")].message'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema: &schema
+        openAPIV3Schema:
+          description: Deletes the objects that its CEL conditions select in its own namespace, on a schedule.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              # Nothing is pruned, so a misspelt field reaches kubegate's checks and is named there.
+              x-kubernetes-preserve-unknown-fields: true
+            status:
+              type: object
+              x-kubernetes-preserve-unknown-fields: true
+    - name: v1
+      served: true
+      storage: false
+      subresources: {status: {}}
+      additionalPrinterColumns: *columns
+      schema: *schema

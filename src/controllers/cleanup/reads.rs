@@ -1,0 +1,47 @@
+//! Notes the API paths that a policy reads, so that they can be checked against its author's rights.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::cluster::config_maps::CONFIG_MAPS;
+use crate::engine::{GlobalValue, LookupError, Lookups, Roles, ServiceCall};
+use crate::k8s::attributes::UserInfo;
+
+pub(super) struct NotedLookups<'a> {
+    pub(super) source: &'a dyn Lookups,
+    pub(super) paths: RefCell<Vec<String>>,
+}
+
+impl Lookups for NotedLookups<'_> {
+    fn namespace(&self, name: &str) -> Result<Arc<Value>, LookupError> {
+        self.source.namespace(name)
+    }
+
+    fn config_map(&self, namespace: &str, name: &str) -> Result<Arc<Value>, LookupError> {
+        (self.paths.borrow_mut()).push(CONFIG_MAPS.within(namespace).item(name));
+        self.source.config_map(namespace, name)
+    }
+
+    fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
+        (self.paths.borrow_mut()).extend(body.is_none().then(|| path.to_owned()));
+        self.source.api_call(path, body)
+    }
+
+    fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
+        self.source.service_call(call)
+    }
+
+    fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {
+        self.source.roles(user, namespace)
+    }
+
+    fn global_context(
+        &self,
+        name: &str,
+        projection: &str,
+    ) -> Result<Option<GlobalValue>, LookupError> {
+        self.source.global_context(name, projection)
+    }
+}

@@ -1,0 +1,129 @@
+//! The kinds on which the TTL label works.
+//!
+//! An installation's one service account may delete much that nobody has opened to the label, such
+//! as what it generates. So only its cleanup role counts. Any other identity goes by its own rights.
+
+use serde_json::{Value, json};
+
+use crate::cluster::access::is_allowed;
+use crate::cluster::api::{Api, ApiError};
+use crate::cluster::catalog::{Catalog, ListableResource};
+use crate::cluster::owned::{CLUSTER_ROLES, may_have_owner, name_prefix};
+use crate::k8s::pointer::items;
+use crate::policy::PolicyKind;
+
+const REVIEWS: &str = "/apis/authorization.k8s.io/v1";
+const VERBS: [&str; 3] = ["list", "watch", "delete"];
+/// Where the label is mostly found. Of what only a wildcard grants, the rest is not worth a watch.
+const COMMON: &str = "configmaps deployments jobs namespaces pods secrets";
+
+/// The rules of a role.
+pub(super) struct Grants(Vec<Value>);
+
+impl Grants {
+    pub(super) async fn read(api: &Api, namespace: &str) -> Result<Self, ApiError> {
+        let role = format!("{}:cleanup-controller", name_prefix(namespace));
+        let role: Option<Value> = match api.find(&CLUSTER_ROLES.item(&role)).await {
+            Err(error) if error.code() == Some(403) => None,
+            found => found?,
+        };
+        if role.is_none() && !may_have_owner(api, namespace).await? {
+            return Self::of_identity(api).await;
+        }
+        let mut rules = items(&role.unwrap_or_default(), "/rules").to_vec();
+        // The installation's own role has this right, so that it needs no aggregation.
+        let exceptions = [PolicyKind::PolicyException, PolicyKind::CelException];
+        rules.extend(exceptions.map(
+            |kind| json!({"apiGroups": [kind.group()], "resources": [kind.plural()], "verbs": VERBS}),
+        ));
+        Ok(Self(rules))
+    }
+
+    async fn of_identity(api: &Api) -> Result<Self, ApiError> {
+        // No namespace can have this name, so only cluster-wide rights are listed.
+        let asked = json!({"spec": {"namespace": "-"}});
+        let review = (api.post(&format!("{REVIEWS}/selfsubjectrulesreviews"), &asked)).await?;
+        let mut rules = items(&review, "/status/resourceRules").to_vec();
+        // An authorizer other than RBAC cannot list what it allows.
+        if review.pointer("/status/incomplete") == Some(&Value::Bool(true)) {
+            let all = json!({"spec": {"resourceAttributes": {"verb": "*", "group": "*", "resource": "*"}}});
+            let review = (api.post(&format!("{REVIEWS}/selfsubjectaccessreviews"), &all)).await?;
+            let everything = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]});
+            rules.extend(is_allowed(&review).then_some(everything));
+        }
+        Ok(Self(rules))
+    }
+
+    /// Each with whether it is worth a watch before any of its objects is seen to have the label.
+    pub(super) fn kinds<'c>(&self, catalog: &'c Catalog) -> Vec<(&'c ListableResource, bool)> {
+        let deletable = catalog.served.iter().filter(|it| {
+            it.subresource.is_empty()
+                && VERBS
+                    .iter()
+                    .all(|verb| it.verbs.iter().any(|it| it == verb))
+        });
+        let granted = deletable.filter_map(|it| {
+            let listable = catalog.named(&it.group, &it.resource)?;
+            let is_preferred = listable.versions.first() == Some(&it.version);
+            Some((
+                listable,
+                self.covers(&it.group, &it.resource)
+                    .filter(|_| is_preferred)?,
+            ))
+        });
+        granted.collect()
+    }
+
+    fn covers(&self, group: &str, resource: &str) -> Option<bool> {
+        let allow = |verb: &str, resources: &[&str]| {
+            self.0.iter().any(|rule| {
+                let has = |list, any: &[&str]| {
+                    items(rule, list)
+                        .iter()
+                        .any(|it| any.iter().any(|name| it == name))
+                };
+                has("/verbs", &[verb, "*"])
+                    && has("/apiGroups", &[group, "*"])
+                    && has("/resources", resources)
+                    && items(rule, "/resourceNames").is_empty()
+            })
+        };
+        let is_named = allow("delete", &[resource]);
+        let is_common =
+            resource == "policyexceptions" || COMMON.split(' ').any(|it| it == resource);
+        // Events expire by themselves, and no cache spares etcd a list of them.
+        (VERBS.iter().all(|verb| allow(verb, &[resource, "*"]))
+            && (is_named || resource != "events"))
+            .then_some(is_named || is_common)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kind_needs_all_three_verbs_on_every_name() {
+        let rule = |group, resource, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
+        let mut by_name = rule("", "secrets", &VERBS);
+        by_name["resourceNames"] = json!(["a"]);
+        let grants = Grants(vec![
+            rule("", "services", &["list", "watch"]),
+            rule("", "services", &["delete"]),
+            rule("", "pods", &["list", "delete"]),
+            rule("apps", "*", &["*"]),
+            rule("events.k8s.io", "*", &["*"]),
+            by_name,
+        ]);
+        for (group, resource, expected) in [
+            ("", "services", Some(true)),
+            ("", "pods", None),
+            ("", "secrets", None),
+            ("apps", "deployments", Some(true)),
+            ("apps", "daemonsets", Some(false)),
+            ("events.k8s.io", "events", None),
+        ] {
+            assert_eq!(grants.covers(group, resource), expected, "{resource}");
+        }
+    }
+}
