@@ -145,12 +145,14 @@ impl PolicyArgs {
         let options = self.judging.options();
         let exceptions = self.exception_namespace.unwrap_or(ExceptionScope::Nowhere);
         let policies = Policies::new(options, exceptions, Arc::clone(&metrics));
+        let cluster = Arc::new(self.judging.cluster(api).observing(self.observe));
+        let policies = policies.of_cluster(Arc::clone(&cluster));
         let policies = Arc::new(policies.selecting(self.judging.selector()));
         let exclusions = Arc::new(self.judging.exclusions(own_namespace));
         let backstop = (self.backstop && !self.observe)
             .then(|| Arc::new(Backstop::new(own_namespace, Arc::clone(&exclusions))));
         Ok(Parts {
-            cluster: Arc::new(self.judging.cluster(api).observing(self.observe)),
+            cluster,
             policies,
             exclusions,
             backstop,

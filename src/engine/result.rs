@@ -61,6 +61,15 @@ impl RuleResult {
             && (self.phase, self.status) == (Phase::Mutate, Status::Pass)
             && !self.policy.rules().iter().any(is_fixed)
     }
+
+    /// The same for the objects of its effects.
+    pub(crate) fn may_have_copied_credential_elsewhere(&self) -> bool {
+        let is_fixed = |rule: &Rule| {
+            rule.name == self.rule
+                && (rule.body.existing_mutation()).is_some_and(|it| it.is_fixed())
+        };
+        self.saw_credential && !self.policy.rules().iter().any(is_fixed)
+    }
 }
 
 /// The whole message of a denial, in Kyverno's form. `None` when nothing blocks.

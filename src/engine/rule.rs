@@ -143,6 +143,7 @@ impl<'a> Invocation<'a> {
         let frame = Frame::root(&run);
         let mut response = self.evaluate(&frame)?;
         let finish = |mut response: Response| {
+            run.explain(|steps| steps.effects(&response));
             for (name, value) in &rule.report_properties {
                 let value = frame.all().message(value).into_owned();
                 response.properties.insert(name.clone(), value);

@@ -67,6 +67,7 @@ impl<'a> Run<'a> {
     pub(super) fn begin_target(&self, target: &Value) {
         self.budget.refill(STEPS_PER_TARGET);
         self.meter.forget_calls();
+        self.explain(|steps| steps.target(target));
         (self.holds_credential).update(|it| it || credential::in_object(target));
     }
 

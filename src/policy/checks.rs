@@ -11,7 +11,7 @@ use crate::k8s::pointer::{items, text};
 pub(super) const MAX_NAME: usize = 63;
 
 /// Built-in kinds that live outside any namespace.
-pub(crate) const CLUSTER_KINDS: [&str; 14] = [
+pub(super) const CLUSTER_KINDS: [&str; 14] = [
     "APIService",
     "CertificateSigningRequest",
     "ClusterRole",

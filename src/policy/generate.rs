@@ -10,7 +10,7 @@ use super::variables::{Text, Tree, has_variable};
 use crate::k8s::pointer::items;
 
 /// The fields that say what to generate, in the rule or in a `foreach` entry.
-pub(super) const PATTERN_FIELDS: [&str; 8] = [
+const PATTERN_FIELDS: [&str; 8] = [
     "apiVersion",
     "kind",
     "name",

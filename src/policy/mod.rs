@@ -18,6 +18,7 @@ mod exception;
 mod filter;
 mod foreach;
 mod generate;
+mod generate_review;
 mod global_context;
 mod json_patch;
 mod key;
@@ -65,6 +66,7 @@ pub(crate) use self::foreach::{Loop, MAX_DEPTH as MAX_FOREACH_DEPTH};
 pub(crate) use self::generate::{
     Content, Downstreams, GeneratePattern, Generation, GenerationBody, split_kind,
 };
+pub(crate) use self::generate_review::{KindScope, check_scopes, check_update};
 pub(crate) use self::global_context::{GlobalEntry, GlobalSource};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};

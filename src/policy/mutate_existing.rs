@@ -36,6 +36,11 @@ impl ExistingMutation {
         }
     }
 
+    /// Whether all that it writes is a literal in the policy.
+    pub(crate) fn is_fixed(&self) -> bool {
+        matches!(self, Self::Classic { mutation, .. } if mutation.is_fixed())
+    }
+
     pub(crate) fn targets(&self) -> &[TargetSelector] {
         match self {
             Self::Classic { targets, .. } => targets,

@@ -21,6 +21,7 @@ use tokio::sync::watch::{Receiver, Sender};
 use tracing::{info, warn};
 
 use crate::admission::metrics::Metrics;
+use crate::cluster::Cluster;
 use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
 use crate::policy::{self, Compiled, Key, Options, PolicyKind, PolicySet};
@@ -104,6 +105,8 @@ pub(crate) struct PolicyStore {
 pub(crate) struct Policies {
     options: Options,
     exceptions: ExceptionScope,
+    /// Asked for the scope of the kinds that a policy generates, when it is written.
+    cluster: Option<Arc<Cluster>>,
     pub(crate) selector: PolicySelector,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) state: Mutex<PolicyStore>,
@@ -118,6 +121,7 @@ impl Policies {
         Self {
             options,
             exceptions,
+            cluster: None,
             selector: PolicySelector::default(),
             metrics,
             state: Mutex::default(),
@@ -133,6 +137,11 @@ impl Policies {
     /// Takes only the policies that `selector` does. The others are never loaded.
     pub(crate) fn selecting(self, selector: PolicySelector) -> Self {
         Self { selector, ..self }
+    }
+
+    pub(crate) fn of_cluster(self, cluster: Arc<Cluster>) -> Self {
+        let cluster = Some(cluster);
+        Self { cluster, ..self }
     }
 
     pub(crate) fn selector(&self) -> &PolicySelector {

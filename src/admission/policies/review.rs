@@ -3,6 +3,8 @@
 use serde_json::Value;
 
 use super::{Policies, fingerprint};
+use crate::cluster::lookup_scope::{Authorization, LookupScope};
+use crate::engine::{LookupError, Lookups};
 use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
 use crate::policy::{self, GlobalEntry};
@@ -22,17 +24,23 @@ impl Policies {
         if locked(&self.state).files.contains_key(key) {
             warnings.push(format!("{key} has no effect: {}", super::files::SHADOWED));
         }
-        let problems: Vec<String> = compiled
-            .problems()
-            .iter()
-            .map(ToString::to_string)
-            .collect();
+        let mut problems = compiled.problems().to_vec();
+        let was_broken = || !policy::compile(old, &self.options).problems().is_empty();
+        if document.get("spec") != old.get("spec") {
+            let [changes, stale] = policy::check_update(key, document, old);
+            warnings.extend(stale.iter().map(ToString::to_string));
+            // The field that cannot change may be the very one to repair.
+            if !changes.is_empty() && !was_broken() {
+                problems.extend(changes);
+            }
+            problems.extend(self.misplaced_kinds(key, document));
+        }
+        let problems = Vec::from_iter(problems.iter().map(ToString::to_string));
         if problems.is_empty() {
             return Ok(warnings);
         }
         // A policy that is already broken must not hold up a label or a finalizer's removal. The
         // label that first makes it ours is another matter: it would start to deny.
-        let was_broken = || !policy::compile(old, &self.options).problems().is_empty();
         let was_ours = !old.is_null() && self.selector.takes(old);
         let same_spec = was_ours && document.get("spec") == old.get("spec");
         if same_spec && (fingerprint(document) == fingerprint(old) || was_broken()) {
@@ -44,6 +52,22 @@ impl Policies {
             key.kind.kind(),
             problems.join("\n- ")
         ))
+    }
+
+    /// Discovery is read afresh, since a definition is often applied just before its policy. If
+    /// it cannot be read, the check is left to run time.
+    fn misplaced_kinds(&self, key: &policy::Key, document: &Value) -> Vec<policy::Diagnostic> {
+        let Some(cluster) = &self.cluster else {
+            return Vec::new();
+        };
+        let lookups = LookupScope::new(&cluster.lookups, Authorization::Confirmed);
+        let scope_of = |api_version: &str, kind: &str| match lookups.served(api_version, kind) {
+            Ok(served) if served.is_namespaced => Some(policy::KindScope::Namespaced),
+            Ok(_) => Some(policy::KindScope::Cluster),
+            Err(LookupError::NotFound(_)) => Some(policy::KindScope::Unknown),
+            Err(_) => None,
+        };
+        policy::check_scopes(key, document, &scope_of)
     }
 
     fn review_entry(&self, document: &Value, old: &Value) -> Result<Vec<String>, String> {

@@ -58,6 +58,7 @@ impl Apply {
         let beside_policies = documents.iter().map(|document| &document.value);
         let defaults = Defaults::new(cluster.objects().chain(beside_policies));
         cluster.fill_defaults(&defaults);
+        let targets = input::manifests(&self.targets, namespace, notes)?;
         resources.extend(FileResource::payloads(&self.payloads)?);
         if resources.is_empty() {
             return Err(nothing_in(&self.payloads, "document"));
@@ -67,6 +68,7 @@ impl Apply {
             values,
             user,
             cluster,
+            stored: targets.into_iter().map(|target| (None, target)).collect(),
             defaults: Some(defaults),
         };
         Ok((judge, resources))

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod files;
+mod output;
 mod sender;
 
 use std::io;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use self::output::{ApplyFormat, Output, OutputParser, write_files};
 use self::sender::SenderArgs;
 use super::cluster_access::{ContextArgs, block_on};
 use super::console::{self, CommandResult};
@@ -22,6 +24,7 @@ use super::offline::{
 use crate::admission::policies::ExceptionScope;
 use crate::engine::RuleResult;
 use crate::k8s::documents::{Document, InputError};
+use crate::k8s::pointer::text;
 use crate::k8s::yaml;
 
 const EXAMPLES: &str = "\
@@ -31,6 +34,7 @@ Examples:
   kubegate apply policies/ --resource manifests/ --output yaml > mutated.yaml
   kubegate apply policies/ --resource manifests/ --output junit > report.xml
   kubegate apply policies/ --resource pod.yaml --explain --user ada --namespace-label stage=live
+  kubegate apply policies/ --resource namespace.yaml --target-resource secrets.yaml --output out/
   kubegate apply --cluster --resource manifests/
 
 Exit code: 0 when clean, 1 when a rule fails or has an error, 2 on bad input.";
@@ -51,6 +55,15 @@ pub(super) struct Apply {
         required_unless_present = "payloads"
     )]
     resources: Vec<PathBuf>,
+
+    /// A file or folder of stored objects, for mutate-existing rules to patch and generate rules to clone
+    #[arg(
+        long = "target-resource",
+        alias = "target-resources",
+        value_name = "FILE",
+        value_delimiter = ','
+    )]
+    targets: Vec<PathBuf>,
 
     /// A JSON or YAML document of any shape, for policies with evaluation.mode: JSON
     #[arg(long = "json", value_name = "FILE")]
@@ -84,9 +97,9 @@ pub(super) struct Apply {
     #[arg(short, long)]
     verbose: bool,
 
-    /// What to print
-    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: ApplyFormat,
+    /// What to print; or a folder, as in out/, for the mutated and generated objects
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", value_parser = OutputParser)]
+    output: Output,
 
     /// Show why each rule matched or not, its variables and exceptions, and where it failed
     #[arg(long)]
@@ -100,7 +113,7 @@ pub(super) struct Apply {
         short,
         long,
         help_heading = "With a cluster",
-        conflicts_with_all = ["payloads", "values_file", "set", "context_files"]
+        conflicts_with_all = ["payloads", "values_file", "set", "context_files", "targets"]
     )]
     cluster: bool,
 
@@ -125,25 +138,14 @@ struct ManifestResult {
     mutated: Value,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum ApplyFormat {
-    /// Violations, and a diff of each mutation
-    Text,
-    /// Every result
-    Json,
-    /// Every result, as JUnit XML
-    Junit,
-    /// The manifests that are not denied, after mutation; violations go to standard error
-    Yaml,
-}
-
 impl Apply {
     pub(super) fn run(&self, notes: &mut Vec<String>) -> CommandResult {
         let paths = self
             .policies
             .iter()
             .chain(&self.exceptions)
-            .chain(&self.resources);
+            .chain(&self.resources)
+            .chain(&self.targets);
         if paths.filter(|path| input::is_stdin(path)).count() > 1 {
             let problem = "standard input (-) can be read only once";
             return Err(InputError(problem.to_owned()));
@@ -153,29 +155,46 @@ impl Apply {
             false => self.judge_offline(notes)?,
         };
         let mut report = Report::default();
-        let mut admitted = Vec::new();
+        // Each object's YAML, with the name of the file that it goes to.
+        let (mut admitted, mut others) = (Vec::new(), Vec::new());
+        let mutated_file = |object: &Value| format!("{}-mutated", text(object, "/metadata/name"));
+        let wants_objects = self.output.format == ApplyFormat::Yaml || self.output.folder.is_some();
         for judged in results {
             let is_blocked = judged.redacted.results.iter().any(|result| result.blocks);
-            if self.output == ApplyFormat::Yaml && !is_blocked && judged.rejection.is_none() {
-                admitted.push(yaml::to_string(&judged.mutated));
+            if wants_objects && !is_blocked && judged.rejection.is_none() {
+                admitted.push((
+                    mutated_file(&judged.mutated),
+                    yaml::to_string(&judged.mutated),
+                ));
+                for other in &judged.redacted.others {
+                    let file = match other.before {
+                        Some(_) => mutated_file(&other.after),
+                        None => format!("{}-generated", other.policy),
+                    };
+                    others.push((file, yaml::to_string(&other.after)));
+                }
             }
             report.sections.push(self.section(judged));
+        }
+        admitted.extend(others);
+        if let Some(folder) = &self.output.folder {
+            write_files(folder, &admitted)?;
         }
         if report.is_empty() {
             notes.push("no rule applies to any of the resources".to_owned());
         }
         let render = |format, colour| report.render(format, self.verbose, colour);
-        let text = match self.output {
+        let printed = match self.output.format {
             ApplyFormat::Text => render(ReportFormat::Text, console::has_colour(&io::stdout())),
             ApplyFormat::Json => render(ReportFormat::Json, false),
             ApplyFormat::Junit => render(ReportFormat::Junit, false),
             ApplyFormat::Yaml => {
                 let violations = render(ReportFormat::Text, console::has_colour(&io::stderr()));
                 console::write(io::stderr(), &violations)?;
-                admitted.join("---\n")
+                Vec::from_iter(admitted.into_iter().map(|(_, yaml)| yaml)).join("---\n")
             }
         };
-        console::print(&text)?;
+        console::print(&printed)?;
         Ok(!report.has_failures())
     }
 
@@ -188,15 +207,21 @@ impl Apply {
         let rows = (redacted.results.iter()).map(|result| self.row(result, resource));
         let rejection =
             (judged.rejection).map(|(outcome, why)| ReportRow::of_cluster(resource, outcome, why));
-        let diff = match &redacted.mutation {
-            Some([before, after]) if self.output == ApplyFormat::Text && before != after => {
-                match redacted.is_tainted {
-                    true => "the change is withheld, as it may quote a Secret".to_owned(),
-                    false => diff([&resource.to_string(), "mutated"], before, after),
-                }
-            }
+        let is_text = self.output.format == ApplyFormat::Text;
+        let mut diff = match &redacted.mutation {
+            Some([before, after]) if is_text && before != after => match redacted.is_tainted {
+                true => "the change is withheld, as it may quote a Secret\n".to_owned(),
+                false => diff([&resource.to_string(), "mutated"], before, after),
+            },
             _ => String::new(),
         };
+        diff.extend(
+            redacted
+                .others
+                .iter()
+                .filter(|_| is_text)
+                .map(|it| it.diff()),
+        );
         ReportSection {
             source: resource.origin.to_string(),
             rows: rows.chain(rejection).collect(),

@@ -8,11 +8,13 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::global_context::GlobalContext;
+use super::resource::is_cluster_wide;
 use super::suite::paths;
 use super::{Defaults, FileResource};
 use crate::engine::{LookupError, ServedKind};
+use crate::k8s::collection::api_version;
 use crate::k8s::documents::{self, Document, InputError};
-use crate::k8s::kinds::plural;
+use crate::k8s::kinds::{group_of, plural};
 use crate::k8s::pointer::text;
 
 #[derive(Default)]
@@ -54,7 +56,7 @@ impl FileCluster {
         known.extend(objects);
     }
 
-    fn resources(&self) -> impl Iterator<Item = &FileResource> {
+    pub(super) fn resources(&self) -> impl Iterator<Item = &FileResource> {
         self.objects.iter().flatten()
     }
 
@@ -99,11 +101,32 @@ impl FileCluster {
 
     /// Infers a kind's resource from its name, and its scope from the given objects.
     pub(super) fn served(&self, kind: &str) -> ServedKind {
-        let example = self.resources().find(|object| object.kind() == kind);
+        let example = || self.resources().find(|object| object.kind() == kind);
         ServedKind {
             resource: plural(kind),
-            is_namespaced: example.is_none_or(|object| !object.may_be_cluster_wide()),
+            is_namespaced: (self.is_namespaced(kind))
+                .unwrap_or_else(|| example().is_none_or(|object| !object.may_be_cluster_wide())),
         }
+    }
+
+    /// `None` for a custom kind whose definition is not given.
+    pub(super) fn is_namespaced(&self, kind: &str) -> Option<bool> {
+        let defines = |it: &&Value| {
+            text(it, "/kind") == "CustomResourceDefinition" && text(it, "/spec/names/kind") == kind
+        };
+        match self.objects().find(defines) {
+            Some(definition) => Some(text(definition, "/spec/scope") != "Cluster"),
+            None if is_cluster_wide(kind) => Some(false),
+            None => group_of(kind).map(|_| true),
+        }
+    }
+
+    /// Those of the given objects of a kind, and that of a built-in kind.
+    pub(super) fn api_versions(&self, kind: &str, further: &[&FileResource]) -> Vec<String> {
+        let given = further.iter().copied().chain(self.resources());
+        let given = given.filter(|object| object.kind() == kind);
+        let given = given.map(|it| text(&it.object, "/apiVersion").to_owned());
+        (given.chain(group_of(kind).map(|group| api_version(group, "v1")))).collect()
     }
 
     /// The CustomResourceDefinition of a resource, if it is among the objects.
@@ -122,6 +145,16 @@ impl FileCluster {
 
     /// The canned reply to a call, or else what the API server would say of the objects.
     pub(super) fn call(&self, url: &str, is_post: bool) -> Result<Value, LookupError> {
+        self.call_among(None, url, is_post)
+    }
+
+    /// With `further` objects, even none, the cluster counts as given.
+    pub(super) fn call_among(
+        &self,
+        further: Option<&[&FileResource]>,
+        url: &str,
+        is_post: bool,
+    ) -> Result<Value, LookupError> {
         let method = if is_post { "POST" } else { "GET" };
         let replies = || self.replies.iter().filter(|reply| reply.url == url);
         let reply = replies().find(|reply| reply.method.eq_ignore_ascii_case(method));
@@ -133,8 +166,13 @@ impl FileCluster {
                 ))),
             };
         }
-        let objects = self.objects.as_ref().filter(|_| !is_post);
-        let answer = objects.and_then(|objects| self.get(objects, url));
+        let is_answered = !is_post && (self.objects.is_some() || further.is_some());
+        let further = further.unwrap_or_default().iter().copied();
+        let others =
+            (self.resources()).filter(|it| !further.clone().any(|own| own.is_same_object(it)));
+        let answer = is_answered
+            .then(|| self.get(further.clone().chain(others), url))
+            .flatten();
         answer.unwrap_or_else(|| {
             Err(LookupError::Failed(format!(
                 "there is no cluster to answer {method} {url}; give the variable in a values file"
@@ -143,7 +181,11 @@ impl FileCluster {
     }
 
     /// `None` for a path or selector that objects cannot answer.
-    fn get(&self, objects: &[FileResource], url: &str) -> Option<Result<Value, LookupError>> {
+    fn get<'o>(
+        &self,
+        objects: impl Iterator<Item = &'o FileResource>,
+        url: &str,
+    ) -> Option<Result<Value, LookupError>> {
         let (path, query) = url.split_once('?').unwrap_or((url, ""));
         let segments: Vec<&str> = path.trim_matches('/').split('/').collect();
         let (group_version, rest) = match segments.as_slice() {
@@ -158,7 +200,7 @@ impl FileCluster {
             [plural, name] => (Some(""), plural, Some(name)),
             _ => return None,
         };
-        let mut found = objects.iter().filter(|object| {
+        let mut found = objects.filter(|object| {
             object.group_version() == group_version
                 && object.plural() == plural
                 && namespace.is_none_or(|namespace| {

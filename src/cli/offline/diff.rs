@@ -5,10 +5,11 @@ use similar::TextDiff;
 
 use crate::k8s::{credential, yaml};
 
-/// A unified diff of the objects' YAML. Whatever may be a credential is hidden.
+/// A unified diff of the objects' YAML. Null is no object. Whatever may be a credential is hidden.
 pub(crate) fn diff(labels: [&str; 2], before: &Value, after: &Value) -> String {
     let is_hidden = credential::in_object(before) || credential::in_object(after);
     let [old, new] = [before, after].map(|object| match is_hidden {
+        _ if object.is_null() => String::new(),
         true => yaml::to_string(&hidden(object, Some(before), &[])),
         false => yaml::to_string(object),
     });

@@ -2,22 +2,20 @@
 
 use std::{iter::successors, path::Path, str::FromStr};
 
-use serde_json::Value;
-
+use super::comparison::{ExpectedObjects, Mismatch};
 use super::fields::{Fields, suggestion};
 use super::judge::OfflineVerdict;
 use super::values::{names_policy, names_rule};
-use super::{FileResource, OfflineJudge, ReportRow, RuleOutcome, diff};
-use crate::engine::{Phase, RuleResult};
+use super::{FileResource, OfflineJudge, ReportRow, RuleOutcome};
+use crate::engine::{Effect, Phase, RuleResult, Status};
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::Operation;
-use crate::k8s::credential::WITHHELD;
 use crate::k8s::documents::InputError;
-use crate::k8s::{documents, number};
+use crate::k8s::reference::ObjectReference;
 use crate::policy::Key;
 
 /// The `is...` flags are accepted and ignored: the policy's kind says the same.
-pub(super) const FIELDS: [&str; 22] = [
+pub(super) const FIELDS: [&str; 23] = [
     "policy",
     "rule",
     "result",
@@ -31,6 +29,7 @@ pub(super) const FIELDS: [&str; 22] = [
     "patchedResources",
     "patchedResource",
     "generatedResource",
+    "generatedResources",
     "cloneSourceResource",
     "failOnMissingResources",
     "isValidatingAdmissionPolicy",
@@ -57,8 +56,8 @@ pub(super) struct Expectation {
     outcome: RuleOutcome,
     specs: Vec<ResourceSpec>,
     pub(super) operation: Option<Operation>,
-    /// The file's name, and the objects in it.
-    patched: Option<(String, Vec<FileResource>)>,
+    patched: Option<ExpectedObjects>,
+    generated: Option<ExpectedObjects>,
 }
 
 /// Describes resources. An empty field fits any.
@@ -92,14 +91,11 @@ impl Expectation {
                 fields.error("operation", "must be CREATE, UPDATE, DELETE or CONNECT")
             })?),
         };
-        let patched = match fields.text(either("patchedResources", "patchedResource"))? {
-            file if file.is_empty() => None,
-            file => {
-                let objects =
-                    FileResource::all(documents::read(&[folder.join(&file)])?, "default", notes)?;
-                Some((file, objects))
-            }
-        };
+        let patched = vec![fields.text(either("patchedResources", "patchedResource"))?];
+        let mut generated = fields.texts("generatedResources")?;
+        generated.push(fields.text("generatedResource")?);
+        // Tests name a file even for a skip, where it need not exist.
+        generated.retain(|_| outcome != Some(RuleOutcome::Skip));
         Ok(Self {
             policy: fields.required_text("policy")?,
             rule: fields.text("rule")?,
@@ -107,7 +103,8 @@ impl Expectation {
                 .ok_or_else(|| fields.error("result", "must be pass, fail, warn, error or skip"))?,
             specs: ResourceSpec::read_all(fields)?,
             operation,
-            patched,
+            patched: ExpectedObjects::read(patched, folder, notes)?,
+            generated: ExpectedObjects::read(generated, folder, notes)?,
         })
     }
 
@@ -143,7 +140,7 @@ impl Expectation {
                 let row = row(resource.to_string());
                 rows.push(match &unknown {
                     Some(cause) => row.failing(cause.clone()),
-                    None => self.compare_one(judge, row, resource, verdict),
+                    None => self.compare_one(judge, row, resource, verdict, verdicts),
                 });
             }
         }
@@ -192,6 +189,7 @@ impl Expectation {
         mut row: ReportRow,
         resource: &FileResource,
         verdict: &OfflineVerdict,
+        all: &[(&FileResource, OfflineVerdict)],
     ) -> ReportRow {
         let results = || self.results(verdict);
         let unexpected = results().find(|result| RuleOutcome::of(result, resource) != self.outcome);
@@ -203,30 +201,16 @@ impl Expectation {
             Some(result) => judge.redacted_message(resource, verdict, result),
             None => "the rule does not apply to this resource".to_owned(),
         };
-        if let Some(result) = result.filter(|result| result.phase == Phase::Mutate)
+        if let Some(result) = result
             && matches!(outcome, RuleOutcome::Pass | RuleOutcome::Skip)
-            && let Some(mutated) = verdict.mutated_by.get(result.policy.key())
-            && let Some((file, objects)) = &self.patched
         {
-            let actual = without_empty(mutated);
-            match counterpart(objects, resource, &actual) {
-                Some(expected) if without_empty(&expected.object) == actual => {}
-                // A test may expect `fail` here, to show that the mutation does not give this object.
-                Some(expected) => {
-                    outcome = RuleOutcome::Fail;
-                    let origin = &expected.origin;
-                    row.message = format!("the mutated resource differs from the one at {origin}");
-                    row.diff = match verdict.is_tainted() {
-                        true => WITHHELD.to_owned(),
-                        false => diff(
-                            ["expected", "actual"],
-                            &without_empty(&expected.object),
-                            &actual,
-                        ),
-                    };
+            match self.compare_objects(result, resource, verdict, all) {
+                Ok(()) => {}
+                Err(Mismatch::Differs { message, diff }) => {
+                    (outcome, row.message, row.diff) = (RuleOutcome::Fail, message, diff);
                 }
-                None if outcome == RuleOutcome::Skip => {}
-                None => return row.failing(format!("{file} does not hold this resource")),
+                Err(Mismatch::Absent(_)) if outcome == RuleOutcome::Skip => {}
+                Err(Mismatch::Absent(message)) => return row.failing(message),
             }
         }
         ReportRow {
@@ -235,42 +219,44 @@ impl Expectation {
             ..row
         }
     }
-}
 
-/// The object to compare with. A mutation may change the name, so equality comes before identity.
-fn counterpart<'o>(
-    objects: &'o [FileResource],
-    resource: &FileResource,
-    actual: &Value,
-) -> Option<&'o FileResource> {
-    let find = |fits: &dyn Fn(&FileResource) -> bool| objects.iter().find(|object| fits(object));
-    find(&|object| without_empty(&object.object) == *actual)
-        .or_else(|| find(&|object| object.is_same_object(resource)))
-        .or_else(|| {
-            find(&|object| (object.kind(), object.name()) == (resource.kind(), resource.name()))
-        })
-        .or_else(|| find(&|_| objects.len() == 1))
-}
-
-/// Kyverno's comparison overlooks nulls and empty maps and lists.
-fn without_empty(value: &Value) -> Value {
-    let is_filled = |value: &Value| match value {
-        Value::Null => false,
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(entries) => !entries.is_empty(),
-        _ => true,
-    };
-    match value {
-        Value::Array(items) => items.iter().map(without_empty).filter(is_filled).collect(),
-        Value::Object(entries) => entries
-            .iter()
-            .map(|(key, item)| (key, without_empty(item)))
-            .filter(|(_, item)| is_filled(item))
-            .collect(),
-        Value::Number(written) if written.is_f64() => {
-            written.as_f64().and_then(number::from_f64).into()
+    /// `shown` is the result that the row is about.
+    fn compare_objects(
+        &self,
+        shown: &RuleResult,
+        resource: &FileResource,
+        verdict: &OfflineVerdict,
+        all: &[(&FileResource, OfflineVerdict)],
+    ) -> Result<(), Mismatch> {
+        let own = Vec::from_iter(self.results(verdict));
+        if let Some(expected) = &self.patched {
+            let mutated = verdict.mutated_by.get(shown.policy.key());
+            if let Some(mutated) = mutated.filter(|_| shown.phase == Phase::Mutate) {
+                let resource = ObjectReference::to(&resource.object);
+                expected.compare_mutated(&resource, mutated, verdict.is_tainted())?;
+            }
+            for result in &own {
+                for effect in &result.effects {
+                    if let Effect::Patch {
+                        stored, patched, ..
+                    } = effect
+                    {
+                        let target = ObjectReference::to(stored);
+                        expected.compare_mutated(
+                            &target,
+                            patched,
+                            result.may_have_copied_credential_elsewhere(),
+                        )?;
+                    }
+                }
+            }
         }
-        scalar => scalar.clone(),
+        match &self.generated {
+            Some(expected) if shown.phase == Phase::Background && shown.status == Status::Pass => {
+                expected.compare_generated(&own, all)
+            }
+            _ => Ok(()),
+        }
     }
 }
 

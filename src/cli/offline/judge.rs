@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::manifest::mutated_manifest;
 use super::redacted::redact;
-use super::values::namespace_object;
+use super::values::{names_policy, namespace_object};
 use super::{Defaults, FileCluster, FileResource, RedactedResults, User, Values};
 use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::{
@@ -17,6 +17,7 @@ use crate::k8s::attributes::{Gvk, Operation, UserInfo};
 use crate::k8s::documents::{Document, InputError};
 use crate::k8s::forecast::UncertainFields;
 use crate::k8s::patch::merge::deep_merge;
+use crate::k8s::reference::ObjectReference;
 use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 
 const SCORED: &str = "policies.kyverno.io/scored";
@@ -133,6 +134,9 @@ pub(crate) struct OfflineJudge {
     /// If `None`, rules ignore their conditions on identity, as in a scan.
     pub(crate) user: Option<User>,
     pub(crate) cluster: FileCluster,
+    /// Objects that only generate and mutate-existing rules find: targets, and clone sources.
+    /// Each is for the policy named, or for every policy.
+    pub(crate) stored: Vec<(Option<String>, FileResource)>,
     /// If `None`, a manifest is judged as it is written, as Kyverno's tests expect.
     pub(crate) defaults: Option<Defaults>,
 }
@@ -169,7 +173,12 @@ impl OfflineJudge {
         };
         for loaded in self.policies.iter() {
             let operation = PolicyRun::new(self, loaded, resource, None, None).operation;
-            redacted.explain(explainer, loaded.set.rules(), &target(operation), |_| None);
+            redacted.explain(
+                explainer,
+                loaded.set.all_rules(),
+                &target(operation),
+                |_| None,
+            );
         }
         redacted
     }
@@ -224,7 +233,7 @@ impl OfflineJudge {
             mutated_by: BTreeMap::new(),
         };
         let run = |loaded| PolicyRun::new(self, loaded, resource, operation, explainer);
-        let runs = Vec::from_iter(self.policies.iter().map(run));
+        let mut runs = Vec::from_iter(self.policies.iter().map(run));
         let mutates =
             |run: &&PolicyRun| run.selection.mutates() && run.operation != Operation::Delete;
         for run in runs.iter().filter(mutates) {
@@ -246,6 +255,13 @@ impl OfflineJudge {
             let results = engine::validate(&run.selection, &run.request(&mutated), run);
             verdict.results.extend(results);
         }
+        // A cluster would not store what it denies. Kyverno's tests expect the results all the same.
+        if self.defaults.is_none() || !verdict.results.iter().any(|result| result.blocks) {
+            for run in &mut runs {
+                let is_mutated = verdict.mutated_by.contains_key(run.policy.key());
+                verdict.results.extend(run.fire(&mutated, is_mutated));
+            }
+        }
         verdict
     }
 }
@@ -262,6 +278,8 @@ struct PolicyRun<'j> {
     objects: [Option<Value>; 2],
     /// Each rule's variables, and those of its `foreach` elements.
     presets: BTreeMap<&'j str, (Value, Vec<Value>)>,
+    /// This policy's share of the judge's `stored`, once the resource is a trigger.
+    stored: Option<Vec<&'j FileResource>>,
 }
 
 impl<'j> PolicyRun<'j> {
@@ -293,7 +311,27 @@ impl<'j> PolicyRun<'j> {
             presets: presets.collect(),
             selection,
             objects,
+            stored: None,
         }
+    }
+
+    /// Runs the generate and mutate-existing rules, with `trigger` as the stored resource.
+    fn fire(&mut self, trigger: &Value, is_mutated: bool) -> Vec<RuleResult> {
+        let (key, stored) = (self.policy.key(), self.judge.stored.iter());
+        let selection = (self.selection.clone()).only(|it| it.rule.body.has_triggers());
+        if selection.is_empty() {
+            return Vec::new();
+        }
+        let own = stored.filter(|(name, _)| name.as_ref().is_none_or(|it| names_policy(it, key)));
+        let own = Vec::from_iter(own.map(|(_, object)| object));
+        self.stored = Some(own.clone());
+        let mut results = engine::background(&selection, &self.request(trigger), self);
+        // A MutatingPolicy whose targets are its triggers has a result for each manifest already.
+        if is_mutated && key.kind.is_cel() {
+            let is_given = |target: &ObjectReference| own.iter().any(|object| object.is(target));
+            results.retain(|result| result.target.as_deref().is_none_or(is_given));
+        }
+        results
     }
 
     /// An update changes nothing but what the values say, so the old object starts as a copy.
@@ -346,7 +384,10 @@ impl Lookups for PolicyRun<'_> {
     }
 
     fn config_map(&self, namespace: &str, name: &str) -> Result<Arc<Value>, LookupError> {
-        let found = self.judge.cluster.find("ConfigMap", namespace, name);
+        let wanted = ObjectReference::new("v1", "ConfigMap", namespace, name);
+        let stored = self.stored.iter().flatten().find(|it| it.is(&wanted));
+        let found = (stored.map(|it| &it.object))
+            .or_else(|| self.judge.cluster.find("ConfigMap", namespace, name));
         let advice =
             "it is not among the given objects; add it, or give the variable in a values file";
         let absent = || LookupError::NotFound(advice.to_owned());
@@ -354,7 +395,7 @@ impl Lookups for PolicyRun<'_> {
     }
 
     fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
-        self.judge.cluster.call(path, body.is_some())
+        (self.judge.cluster).call_among(self.stored.as_deref(), path, body.is_some())
     }
 
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
@@ -368,6 +409,15 @@ impl Lookups for PolicyRun<'_> {
 
     fn served(&self, _: &str, kind: &str) -> Result<ServedKind, LookupError> {
         Ok(self.judge.cluster.served(kind))
+    }
+
+    fn knows_scope(&self, kind: &str) -> bool {
+        self.judge.cluster.is_namespaced(kind).is_some()
+    }
+
+    fn api_versions(&self, kind: &str) -> Result<Vec<String>, LookupError> {
+        let stored = self.stored.as_deref().unwrap_or_default();
+        Ok(self.judge.cluster.api_versions(kind, stored))
     }
 
     fn definition(&self, group: &str, resource: &str) -> Result<Value, LookupError> {

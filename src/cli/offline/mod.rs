@@ -5,6 +5,7 @@
 
 mod checks;
 mod cluster;
+mod comparison;
 mod defaults;
 mod diff;
 mod expectation;

@@ -35,7 +35,10 @@ impl ReportRow {
         Self {
             policy: result.policy.key().to_string(),
             rule: result.rule.to_string(),
-            resource: resource.to_string(),
+            resource: match &result.target {
+                Some(target) => format!("{}/{}", target.kind, target.path()),
+                None => resource.to_string(),
+            },
             outcome: Some(outcome),
             message: result.message.to_string(),
             ..Self::default()

@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::k8s::documents::{self, Document, InputError, Origin};
 use crate::k8s::kinds::{group_version, plural};
 use crate::k8s::pointer::text;
+use crate::k8s::reference::ObjectReference;
 
 /// Kinds that live outside namespaces, beside those whose name starts with `Cluster`.
 const CLUSTER_KINDS: [&str; 34] = [
@@ -51,6 +52,10 @@ const TOOL_GROUPS: [&str; 3] = [
     "kustomize.config.k8s.io",
     "chainsaw.kyverno.io",
 ];
+
+pub(super) fn is_cluster_wide(kind: &str) -> bool {
+    CLUSTER_KINDS.contains(&kind) || kind.starts_with("Cluster") && kind != "Cluster"
+}
 
 /// A Kubernetes object from a file, with its namespace filled in.
 #[derive(Clone)]
@@ -133,9 +138,7 @@ impl FileResource {
         if !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
             return Err(self.error(format!("{kind:?} cannot be the name of a kind")));
         }
-        let is_cluster_wide =
-            CLUSTER_KINDS.contains(&kind) || kind.starts_with("Cluster") && kind != "Cluster";
-        if !is_cluster_wide
+        if !is_cluster_wide(kind)
             && self.namespace().is_empty()
             && let Some(Value::Object(metadata)) = self.object.get_mut("metadata")
         {
@@ -183,6 +186,12 @@ impl FileResource {
 
     pub(super) fn plural(&self) -> String {
         plural(self.kind())
+    }
+
+    pub(super) fn is(&self, named: &ObjectReference) -> bool {
+        (self.text("/apiVersion"), self.kind(), self.name())
+            == (&named.api_version, &named.kind, &named.name)
+            && (self.namespace() == named.namespace || self.defaulted && named.namespace.is_empty())
     }
 
     pub(super) fn is_same_object(&self, other: &Self) -> bool {

@@ -1,5 +1,6 @@
 //! One test of a `kyverno-test.yaml` file: loading what it names, and running it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -17,11 +18,12 @@ use crate::k8s::attributes::Operation;
 use crate::k8s::documents::{self, Document, InputError};
 use crate::policy::Options;
 
-const FIELDS: [&str; 16] = [
+const FIELDS: [&str; 17] = [
     "name",
     "policies",
     "exceptions",
     "resources",
+    "targetResources",
     "variables",
     "values",
     "userinfo",
@@ -36,7 +38,7 @@ const FIELDS: [&str; 16] = [
     "checks",
 ];
 /// Fields for kinds of rule and input that cannot run here.
-const UNSUPPORTED: [&str; 3] = ["targetResources", "httpPayloads", "envoyPayloads"];
+const UNSUPPORTED: [&str; 2] = ["httpPayloads", "envoyPayloads"];
 
 pub(crate) struct Suite {
     judge: OfflineJudge,
@@ -95,12 +97,27 @@ impl Suite {
         if results.is_empty() && checks.is_empty() {
             return Err(fields.error("results", "the test expects nothing"));
         }
+        let mut stored = Vec::new();
+        let mut store = |policy: Option<String>, files: &[PathBuf]| {
+            let objects = FileResource::all(documents::read(files)?, "default", notes)?;
+            stored.extend(objects.into_iter().map(|object| (policy.clone(), object)));
+            Ok::<_, InputError>(())
+        };
+        store(None, &paths("targetResources")?)?;
+        let mut sources = BTreeSet::new();
+        for result in &results {
+            sources.insert((result.text("policy")?, result.text("cloneSourceResource")?));
+        }
+        for (policy, file) in sources.into_iter().filter(|(_, file)| !file.is_empty()) {
+            store(Some(policy), &[folder.join(file)])?;
+        }
         Ok(Self {
             judge: OfflineJudge {
                 policies,
                 values,
                 user,
                 cluster,
+                stored,
                 defaults: None,
             },
             resources,
@@ -136,7 +153,30 @@ impl Suite {
 
     fn verdicts(&self, operation: Option<Operation>) -> Vec<(&FileResource, OfflineVerdict)> {
         let judge = |resource| (resource, self.judge.judge(resource, operation, None));
-        self.resources.iter().map(judge).collect()
+        let mut verdicts = Vec::from_iter(self.resources.iter().map(judge));
+        // A test names a target as it names a resource.
+        let targets = self.judge.stored.iter().filter(|it| it.0.is_none());
+        let targets = targets.map(|(_, target)| (target, true));
+        let others = self.judge.cluster.resources().map(|object| (object, false));
+        let mut of_targets = Vec::new();
+        for (target, is_listed) in targets.chain(others) {
+            let all = verdicts.iter().flat_map(|(_, verdict)| &verdict.results);
+            let is_own = |it: &&RuleResult| it.target.as_ref().is_some_and(|it| target.is(it));
+            let results = Vec::from_iter(all.filter(is_own).cloned());
+            if is_listed || !results.is_empty() {
+                let (object, mutated_by) = (target.object.clone(), BTreeMap::new());
+                of_targets.push((
+                    target,
+                    OfflineVerdict {
+                        results,
+                        object,
+                        mutated_by,
+                    },
+                ));
+            }
+        }
+        verdicts.extend(of_targets);
+        verdicts
     }
 
     fn run_check(
@@ -149,7 +189,7 @@ impl Suite {
             let policy = policies.find(|loaded| loaded.policy.key() == result.policy.key())?;
             let rule = json!({
                 "name": result.rule,
-                "ruleType": match result.phase { Phase::Mutate => "Mutation", Phase::Validate => "Validation", Phase::Background => "Generation" },
+                "ruleType": match result.phase { Phase::Mutate => "Mutation", Phase::Validate => "Validation", Phase::Background if result.target.is_some() => "Mutation", Phase::Background => "Generation" },
                 "status": result.status.as_str(),
                 "message": result.message,
             });
@@ -161,7 +201,7 @@ impl Suite {
             }
         };
         let mut rows = Vec::new();
-        for (resource, verdict) in verdicts {
+        for (resource, verdict) in verdicts.iter().take(self.resources.len()) {
             let results = verdict.results.iter();
             rows.extend(results.filter_map(|result| row(resource, verdict, result)));
         }

@@ -84,8 +84,14 @@ fn place_of(rule: &Rule, condition: &Condition) -> Option<(&'static str, String)
         })
     };
     let loops = rule.body.loops().into_iter();
-    let mut preconditions =
-        (loops.map(|(each, _)| &each.preconditions)).chain([&rule.preconditions]);
+    let targets = rule.body.existing_mutation().into_iter();
+    let mut preconditions = (loops.map(|(each, _)| &each.preconditions))
+        .chain(
+            targets
+                .flat_map(|it| it.targets())
+                .map(|it| &it.preconditions),
+        )
+        .chain([&rule.preconditions]);
     let found = preconditions
         .find_map(within)
         .map(|at| ("precondition", at));
@@ -196,30 +202,33 @@ impl StepWriter<'_> {
     }
 }
 
+pub(super) fn changes(visibility: Visibility, from: &Value, to: &Value) -> Vec<TraceStep> {
+    let step = |operation: &PatchOperation| {
+        let path = operation.path().to_string();
+        let is_public = visibility.shows(&Vec::from_iter(path.split('/').skip(1)));
+        let mut step = TraceStep::new("change", &path, "");
+        let is_insertion = matches!(operation, PatchOperation::Add(_));
+        if let Some(old) = from.pointer(&path).filter(|_| !is_insertion) {
+            step = step.with("from", old, is_public);
+        }
+        match operation {
+            PatchOperation::Add(add) => step.with("to", &add.value, is_public),
+            PatchOperation::Replace(new) => step.with("to", &new.value, is_public),
+            _ => step.with("to", &Value::Null, true),
+        }
+    };
+    // Even a path may hold a Secret's data, as a key.
+    match visibility {
+        Visibility::Nothing => vec![TraceStep::new("change", "", WITHHELD_MESSAGE)],
+        _ => json_patch::diff(from, to).0.iter().map(step).collect(),
+    }
+}
+
 impl Explainer {
     #[cold]
     pub(in crate::engine) fn patched(&self, request: &Request, result: &RuleResult, to: &Value) {
         locked(&self.0).is_tainted |= result.may_have_copied_credential();
-        let (visibility, from) = (self.visibility_of(request), request.object());
-        let step = |operation: &PatchOperation| {
-            let path = operation.path().to_string();
-            let is_public = visibility.shows(&Vec::from_iter(path.split('/').skip(1)));
-            let mut step = TraceStep::new("change", &path, "");
-            let is_insertion = matches!(operation, PatchOperation::Add(_));
-            if let Some(old) = from.pointer(&path).filter(|_| !is_insertion) {
-                step = step.with("from", old, is_public);
-            }
-            match operation {
-                PatchOperation::Add(add) => step.with("to", &add.value, is_public),
-                PatchOperation::Replace(new) => step.with("to", &new.value, is_public),
-                _ => step.with("to", &Value::Null, true),
-            }
-        };
-        // Even a path may hold a Secret's data, as a key.
-        let steps = match visibility {
-            Visibility::Nothing => vec![TraceStep::new("change", "", WITHHELD_MESSAGE)],
-            _ => json_patch::diff(from, to).0.iter().map(step).collect(),
-        };
+        let steps = changes(self.visibility_of(request), request.object(), to);
         self.with_record(|record| {
             record.depth = 0;
             steps.into_iter().for_each(|step| record.push(step));

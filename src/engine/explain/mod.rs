@@ -4,6 +4,7 @@
 //! evaluation to disagree with the first. Without an explainer, each hook is one test for null.
 
 mod assertion;
+mod background;
 mod cel;
 mod classic;
 mod matching;
@@ -223,7 +224,9 @@ impl Explainer {
                     && (result.rule == rule.name
                         || matched && policy.key().kind.is_cel() && !result.exceptions.is_empty())
             };
-            let result = record.and_then(|_| results.iter().find(is_own));
+            // Of the results for several targets, an error says the most and a skip the least.
+            let rank = |it: &&RuleResult| (it.status != Status::Error, it.status == Status::Skip);
+            let result = record.and_then(|_| results.iter().filter(is_own).min_by_key(rank));
             if matched {
                 steps.extend(classic::unused_variables(rule, &steps));
             }
@@ -291,7 +294,8 @@ impl StepWriter<'_> {
     fn write_once(self, step: TraceStep) {
         self.explainer.with_record(|record| {
             let steps = record.steps.iter().rev();
-            let mut siblings = steps.take_while(|earlier| earlier.kind != "element");
+            let mut siblings =
+                steps.take_while(|earlier| !matches!(earlier.kind, "element" | "target"));
             if !siblings.any(|earlier| earlier.repeats(&step)) {
                 record.push(step);
             }
