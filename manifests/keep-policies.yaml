@@ -124,3 +124,18 @@ items:
       policyName: keep-kubegate-mutating-policies
       paramRef: *any
       validationActions: [Deny]
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: keep-kubegate-generating-policies}
+    spec:
+      paramKind: {apiVersion: policies.kyverno.io/v1beta1, kind: NamespacedGeneratingPolicy}
+      failurePolicy: Ignore
+      matchConstraints: *deletion
+      validations: *refusal
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: keep-kubegate-generating-policies}
+    spec:
+      policyName: keep-kubegate-generating-policies
+      paramRef: *any
+      validationActions: [Deny]

@@ -300,9 +300,9 @@ fn a_cel_policy_that_cannot_run_is_bad_input() {
             "line 1, column 10",
         ),
         (
-            "GeneratingPolicy",
-            "generate: []",
-            "cannot run GeneratingPolicy",
+            "ImageValidatingPolicy",
+            "attestors: []",
+            "cannot run ImageValidatingPolicy",
         ),
     ] {
         folder.write(

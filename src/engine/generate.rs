@@ -14,8 +14,8 @@ use crate::expr::glob::Glob;
 use crate::k8s::pointer::text;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 use crate::policy::{
-    ConditionUse, Content, Downstreams, GeneratePattern, Generation, GenerationBody, Loop, Text,
-    Tree, split_kind,
+    ConditionUse, Content, Downstreams, Exception, GeneratePattern, Generation, GenerationBody,
+    Loop, Text, Tree, split_kind,
 };
 
 /// How many errors of a `foreach` go into its message.
@@ -37,9 +37,14 @@ pub(super) enum BackgroundError {
     TooMany,
 }
 
-pub(super) fn evaluate(generation: &Generation, frame: &Frame) -> Response {
+pub(super) fn evaluate(
+    generation: &Generation,
+    frame: &Frame,
+    exceptions: &[&Exception],
+) -> Response {
     let (mut made, mut errors) = (Vec::new(), Vec::new());
     match &generation.body {
+        GenerationBody::Cel(cel) => return super::cel::generate(cel, frame.run, exceptions),
         GenerationBody::Pattern(pattern) => {
             errors.extend(generate(pattern, frame.all(), &mut made).err());
         }

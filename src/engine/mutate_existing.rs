@@ -1,5 +1,7 @@
 //! Works out the patches of a mutate rule with `targets`.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::effect::{Effect, described};
@@ -13,11 +15,18 @@ use crate::expr::glob::Glob;
 use crate::k8s::credential::WITHHELD;
 use crate::k8s::pointer::text;
 use crate::k8s::reference::ObjectReference;
-use crate::policy::{ConditionUse, ExistingMutation, Mutation, TargetSelector, Text};
+use crate::policy::{ConditionUse, Exception, ExistingMutation, Mutation, TargetSelector, Text};
 
 /// `None` if there is no target.
-pub(super) fn evaluate(existing: &ExistingMutation, frame: &Frame) -> Option<Response> {
+pub(super) fn evaluate(
+    existing: &ExistingMutation,
+    frame: &Frame,
+    exceptions: &[Arc<Exception>],
+) -> Option<Response> {
     match existing {
+        ExistingMutation::Cel(targets) => {
+            super::cel::mutate_existing(targets, frame.run, exceptions)
+        }
         ExistingMutation::Classic { targets, mutation } => {
             let mut responses = Vec::new();
             for selector in targets {

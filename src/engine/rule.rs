@@ -168,10 +168,11 @@ impl<'a> Invocation<'a> {
         } else if let Some(unmet) = unmet_preconditions(frame) {
             return Some(unmet);
         }
-        // A cleanup has its own way with exceptions.
-        let mut exceptions = match rule.body.cleanup() {
-            Some(_) => Vec::new(),
-            None => self.exceptions(frame),
+        // A cleanup has its own way with exceptions, and a MutatingPolicy tests them on each target.
+        let tests_targets = policy.key().kind.is_cel() && rule.body.existing_mutation().is_some();
+        let mut exceptions = match tests_targets || rule.body.cleanup().is_some() {
+            true => Vec::new(),
+            false => self.exceptions(frame),
         };
         let check = rule.body.validation().map(|validation| &validation.check);
         let is_pod_security = matches!(check, Some(Check::PodSecurity(_)));
@@ -199,8 +200,10 @@ impl<'a> Invocation<'a> {
                 mutation,
                 expanded_first,
             } => mutate::evaluate(mutation, expanded_first.as_ref(), frame, &exceptions),
-            RuleBody::Generate(generation) => generate::evaluate(generation, frame),
-            RuleBody::MutateExisting(existing) => mutate_existing::evaluate(existing, frame)?,
+            RuleBody::Generate(generation) => generate::evaluate(generation, frame, &exceptions),
+            RuleBody::MutateExisting(existing) => {
+                mutate_existing::evaluate(existing, frame, self.selected.exceptions)?
+            }
             RuleBody::Cleanup(body) => cleanup::evaluate(body, frame, self.selected.exceptions),
         };
         Some(self.unless_match_assumed(response))

@@ -51,6 +51,11 @@ pub(crate) fn group_of(kind: &str) -> Option<&'static str> {
     built_in().find_map(|(group, known)| (known == kind).then_some(group))
 }
 
+/// The kind of a built-in resource.
+pub(crate) fn kind_of(group: &str, resource: &str) -> Option<&'static str> {
+    built_in().find_map(|(own, kind)| (own == group && plural(kind) == resource).then_some(kind))
+}
+
 /// The two parts of an `apiVersion`. The core group is empty.
 pub(crate) fn group_version(api_version: &str) -> (&str, &str) {
     api_version.split_once('/').unwrap_or(("", api_version))

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::cel::CelGeneration;
 use super::checks::CLUSTER_KINDS;
 use super::foreach::Loop;
 use super::pattern::Anchor;
@@ -38,6 +39,7 @@ pub(crate) struct Generation {
 pub(crate) enum GenerationBody {
     Pattern(Box<GeneratePattern>),
     ForEach(Vec<(Loop, GeneratePattern)>),
+    Cel(CelGeneration),
 }
 
 pub(crate) struct GeneratePattern {
@@ -70,7 +72,7 @@ impl Generation {
     pub(super) fn loops(&self) -> Vec<(&Loop, usize)> {
         match &self.body {
             GenerationBody::ForEach(entries) => entries.iter().map(|it| (&it.0, 0)).collect(),
-            GenerationBody::Pattern(_) => Vec::new(),
+            GenerationBody::Pattern(_) | GenerationBody::Cel(_) => Vec::new(),
         }
     }
 }

@@ -22,9 +22,9 @@ pub(crate) enum PolicyKind {
     CleanupPolicy,
     DeletingPolicy,
     NamespacedDeletingPolicy,
-    // These are read only to say that they cannot be run.
     GeneratingPolicy,
     NamespacedGeneratingPolicy,
+    // These are read only to say that they cannot be run.
     ImageValidatingPolicy,
     NamespacedImageValidatingPolicy,
 }
@@ -130,10 +130,11 @@ impl PolicyKind {
         match self.purpose() {
             Purpose::Any
             | Purpose::Exempt
+            | Purpose::Generate
             | Purpose::Delete
             | Purpose::Mutate
             | Purpose::Validate => true,
-            Purpose::Generate | Purpose::VerifyImages => false,
+            Purpose::VerifyImages => false,
         }
     }
 

@@ -53,7 +53,8 @@ pub(crate) use self::assertion::AssertionTree;
 pub(crate) use self::autogen::{Controller, is_in_pod_template};
 pub(crate) use self::background::{Access, Background};
 pub(crate) use self::cel::{
-    CelCheck, CelMutation, CelValidation, Exemption, Params, PatchType, Program,
+    CelCheck, CelEntry, CelGeneration, CelMutation, CelTargets, CelTemplate, CelValidation,
+    Exemption, Params, PatchType, Program,
 };
 pub(crate) use self::cleanup::{Cleanup, CleanupConditions};
 pub(crate) use self::condition::{Condition, ConditionUse, Conditions, Operator};

@@ -1,5 +1,6 @@
 //! Mutate rules with `targets`.
 
+use super::cel::CelTargets;
 use super::condition::Conditions;
 use super::context::Entry;
 use super::foreach::Loop;
@@ -14,6 +15,7 @@ pub(crate) enum ExistingMutation {
         targets: Vec<TargetSelector>,
         mutation: Mutation,
     },
+    Cel(Box<CelTargets>),
 }
 
 /// An entry of `targets`.
@@ -33,6 +35,7 @@ impl ExistingMutation {
     pub(super) fn loops(&self) -> Vec<(&Loop, usize)> {
         match self {
             Self::Classic { mutation, .. } => mutation.loops(0),
+            Self::Cel(_) => Vec::new(),
         }
     }
 
@@ -44,6 +47,7 @@ impl ExistingMutation {
     pub(crate) fn targets(&self) -> &[TargetSelector] {
         match self {
             Self::Classic { targets, .. } => targets,
+            Self::Cel(_) => &[],
         }
     }
 }

@@ -20,7 +20,7 @@ rules:
   - {level: Metadata}
 ";
 
-pub(super) const POLICY_COLLECTIONS: [&str; 13] = [
+pub(super) const POLICY_COLLECTIONS: [&str; 15] = [
     "kyverno.io/v2/globalcontextentries",
     "kyverno.io/v1/clusterpolicies",
     "kyverno.io/v1/policies",
@@ -33,6 +33,8 @@ pub(super) const POLICY_COLLECTIONS: [&str; 13] = [
     "policies.kyverno.io/v1/namespacedvalidatingpolicies",
     "policies.kyverno.io/v1/mutatingpolicies",
     "policies.kyverno.io/v1/namespacedmutatingpolicies",
+    "policies.kyverno.io/v1/generatingpolicies",
+    "policies.kyverno.io/v1/namespacedgeneratingpolicies",
     "policies.kyverno.io/v1/policyexceptions",
 ];
 

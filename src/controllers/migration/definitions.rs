@@ -21,12 +21,14 @@ use crate::policy::PolicyKind;
 
 /// A cluster that has this one has had Kyverno's or ours installed, so it is created last.
 const CLUSTER_POLICIES: &str = "clusterpolicies.kyverno.io";
-const MANIFESTS: [&str; 15] = [
+const MANIFESTS: [&str; 17] = [
     include_str!("../../../manifests/crds/globalcontextentries.yaml"),
     include_str!("../../../manifests/crds/clusterpolicyreports.yaml"),
     include_str!("../../../manifests/crds/policyreports.yaml"),
     include_str!("../../../manifests/crds/celpolicyexceptions.yaml"),
     include_str!("../../../manifests/crds/policyexceptions.yaml"),
+    include_str!("../../../manifests/crds/generatingpolicies.yaml"),
+    include_str!("../../../manifests/crds/namespacedgeneratingpolicies.yaml"),
     include_str!("../../../manifests/crds/mutatingpolicies.yaml"),
     include_str!("../../../manifests/crds/namespacedmutatingpolicies.yaml"),
     include_str!("../../../manifests/crds/validatingpolicies.yaml"),

@@ -1,12 +1,14 @@
 //! The variables and lookups of CEL expressions.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 use typed_arena::Arena;
 
-use crate::engine::lookups::{Confined, ServiceCall};
+use crate::engine::effect::Downstream;
+use crate::engine::lookups::{Confined, LookupError, ServiceCall};
+use crate::engine::request::Request;
 use crate::engine::run::Run;
 use crate::expr::EvalError;
 use crate::expr::cel::{Evaluator, Global, Host, HttpCall, ResourceCall};
@@ -16,6 +18,11 @@ pub(super) struct RuleHost<'a> {
     pub(super) run: &'a Run<'a>,
     pub(super) lookups: Confined<'a>,
     pub(super) params: &'a Value,
+    /// The variable `request`, which is the trigger's where the rule runs on a target.
+    pub(super) request: &'a Request,
+    pub(super) generated: RefCell<Vec<Downstream>>,
+    /// The first failure of a lookup or of `generator`, which an expression may have passed over.
+    pub(super) failure: RefCell<Option<EvalError>>,
     exceptions: &'a [&'a Exception],
     allowed: OnceCell<Value>,
     /// Made on first use, since an empty arena already allocates.
@@ -36,6 +43,9 @@ impl<'a> RuleHost<'a> {
             run,
             lookups: Confined::to(namespace, run),
             params: &Value::Null,
+            request: run.request,
+            generated: RefCell::default(),
+            failure: RefCell::default(),
             exceptions: &[],
             allowed: OnceCell::new(),
             kept: OnceCell::new(),
@@ -45,6 +55,14 @@ impl<'a> RuleHost<'a> {
 
     pub(super) fn evaluator<'e>(&'e self, program: &'e Program) -> Evaluator<'e> {
         Evaluator::new(&program.environment, self, &self.run.budget)
+    }
+
+    fn noted<T>(&self, answer: Result<T, impl Into<EvalError>>) -> Result<T, EvalError> {
+        answer.map_err(Into::into).inspect_err(|error| {
+            self.failure
+                .borrow_mut()
+                .get_or_insert_with(|| error.clone());
+        })
     }
 
     fn allowed(&self) -> Value {
@@ -68,12 +86,10 @@ impl Host for RuleHost<'_> {
         Ok(match name {
             Global::Object => request.object(),
             Global::OldObject => request.old_object(),
-            Global::Request => request.as_value(),
-            Global::NamespaceObject => self
-                .run
-                .facts
-                .namespace(request)
-                .map_err(EvalError::Other)?,
+            Global::Request => self.request.as_value(),
+            Global::NamespaceObject => {
+                self.noted(self.run.facts.namespace(request).map_err(EvalError::Other))?
+            }
             Global::Params => self.params,
             Global::Exceptions => self.allowed.get_or_init(|| self.allowed()),
         })
@@ -84,23 +100,33 @@ impl Host for RuleHost<'_> {
     }
 
     fn resource(&self, call: &ResourceCall<'_>) -> Result<Value, EvalError> {
-        Ok(self.lookups.resource(call)?)
+        match self.lookups.resource(call) {
+            // That an object does not exist is an answer.
+            Err(absent @ LookupError::NotFound(_)) => Err(absent.into()),
+            answer => self.noted(answer),
+        }
     }
 
     fn http(&self, call: HttpCall) -> Result<Value, EvalError> {
-        Ok(self.lookups.http(&ServiceCall {
+        self.noted(self.lookups.http(&ServiceCall {
             url: call.url,
             ca_bundle: call.ca_bundle,
             headers: call.headers,
             body: call.body,
-        })?)
+        }))
     }
 
     fn global_context(&self, name: &str, projection: &str) -> Result<&Value, EvalError> {
-        Ok(match self.lookups.global_context(name, projection)? {
-            Some(data) => self.shared.get_or_init(Arena::new).alloc(data),
-            None => &Value::Null,
-        })
+        Ok(
+            match self.noted(self.lookups.global_context(name, projection))? {
+                Some(data) => self.shared.get_or_init(Arena::new).alloc(data),
+                None => &Value::Null,
+            },
+        )
+    }
+
+    fn generate(&self, namespace: &str, objects: Value) -> Result<(), EvalError> {
+        self.noted(self.collect(Some(namespace), objects))
     }
 
     fn authorize(&self, spec: &Value) -> Result<Value, EvalError> {

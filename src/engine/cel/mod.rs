@@ -1,5 +1,7 @@
 //! Runs the parts of a rule that are written in CEL.
 
+mod existing;
+mod generate;
 mod host;
 mod mutate;
 mod params;
@@ -9,6 +11,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+pub(super) use self::existing::mutate_existing;
+pub(super) use self::generate::generate;
 use self::host::RuleHost;
 pub(super) use self::mutate::mutate;
 pub(super) use self::validate::validate;
@@ -46,8 +50,16 @@ fn conditions_hold<'a>(
     program: &'a Program,
     evaluator: &Evaluator<'a>,
 ) -> Result<bool, (&'a str, ExpressionError)> {
+    each_holds(run, &program.conditions, evaluator)
+}
+
+fn each_holds<'a>(
+    run: &Run,
+    conditions: &'a [(String, Expression)],
+    evaluator: &Evaluator<'a>,
+) -> Result<bool, (&'a str, ExpressionError)> {
     let mut first_error = None;
-    for (name, condition) in &program.conditions {
+    for (name, condition) in conditions {
         let holds = evaluator.holds(condition);
         let place = ("matchCondition", name.as_str());
         run.explain(|steps| steps.expression(place, evaluator, condition, &holds));
@@ -76,8 +88,11 @@ fn unmatched<'a>(run: &Run, program: &'a Program, evaluator: &Evaluator<'a>) -> 
     match conditions_hold(run, program, evaluator) {
         Ok(true) => None,
         Ok(false) => Some(Response::new(Status::Skip, "skip")),
+        // After a write, a skip could be taken to mean that what was generated is unwanted.
         Err((_, failure))
-            if run.policy.failure_policy() == FailurePolicy::Ignore && !failure.is_limit =>
+            if !run.rule.body.has_triggers()
+                && run.policy.failure_policy() == FailurePolicy::Ignore
+                && !failure.is_limit =>
         {
             Some(Response::new(Status::Skip, failure.message))
         }

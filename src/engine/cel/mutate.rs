@@ -8,9 +8,11 @@ use super::host::RuleHost;
 use super::{ExpressionError, properties, unmatched};
 use crate::engine::effect::Effect;
 use crate::engine::lookups::LookupError;
+use crate::engine::mutate::PATCH_FAILURE;
 use crate::engine::result::Status;
 use crate::engine::rule::Response;
 use crate::engine::run::Run;
+use crate::k8s::credential::WITHHELD;
 use crate::k8s::json::nested;
 use crate::k8s::patch::{PatchError, apply, json};
 use crate::k8s::pointer::{items, text};
@@ -41,6 +43,29 @@ pub(in crate::engine) fn mutate(
     }
     response.effects.extend(changed.map(Effect::PatchAdmitted));
     response
+}
+
+/// The response and the changed object, for a stored one whose conditions have been tested.
+pub(super) fn patch_target<'a>(
+    mutation: &'a CelMutation,
+    host: RuleHost<'a>,
+) -> Result<(Response, Option<Value>), Response> {
+    let (run, definition) = (host.run, OnceCell::new());
+    let mutator = CelMutator {
+        mutation,
+        host,
+        definition,
+    };
+    mutator
+        .run(run.request.object())
+        .map_err(|error| match error {
+            MutationError::Patch(_) if run.holds_credential.get() => {
+                Response::error(PATCH_FAILURE, WITHHELD)
+            }
+            MutationError::Patch(cause) | MutationError::Expression(cause) => {
+                Response::new(Status::Error, cause)
+            }
+        })
 }
 
 fn left_to_pods(cause: &str) -> Response {
@@ -85,7 +110,9 @@ impl CelMutator<'_> {
         let versions = vec![OnceCell::new(); patches.len()];
         let evaluator = self.host.evaluator(program);
         evaluator.set_object(original);
-        if let Some(response) = unmatched(run, program, &evaluator) {
+        if !run.rule.body.has_triggers()
+            && let Some(response) = unmatched(run, program, &evaluator)
+        {
             return Ok((response, None));
         }
         let mut object = original;

@@ -83,7 +83,10 @@ impl<'a> Confined<'a> {
         let namespace = call.namespace.or(self.namespace).unwrap_or_default();
         self.require_within(Some(namespace))?;
         let mut path = resource_path(call, namespace)?;
-        if let ("v1", "configmaps", Some(name)) = (call.api_version, call.resource, call.name) {
+        // A source or a target must be fresh, and the controller must see that it was read.
+        if let ("v1", "configmaps", Some(name)) = (call.api_version, call.resource, call.name)
+            && !self.run.rule.body.has_triggers()
+        {
             return self.config_map(namespace, name).map(Arc::unwrap_or_clone);
         }
         if call.body.is_some() && self.run.request.dry_run() {

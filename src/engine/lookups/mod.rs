@@ -2,6 +2,7 @@
 
 mod confined;
 mod paths;
+mod resources;
 mod stored;
 
 use std::cell::OnceCell;
@@ -75,6 +76,31 @@ pub(crate) trait Lookups {
             }
         }
         Ok(found)
+    }
+
+    /// Each resource of an API version that can be listed and updated, with its kind.
+    fn resources(&self, api_version: &str) -> Result<Vec<(String, String)>, LookupError> {
+        let listed = self.api_call(&version_path(api_version)?, None)?;
+        let is_stored = |entry: &&Value| {
+            (["list", "update"].iter())
+                .all(|verb| items(entry, "/verbs").iter().any(|it| it == verb))
+        };
+        let named = |entry| {
+            (
+                text(entry, "/name").to_owned(),
+                text(entry, "/kind").to_owned(),
+            )
+        };
+        Ok(items(&listed, "/resources")
+            .iter()
+            .filter(is_stored)
+            .map(named)
+            .collect())
+    }
+
+    /// Whether the operator keeps an object from every policy. Asked of a MutatingPolicy's targets.
+    fn is_excluded(&self, _target: &Target, _name: &str) -> bool {
+        false
     }
 
     /// The CustomResourceDefinition of a resource, whose schema says how its lists merge.
@@ -168,6 +194,19 @@ impl<'a> Facts<'a> {
             namespace: OnceCell::new(),
             roles: OnceCell::new(),
         }
+    }
+
+    /// For a target, which may be in another namespace than its trigger.
+    pub(super) fn of_another_object(&self) -> Self {
+        Self {
+            namespace: OnceCell::new(),
+            roles: OnceCell::new(),
+            ..*self
+        }
+    }
+
+    pub(super) fn is_excluded(&self, request: &Request) -> bool {
+        self.lookups.is_excluded(request.target(), request.name())
     }
 
     pub(super) fn preset(&self, policy: &Key, rule: &str) -> Option<&'a Value> {

@@ -20,7 +20,7 @@ pub(in crate::engine) struct StoredKind {
     pub(in crate::engine) api_version: String,
     pub(in crate::engine) kind: String,
     pub(in crate::engine) is_namespaced: bool,
-    resource: String,
+    pub(in crate::engine) resource: String,
 }
 
 impl StoredKind {

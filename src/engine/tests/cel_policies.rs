@@ -332,7 +332,7 @@ fn a_stored_policy_that_cannot_run_denies_only_if_it_would_have_guarded() {
             vec![false],
         ),
         (document("ImageValidatingPolicy", ""), vec![true]),
-        (document("GeneratingPolicy", ""), vec![false]),
+        (document("GeneratingPolicy", "generate: [{}]"), vec![]),
         (document("DeletingPolicy", ""), vec![]),
     ] {
         let set = PolicySet::new([policy::compile(&document, &Options::default())]);

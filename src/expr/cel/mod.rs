@@ -100,6 +100,11 @@ pub(crate) trait Host {
 
     /// The status of a SubjectAccessReview with this spec.
     fn authorize(&self, spec: &Value) -> Result<Value, EvalError>;
+
+    /// Takes a list of objects that are to exist. The namespace is empty where none is given.
+    fn generate(&self, _namespace: &str, _objects: Value) -> Result<(), EvalError> {
+        Err(value::error("nothing can be generated here"))
+    }
 }
 
 /// A dialect and the `variables` declared so far.
@@ -107,6 +112,7 @@ pub(crate) trait Host {
 pub(crate) struct Environment {
     dialect: Dialect,
     regexes: re2::RegexBudget,
+    has_generator: bool,
     variables: Vec<(String, tree::Typed)>,
 }
 
@@ -115,6 +121,7 @@ impl Environment {
         Self {
             dialect,
             regexes: re2::RegexBudget::default(),
+            has_generator: false,
             variables: Vec::new(),
         }
     }
@@ -122,6 +129,11 @@ impl Environment {
     /// Shares a limit with the other environments of a policy.
     pub(crate) fn with_regexes(self, regexes: re2::RegexBudget) -> Self {
         Self { regexes, ..self }
+    }
+
+    /// Lets the expressions that are compiled from now on call `generator`.
+    pub(crate) fn allow_generator(&mut self) {
+        self.has_generator = true;
     }
 
     /// Adds `variables.<name>`. A broken one is still declared, so its users add no second error.

@@ -11,13 +11,6 @@ const MAX_COMBINATIONS: usize = 10_000;
 impl PolicyReader {
     /// What the policy matches, and what it excludes. Parts that cannot be read widen the first.
     pub(super) fn constraints(&mut self, spec: &Node) -> (Filters, Filters) {
-        const FIELDS: [&str; 5] = [
-            "resourceRules",
-            "excludeResourceRules",
-            "namespaceSelector",
-            "objectSelector",
-            "matchPolicy",
-        ];
         let constraints = spec.get("matchConstraints");
         let rules = constraints
             .as_ref()
@@ -27,17 +20,25 @@ impl PolicyReader {
                 "no resource is named, so no request reaches this policy; add `resourceRules`";
             self.refuse_in_cluster(&spec.path_to("matchConstraints"), message);
         }
-        let Some(node) = constraints else {
-            return Default::default();
-        };
+        constraints.map_or_else(Default::default, |node| self.as_constraints(&node))
+    }
+
+    pub(super) fn as_constraints(&mut self, node: &Node) -> (Filters, Filters) {
+        const FIELDS: [&str; 5] = [
+            "resourceRules",
+            "excludeResourceRules",
+            "namespaceSelector",
+            "objectSelector",
+            "matchPolicy",
+        ];
         let faults = self.rule.faults.len();
-        self.fields(&node, &FIELDS);
+        self.fields(node, &FIELDS);
         let policies = [("Equivalent", false), ("Exact", true)];
-        let is_exact = self.choice(&node, "matchPolicy", &policies) == Some(true);
-        let objects = self.selector(&node, "objectSelector");
-        let namespaces = self.selector(&node, "namespaceSelector");
-        let mut excludes = self.resource_rules(&node, "excludeResourceRules");
-        let mut matches = self.resource_rules(&node, "resourceRules");
+        let is_exact = self.choice(node, "matchPolicy", &policies) == Some(true);
+        let objects = self.selector(node, "objectSelector");
+        let namespaces = self.selector(node, "namespaceSelector");
+        let mut excludes = self.resource_rules(node, "excludeResourceRules");
+        let mut matches = self.resource_rules(node, "resourceRules");
         if self.rule.faults.len() > faults {
             excludes.filters.clear();
             return (matches, excludes);

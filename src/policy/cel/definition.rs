@@ -3,10 +3,13 @@
 use serde_json::{Map, json};
 
 use crate::policy::action::{Action, Actions, FailurePolicy};
+use crate::policy::background::Background;
 use crate::policy::definition::{Policy, PolicySettings};
 use crate::policy::filter::Filters;
+use crate::policy::generate::{Generation, GenerationBody};
 use crate::policy::key::Purpose;
 use crate::policy::kind::{Phase, RuleBody};
+use crate::policy::mutate_existing::ExistingMutation;
 use crate::policy::mutation::Mutation;
 use crate::policy::reader::{Node, PolicyReader};
 use crate::policy::rule::Rule;
@@ -31,6 +34,18 @@ const MUTATING: [&str; 4] = [
     "targetMatchConditions",
 ];
 
+const GENERATING: [&str; 9] = [
+    "matchConstraints",
+    "matchConditions",
+    "variables",
+    "auditAnnotations",
+    "failurePolicy",
+    "evaluation",
+    "webhookConfiguration",
+    "generate",
+    "useServerSideApply",
+];
+
 /// What `evaluation.mode` says that a policy judges.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum EvalMode {
@@ -49,18 +64,43 @@ impl Policy {
         let own: &[&str] = match reader.key.kind.purpose() {
             Purpose::Mutate => &MUTATING,
             Purpose::Validate => &VALIDATING,
+            Purpose::Generate => return Self::generating(reader, root, spec),
             // The last two are never the purpose of a CEL policy.
-            Purpose::Generate
-            | Purpose::Delete
-            | Purpose::VerifyImages
-            | Purpose::Any
-            | Purpose::Exempt => return Self::unsupported(reader, root, spec),
+            Purpose::Delete | Purpose::VerifyImages | Purpose::Any | Purpose::Exempt => {
+                return Self::unsupported(reader, root, spec);
+            }
         };
         reader.fields(spec, &[own, &SHARED].concat());
         let (settings, mode) = reader.cel_settings(spec);
-        let copies = reader.cel_copies(spec);
+        let mutates = reader.key.kind.purpose() == Purpose::Mutate && mode == EvalMode::Kubernetes;
+        let mutates_existing =
+            mutates && reader.mutates_existing(spec, settings.admission, settings.background);
+        // With targets of its own, it leaves the trigger as it is.
+        let has_targets = mutates && spec.filled("targetMatchConstraints").is_some();
+        let mut copies = reader.cel_copies(spec);
+        copies.retain(|_| !has_targets);
         let inherited = std::mem::take(&mut reader.rule.faults);
-        let mut rules = vec![reader.as_cel_rule(spec, "", mode, &inherited)];
+        let mut rules = Vec::new();
+        if !has_targets {
+            rules.push(reader.as_cel_rule(spec, "", mode, &inherited));
+        }
+        if mutates_existing || has_targets {
+            let read = |it: &mut PolicyReader| it.as_existing_rule(spec, false, &inherited);
+            let mut on_write = if has_targets {
+                read(&mut reader)
+            } else {
+                reader.generated(read)
+            };
+            on_write.background.fires_on_write = settings.admission;
+            let on_pass = reader.generated(|it| it.as_existing_rule(spec, true, &inherited));
+            let on_pass = Some(on_pass).filter(|rule| rule.background.fires_on_existing);
+            rules.extend(
+                [on_write]
+                    .into_iter()
+                    .chain(on_pass)
+                    .filter(|_| mutates_existing),
+            );
+        }
         let mut configs = Map::new();
         reader.generated(|reader| {
             for copy in copies.into_iter().filter(|_| mode == EvalMode::Kubernetes) {
@@ -79,6 +119,40 @@ impl Policy {
         };
         let status = json!({"autogen": autogen, "generated": false});
         Self::assemble(reader, root, settings, rules, &status)
+    }
+
+    fn generating(mut reader: PolicyReader, root: &Node, spec: &Node) -> Self {
+        reader.fields(spec, &GENERATING);
+        let (settings, mode) = reader.cel_settings(spec);
+        if mode == EvalMode::Json {
+            let message = "only a Kubernetes object can be a trigger; remove this field";
+            reader.broken(&spec.path_to("evaluation.mode"), message);
+        }
+        let [synchronize, existing, orphans] = [
+            "synchronize",
+            "generateExisting",
+            "orphanDownstreamOnPolicyDelete",
+        ]
+        .map(|name| reader.switch(spec, name) == Some(true));
+        let filters = reader.constraints(spec);
+        let generation = reader.generating_policy(spec);
+        let needs = Background {
+            fires_on_write: settings.admission,
+            fires_on_existing: existing,
+            ..reader.generation_needs(spec, &generation, synchronize)
+        };
+        let body = RuleBody::Generate(Generation {
+            synchronize,
+            // Clones outlive the policy even if the switch is written as off.
+            orphans_downstream: orphans.then_some(true),
+            uses_server_side_apply: reader.flag(spec, "useServerSideApply") == Some(true),
+            body: GenerationBody::Cel(generation),
+        });
+        let rule = Rule {
+            pass_message: "policy evaluated successfully".into(),
+            ..reader.triggered_rule(spec, "", filters, body, needs, &[])
+        };
+        Self::assemble(reader, root, settings, vec![rule], &json!({}))
     }
 
     /// A kind that this version cannot run. Only one that would have checked writes denies them.
@@ -106,14 +180,15 @@ impl Policy {
 
 impl PolicyReader {
     fn cel_settings(&mut self, spec: &Node) -> (PolicySettings, EvalMode) {
-        const EVALUATION: [&str; 6] = [
-            "mode",
-            "admission",
-            "background",
-            "mutateExisting",
-            "skipBackgroundRequests",
-            "useServerSideApply",
-        ];
+        const EVALUATION: [&str; 4] = ["mode", "admission", "background", "skipBackgroundRequests"];
+        let own: &[&str] = match self.key.kind.purpose() {
+            Purpose::Generate => &[
+                "synchronize",
+                "generateExisting",
+                "orphanDownstreamOnPolicyDelete",
+            ],
+            _ => &["mutateExisting", "useServerSideApply"],
+        };
         const MODES: [(&str, EvalMode); 4] = [
             ("Kubernetes", EvalMode::Kubernetes),
             ("JSON", EvalMode::Json),
@@ -123,22 +198,15 @@ impl PolicyReader {
         let nothing = json!({});
         let evaluation =
             (spec.get("evaluation")).unwrap_or_else(|| spec.child("evaluation", &nothing));
-        self.fields(&evaluation, &EVALUATION);
+        self.fields(&evaluation, &[&EVALUATION, own].concat());
         let mode = self
             .choice(&evaluation, "mode", &MODES)
             .unwrap_or(EvalMode::Kubernetes);
         if let Some(found) = evaluation.get("mode").filter(|_| mode == EvalMode::Other) {
             self.unsupported(&found, "policies for Envoy or HTTP authorization");
         }
-        let [admission, background, existing] =
-            ["admission", "background", "mutateExisting"].map(|key| {
-                let node = self.section(&evaluation, key, &["enabled"])?;
-                self.flag(&node, "enabled")
-            });
-        if existing == Some(true) {
-            let message = "kubegate cannot mutate existing resources; turn this off, or leave this policy to Kyverno";
-            self.refuse(&evaluation.path_to("mutateExisting"), message);
-        }
+        let [admission, background] =
+            ["admission", "background"].map(|name| self.switch(spec, name));
         let webhook = self.section(spec, "webhookConfiguration", &["timeoutSeconds"]);
         let timeout_seconds = webhook.and_then(|node| self.timeout(&node, "timeoutSeconds"));
         let is_on = |enabled: Option<bool>| enabled.unwrap_or(true) && mode == EvalMode::Kubernetes;
@@ -187,15 +255,11 @@ impl PolicyReader {
             }
             EvalMode::Other => Default::default(),
         };
-        let targets = spec.filled("targetMatchConstraints");
-        if let Some(found) = &targets {
-            self.unsupported(found, "mutations of other resources");
-        }
         let purpose = self.key.kind.purpose();
-        let mutates = purpose == Purpose::Mutate && targets.is_none();
+        let mutates = purpose == Purpose::Mutate;
         let body = match purpose {
             // Their expressions use variables and libraries that do not exist here.
-            _ if mode == EvalMode::Other || targets.is_some() => None,
+            _ if mode == EvalMode::Other => None,
             Purpose::Mutate => Some(RuleBody::Mutate {
                 mutation: Mutation::Cel(self.mutating_policy(spec)),
                 expanded_first: None,
@@ -208,6 +272,10 @@ impl PolicyReader {
             Purpose::Generate | Purpose::Delete | Purpose::VerifyImages => None,
             Purpose::Any | Purpose::Exempt => None,
         };
+        let background = Background {
+            skips_background_requests: mutates && self.skips_background_requests(spec),
+            ..Background::default()
+        };
         let body = match (body, self.take_faults(inherited)) {
             (Some(body), None) => body,
             (_, reason) => RuleBody::Unrunnable {
@@ -217,11 +285,49 @@ impl PolicyReader {
                 } else {
                     Phase::Validate
                 },
-                may_block: targets.is_none(),
+                may_block: true,
                 ignores_deletion: mutates,
             },
         };
         Rule {
+            background,
+            barred_call: self.rule.barred_call.take(),
+            ..Rule::new(name, matches, excludes, body)
+        }
+    }
+
+    fn as_existing_rule(&mut self, spec: &Node, is_for_passes: bool, inherited: &[String]) -> Rule {
+        let (mut name, mut filters) = ("mutate-existing", self.constraints(spec));
+        let mut targets = self.cel_targets(spec, is_for_passes);
+        if is_for_passes {
+            (name, filters) = (
+                "mutate-existing-pass",
+                self.pass_filters(spec, &targets, filters),
+            );
+        }
+        let needs = self.target_needs(spec, &mut targets);
+        let body = RuleBody::MutateExisting(ExistingMutation::Cel(Box::new(targets)));
+        self.triggered_rule(spec, name, filters, body, needs, inherited)
+    }
+
+    fn triggered_rule(
+        &mut self,
+        spec: &Node,
+        name: &str,
+        (matches, excludes): (Filters, Filters),
+        body: RuleBody,
+        needs: Background,
+        inherited: &[String],
+    ) -> Rule {
+        let background = self.cel_background(spec, needs);
+        let body = (self.take_faults(inherited)).map_or(body, |reason| RuleBody::Unrunnable {
+            reason,
+            phase: Phase::Background,
+            may_block: false,
+            ignores_deletion: false,
+        });
+        Rule {
+            background,
             barred_call: self.rule.barred_call.take(),
             ..Rule::new(name, matches, excludes, body)
         }

@@ -7,14 +7,22 @@ mod constraints;
 mod definition;
 mod deleting;
 mod exemption;
+mod existing;
+mod generation;
 mod mutation;
+mod needs;
+mod switches;
+mod template;
 
 use serde_json::Value;
 
 pub(super) use self::autogen::move_expressions;
 pub(crate) use self::check::{CelCheck, CelValidation, Params};
 pub(crate) use self::exemption::Exemption;
+pub(crate) use self::existing::CelTargets;
+pub(crate) use self::generation::{CelEntry, CelGeneration};
 pub(crate) use self::mutation::{CelMutation, PatchType};
+pub(crate) use self::template::CelTemplate;
 use super::reader::{Node, PolicyReader};
 use crate::expr::cel::{Dialect, Environment, Expression, Type};
 

@@ -30,8 +30,19 @@ fn each_problem_is_told_once_with_its_place() {
         NamespacedValidatingPolicy ; validations: [{expression: 'http.Get(\"u\").b'}] ; spec.validations[0].expression ; not available in a namespaced policy
         MutatingPolicy ; mutations: [{patchType: JSONPatch, jsonPatch: {expression: 'Object{}'}}] ; spec.mutations[0].jsonPatch.expression ; expected type list
         MutatingPolicy ; mutations: [{patchType: ApplyConfiguration}] ; spec.mutations[0].applyConfiguration ; is required
-        MutatingPolicy ; evaluation: {mutateExisting: {enabled: true}} ; spec.evaluation.mutateExisting ; cannot mutate existing
-        GeneratingPolicy ; generate: [] ; kind ; cannot run GeneratingPolicy
+        MutatingPolicy ; evaluation: {admission: {enabled: false}, mutateExisting: {enabled: false}} ; spec.evaluation ; both off
+        MutatingPolicy ; evaluation: {mutateExisting: {enabled: true}}, targetMatchConstraints: {objectSelector: {matchLabels: {a: b}}} ; spec.targetMatchConstraints ; no target is named
+        MutatingPolicy ; evaluation: {mutateExisting: {enabled: true}}, targetMatchConditions: [{name: a, expression: '1'}] ; spec.targetMatchConditions[0].expression ; expected type bool
+        MutatingPolicy ; evaluation: {mutateExisting: {enabled: true}}, variables: [{name: a, expression: 'generator.Apply(\"a\", [])'}] ; spec.variables[0].expression ; only in a GeneratingPolicy
+        GeneratingPolicy ; generate: [{}] ; spec.generate[0] ; exactly one of
+        GeneratingPolicy ; generate: [{expression: '[]'}] ; spec.generate[0].expression ; expected type bool
+        GeneratingPolicy ; matchConditions: [{name: a, expression: 'generator.Apply(\"a\", [])'}] ; spec.matchConditions[0].expression ; only in a GeneratingPolicy's generate
+        GeneratingPolicy ; generate: [{template: {value: 'a: ['}}] ; spec.generate[0].template.value ; line
+        GeneratingPolicy ; generate: [{template: {value: 'kind: A'}}] ; spec.generate[0].template.value ; with `apiVersion`
+        GeneratingPolicy ; generate: [{template: {interpolate: cel, value: 'a: (( b'}}] ; spec.generate[0].template.value ; no closing
+        GeneratingPolicy ; generate: [{template: {interpolate: cel, value: 'a: (( b ))'}}] ; spec.generate[0].template.value ; undeclared reference to 'b'
+        GeneratingPolicy ; generate: [{template: {interpolate: cel, value: '(( 1 )): b'}}] ; spec.generate[0].template.value ; has a placeholder
+        NamespacedGeneratingPolicy ; generate: [{expression: 'generator.Apply(\"a\", [])'}] ; spec.generate[0].expression ; no such overload
         NamespacedDeletingPolicy ; schedule: daily ; spec.schedule ; it needs five fields
         ImageValidatingPolicy ; attestors: [] ; kind ; cannot run ImageValidatingPolicy";
     for row in table.trim().lines() {

@@ -65,8 +65,8 @@ fn every_problem_is_listed_with_its_origin() {
             "did you mean `ClusterPolicy`?",
         ),
         (
-            typed(Some("policies.kyverno.io/v1"), "GeneratingPolicy"),
-            "cannot run GeneratingPolicy",
+            typed(Some("policies.kyverno.io/v1"), "ImageValidatingPolicy"),
+            "cannot run ImageValidatingPolicy",
         ),
     ];
     let error = load(&documents.clone().map(|(document, _)| document))

@@ -8,14 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::*;
 
 /// Setting one of these is a problem of the policy.
-const REFUSED: [&str; 7] = [
+const REFUSED: [&str; 5] = [
     "generate",
     "verifyImages",
     "manifests",
     "targets",
     "imageRegistry",
-    "targetMatchConstraints",
-    "mutateExisting",
 ];
 const UNKNOWN: &str = "zzzzzzzzzzzz";
 

@@ -117,6 +117,34 @@
     - {patchType: ApplyConfiguration, applyConfiguration: {expression: 'Object{}'}}
     - {patchType: JSONPatch, jsonPatch: {expression: '[]'}}
 - apiVersion: policies.kyverno.io/v1
+  kind: MutatingPolicy
+  metadata: {name: p}
+  spec:
+    matchConstraints: {resourceRules: *pods}
+    evaluation: {mutateExisting: {enabled: true}, skipBackgroundRequests: false}
+    targetMatchConstraints: {expression: object}
+    targetMatchConditions: []
+- apiVersion: policies.kyverno.io/v1
+  kind: GeneratingPolicy
+  metadata: {name: p}
+  spec:
+    matchConstraints: {resourceRules: *pods}
+    matchConditions: []
+    variables: []
+    auditAnnotations: []
+    failurePolicy: Fail
+    webhookConfiguration: {}
+    useServerSideApply: true
+    evaluation:
+      mode: Kubernetes
+      admission: {enabled: true}
+      background: {enabled: true}
+      synchronize: {enabled: true}
+      generateExisting: {enabled: true}
+      orphanDownstreamOnPolicyDelete: {enabled: true}
+      skipBackgroundRequests: true
+    generate: [{expression: 'true'}, {template: {interpolate: cel, value: '{apiVersion: v1, kind: A}'}}]
+- apiVersion: policies.kyverno.io/v1
   kind: PolicyException
   metadata: {name: e}
   spec:

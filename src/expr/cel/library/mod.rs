@@ -4,6 +4,7 @@ mod authorizer;
 mod conversions;
 mod encodings;
 mod formats;
+mod generator;
 mod image;
 mod lists;
 mod lookups;
@@ -56,11 +57,17 @@ const KYVERNO: &[&[Function]] = &[
     strings::KYVERNO,
     time::KYVERNO,
 ];
-const CLUSTER_WIDE: &[&[Function]] = &[lookups::RESOURCE, lookups::HTTP, lookups::GLOBAL_CONTEXT];
-const NAMESPACED: &[&[Function]] = &[lookups::OWN_RESOURCE];
+const CLUSTER_WIDE: &[&[Function]] = &[
+    lookups::RESOURCE,
+    lookups::HTTP,
+    lookups::GLOBAL_CONTEXT,
+    generator::ANY_NAMESPACE,
+];
+const NAMESPACED: &[&[Function]] = &[lookups::OWN_RESOURCE, generator::OWN_NAMESPACE];
 
 /// Other spellings, which differ between Kyverno's versions.
 const ALIASES: &[(&str, &str)] = &[
+    ("generator.apply", "generator.Apply"),
     ("globalContext.get", "globalContext.Get"),
     ("hash.md5", "md5"),
     ("hash.sha1", "sha1"),

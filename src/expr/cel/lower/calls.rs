@@ -108,6 +108,10 @@ impl<'t> Lowering<'t> {
             .filter(|name| library::is_known(name));
         let target = target.filter(|_| qualified.is_none());
         let name = qualified.as_deref().unwrap_or(name);
+        if name.starts_with("generator.") && !self.environment.has_generator {
+            let cause = format!("'{name}' is available only in a GeneratingPolicy's generate");
+            return Err(self.error(at, cause));
+        }
         if let Some(cause) = library::refusal(name, self.environment.dialect) {
             return Err(self.error(at, cause));
         }
