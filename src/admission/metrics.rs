@@ -73,6 +73,7 @@ pub(crate) struct Metrics {
     crds_lost: Gauge,
     policies_lost: Gauge,
     first_start_held: Gauge,
+    failing_triggers: Gauge,
     entries_ready: Family<[(&'static str, String); 1], Gauge>,
     entry_ages: Family<[(&'static str, String); 1], Gauge>,
     unreported: Family<Labels<2>, Counter>,
@@ -161,6 +162,8 @@ impl Metrics {
         add(r, &this.crds_lost, "policy_crds_lost", help);
         let help = "1 while none is left of the cluster's policies";
         add(r, &this.policies_lost, "policies_lost", help);
+        let help = "Triggers for which a generate or mutate-existing rule waits to try again";
+        add(r, &this.failing_triggers, "failing_triggers", help);
         let help = "1 while rules that cannot run hold the first start back";
         add(r, &this.first_start_held, "first_start_held", help);
         let help = "1 while a GlobalContextEntry's data can be read";
@@ -374,6 +377,10 @@ impl Metrics {
     pub(crate) fn policies_lost(&self, crds: usize, all: bool) {
         self.crds_lost.set(i64::try_from(crds).unwrap_or(i64::MAX));
         self.policies_lost.set(i64::from(all));
+    }
+
+    pub(crate) fn failing_triggers(&self, count: usize) {
+        (self.failing_triggers).set(i64::try_from(count).unwrap_or(i64::MAX));
     }
 
     pub(crate) fn first_start_held(&self, held: bool) {

@@ -142,6 +142,7 @@ impl Api {
             accept: JSON,
             resource_version: String::new(),
             type_meta: Value::Null,
+            exact_version: None,
         }
     }
 
@@ -275,6 +276,8 @@ pub(crate) struct Pages<'a> {
     pub(crate) resource_version: String,
     /// The `apiVersion` and `kind` of the items.
     pub(crate) type_meta: Value,
+    /// A past version to list. etcd keeps those of the last few minutes.
+    pub(crate) exact_version: Option<u64>,
 }
 
 impl Pages<'_> {
@@ -283,9 +286,12 @@ impl Pages<'_> {
             return Ok(None);
         };
         let joint = if self.path.contains('?') { '&' } else { '?' };
+        let past = (self.exact_version.take())
+            .map(|it| format!("&resourceVersion={it}&resourceVersionMatch=Exact"))
+            .unwrap_or_default();
         let mut page: Value = loop {
             let (path, limit, token) = (&self.path, self.limit, escape(&token));
-            let path = format!("{path}{joint}limit={limit}&continue={token}");
+            let path = format!("{path}{joint}limit={limit}&continue={token}{past}");
             match self.api.get_as(&path, self.accept).await {
                 // A page of large objects can be over the size of a reply.
                 Err(ApiError::Unreadable { .. }) if limit > 1 => self.limit = limit.div_ceil(5),

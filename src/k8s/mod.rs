@@ -14,6 +14,7 @@ pub(crate) mod forecast;
 pub(crate) mod image;
 pub(crate) mod json;
 pub(crate) mod kinds;
+pub(crate) mod managed_fields;
 pub(crate) mod member;
 pub(crate) mod merge_schema;
 pub(crate) mod names;

@@ -1,13 +1,13 @@
 //! Names one object.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::pointer::text;
 
 /// An empty `namespace` is the cluster, and an empty `uid` is not known.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub(crate) struct ObjectReference {
     pub(crate) api_version: String,
     pub(crate) kind: String,

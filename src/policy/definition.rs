@@ -117,6 +117,10 @@ impl Policy {
         &self.key
     }
 
+    pub(crate) fn has_problems(&self) -> bool {
+        !self.problems.is_empty()
+    }
+
     pub(crate) fn annotations(&self) -> &BTreeMap<String, String> {
         &self.annotations
     }

@@ -81,7 +81,7 @@ impl KindSelector {
     }
 
     /// Whether a rule that lists this is called for `target` at admission.
-    pub(super) fn selects(&self, target: &Target) -> bool {
+    pub(crate) fn selects(&self, target: &Target) -> bool {
         let is_ignored = if self.name().is_some() {
             target.subresource.is_empty() && self.names_subresource() && self.resource.is_none()
         } else {

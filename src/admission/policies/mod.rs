@@ -22,6 +22,7 @@ use tracing::{info, warn};
 
 use crate::admission::metrics::Metrics;
 use crate::cluster::Cluster;
+use crate::k8s::managed_fields::written_at;
 use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
 use crate::policy::{self, Compiled, Key, Options, PolicyKind, PolicySet};
@@ -78,6 +79,8 @@ pub(crate) struct StoredPolicy {
     pub(crate) fingerprint: Fingerprint,
     /// When this version of the document was first seen.
     pub(crate) loaded: Instant,
+    /// When it was written, in seconds since 1970, and its resourceVersion then.
+    pub(crate) written: (i64, u64),
     pub(crate) api_version: String,
     pub(crate) uid: String,
     pub(crate) resource_version: u64,
@@ -218,18 +221,22 @@ impl Policies {
             .cluster
             .get(&key_of(kind, document))
             .cloned();
-        let (compiled, loaded) = match known {
-            Some(known) if known.fingerprint == fingerprint => (known.compiled, known.loaded),
+        let (compiled, loaded, written) = match known {
+            Some(known) if known.fingerprint == fingerprint => {
+                (known.compiled, known.loaded, known.written)
+            }
             _ => {
                 let compiled = policy::compile(document, &self.options);
                 self.log_findings(&compiled);
-                (compiled, Instant::now())
+                let written = (written_at(document), resource_version(document));
+                (compiled, Instant::now(), written)
             }
         };
         StoredPolicy {
             compiled,
             fingerprint,
             loaded,
+            written,
             api_version: text(document, "/apiVersion").to_owned(),
             uid: text(document, "/metadata/uid").to_owned(),
             resource_version: resource_version(document),

@@ -7,7 +7,9 @@ use tokio::sync::watch;
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{Election, Leadership};
 use crate::controllers::background::hold::Holds;
+use crate::controllers::background::outcomes::Outcomes;
 use crate::controllers::background::writer::Writer;
+use crate::controllers::background::{self, Reconciler};
 use crate::controllers::certificates::CaPublisher;
 use crate::controllers::cleanup::Cleaner;
 use crate::controllers::coverage::CoveragePublisher;
@@ -166,6 +168,18 @@ pub(super) async fn start(
         reports.start(runtime, backlog, pause());
     }
 
+    let holds = Arc::new(Holds::default());
+    let background_writer = Arc::new(Writer::new(api()));
+    let reconciler = Arc::new(Reconciler::new(
+        cluster(),
+        exclusions(),
+        namespace(),
+        Arc::clone(&background_writer),
+        Arc::clone(&holds),
+        Arc::new(Outcomes::default()),
+    ));
+    background::start(runtime, Arc::clone(&reconciler), policies());
+
     let entry_status = EntryStatusWriter {
         cluster: cluster(),
         events: events(),
@@ -178,8 +192,8 @@ pub(super) async fn start(
         namespace: namespace(),
         policies: policies(),
         exclusions: exclusions(),
-        writer: Arc::new(Writer::new(api())),
-        holds: Arc::new(Holds::default()),
+        writer: background_writer,
+        holds,
         topics: queues().topics.clone(),
         metrics: metrics(),
     };

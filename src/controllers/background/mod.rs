@@ -2,4 +2,7 @@
 
 pub(crate) mod hold;
 pub(crate) mod outcomes;
+mod triggered;
 pub(crate) mod writer;
+
+pub(crate) use self::triggered::{Reconciler, plan, start};
