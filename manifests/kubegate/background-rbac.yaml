@@ -111,6 +111,10 @@ rules:
     resources: [secrets]
     resourceNames: [kubegate-background]
     verbs: [get]
+  # Forget the author of a policy that is gone.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -33,6 +33,7 @@ pub(super) fn proxy_parts(
         pause: Arc::default(),
         backstop: None,
         webhook: None,
+        rights: None,
         probe,
         observes: false,
     }))

@@ -15,6 +15,7 @@ use crate::admission::backstop::Backstop;
 use crate::admission::metrics::Metrics;
 use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::{ExceptionScope, Policies};
+use crate::admission::rights::Rights;
 use crate::admission::webhook::{self, Address};
 use crate::cluster::api::Api;
 use crate::controllers::migration;
@@ -145,14 +146,18 @@ impl PolicyArgs {
         let options = self.judging.options();
         let exceptions = self.exception_namespace.unwrap_or(ExceptionScope::Nowhere);
         let policies = Policies::new(options, exceptions, Arc::clone(&metrics));
-        let cluster = Arc::new(self.judging.cluster(api).observing(self.observe));
+        let mut cluster = self.judging.cluster(api).observing(self.observe);
+        cluster.lookups.home = Some(own_namespace.to_owned());
+        let cluster = Arc::new(cluster);
         let policies = policies.of_cluster(Arc::clone(&cluster));
         let policies = Arc::new(policies.selecting(self.judging.selector()));
         let exclusions = Arc::new(self.judging.exclusions(own_namespace));
         let backstop = (self.backstop && !self.observe)
             .then(|| Arc::new(Backstop::new(own_namespace, Arc::clone(&exclusions))));
+        let rights = Rights::new(Arc::clone(&cluster), Arc::clone(&policies), own_namespace);
         Ok(Parts {
             cluster,
+            rights: (!self.observe).then(|| Arc::new(rights)),
             policies,
             exclusions,
             backstop,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, Request, header};
+use http::{Method, Request, Response, header};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use tower::BoxError;
@@ -228,25 +228,36 @@ impl Api {
             SendError::Unsent(cause) | SendError::BrokenOff(cause) => ApiError::Unreachable(cause),
             SendError::Target(_) | SendError::OverLimit(_) => unreadable(error.to_string()),
         })?;
-        let (status, bytes) = (response.status(), response.body());
-        if status.is_success() {
-            return serde_json::from_slice(bytes).map_err(|error| unreadable(error.to_string()));
-        }
-        let reply: Value = serde_json::from_slice(bytes).unwrap_or_default();
-        let message = match text(&reply, "/message") {
-            "" => format!("{path}: {status}"),
-            message => without_webhook_paths(message),
-        };
-        let code = status.as_u16();
-        Err(match retry_after(status, response.headers()) {
-            Some(retry_after) => ApiError::Busy {
-                code,
-                message,
-                retry_after,
-            },
-            None => ApiError::Refused { code, message },
-        })
+        read_reply(path, &response)
     }
+}
+
+/// The JSON of a success, or else the refusal.
+pub(crate) fn read_reply<T: DeserializeOwned>(
+    path: &str,
+    response: &Response<Bytes>,
+) -> Result<T, ApiError> {
+    let (status, bytes) = (response.status(), response.body());
+    if status.is_success() {
+        return serde_json::from_slice(bytes).map_err(|error| ApiError::Unreadable {
+            path: path.to_owned(),
+            cause: error.to_string(),
+        });
+    }
+    let reply: Value = serde_json::from_slice(bytes).unwrap_or_default();
+    let message = match text(&reply, "/message") {
+        "" => format!("{path}: {status}"),
+        message => without_webhook_paths(message),
+    };
+    let code = status.as_u16();
+    Err(match retry_after(status, response.headers()) {
+        Some(retry_after) => ApiError::Busy {
+            code,
+            message,
+            retry_after,
+        },
+        None => ApiError::Refused { code, message },
+    })
 }
 
 /// The server quotes the URL of a webhook that it could not call, and our own holds a secret. Errors

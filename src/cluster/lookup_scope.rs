@@ -96,6 +96,14 @@ impl Lookups for LookupScope<'_> {
         .map(Arc::unwrap_or_clone)
     }
 
+    fn check_tenant_read(&self, path: &str) -> Result<(), LookupError> {
+        self.ledger.require(Authorization::Confirmed)?;
+        resolve(
+            self.ledger
+                .before_deadline(self.source.check_tenant_read(path)),
+        )
+    }
+
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
         let question = Question::ServiceCall(call.clone());
         resolve(self.ledger.answer(question, self.source.service_call(call)))
@@ -112,7 +120,8 @@ impl Lookups for LookupScope<'_> {
         {
             return Ok(given);
         }
-        let fetch = || resolve(self.ledger.before_deadline(self.source.bindings()));
+        let read = async { Ok(self.source.bindings().await?) };
+        let fetch = || resolve(self.ledger.before_deadline(read));
         let bindings = self.bindings.get_or_init(fetch).clone()?;
         Ok(bindings.roles(user, namespace))
     }

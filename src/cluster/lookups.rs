@@ -11,12 +11,13 @@ use super::cache::{Stale, WatchedCache, object_key};
 use super::config_maps::{CONFIG_MAPS, PAUSE};
 use super::global_context::GlobalContext;
 use super::overrides::Overrides;
-use super::roles::{BINDINGS, Bindings};
+use super::roles::{BINDINGS, Bindings, RoleRules};
 use super::service_calls::{AllowedUrl, Services};
 use crate::engine::{LookupError, ServiceCall};
 use crate::k8s::allowed_calls::{ApiResource, check_call};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
+use crate::k8s::rbac::Permission;
 
 const NAMESPACES: Collection<'static> = Collection::new("", "v1", "namespaces");
 /// What a policy may write in a path, as in a label selector, but a URL may not hold.
@@ -35,6 +36,9 @@ pub(crate) struct ClusterLookups {
     bindings: WatchedCache<Arc<Bindings>>,
     pub(super) services: Arc<Services>,
     pub(crate) global: GlobalContext,
+    pub(crate) roles: RoleRules,
+    /// Our own namespace, where we serve.
+    pub(crate) home: Option<String>,
     /// From `--allow-api-call`.
     pub(crate) allowed_calls: Vec<ApiResource>,
     /// Outranks `allowed_calls`.
@@ -50,6 +54,8 @@ impl ClusterLookups {
             bindings: WatchedCache::new(api.clone(), BINDINGS, Stale::Everything, 4),
             services: Arc::new(Services::new(allowed_services)),
             global: GlobalContext::default(),
+            roles: RoleRules::new(api.clone()),
+            home: None,
             allowed_calls: Vec::new(),
             only_reads: false,
             overrides: None,
@@ -144,9 +150,24 @@ impl ClusterLookups {
         answer.map(Arc::new).map_err(LookupError::Failed)
     }
 
-    pub(super) async fn bindings(&self) -> Result<Arc<Bindings>, LookupError> {
+    pub(super) async fn bindings(&self) -> Result<Arc<Bindings>, ApiError> {
         let fetch = async { Box::pin(Bindings::fetch(&self.api)).await.map(Arc::new) };
-        Ok(self.bindings.get("", fetch).await?)
+        self.bindings.get("", fetch).await
+    }
+
+    pub(super) async fn check_tenant_read(&self, path: &str) -> Result<(), LookupError> {
+        let (Some(home), Some(read)) = (&self.home, Permission::to_read(path)) else {
+            return Ok(());
+        };
+        match self.is_only_aggregated(home, &read).await {
+            Ok(true) => Err(LookupError::Failed(format!(
+                "kubegate may {read} only by a role with Kyverno's aggregation label, which a \
+                 namespaced policy may not use in admission or a scan; bind a role to kubegate instead"
+            ))),
+            // Only an identity other than the chart's may not read roles.
+            Err(error) if error.code() != Some(403) => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ use super::identity::{impersonation, token};
 use super::owner::{Owner, OwnerProof};
 use super::refusal::Refusal;
 use super::{ResponseFuture, headers, unread};
+use crate::admission::rights::BackgroundWriter;
 use crate::admission::webhook::handover::JUDGED;
 use crate::cluster::api::Api;
 use crate::k8s::attributes::UserInfo;
@@ -32,6 +33,8 @@ pub(super) enum Caller {
     Impersonated(Arc<UserInfo>),
     /// Our credential as it is, because it is the caller's own.
     Owner(OwnerProof),
+    /// Our credential, for a write of our own that is judged as another user's.
+    Background(Arc<BackgroundWriter>),
 }
 
 #[derive(Clone)]

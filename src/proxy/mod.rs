@@ -2,8 +2,8 @@
 
 mod admit;
 mod authenticate;
+mod background;
 mod classify;
-mod expiring_cache;
 mod headers;
 mod identity;
 mod owner;
@@ -20,9 +20,11 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tower::ServiceBuilder;
 
+use crate::cluster::api::Api;
 use crate::net::server::Handler;
 use admit::Admit;
 use authenticate::Authenticate;
+pub(crate) use background::BackgroundWrites;
 use classify::Classify;
 pub(crate) use identity::impersonation::completed as completed_user;
 pub(crate) use owner::Owner;
@@ -34,9 +36,11 @@ pub(crate) use upstream::Upstream;
 type ResponseFuture =
     BoxFuture<'static, Result<http::Response<crate::net::server::Body>, refusal::Refusal>>;
 
-/// Serves anybody, and lends our credential to nobody.
-pub(crate) fn stack(parts: Arc<Parts>, upstream: Upstream) -> impl Handler {
-    layers(parts, upstream, None)
+/// Serves anybody, and lends our credential to nobody. Our own background writes enter beneath
+/// the authentication, by the second service.
+pub(crate) fn stack(parts: Arc<Parts>, upstream: Upstream) -> (impl Handler, BackgroundWrites) {
+    let (api, admit) = (parts.cluster.api.clone(), Admit::new(parts, upstream));
+    (layers(api, admit.clone(), None), background::writes(admit))
 }
 
 /// Serves only the person whose credential we run with.
@@ -45,19 +49,22 @@ pub(crate) fn personal_stack(
     upstream: Upstream,
     owner: Arc<Owner>,
 ) -> impl Handler {
-    layers(parts, upstream, Some(owner))
+    layers(
+        parts.cluster.api.clone(),
+        Admit::new(parts, upstream),
+        Some(owner),
+    )
 }
 
 /// The whole request path. Each layer takes the type that the one above makes, so none can be
 /// left out or moved.
-fn layers(parts: Arc<Parts>, upstream: Upstream, owner: Option<Arc<Owner>>) -> impl Handler {
+fn layers(api: Api, admit: Admit, owner: Option<Arc<Owner>>) -> impl Handler {
     ServiceBuilder::new()
         // Outermost, so that every failure leaves as a Status.
         .layer_fn(|inner| Respond { inner })
         // From here on, the headers say exactly who the server will take the caller for.
-        .layer_fn(|inner| Authenticate::new(parts.cluster.api.clone(), owner.clone(), inner))
+        .layer_fn(|inner| Authenticate::new(api.clone(), owner.clone(), inner))
         .layer_fn(|inner| Classify { inner })
-        // Reads only the writes that a rule may match; everything else streams past.
-        .layer_fn(|inner| Admit::new(Arc::clone(&parts), inner))
-        .service(upstream)
+        // Reads only the writes that a rule may match; everything else streams past to `Upstream`.
+        .service(admit)
 }

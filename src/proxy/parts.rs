@@ -8,6 +8,7 @@ use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::probe::Probe;
 use crate::admission::report::Recorder;
+use crate::admission::rights::Rights;
 use crate::admission::webhook::Webhook;
 use crate::cluster::Cluster;
 use crate::engine::Exclusions;
@@ -23,6 +24,8 @@ pub(crate) struct Parts {
     pub(crate) backstop: Option<Arc<Backstop>>,
     /// While it is live, it and not the proxy mutates the writes of callers with a token.
     pub(crate) webhook: Option<Arc<Webhook>>,
+    /// `None` where no background rule runs: in an observer, and in a command's temporary proxy.
+    pub(crate) rights: Option<Arc<Rights>>,
     /// Only a command's temporary proxy has one.
     pub(crate) probe: Option<Arc<Probe>>,
     /// Judge everything, and change nothing.

@@ -86,7 +86,7 @@ impl Faults {
     }
 }
 
-fn status(refusal: Refusal) -> Response<Body> {
+pub(super) fn status(refusal: Refusal) -> Response<Body> {
     if let Refusal::Server(reply) = refusal {
         return passed_on(*reply);
     }

@@ -179,6 +179,7 @@ fn credential(caller: &Caller, headers: &HeaderMap) -> Result<Credential, Refusa
         Caller::Forwarded => Ok(Credential::Callers),
         Caller::Impersonated(_) if !impersonates(headers) => Err(Refusal::Token),
         Caller::Impersonated(_) | Caller::Owner(_) => Ok(Credential::Lent),
+        Caller::Background(_) => Ok(Credential::Own),
     }
 }
 

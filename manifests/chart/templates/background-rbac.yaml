@@ -85,6 +85,9 @@ rules:
     resources: [secrets]
     resourceNames: [kubegate-background]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

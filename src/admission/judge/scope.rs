@@ -9,7 +9,7 @@ use crate::cluster::discovery::Resource;
 use crate::engine::Exclusions;
 use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
 use crate::k8s::collection::{Collection, api_version, escape};
-use crate::policy::{Footprint, PolicySet, Selected, Selection};
+use crate::policy::{Footprint, Phase, PolicySet, Selected, Selection};
 
 /// What is known of a request before its body is read.
 #[derive(Clone, Copy)]
@@ -24,6 +24,8 @@ pub(crate) struct RequestScope<'a> {
     /// `None` where the body will give the name.
     pub(crate) name: Option<&'a str>,
     pub(crate) resource: &'a Resource,
+    /// Whether a background rule makes the write.
+    pub(crate) is_background: bool,
 }
 
 /// Each rule under the first version that it matches, starting with the request's own.
@@ -76,6 +78,7 @@ impl<'a> RequestScope<'a> {
             subresource: "",
             name: None,
             resource,
+            is_background: false,
         }
     }
 
@@ -102,6 +105,14 @@ impl<'a> RequestScope<'a> {
                 });
             if version != self.request_version {
                 selection = selection.only(|selected| !selected.rule.matches.is_exact());
+            }
+            if self.is_background {
+                // A ClusterPolicy's switch of the same name bears only on what a write triggers.
+                selection = selection.only(|it| {
+                    !(it.rule.phase == Phase::Mutate
+                        && it.policy.key().kind.is_cel()
+                        && it.rule.background.skips_background_requests)
+                });
             }
             if !selection.is_empty() {
                 found.push((version, selection));

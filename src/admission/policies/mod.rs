@@ -25,7 +25,7 @@ use crate::cluster::Cluster;
 use crate::k8s::managed_fields::written_at;
 use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
-use crate::policy::{self, Compiled, Key, Options, PolicyKind, PolicySet};
+use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 pub(crate) use selector::PolicySelector;
 
 pub(crate) type Fingerprint = [u8; 32];
@@ -83,6 +83,8 @@ pub(crate) struct StoredPolicy {
     pub(crate) written: (i64, u64),
     pub(crate) api_version: String,
     pub(crate) uid: String,
+    /// See [`version_of`].
+    pub(crate) version: String,
     pub(crate) resource_version: u64,
     pub(crate) generation: i64,
     /// As JSON text: with the generated rules in it, a parsed one takes ten times the room.
@@ -204,6 +206,33 @@ impl Policies {
         }
     }
 
+    /// Like `set_conditions`, for a source that usually has none, and must then leave no trace: a new
+    /// leader keeps the last one's conditions until some source has spoken.
+    pub(crate) fn set_faults(&self, source: &'static str, conditions: BTreeMap<Key, Condition>) {
+        if !conditions.is_empty() || locked(&self.state).conditions.contains_key(source) {
+            self.set_conditions(source, conditions);
+        }
+    }
+
+    pub(crate) fn is_from_file(&self, key: &Key) -> bool {
+        locked(&self.state).files.contains_key(key)
+    }
+
+    pub(crate) fn has(&self, key: &Key) -> bool {
+        self.is_from_file(key) || locked(&self.state).cluster.contains_key(key)
+    }
+
+    /// The cluster's policy of that name.
+    pub(crate) fn stored_policy(&self, key: &Key) -> Option<(Arc<Policy>, StoredPolicy)> {
+        let stored = locked(&self.state).cluster.get(key)?.clone();
+        Some((policy_in(stored.compiled.clone())?, stored))
+    }
+
+    pub(crate) fn compile_if_ours(&self, document: &Value) -> Option<Arc<Policy>> {
+        let is_ours = self.selector.takes(document);
+        policy_in(is_ours.then(|| policy::compile(document, &self.options))?)
+    }
+
     /// The `apiVersion` and uid of the cluster's object that is in force under `key`.
     pub(crate) fn identity(&self, key: &Key) -> Option<(String, String)> {
         let state = locked(&self.state);
@@ -239,6 +268,7 @@ impl Policies {
             written,
             api_version: text(document, "/apiVersion").to_owned(),
             uid: text(document, "/metadata/uid").to_owned(),
+            version: version_of(document),
             resource_version: resource_version(document),
             generation: document
                 .pointer("/metadata/generation")
@@ -315,6 +345,13 @@ impl Policies {
     }
 }
 
+fn policy_in(compiled: Compiled) -> Option<Arc<Policy>> {
+    match compiled {
+        Compiled::Policy(policy) => Some(policy),
+        Compiled::Exception(_) => None,
+    }
+}
+
 pub(crate) fn key_of(kind: PolicyKind, document: &Value) -> Key {
     let namespace = Some(text(document, "/metadata/namespace")).filter(|_| kind.namespaced());
     Key {
@@ -348,15 +385,30 @@ pub(crate) fn resource_version(document: &Value) -> u64 {
         .unwrap_or(0)
 }
 
+/// Names one spec of one object. No later write gives the same again, even with the same spec.
+pub(crate) fn version_of(document: &Value) -> String {
+    hex::encode(hash_of(
+        document,
+        &["/metadata/uid", "/metadata/generation", "/spec"],
+    ))
+}
+
 /// Covers what compilation reads.
 fn fingerprint(document: &Value) -> Fingerprint {
+    hash_of(
+        document,
+        &[
+            "/metadata/uid",
+            "/metadata/labels",
+            "/metadata/annotations",
+            "/spec",
+        ],
+    )
+}
+
+fn hash_of(document: &Value, parts: &[&str]) -> Fingerprint {
     let mut hash = Sha256::new();
-    for part in [
-        "/metadata/uid",
-        "/metadata/labels",
-        "/metadata/annotations",
-        "/spec",
-    ] {
+    for part in parts {
         hash.update(document.pointer(part).unwrap_or(&Value::Null).to_string());
     }
     hash.finalize().into()

@@ -19,6 +19,7 @@ use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::report::{
     Decision, DenialId, EnforcementPath, Outcome, Recorder, worded_denial,
 };
+use crate::admission::rights::Rights;
 use crate::cluster::Cluster;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::Exclusions;
@@ -36,6 +37,8 @@ pub(crate) struct Reviewer {
     pub(crate) recorder: Arc<Recorder>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) pause: Arc<PauseSwitch>,
+    /// `None` in an observer.
+    pub(crate) rights: Option<Arc<Rights>>,
     pub(crate) observes: bool,
 }
 
@@ -161,14 +164,14 @@ pub(super) async fn answer(
     route: &str,
     request: AdmissionRequest,
 ) -> Result<AdmissionResponse, String> {
-    let refuse =
-        |message| AdmissionResponse::refuse("the policy is invalid", Some(&request), message);
     match route {
         CANARY => Ok(AdmissionResponse::deny(canary::REPLY.to_owned())),
-        CHECK_POLICY => Ok(reviewer
-            .policies
-            .review(&request.object, &request.old_object)
-            .map_or_else(refuse, AdmissionResponse::allow)),
+        CHECK_POLICY => Ok(match review_policy(reviewer, &request).await {
+            Ok(warnings) => AdmissionResponse::allow(warnings),
+            Err(message) => {
+                AdmissionResponse::refuse("the policy is invalid", Some(&request), message)
+            }
+        }),
         _ => {
             let snapshot = reviewer
                 .policies
@@ -177,6 +180,22 @@ pub(super) async fn answer(
             judge(reviewer, &snapshot, route, request).await
         }
     }
+}
+
+async fn review_policy(
+    reviewer: &Reviewer,
+    request: &AdmissionRequest,
+) -> Result<Vec<String>, String> {
+    let (document, old) = (&request.object, &request.old_object);
+    let mut warnings = reviewer.policies.review(document, old)?;
+    if let Some(rights) = &reviewer.rights {
+        let writer = Arc::new(request.user_info.clone());
+        warnings.extend(rights.review(document, old, &writer).await?);
+        if request.dry_run != Some(true) {
+            warnings.extend(rights.record(document, old, &writer).await);
+        }
+    }
+    Ok(warnings)
 }
 
 async fn judge(

@@ -8,6 +8,7 @@ use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{Election, Leadership};
 use crate::controllers::background::hold::Holds;
 use crate::controllers::background::outcomes::Outcomes;
+use crate::controllers::background::rights::{AuthorPruner, RightsChecker};
 use crate::controllers::background::writer::Writer;
 use crate::controllers::background::{self, Reconciler};
 use crate::controllers::certificates::CaPublisher;
@@ -32,7 +33,7 @@ use crate::controllers::relay::Relay;
 use crate::controllers::reports::{ReportSettings, Reports};
 use crate::controllers::runtime::{Runtime, When};
 use crate::net::tls::Certificates;
-use crate::proxy::Parts;
+use crate::proxy::{BackgroundWrites, Parts};
 
 /// What the controllers need besides the policies, caches and queues that they share with the proxy.
 pub(super) struct Wiring<'a> {
@@ -43,6 +44,7 @@ pub(super) struct Wiring<'a> {
     pub(super) migration: migration::Settings,
     pub(super) reports: ReportSettings,
     pub(super) removes_backstop: bool,
+    pub(super) background_writes: BackgroundWrites,
 }
 
 /// Gives the election, unless this process observes or is alone.
@@ -146,9 +148,12 @@ pub(super) async fn start(
         serving,
     };
     runtime.spawn_while(When::Leading, publisher);
-    if parts.observes {
-        return None;
-    }
+    // An observer has none, and ends here.
+    let rights = parts.rights.as_ref()?;
+    let background_writer = Arc::new(Writer::new(wiring.background_writes, Arc::clone(rights)));
+    let checker = RightsChecker::new(cluster(), policies(), Arc::clone(rights));
+    runtime.spawn_while(When::Enforcing, checker);
+    runtime.spawn_while(When::Enforcing, AuthorPruner(Arc::clone(rights)));
 
     if let Some(mutators) = &parts.cluster.mutators {
         mutators.follow();
@@ -169,7 +174,6 @@ pub(super) async fn start(
     }
 
     let holds = Arc::new(Holds::default());
-    let background_writer = Arc::new(Writer::new(api()));
     let reconciler = Arc::new(Reconciler::new(
         cluster(),
         exclusions(),

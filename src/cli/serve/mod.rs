@@ -130,7 +130,8 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
     let parts = Arc::new(parts);
     // The webhook drains second: the proxy's last writes still pass through it.
     let (drain, webhook_drain) = (Drain::default(), Drain::default());
-    let stack = proxy::stack(Arc::clone(&parts), Upstream::new(sessions, drain.clone()));
+    let (stack, background_writes) =
+        proxy::stack(Arc::clone(&parts), Upstream::new(sessions, drain.clone()));
     let clients = bind("--listen", args.listen).await?;
     let probes = bind("--admin-listen", args.admin_listen).await?;
     let instance = Instance {
@@ -172,6 +173,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
             recorder: Arc::clone(&parts.recorder),
             metrics: Arc::clone(&parts.metrics),
             pause: Arc::clone(&parts.pause),
+            rights: parts.rights.clone(),
             observes: parts.observes,
         };
         let handler = webhook::endpoint::handler(Arc::new(reviewer), callers);
@@ -202,6 +204,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         migration: adoption,
         reports: args.reporting.report_settings(),
         removes_backstop,
+        background_writes,
     };
     let running = async {
         version::await_supported(api).await?;

@@ -12,6 +12,7 @@ use super::{LookupError, Lookups, ServedKind, ServiceCall};
 use crate::engine::run::Run;
 use crate::expr::cel::ResourceCall;
 use crate::k8s::credential;
+use crate::policy::Phase;
 
 const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
 
@@ -145,6 +146,10 @@ impl<'a> Confined<'a> {
     /// Even a refusal may quote a Secret, so the path alone marks the rule as holding one.
     fn send(self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
         (self.run.holds_credential).update(|it| it || credential::at_path(path));
+        let is_tenants = self.run.policy.key().namespace.is_some();
+        if is_tenants && body.is_none() && self.run.rule.phase != Phase::Background {
+            self.source.check_tenant_read(path)?;
+        }
         self.source
             .api_call(path, body)
             .inspect(|it| self.received(it))

@@ -31,6 +31,12 @@ pub(crate) trait Lookups {
     /// A POST if there is a body. A namespaced policy has been held to its namespace already.
     fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError>;
 
+    /// Refuses a GET by a namespaced policy that needs a right which was granted for other uses.
+    /// Background rules do not ask: their reads are checked against their author's rights.
+    fn check_tenant_read(&self, _path: &str) -> Result<(), LookupError> {
+        Ok(())
+    }
+
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError>;
 
     /// Asked only when a rule needs the answer.

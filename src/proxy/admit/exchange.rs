@@ -3,18 +3,23 @@
 use std::time::{Duration, Instant};
 
 use http::header::ACCEPT;
+use serde_json::{Value, json};
 
-use super::created;
 use super::sender::{Sender, UpstreamMessage};
+use super::{body, created};
 use crate::admission::judge::{Attributes, Judge, Judged, RequestScope, VersionedRules};
 use crate::admission::policies::Snapshot;
-use crate::admission::report::{Decision, EnforcementPath, Outcome, worded_denial};
+use crate::admission::report::{
+    Created, Decision, EnforcementPath, Outcome, publishable, worded_denial,
+};
 use crate::cluster::discovery::Origin;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
-use crate::engine::RuleResult;
+use crate::cluster::owned::CLUSTER_ROLES;
+use crate::engine::{self, RuleResult};
 use crate::k8s::attributes::Operation;
 use crate::policy::PolicyKind;
 use crate::proxy::Parts;
+use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
 use crate::proxy::headers::{JSON, add_warnings};
 use crate::proxy::refusal::Refusal;
@@ -106,6 +111,18 @@ impl<'a> Exchange<'a> {
         attributes: Attributes,
         mutations: Vec<RuleResult>,
     ) -> Result<Judged, Refusal> {
+        // The same author's mutate rule may have changed what a role or a binding grants.
+        if let (Caller::Background(writer), Some(rights)) =
+            (&self.sender.caller, &self.parts().rights)
+            && let Some(authors) = &writer.authors
+            && self.route.group == CLUSTER_ROLES.group
+            && attributes.operation != Operation::Delete
+        {
+            let check = rights.require_grantable(authors, &self.route.resource, &attributes.object);
+            Box::pin(check)
+                .await
+                .map_err(|error| Refusal::Forbidden(error.to_string()))?;
+        }
         Ok(self.judge().validate(attributes, mutations).await?)
     }
 
@@ -124,6 +141,17 @@ impl<'a> Exchange<'a> {
             return Refusal::Denied(message);
         }
         let id = (parts.recorder).record_denial(&self.decision(judged, Outcome::Denied));
+        // The denial of a background write goes on to a policy's status, Events and reports.
+        let message = match self.sender.is_background() {
+            true => {
+                let fit = judged
+                    .results
+                    .iter()
+                    .map(|it| publishable(it, judged.request.target()));
+                engine::denial(&judged.request, &Vec::from_iter(fit)).unwrap_or(message)
+            }
+            false => message,
+        };
         let (message, warnings) = worded_denial(judged, message, id);
         if warnings.is_empty() {
             Refusal::Denied(message)
@@ -154,6 +182,26 @@ impl<'a> Exchange<'a> {
         let decision = self.decision(judged, Outcome::of_commit(reply.code));
         (self.parts().recorder).record_committed(&decision, || created::read(&reply.body));
         add_warnings(&mut reply.headers, &judged.warnings());
+    }
+
+    /// The object that a successful write has stored, with the name and uid that it really got.
+    pub(super) fn committed(&self, judged: &Judged, reply: &Reply) -> Value {
+        let object = judged.request.object();
+        // The reply for a subresource can be a token, or a Status.
+        if object.is_null() || !self.route.subresource.is_empty() {
+            return object.clone();
+        }
+        let is_whole = |stored: &Value| stored.get("kind") == object.get("kind");
+        body::of_reply(reply).filter(is_whole).unwrap_or_else(|| {
+            let mut object = object.clone();
+            if let Some(Created { name, uid }) = created::read(&reply.body) {
+                json_patch::merge(
+                    &mut object,
+                    &json!({"metadata": {"name": name, "uid": uid}}),
+                );
+            }
+            object
+        })
     }
 
     /// Holds the reply back until a written policy is in force here.

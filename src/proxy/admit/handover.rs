@@ -18,7 +18,6 @@ use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::Route;
 use crate::proxy::headers::warnings_in;
-use crate::proxy::identity::impersonation;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 
@@ -59,7 +58,7 @@ impl Write<'_> {
     /// The name of our webhook's configuration, if the server will skip it for this write.
     pub(super) fn skipped_webhook(&self) -> Option<String> {
         let webhook = self.exchange.parts().webhook.as_ref()?;
-        impersonation::has_extra(&self.exchange.sender.head.headers, JUDGED).then(|| webhook.name())
+        self.exchange.sender.skips_webhook().then(|| webhook.name())
     }
 
     pub(super) fn expects_webhook(&self) -> bool {
@@ -70,7 +69,7 @@ impl Write<'_> {
             .as_deref()
             .is_some_and(Webhook::is_live)
             && webhook::is_called_for(&exchange.route.group)
-            && !impersonation::has_extra(&exchange.sender.head.headers, JUDGED)
+            && !exchange.sender.skips_webhook()
     }
 
     /// Without a dry run, nothing proves that the webhook will mutate. So an idempotent mutation is
@@ -107,7 +106,8 @@ impl Write<'_> {
         {
             return Ok(MutatedBy::Webhook);
         }
-        let proof = proof.filter(|_| parts.webhook.is_some());
+        // The webhook can be called for an excluded user, and then runs no rule.
+        let proof = proof.filter(|_| parts.webhook.is_some() && !exchange.sender.skips_webhook());
         let may_wait = exchange.started.elapsed() < REGISTRATION_TIMEOUT;
         match proof {
             Some(Proof::Declined) => return Ok(MutatedBy::Proxy),

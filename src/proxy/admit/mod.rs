@@ -31,11 +31,11 @@ use tower::Service;
 use super::ResponseFuture;
 use super::authenticate::Caller;
 use super::classify::{Action, Classified, Route};
-use super::expiring_cache::ExpiringCache;
 use super::headers::add_warnings;
 use super::identity::whoami::UserCache;
 use super::refusal::Refusal;
 use super::upstream::Upstream;
+use crate::admission::expiring_cache::ExpiringCache;
 use crate::admission::judge::RequestScope;
 use crate::admission::pause::Pause;
 use crate::admission::policies::{Snapshot, kind_served_as};
@@ -258,6 +258,7 @@ impl Shared {
         let scope = RequestScope {
             subresource: &route.subresource,
             name: route.known_name(),
+            is_background: matches!(caller, Caller::Background(_)),
             ..RequestScope::new(
                 &self.parts.cluster,
                 &self.parts.exclusions,

@@ -9,12 +9,14 @@ use http::{HeaderValue, Method, Request, Uri};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Admitted, Shared};
+use crate::admission::webhook::handover::JUDGED;
 use crate::k8s::attributes::{ANONYMOUS, UserInfo};
 use crate::net::limits::{BusyError, Held};
 use crate::net::server::{Body, read_body};
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
 use crate::proxy::identity::access::{self, ResourceAttributes};
+use crate::proxy::identity::impersonation;
 use crate::proxy::query::Query;
 use crate::proxy::refusal::{MAX_BODY, Refusal};
 use crate::proxy::upstream::Reply;
@@ -25,7 +27,10 @@ pub(super) struct Sender<'a> {
     pub(super) shared: &'a Shared,
     pub(super) head: http::request::Parts,
     pub(super) caller: Caller,
+    /// Whom the rules see.
     pub(super) user: Arc<UserInfo>,
+    /// Whom the API server sees. It differs only for a background write.
+    pub(super) authenticated: Arc<UserInfo>,
     route: &'a Route,
 }
 
@@ -54,13 +59,36 @@ impl<'a> Sender<'a> {
             Some(given) => given,
             None => shared.users.of(&caller, &head.headers).await?,
         };
+        let authenticated = Arc::clone(match (&caller, &shared.parts.rights) {
+            (Caller::Background(_), Some(rights)) => rights
+                .identity()
+                .await
+                .map_err(Refusal::own("learn its name"))?,
+            _ => &user,
+        });
         Ok(Self {
+            authenticated,
             shared,
             head,
             caller,
             user,
             route,
         })
+    }
+
+    pub(super) fn is_background(&self) -> bool {
+        matches!(self.caller, Caller::Background(_))
+    }
+
+    /// Whether our webhook and our native policies leave this write alone.
+    pub(super) fn skips_webhook(&self) -> bool {
+        impersonation::has_extra(&self.head.headers, JUDGED)
+            || self.is_background()
+                && self
+                    .shared
+                    .parts
+                    .exclusions
+                    .covers_user(&self.authenticated)
     }
 
     /// Fails as the server would if the caller may not make this request.
@@ -96,7 +124,7 @@ impl<'a> Sender<'a> {
             },
             name,
         };
-        let asker = (&self.caller, &*self.user, &self.head.headers);
+        let asker = (&self.caller, &*self.authenticated, &self.head.headers);
         access::require(
             &self.shared.upstream,
             &self.shared.parts.cluster.api,

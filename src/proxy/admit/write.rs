@@ -113,6 +113,16 @@ impl<'a> Write<'a> {
         if exchange.is_reviewed {
             self.review_policy(&mut judged, stored, was_mutated)?;
         }
+        let rights = (exchange.parts().rights.as_ref()).filter(|_| exchange.policy_kind.is_some());
+        let writer = &exchange.sender.authenticated;
+        if let Some(rights) = rights {
+            let review =
+                rights.review(judged.request.object(), judged.request.old_object(), writer);
+            let notes = Box::pin(review)
+                .await
+                .map_err(|message| exchange.deny(&judged, message))?;
+            judged.notes.extend(notes);
+        }
         let links = &exchange.parts().recorder.links;
         let warnings = links.warnings(exchange.judge(), &judged.request);
         judged.notes.extend(warnings);
@@ -124,6 +134,14 @@ impl<'a> Write<'a> {
         let mut reply = exchange.sender.commit(message, None).await?;
         if is_pinned && self.lost_race(&reply) {
             return Ok(None);
+        }
+        if let Some(rights) =
+            rights.filter(|_| reply.code.is_success() && !judged.request.dry_run())
+        {
+            let stored = exchange.committed(&judged, &reply);
+            let failure =
+                Box::pin(rights.record(&stored, judged.request.old_object(), writer)).await;
+            judged.notes.extend(failure);
         }
         exchange.conclude(&judged, &mut reply);
         if !judged.request.dry_run() {

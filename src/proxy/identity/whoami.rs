@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{impersonation, token};
+use crate::admission::expiring_cache::ExpiringCache;
 use crate::cluster::api::{Api, ApiError};
 use crate::k8s::attributes::{ANONYMOUS, UNAUTHENTICATED, UserInfo};
 use crate::proxy::authenticate::Caller;
-use crate::proxy::expiring_cache::ExpiringCache;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Reply, Upstream};
 
@@ -44,8 +44,10 @@ impl UserCache {
         caller: &Caller,
         headers: &HeaderMap,
     ) -> Result<Arc<UserInfo>, Refusal> {
-        if let Caller::Impersonated(user) = caller {
-            return Ok(Arc::clone(user));
+        match caller {
+            Caller::Impersonated(user) => return Ok(Arc::clone(user)),
+            Caller::Background(writer) => return Ok(Arc::clone(&writer.user)),
+            Caller::Forwarded | Caller::Owner(_) => {}
         }
         let credentials = super::credentials(headers);
         let is_forwarded = matches!(caller, Caller::Forwarded);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::super::writer::MANAGER;
+use super::super::writer::MANAGERS;
 use crate::k8s::managed_fields::writers;
 use crate::k8s::pointer::{remove, text};
 use crate::k8s::quantity::Quantity;
@@ -92,7 +92,7 @@ pub(super) fn has_foreign_fields(live: &Value) -> bool {
         "f:metadata" => fields.get("f:labels").is_some(),
         other => other != "f:status",
     };
-    (writers(live).filter(|entry| text(entry, "/manager") != MANAGER))
+    (writers(live).filter(|entry| !MANAGERS.contains(&text(entry, "/manager"))))
         .filter_map(|entry| entry.get("fieldsV1")?.as_object())
         .any(|fields| fields.iter().any(is_content))
 }

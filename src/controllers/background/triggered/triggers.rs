@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::super::writer::MANAGER;
+use super::super::writer::MANAGERS;
 use super::content::content_digest;
 use super::controller::{FeedKey, Session, Task};
 use super::downstream::is_terminating;
@@ -89,7 +89,7 @@ pub(super) fn missed(context: &Context<'_>, seen: Mark, object: &Value) -> Optio
 /// Whether it is a downstream that nobody else has written, whichever replica made it.
 fn is_ours_alone(context: &Context<'_>, object: &Value) -> bool {
     !is_terminating(object)
-        && writers(object).all(|entry| text(entry, "/manager") == MANAGER)
+        && writers(object).all(|entry| MANAGERS.contains(&text(entry, "/manager")))
         && matches!(
             context.evaluator.signer.origin(object),
             Some(Origin::Signed(_))

@@ -6,9 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::admission::expiring_cache::ExpiringCache;
 use crate::k8s::attributes::UserInfo;
 use crate::proxy::admit::exchange::Exchange;
-use crate::proxy::expiring_cache::ExpiringCache;
 
 const GRANT_LIFETIME: Duration = Duration::from_secs(60);
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
@@ -31,7 +31,7 @@ impl Grants {
         if path.len() > MAX_PATH {
             return false;
         }
-        let key = (Arc::clone(&sender.user), sender.verb(), path);
+        let key = (Arc::clone(&sender.authenticated), sender.verb(), path);
         if let Some(is_granted) = self.0.get(&key) {
             return is_granted;
         }

@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 
 use quick_cache::sync::Cache;
 
-pub(super) struct ExpiringCache<K, V>(Cache<K, (Instant, V)>);
+pub(crate) struct ExpiringCache<K, V>(Cache<K, (Instant, V)>);
 
 impl<K: Eq + Hash, V: Clone> ExpiringCache<K, V> {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(crate) fn new(capacity: usize) -> Self {
         Self(Cache::new(capacity))
     }
 
-    pub(super) fn get(&self, key: &K) -> Option<V> {
+    pub(crate) fn get(&self, key: &K) -> Option<V> {
         let (expires, value) = self.0.get(key)?;
         (Instant::now() < expires).then_some(value)
     }
 
-    pub(super) fn insert(&self, key: K, value: V, lifetime: Duration) {
+    pub(crate) fn insert(&self, key: K, value: V, lifetime: Duration) {
         self.0.insert(key, (Instant::now() + lifetime, value));
     }
 }
