@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod apply;
+mod cleanup;
 mod credentials;
 mod defaults;
 mod explain;

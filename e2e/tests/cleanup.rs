@@ -149,7 +149,7 @@ conditions:
         "matchConstraints: {resourceRules: [{apiGroups: [''], apiVersions: [v1], resources: [configmaps]}]}",
     );
     let unscheduled = with(policy.clone(), json!({"spec": {"schedule": "daily"}}));
-    client.create(&unscheduled).denied_by("cron format");
+    assert_mentions(client.create(&unscheduled).failed(403), &["cron format"]);
     client.create(&policy).ok();
     assert_mentions(&run(&lab, &policy), &["\"deleted 113\""]);
     assert_eq!(names(&lab, CONFIG_MAPS), "z");
@@ -265,6 +265,9 @@ fn the_label_deletes_the_kinds_of_the_cleanup_role_for_those_who_could_delete_th
     });
     // The chart lets kubegate delete ConfigMaps, but not for this.
     assert_eq!(names(&lab, CONFIG_MAPS), "bad c");
+    // Another test's kubegate would find them.
+    lab.direct.delete(PODS).ok();
+    lab.direct.delete(CONFIG_MAPS).ok();
 }
 
 #[test]

@@ -24,11 +24,7 @@ pub(super) struct FilterMatcher<'a> {
 impl FilterMatcher<'_> {
     /// The error is that of a lookup on which the answer depends.
     pub(super) fn matches_rule(&self, rule: &Rule) -> Result<bool, String> {
-        // As for an exception, a Namespace's own labels count, or a selector could not spare one.
-        let [matching, excluding] = match rule.body.cleanup() {
-            Some(_) => [FilterRole::Exception; 2],
-            None => [FilterRole::Match, FilterRole::Exclude],
-        };
+        let [matching, excluding] = rule.filter_roles();
         Ok(self.block(&rule.matches, matching)? && !self.block(&rule.excludes, excluding)?)
     }
 

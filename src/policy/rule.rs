@@ -78,6 +78,15 @@ impl Rule {
             .chain(loops.flat_map(|(each, _)| &each.context))
     }
 
+    /// How `matches` and `excludes` are tested. For a cleanup, as for an exception, a Namespace's own
+    /// labels count, or a `namespaceSelector` could not spare one.
+    pub(crate) fn filter_roles(&self) -> [FilterRole; 2] {
+        match self.body.cleanup() {
+            Some(_) => [FilterRole::Exception; 2],
+            None => [FilterRole::Match, FilterRole::Exclude],
+        }
+    }
+
     pub(crate) fn runs_on_deletion(&self) -> bool {
         // A validation's preconditions can still raise an error, which must be reported.
         !self.body.ignores_deletion()

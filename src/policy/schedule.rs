@@ -16,7 +16,7 @@ const MAX_BYTES: usize = 512;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "schedule spec in the cleanupPolicy is not in proper cron format: {0}; write minute, hour, day, month and weekday, as in `0 3 * * *`"
+    "the schedule is not in proper cron format: {0}; write minute, hour, day, month and weekday, as in `0 3 * * *`"
 )]
 pub(crate) struct ScheduleError(String);
 

@@ -146,6 +146,12 @@ fn under_kustomize_a_start_creates_the_missing_definitions_and_a_delete_keeps_ev
             "PolicyException",
             "policyexceptions",
         ),
+        (
+            "policies.kyverno.io/v1",
+            "NamespacedDeletingPolicy",
+            "namespaceddeletingpolicies",
+        ),
+        ("kyverno.io/v2", "CleanupPolicy", "cleanuppolicies"),
         ("kyverno.io/v2", "PolicyException", "policyexceptions"),
         ("kyverno.io/v1", "Policy", "policies"),
     ] {

@@ -222,6 +222,9 @@ impl Apply {
                 .filter(|_| is_text)
                 .map(|it| it.diff()),
         );
+        for result in redacted.results.iter().filter(|it| is_text && it.deletes()) {
+            diff += &format!("{resource} would be deleted by {}\n", result.policy.key());
+        }
         ReportSection {
             source: resource.origin.to_string(),
             rows: rows.chain(rejection).collect(),

@@ -61,7 +61,13 @@ impl<'a> ApiServer<'a> {
                 |it: &&ApiResource| it.group == kind.group() && it.resource == kind.plural();
             if let Some(served) = self.catalog.iter().find(is_kind) {
                 let all = Collection::new(&served.group, &served.version, &served.resource);
-                documents.extend(api.list(all.path(), |it| it).await.map_err(unread)?);
+                match api.list(all.path(), |it| it).await {
+                    // These judge no write, so not everybody who sends one need see them.
+                    Err(error) if kind.deletes() && error.code() == Some(403) => {
+                        notes.push(format!("{} are left out: {error}", kind.plural()));
+                    }
+                    found => documents.extend(found.map_err(unread)?),
+                }
             }
         }
         let exceptions = exceptions.unwrap_or(&ExceptionScope::Nowhere);

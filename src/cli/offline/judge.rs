@@ -295,7 +295,9 @@ impl<'j> PolicyRun<'j> {
         let mut take = |field| variables.get_mut("request")?.as_object_mut()?.remove(field);
         let objects = [take("object"), take("oldObject")];
         let given = take("operation").and_then(|written| Operation::parse(written.as_str()?));
-        let operation = operation.or(given).unwrap_or(Operation::Create);
+        // No request leads to a cleanup.
+        let operation = operation.or(given).filter(|_| !key.kind.deletes());
+        let operation = operation.unwrap_or(Operation::Create);
         let target = judge.values.target(resource, operation);
         let selection = loaded.set.select_offline(&target);
         let presets = selection.rules().iter().map(|selected| {
@@ -315,10 +317,11 @@ impl<'j> PolicyRun<'j> {
         }
     }
 
-    /// Runs the generate and mutate-existing rules, with `trigger` as the stored resource.
+    /// Runs the generate, mutate-existing and cleanup rules, with `trigger` as the stored resource.
     fn fire(&mut self, trigger: &Value, is_mutated: bool) -> Vec<RuleResult> {
         let (key, stored) = (self.policy.key(), self.judge.stored.iter());
-        let selection = (self.selection.clone()).only(|it| it.rule.body.has_triggers());
+        let selection =
+            (self.selection.clone()).only(|it| it.rule.body.has_triggers() || key.kind.deletes());
         if selection.is_empty() {
             return Vec::new();
         }

@@ -182,12 +182,8 @@ impl ClauseTester<'_> {
         at: &str,
         steps: &mut Vec<TraceStep>,
     ) -> Option<bool> {
-        let kind = match role {
-            FilterRole::Exclude => "exclude",
-            FilterRole::Match | FilterRole::Exception => "match",
-        };
         if all.is_empty() {
-            steps.push(TraceStep::new(kind, at, "an empty filter").holding(Some(false)));
+            steps.push(TraceStep::new("match", at, "an empty filter").holding(Some(false)));
             return Some(false);
         }
         for clause in CLAUSES {
@@ -207,7 +203,7 @@ impl ClauseTester<'_> {
                 Ok(_) if is_nobody => "no user is given",
                 Ok(_) => "",
             };
-            let mut step = TraceStep::new(kind, format!("{at}{name}"), text)
+            let mut step = TraceStep::new("match", format!("{at}{name}"), text)
                 .holding(holds.as_ref().ok().copied())
                 .with("expected", &expected, true);
             if text.is_empty() {
@@ -272,14 +268,19 @@ impl ClauseTester<'_> {
     /// Whether the rule matches, with the steps that show it.
     fn rule(&self, selected: &Selected) -> (Option<bool>, Vec<TraceStep>) {
         let (rule, mut steps) = (selected.rule, Vec::new());
-        let matches = self.block(&rule.matches, FilterRole::Match, &mut steps);
+        let [matching, excluding] = rule.filter_roles();
+        let matches = self.block(&rule.matches, matching, &mut steps);
         if rule.matches.filters.is_empty() {
             steps.push(TraceStep::new("match", "", "it names nothing").holding(Some(false)));
         }
         if matches == Some(false) || matches.is_none() && self.matcher.is_some() {
             return (matches, steps);
         }
-        let excludes = self.block(&rule.excludes, FilterRole::Exclude, &mut steps);
+        let first = steps.len();
+        let excludes = self.block(&rule.excludes, excluding, &mut steps);
+        for step in steps.iter_mut().skip(first) {
+            step.kind = "exclude";
+        }
         let verdict = match excludes {
             Some(true) => Some(false),
             _ => excludes.and(matches),

@@ -44,7 +44,7 @@ fn an_object_is_deleted_only_if_it_matches_and_its_conditions_surely_hold() {
         ClusterCleanupPolicy ; match: {any: [{resources: {kinds: [Pod], operations: [DELETE]}}]} ; pass
         ClusterCleanupPolicy ; PODS, exclude: {any: [{resources: {names: [a], operations: [UPDATE]}}]} ; -
         CleanupPolicy ; PODS, conditions: {all: [{key: '{{target.metadata.name}}-{{request.namespace}}-{{images.containers.c.tag}}', operator: Equals, value: a-team-1}]} ; pass
-        CleanupPolicy ; PODS, context: [{name: n, variable: {jmesPath: target.metadata.name}}], conditions: {any: [{key: '{{n}}', operator: Equals, value: b}]} ; fail
+        CleanupPolicy ; PODS, context: [{name: own, variable: {jmesPath: target.metadata.name}}], conditions: {any: [{key: '{{own}}', operator: Equals, value: b}]} ; fail
         CleanupPolicy ; PODS, conditions: {all: [{key: x, operator: Equals, value: '{{target.metadata.labels.any}}'}]} ; fail
         CleanupPolicy ; PODS, conditions: {all: [{key: '{{target.status.phase}}', operator: NotEquals, value: Running}]} ; error
         CleanupPolicy ; PODS, context: [{name: v, apiCall: {urlPath: /api/v1}}], conditions: {all: [{key: '{{v}}', operator: NotEquals, value: x}]} ; error

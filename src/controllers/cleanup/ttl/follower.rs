@@ -8,8 +8,10 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 use tower::BoxError;
+use tracing::debug;
 
 use super::{Labelled, TtlState, labelled_pages, labelled_path};
+use crate::cluster::api::ApiError;
 use crate::cluster::watch::{Watch, WatchError, WatchEvent};
 use crate::controllers::cleanup::is_terminating;
 use crate::controllers::runtime::{FailureLog, ReconcileError};
@@ -60,8 +62,13 @@ impl Follower {
                     sleep(wait).await;
                 }
                 Err(error) => {
-                    let error = ReconcileError::Other(format!("{}: {error}", self.kind.kind));
-                    log.failed("follow the TTL label", &error);
+                    // Every kind meets an outage at once, and others tell of that.
+                    let is_lasting = |it: &ApiError| !it.is_transient() && it.code() != Some(404);
+                    if error.downcast_ref().is_some_and(is_lasting) {
+                        let error = ReconcileError::Other(format!("{}: {error}", self.kind.kind));
+                        log.failed("follow the TTL label", &error);
+                    }
+                    debug!(kind = self.kind.kind, %error, "TTL watch broke");
                     retry = if began.elapsed() > POLL {
                         FIRST_RETRY
                     } else {
