@@ -99,7 +99,7 @@ conditions:
         &[
             "deleted 1, failed 3",
             "/blank: failed to evaluate conditions",
-            "resources: [secrets], verbs: [list, delete]",
+            "Add this ClusterRole",
         ],
     );
     // No collector runs here to end the orphaning.
@@ -150,6 +150,11 @@ conditions:
     );
     let unscheduled = with(policy.clone(), json!({"spec": {"schedule": "daily"}}));
     assert_mentions(client.create(&unscheduled).failed(403), &["cron format"]);
+    let of_secrets = yaml(&policy.to_string().replace("configmaps", "secrets"));
+    assert_mentions(
+        client.create(&of_secrets).failed(403),
+        &["aggregate-to-cleanup-controller"],
+    );
     client.create(&policy).ok();
     assert_mentions(&run(&lab, &policy), &["\"deleted 113\""]);
     assert_eq!(names(&lab, CONFIG_MAPS), "z");
@@ -160,17 +165,6 @@ conditions:
 fn the_label_deletes_the_kinds_of_the_cleanup_role_for_those_who_could_delete_them() {
     let lab = Lab::new().firewalled();
     let home = lab.home();
-    // What aggregation would put in the chart's role.
-    let rule =
-        json!({"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch", "delete"]});
-    let role = named(
-        RBAC,
-        "ClusterRole",
-        &format!("kubegate-{home}:cleanup-controller"),
-    );
-    lab.direct
-        .create(&with(role, json!({"rules": [rule]})))
-        .ok();
     let chart = concat!(env!("CARGO_MANIFEST_DIR"), "/manifests/chart");
     let guard = ["template", chart, "--show-only", "templates/ttl-guard.yaml"];
     let guard = Output::of(Command::new("helm").args(guard)).standard_output();
@@ -182,8 +176,17 @@ fn the_label_deletes_the_kinds_of_the_cleanup_role_for_those_who_could_delete_th
         lab.direct.create(&labelled(object, TTL, PAST)).ok();
     }
     let proxy = lab.serve().set("--namespace", &home).rules(NO_PINK).start();
+    eventually("the exception is deleted", || {
+        !lab.direct.exists(&path(&lapsed))
+    });
+    assert_eq!(names(&lab, PODS), "missed");
+    // What aggregation would put in the chart's role.
+    let rule =
+        json!({"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch", "delete"]});
+    let role = format!("/apis/{RBAC}/clusterroles/kubegate-{home}:cleanup-controller");
+    lab.direct.merge(&role, &json!({"rules": [rule]})).ok();
     eventually("what expired earlier is deleted", || {
-        names(&lab, PODS).is_empty() && !lab.direct.exists(&path(&lapsed))
+        names(&lab, PODS).is_empty()
     });
 
     for (name, ttl) in [

@@ -90,7 +90,12 @@ fn of_access(key: &Key, access: &Access, catalog: &Catalog) -> Vec<Permission> {
     let namespace = key.namespace.as_deref().or(access.namespace.as_deref());
     let namespace = namespace.filter(|it| !has_wildcard(it)).unwrap_or_default();
     let mut found = Vec::new();
-    for it in catalog.listable.iter().filter(|it| it.kind == access.kind) {
+    // A DeletingPolicy names resources.
+    for it in catalog
+        .listable
+        .iter()
+        .filter(|it| [&it.kind, &it.resource].contains(&&access.kind))
+    {
         if (is_any_group || glob::matches(group, &it.group))
             && (it.is_namespaced || key.namespace.is_none())
         {

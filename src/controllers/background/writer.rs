@@ -23,7 +23,7 @@ use crate::k8s::rbac::Permission;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 use crate::k8s::support::locked;
 use crate::k8s::yaml;
-use crate::policy::Key;
+use crate::policy::{Key, ttl};
 
 /// The field manager of every write but an apply.
 const MANAGER: &str = "kubegate-background";
@@ -377,6 +377,11 @@ impl Write<'_> {
             rights
                 .require(authors, &on("update").named(self.name()))
                 .await?;
+        }
+        // The guard of this label sees our credential, and not the author's.
+        if self.verb == Verb::Update && ttl::label(self.object).is_some() {
+            let delete = Permission::new("delete", group, resource, namespace);
+            rights.require(authors, &delete.named(self.name())).await?;
         }
         if group == CLUSTER_ROLES.group {
             rights

@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 use super::reads::NotedLookups;
 use super::{identify, is_terminating, read};
 use crate::admission::report::redact::publishable;
+use crate::admission::rights::needs::with_advice;
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::cluster::catalog::{ApiResource, Catalog};
@@ -31,7 +32,7 @@ const MAX_ERRORS: usize = 10;
 const MAX_ATTEMPTS: usize = 3;
 /// How long candidates share the answers to their lookups, unless one of them is deleted.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
-/// The pages in memory, over all runs. Runs take turns, so a slow one holds up no other for long.
+/// The pages in memory, over all runs. Runs take turns by the page.
 static PAGES: Semaphore = Semaphore::const_new(4);
 
 pub(super) trait Observer: Sync {
@@ -81,33 +82,10 @@ enum RunError {
     Api(#[from] ApiError),
     #[error("{0}")]
     Rule(Arc<str>),
-    /// Kyverno passes over such a kind in silence.
-    #[error(
-        "{cause}. Add the rule {{apiGroups: [{group:?}], resources: [{resource}], verbs: [list, delete]}} to a ClusterRole with the label rbac.kyverno.io/aggregate-to-cleanup-controller: \"true\""
-    )]
-    Forbidden {
-        cause: ApiError,
-        group: String,
-        resource: String,
-    },
     #[error("the server has no such kind that this policy could list and delete")]
     NotServed,
     #[error("the run was stopped")]
     Stopped,
-}
-
-impl RunError {
-    fn of(cause: ApiError, served: &ApiResource) -> Self {
-        let is_rbac = cause.code() == Some(403) && cause.to_string().contains("\" cannot ");
-        match is_rbac {
-            true => Self::Forbidden {
-                cause,
-                group: served.group.clone(),
-                resource: served.resource.clone(),
-            },
-            false => Self::Api(cause),
-        }
-    }
 }
 
 pub(super) struct CleanupRun<'a, O> {
@@ -203,13 +181,13 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
         let collection = collection(served).within(namespace);
         (self.writer.check_reads(self.cause(), &[collection.path()])).await?;
         let mut pages = self.cluster.api.pages(collection.path());
-        // One refusal stands for the rest of its namespace, which comes next in the list.
+        // One refusal by RBAC stands for the rest of its namespace, which comes next in the list.
         let mut forbidden_in = None;
         loop {
             let _turn = PAGES.acquire().await;
             self.go_on()?;
             let page = pages.next().await;
-            let Some(page) = page.map_err(|error| RunError::of(error, served))? else {
+            let Some(page) = page.map_err(|error| with_advice(error, self.cause().policy))? else {
                 return Ok(());
             };
             let mut shared = None;
@@ -228,7 +206,8 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
                     Err(RunError::Stopped) => return Err(RunError::Stopped),
                     Err(error) => {
                         self.observer.failed(&reference, &error.to_string()).await;
-                        if matches!(error, RunError::Forbidden { .. }) {
+                        if matches!(&error, RunError::Api(it) if it.to_string().contains("\" cannot delete resource "))
+                        {
                             forbidden_in = Some(reference.namespace.clone());
                         }
                         summary.note(&format!("{} {}", served.kind, reference.path()), &error);
@@ -288,11 +267,7 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
             .await
             {
                 Err(error) if error.code() == Some(409) && attempts < MAX_ATTEMPTS => {}
-                outcome => {
-                    return outcome
-                        .map(|()| true)
-                        .map_err(|it| RunError::of(it, served));
-                }
+                outcome => return Ok(outcome.map(|()| true)?),
             }
             let Some(live) = read(&self.cluster.api, collection, &served.kind, &name).await? else {
                 break;

@@ -90,7 +90,6 @@ impl Controller for Scheduler {
             return Ok(None);
         };
         let (mut before, mut waits) = (std::mem::take(&mut self.policies), Vec::new());
-        let had_policies = !before.is_empty();
         for Selected { policy, rule, .. } in snapshot.set.background_rules() {
             let (key, Some(cleanup)) = (policy.key(), rule.body.cleanup()) else {
                 continue;
@@ -114,6 +113,9 @@ impl Controller for Scheduler {
                         policy: Arc::clone(policy),
                         stored,
                         errors: AtomicUsize::new(0),
+                        told: (scheduled.condition.clone())
+                            .map(|it| it.message)
+                            .unwrap_or_default(),
                     };
                     scheduled.start(execution, self.finished.clone());
                 }
@@ -123,11 +125,9 @@ impl Controller for Scheduler {
             }
             self.policies.insert(key.clone(), scheduled);
         }
-        if had_policies || !self.policies.is_empty() {
-            let all = self.policies.iter();
-            let conditions = all.filter_map(|(key, it)| Some((key.clone(), it.condition.clone()?)));
-            (cleaner.policies).set_conditions(Self::NAME, conditions.collect());
-        }
+        let all = self.policies.iter();
+        let conditions = all.filter_map(|(key, it)| Some((key.clone(), it.condition.clone()?)));
+        (cleaner.policies).set_faults(Self::NAME, conditions.collect());
         Ok(waits.into_iter().min().map(|wait| wait.min(LONGEST_WAIT)))
     }
 }
@@ -197,6 +197,8 @@ struct Execution {
     policy: Arc<Policy>,
     stored: Option<StoredPolicy>,
     errors: AtomicUsize,
+    /// What the last run said. An error that lasts gets one Event, and stays in the status.
+    told: String,
 }
 
 impl Execution {
@@ -318,6 +320,7 @@ impl Observer for Execution {
     async fn failed(&self, object: &ObjectReference, cause: &str) {
         (self.cleaner.metrics).cleaned_up(self.policy.key().kind.kind(), false);
         match self.errors.fetch_add(1, Ordering::Relaxed) < MAX_ERROR_EVENTS {
+            true if self.told.contains(&format!(" {}: {cause}", object.path())) => {}
             true => self.announce(object, Some(cause)).await,
             false => self.cleaner.metrics.unreported("event", "rate_limit"),
         }

@@ -156,3 +156,22 @@
     reportResult: pass
     properties: {a: b}
     evaluationMode: Kubernetes
+- apiVersion: kyverno.io/v2
+  kind: ClusterCleanupPolicy
+  metadata: {name: p}
+  spec:
+    schedule: '@daily'
+    deletionPropagationPolicy: Orphan
+    match: {any: [{resources: {kinds: [Pod]}}]}
+    exclude: {all: [{resources: {names: [a]}}]}
+    context: []
+    conditions: {all: []}
+- apiVersion: policies.kyverno.io/v1
+  kind: DeletingPolicy
+  metadata: {name: p}
+  spec:
+    schedule: '@daily'
+    deletionPropagationPolicy: Orphan
+    matchConstraints: {resourceRules: *pods}
+    variables: []
+    conditions: []

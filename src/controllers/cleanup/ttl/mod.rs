@@ -17,6 +17,7 @@ use self::grants::Grants;
 use super::{Cleaner, identify, read};
 use crate::cluster::Cluster;
 use crate::cluster::api::{Api, ApiError, Pages};
+use crate::cluster::owned::CLUSTER_ROLES;
 use crate::cluster::queue::Queue;
 use crate::cluster::shared_watches::METADATA_LIST;
 use crate::controllers::background::hold::Job;
@@ -158,9 +159,13 @@ impl Controller for KindFinder {
     fn triggers(&self) -> Vec<Trigger> {
         let cleaner = Arc::clone(&self.state.cleaner);
         let (catalogs, holds) = (cleaner.cluster.catalog.changes(), cleaner.holds.changes());
+        let is_cleanup_role = |name: &str| name.ends_with(":cleanup-controller");
+        let roles = triggers::objects(&cleaner.cluster.api, CLUSTER_ROLES, is_cleanup_role);
         let is_held = move || cleaner.holds.is_held(Job::Ttl);
         vec![
             triggers::changes(catalogs),
+            // The server's authorizer sees a change a little after our watch does.
+            triggers::debounced(roles, Duration::from_millis(300), Self::MIN_INTERVAL),
             triggers::distinct(triggers::changes(holds), is_held),
         ]
     }
