@@ -13,10 +13,10 @@ use crate::cluster::catalog::Catalog;
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{
-    self, GlobalValue, LookupError, Lookups, Request, RequestParts, Roles, RuleResult, ServedKind,
-    ServiceCall, Status,
+    self, Exclusions, GlobalValue, LookupError, Lookups, Request, RequestParts, Roles, RuleResult,
+    ServedKind, ServiceCall, Status,
 };
-use crate::k8s::attributes::{Gvk, Operation, UserInfo};
+use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
 use crate::k8s::collection::api_version;
 use crate::k8s::pointer::text;
 use crate::policy::PolicySet;
@@ -92,6 +92,7 @@ pub(super) struct Evaluator<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) catalog: &'a Catalog,
     pub(super) set: &'a PolicySet,
+    pub(super) exclusions: &'a Exclusions,
     pub(super) signer: &'a Signer,
 }
 
@@ -216,6 +217,20 @@ impl Lookups for Noted<'_> {
                 .map(|it| it.map(|it| it.data).unwrap_or_default()),
         );
         answer
+    }
+
+    fn is_excluded(&self, target: &Target, name: &str) -> bool {
+        self.evaluator.exclusions.covers(target, Some(name))
+    }
+
+    fn resources(&self, wanted: &str) -> Result<Vec<(String, String)>, LookupError> {
+        let served = self.evaluator.catalog.served.iter().filter(|it| {
+            let has = |verb: &str| it.verbs.iter().any(|own| own == verb);
+            has("list") && has("update") && api_version(&it.group, &it.version) == wanted
+        });
+        Ok(served
+            .map(|it| (it.resource.clone(), it.kind.clone()))
+            .collect())
     }
 
     fn api_versions(&self, kind: &str) -> Result<Vec<String>, LookupError> {

@@ -158,6 +158,7 @@ impl Visit<'_> {
     fn evaluate(&self, request: &Request) -> Evaluation {
         match self
             .context
+            .evaluator
             .exclusions
             .covers(request.target(), Some(request.name()))
         {

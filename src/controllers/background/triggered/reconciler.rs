@@ -112,8 +112,8 @@ impl Reconciler {
                 catalog,
                 set,
                 signer,
+                exclusions: &self.exclusions,
             },
-            exclusions: &self.exclusions,
             rules,
             writer: &self.writer,
             outcomes: Some(&self.outcomes),
@@ -181,7 +181,6 @@ impl Reconciler {
 #[derive(Clone, Copy)]
 pub(super) struct Context<'a> {
     pub(super) evaluator: Evaluator<'a>,
-    pub(super) exclusions: &'a Exclusions,
     /// Held ones too.
     pub(super) rules: &'a Rules,
     pub(super) writer: &'a Writer,
