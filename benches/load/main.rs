@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod caller;
+mod generate;
 mod latency;
 mod memory;
 mod routes;
@@ -55,6 +56,9 @@ struct Settings {
     /// Memory: the size of the list that streams through
     #[arg(long, default_value = "100")]
     list_mebibytes: usize,
+    /// Generate: new namespaces; a tenth as many are measured too
+    #[arg(long, default_value = "2000")]
+    namespaces: NonZeroUsize,
     /// What `cargo bench` passes.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -68,6 +72,8 @@ enum Section {
     Throughput,
     /// kubegate's peak with many policies and watches, while a large list streams
     Memory,
+    /// New namespaces under three generate rules, across a kill of the leader
+    Generate,
 }
 
 impl Settings {
@@ -86,6 +92,9 @@ impl Settings {
 
 fn main() {
     let settings = Settings::parse();
+    if settings.wants(Section::Generate) {
+        generate::run(&settings);
+    }
     // The tests' audit log would add to every request, and so flatter each ratio.
     let plane = Plane::start(&["--audit-log-path="]);
     plane.install_crds();
