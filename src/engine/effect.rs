@@ -57,6 +57,13 @@ impl Downstream {
         ] {
             if let Some(Value::Object(all)) = metadata.get_mut(field) {
                 all.retain(|key, _| !prefixes.iter().any(|it| key.starts_with(it)));
+                // A variable alone keeps its type, and the server takes only text here.
+                for value in all
+                    .values_mut()
+                    .filter(|it| it.is_number() || it.is_boolean())
+                {
+                    *value = value.to_string().into();
+                }
                 if all.is_empty() {
                     metadata.remove(field);
                 }

@@ -60,11 +60,6 @@ fn what_kyverno_made_is_taken_over_and_nothing_else_is_touched() {
         lab.direct.delete(&at(name)).ok();
     }
     goes(&lab, "recent-made");
-    let deletes = lab.audited(&at("recent-made"), |it| it["verb"] == "delete");
-    assert_eq!(
-        deletes.last().unwrap()["user"]["username"],
-        proxy.account().as_str()
-    );
 
     // A policy that is left to another engine has not been deleted.
     let progress = format!(

@@ -12,7 +12,9 @@ use super::index::{Entry, Index};
 use super::ownership::{Digests, Origin, Record, address, released};
 use super::reconciler::{Context, Firing, Occasion, WriteError};
 use super::rules::TriggeredRule;
+use crate::admission::policies::resource_version;
 use crate::engine::Downstream;
+use crate::k8s::managed_fields::created_at;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::digest;
 
@@ -22,6 +24,15 @@ const REVERT_WINDOW: Duration = Duration::from_secs(60);
 
 pub(super) fn is_terminating(object: &Value) -> bool {
     (object.pointer("/metadata/deletionTimestamp")).is_some_and(|it| !it.is_null())
+}
+
+/// What would be lost with an object, beyond what its rule can make again.
+fn only_data(object: &Value) -> Value {
+    let fields = object.as_object().into_iter().flatten();
+    let content = fields.filter(|(key, _)| !["metadata", "status"].contains(&key.as_str()));
+    content
+        .map(|(key, value)| (key.clone(), value.clone()))
+        .collect()
 }
 
 impl Context<'_> {
@@ -150,7 +161,15 @@ impl Context<'_> {
             .as_ref()
             .map(|it| it.origin.clone())
             .or(marks.clone());
-        if let Some(owner) = self.other_owner(firing, origin.as_ref()).await? {
+        // Somebody made the same object in the moment between the trigger's write and ours.
+        let is_twin = origin.is_none()
+            && (firing.written).is_some_and(|(time, version)| {
+                created_at(&live) >= time && resource_version(&live) > version
+            })
+            && live.pointer("/metadata/ownerReferences").is_none()
+            && has_all_of(&live, &downstream.object)
+            && has_all_of(&downstream.object, &only_data(&live));
+        if !is_twin && let Some(owner) = self.other_owner(firing, origin.as_ref()).await? {
             let is_shared = origin.is_some_and(|it| it.is_of_rule(rule));
             return match rule.synchronizes() && !downstream.is_bare && !is_shared {
                 true => Err(WriteError::Taken(owner)),

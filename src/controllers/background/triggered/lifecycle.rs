@@ -9,6 +9,7 @@ use super::index::{Entry, Index};
 use super::ownership::address;
 use super::reconciler::{Context, Firing, Occasion, Performed, WriteError};
 use super::rules::{Resource, TriggeredRule};
+use crate::admission::policies::resource_version;
 use crate::engine::Request;
 use crate::k8s::attributes::Operation;
 use crate::k8s::managed_fields::{created_at, written_at};
@@ -281,6 +282,9 @@ impl Visit<'_> {
                 ..Performed::default()
             };
         }
+        let object = Some(request.object())
+            .filter(|it| !it.is_null() && self.firing.occasion == Occasion::Write);
+        self.firing.written = object.map(|it| (written_at(it), resource_version(it)));
         let mut done = (self.context)
             .perform(&mut self.firing, request, evaluation, self.index)
             .await;

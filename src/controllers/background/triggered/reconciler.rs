@@ -203,6 +203,8 @@ pub(super) struct Firing<'a> {
     pub(super) occasion: Occasion,
     /// Whether the trigger is new, so that its downstreams are unlikely to exist.
     pub(super) is_creation: bool,
+    /// The time and the resourceVersion of the write that fired it.
+    pub(super) written: Option<(i64, u64)>,
     /// The trigger's, where the rule may have read more of the request than a watch shows.
     pub(super) resource: Option<&'a Resource>,
     /// How many of our own writes led to this.
@@ -224,6 +226,7 @@ impl<'a> Firing<'a> {
             trigger,
             occasion,
             is_creation: false,
+            written: None,
             resource: None,
             depth: 0,
             only: None,
