@@ -92,7 +92,13 @@ pub(super) fn has_foreign_fields(live: &Value) -> bool {
         "f:metadata" => fields.get("f:labels").is_some(),
         other => other != "f:status",
     };
-    (writers(live).filter(|entry| !MANAGERS.contains(&text(entry, "/manager"))))
+    // What was there at our last write is what we wanted.
+    let is_ours = |entry: &&Value| MANAGERS.contains(&text(entry, "/manager"));
+    let ours = writers(live)
+        .filter(is_ours)
+        .map(|it| text(it, "/time"))
+        .max();
+    (writers(live).filter(|entry| !is_ours(entry) && Some(text(entry, "/time")) >= ours))
         .filter_map(|entry| entry.get("fieldsV1")?.as_object())
         .any(|fields| fields.iter().any(is_content))
 }

@@ -36,7 +36,8 @@ pub(super) enum Item {
         resource_version: u64,
         is_current: bool,
     },
-    Watching,
+    /// The watch is alive, and has shown everything up to this version.
+    Bookmark(u64),
     Applied(Value),
     Deleted(Value),
     /// The server no longer knows what was deleted while nobody watched.
@@ -171,13 +172,15 @@ impl Source {
     /// Returns why it has to list again.
     async fn watch(&mut self, sender: &Sender<impl Fn()>) -> String {
         let mut watch = Watch::of_objects(&self.api, &self.path(), &self.since.to_string());
-        let mut is_first = true;
         loop {
             match watch.next().await {
-                Ok(WatchEvent::Alive) if std::mem::take(&mut is_first) => {
-                    sender.send(Item::Watching).await
+                Ok(WatchEvent::Alive) => {
+                    sender
+                        .send(Item::Bookmark(
+                            watch.resource_version().parse().unwrap_or(0),
+                        ))
+                        .await
                 }
-                Ok(WatchEvent::Alive) => {}
                 Ok(WatchEvent::Applied(object)) => sender.send(Item::Applied(object)).await,
                 Ok(WatchEvent::Deleted(object)) => sender.send(Item::Deleted(object)).await,
                 Err(WatchError::Interrupted(_)) => sleep(BACK_OFF.0).await,

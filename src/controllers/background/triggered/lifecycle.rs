@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::evaluation::{Evaluation, request};
+use super::firing::{Context, Firing, Occasion, Performed, WriteError};
 use super::index::{Entry, Index};
 use super::ownership::address;
-use super::reconciler::{Context, Firing, Occasion, Performed, WriteError};
 use super::rules::{Resource, TriggeredRule};
 use crate::admission::policies::resource_version;
 use crate::engine::Request;
@@ -232,7 +232,8 @@ impl Visit<'_> {
             self.firing.only = Some(owned.iter().map(|entry| address(&entry.object)).collect());
         }
         let mut done = Performed::default();
-        if !records().any(|record| record.needs_request) {
+        let is_repeatable = records().next().is_some() && !records().any(|it| it.needs_request);
+        if is_repeatable || !rule.rule().needs_request() {
             let requests = [
                 self.request(Operation::Create, object, &Value::Null),
                 self.request(Operation::Update, object, object),

@@ -2,19 +2,26 @@
 
 use serde_json::Value;
 
+use super::super::hold::Job;
 use super::super::writer::Cause;
+use super::controller::{FeedKey, Session};
 use super::downstream::is_terminating;
+use super::feed::Purpose;
+use super::firing::Context;
 use super::index::{Entry, Index};
 use super::progress::RuleProgress;
-use super::reconciler::Context;
 use super::rules::RuleId;
 use crate::cluster::api::{Api, ApiError};
+use crate::cluster::discovery::DEFINITIONS;
+use crate::controllers::runtime::{ReconcileError, Reconciled};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
+use crate::policy::PolicySet;
 use crate::policy::{Key, PolicyKind};
+use std::sync::Arc;
+use std::time::Duration;
 
-const DEFINITIONS: Collection<'static> =
-    Collection::new("apiextensions.k8s.io", "v1", "customresourcedefinitions");
+const REMOVALS_AT_ONCE: usize = 100;
 
 /// `None` if the kind has no definition, or is losing it.
 pub(super) async fn definition(api: &Api, kind: PolicyKind) -> Result<Option<Value>, ApiError> {
@@ -91,5 +98,71 @@ impl Context<'_> {
             }
         }
         last
+    }
+}
+
+/// Whether the rule is missing from `set` only because its policy has a fault.
+pub(super) fn is_broken(set: &PolicySet, policy: &Key) -> Option<bool> {
+    let found = set.policies().iter().find(|it| it.key() == policy)?;
+    Some(found.has_problems())
+}
+
+impl Session {
+    /// Deletes some of what a removed rule made, and forgets the rule once nothing is left.
+    pub(super) async fn remove(&mut self, id: &RuleId) -> Reconciled {
+        let (view, reconciler) = (Arc::clone(&self.view), Arc::clone(&self.reconciler));
+        let gone = self
+            .progress
+            .rules
+            .get(id)
+            .filter(|_| !view.rules.contains_key(id));
+        let (Some(progress), Some((policy, _))) = (gone, id.parts()) else {
+            return Ok(None);
+        };
+        let is_broken = is_broken(&view.snapshot.set, &policy);
+        if is_broken == Some(true) || reconciler.holds.is_held(Job::Triggered(&policy)) {
+            return Ok(None);
+        }
+        if progress.deletes_data
+            && (is_broken.is_some()
+                || was_deleted(&reconciler.cluster.api, &policy, progress).await?)
+        {
+            let is_used = |key: &FeedKey| {
+                key.0 == Purpose::Downstreams
+                    && progress
+                        .generates
+                        .iter()
+                        .any(|it| it.title() == key.1.title())
+            };
+            let mut feeds = self
+                .feeds
+                .iter()
+                .filter(|(key, _)| is_used(key))
+                .map(|it| it.1);
+            if let Some(unfilled) = feeds.find(|it| it.resource_version == 0) {
+                return match &unfilled.error {
+                    Some(error) => Err(ReconcileError::Other(format!("{id}: {error}"))),
+                    None => Ok(Some(Duration::from_millis(100))),
+                };
+            }
+            let mut entries = Vec::from_iter(doomed(&self.index, id, progress));
+            if !entries.is_empty() {
+                // So that those which cannot be deleted do not fill every batch.
+                fastrand::shuffle(&mut entries);
+                let entries = Vec::from_iter(entries.into_iter().take(REMOVALS_AT_ONCE).cloned());
+                let context = reconciler
+                    .context(&view.snapshot.set, &view.rules, &view.catalog)
+                    .await?;
+                let error = context.remove(id, &entries, &mut self.index).await;
+                return error.map_or(Ok(Some(Duration::ZERO)), |it| {
+                    Err(ReconcileError::Other(it))
+                });
+            }
+        }
+        self.progress.rules.remove(id);
+        self.unsaved.insert(id.clone());
+        self.follow_downstreams();
+        self.supervise_soon();
+        Ok(None)
     }
 }
