@@ -139,7 +139,7 @@ fn bad_input_exits_with_two_and_names_the_cause() {
         .test("results: [{policy: shop, result: passed}]")
         .is(2, "kyverno-test.yaml:1: results[0].result: must be pass");
     folder
-        .test("targetResources: [pods.yaml]")
+        .test("httpPayloads: [pods.yaml]")
         .is(2, "cannot run tests that use this field");
 }
 

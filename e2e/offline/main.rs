@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod apply;
+mod background;
 mod cleanup;
 mod credentials;
 mod defaults;

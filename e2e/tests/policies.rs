@@ -80,6 +80,27 @@ fn a_policy_written_directly_is_followed_and_becomes_ready() {
 }
 
 #[test]
+fn a_generate_rule_is_checked_against_discovery_and_its_old_form() {
+    let lab = Lab::new();
+    let proxy = lab.serve().start();
+    let client = proxy.client(&lab.plane.admin);
+    let rule = "[{name: r, match: {any: [{resources: {kinds: [Service], namespaces: ['{ns}']}}]},
+      generate: {synchronize: true, apiVersion: v1, kind: ConfigMap, name: first, namespace: '{ns}'}}]";
+    let policy = |old, new| lab.policy(&rule.replace(old, new));
+    let refused = client.create(&policy(", namespace: '{ns}'", ""));
+    assert_mentions(
+        refused.failed(403),
+        &["the kind ConfigMap needs a `namespace`"],
+    );
+    let at = path(&client.create(&lab.policy(rule)).ok());
+    let refused = client.merge(&at, &policy("Service", "Pod"));
+    assert_mentions(refused.failed(403), &["immutable", "spec.rules[0].match"]);
+    let renamed = client.merge(&at, &policy("first", "second"));
+    assert_mentions(&renamed.warnings(), &["could result in stale targets"]);
+    renamed.ok();
+}
+
+#[test]
 fn a_namespaced_policy_stays_in_its_namespace() {
     let lab = Lab::new();
     let other = Lab::on(lab.plane);

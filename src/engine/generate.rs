@@ -1,6 +1,7 @@
 //! Works out the downstreams of a generate rule.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
@@ -54,6 +55,15 @@ pub(super) fn evaluate(
                 errors.extend(listed.err());
             }
         }
+    }
+    // Kyverno writes them in turn, so of two with one name the later stands only by overwriting.
+    let mut seen = HashSet::new();
+    let mut is_first = |it: &Downstream| seen.insert(ObjectReference::to(&it.object));
+    if generation.synchronize {
+        made = Vec::from_iter(made.into_iter().rev().filter(is_first));
+        made.reverse();
+    } else {
+        made.retain(&mut is_first);
     }
     let shown = errors
         .iter()

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::effect::{Effect, described};
@@ -49,9 +51,16 @@ fn patch_all(
     let written = view.text(&selector.kind)?;
     let (kind, subresource) = written.split_once('/').unwrap_or((&written, ""));
     let kind = lookups.stored_kind(&view.text_or_empty(selector.api_version.as_ref())?, kind)?;
+    let is_patch = |it: &&Response| matches!(&*it.effects, [Effect::Patch { subresource: own, .. }] if own == subresource);
+    let earlier = responses.iter().filter(is_patch);
+    let patched: HashSet<_> = earlier.filter_map(|it| it.target.clone()).collect();
     for stored in find(selector, &kind, view)? {
-        frame.run.begin_target(&stored);
         let target = ObjectReference::to(&stored);
+        // A second patch of the same version could only conflict with the first.
+        if patched.contains(&target) {
+            continue;
+        }
+        frame.run.begin_target(&stored);
         // The other subresources that can be patched show the object itself.
         let scale = (subresource == "scale")
             .then(|| lookups.stored(&kind, &target.namespace, &target.name, subresource));

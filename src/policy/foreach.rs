@@ -23,10 +23,7 @@ impl PolicyReader {
         own: &[&str],
         body: impl FnOnce(&mut Self) -> Option<T>,
     ) -> Option<(Loop, T)> {
-        self.fields(
-            node,
-            &[own, &["list", "context", "preconditions", "foreach"]].concat(),
-        );
+        self.fields(node, &[own, &["list", "context", "preconditions"]].concat());
         if self.rule.foreach_depth >= MAX_DEPTH {
             return self.invalid(
                 node,

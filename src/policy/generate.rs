@@ -99,9 +99,6 @@ impl PolicyReader {
                 return self.invalid(node, ONE_SOURCE);
             }
             GenerationBody::ForEach(self.each(node, "foreach", |reader, entry| {
-                if let Some(inner) = entry.get("foreach") {
-                    return reader.invalid(&inner, "the foreach of a generate rule does not nest");
-                }
                 reader.as_loop(entry, &PATTERN_FIELDS, |reader| {
                     reader.as_generate_pattern(entry, verbs)
                 })

@@ -219,7 +219,7 @@ impl PolicyReader {
     }
 
     fn as_mutation_loop(&mut self, node: &Node) -> Option<MutationLoop> {
-        let own = ["order", "patchStrategicMerge", "patchesJson6902"];
+        let own = ["order", "patchStrategicMerge", "patchesJson6902", "foreach"];
         let order = self.choice(node, "order", &[("Ascending", false), ("Descending", true)]);
         let (each, mutation) = self.as_loop(node, &own, |reader| reader.mutation(node))?;
         // A merge moves each patched element to the front, so going backwards keeps their order.

@@ -132,7 +132,7 @@ impl PolicyReader {
     }
 
     fn as_check_loop(&mut self, node: &Node) -> Option<CheckLoop> {
-        let own = ["elementScope", "deny", "pattern", "anyPattern"];
+        let own = ["elementScope", "deny", "pattern", "anyPattern", "foreach"];
         let (each, check) = self.as_loop(node, &own, |reader| reader.check(node, node))?;
         let element_scope = self.flag(node, "elementScope");
         Some(CheckLoop {

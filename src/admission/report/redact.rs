@@ -10,6 +10,8 @@ use crate::policy::{Check, Message, Rule};
 
 const MAX_TEXT: usize = 4096;
 const FIXED: [&str; 2] = ["skip", "preconditions not met"];
+/// The properties that only name objects.
+const OBJECT_NAMES: [&str; 2] = ["generated-resources", "patched-target"];
 
 pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
     let mut result = result.clone();
@@ -27,7 +29,7 @@ pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
                 _ => WITHHELD.into(),
             };
         }
-        result.properties.clear();
+        (result.properties).retain(|name, _| OBJECT_NAMES.contains(&name.as_str()));
         if !result.exceptions.is_empty() {
             let names: Vec<&str> = result.exceptions.iter().map(|key| &*key.name).collect();
             (result.properties).insert("exceptions".to_owned(), names.join(","));
@@ -52,7 +54,7 @@ fn written_message(rule: &Rule) -> Option<&Message> {
 fn quotes_nothing(rule: &Rule, result: &RuleResult) -> bool {
     let has_fixed_message = written_message(rule).is_none_or(|text| !text.source.contains("{{"));
     match (result.status, rule.body.validation()) {
-        (Status::Pass, _) => result.phase == Phase::Mutate || result.message == rule.pass_message,
+        (Status::Pass, _) => result.phase != Phase::Validate || result.message == rule.pass_message,
         (Status::Fail, Some(validation)) if has_fixed_message => match &validation.check {
             Check::Pattern(pattern) => pattern.variables.is_empty(),
             Check::AnyPattern(patterns) => patterns.iter().all(|p| p.variables.is_empty()),

@@ -332,7 +332,8 @@ impl<'j> PolicyRun<'j> {
         // A MutatingPolicy whose targets are its triggers has a result for each manifest already.
         if is_mutated && key.kind.is_cel() {
             let is_given = |target: &ObjectReference| own.iter().any(|object| object.is(target));
-            results.retain(|result| result.target.as_deref().is_none_or(is_given));
+            results
+                .retain(|it| (it.target.as_deref()).map_or(it.status == Status::Error, is_given));
         }
         results
     }

@@ -228,8 +228,6 @@ fn a_rule_that_cannot_run_is_an_error_on_what_it_matches() {
             DENY,
             true,
         ),
-        ("{}", "generate: {kind: ConfigMap}", false),
-        ("{}", "mutate: {targets: [{kind: Secret}]}", false),
         (
             "{}",
             "{match: {resources: {kinds: [Thing], nmes: [z]}}, validate: {deny: {}}}",

@@ -2,6 +2,7 @@
 
 mod actions;
 mod assertions;
+mod background;
 mod cel_background;
 mod cel_policies;
 mod cel_rules;

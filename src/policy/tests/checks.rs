@@ -5,7 +5,7 @@ fn compiled(spec: &str, rule: &str) -> Compiled {
 }
 
 /// Each line is `rule ; the field after spec.rules[0] ; part of the message`.
-fn assert_table(table: &str, of: fn(&Compiled) -> &[Diagnostic]) {
+pub(super) fn assert_table(table: &str, of: fn(&Compiled) -> &[Diagnostic]) {
     for line in table.trim().lines() {
         let [rule, field, text] = *line.split(" ; ").map(str::trim).collect::<Vec<_>>() else {
             panic!("{line}");

@@ -8,13 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::*;
 
 /// Setting one of these is a problem of the policy.
-const REFUSED: [&str; 5] = [
-    "generate",
-    "verifyImages",
-    "manifests",
-    "targets",
-    "imageRegistry",
-];
+const REFUSED: [&str; 3] = ["verifyImages", "manifests", "imageRegistry"];
 const UNKNOWN: &str = "zzzzzzzzzzzz";
 
 /// The last part of each name in the first column of the docs' table.

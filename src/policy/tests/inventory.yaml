@@ -27,6 +27,7 @@
       context:
       - {name: a, variable: {value: {}, jmesPath: a, default: a}}
       - {name: b, configMap: {name: a, namespace: a}}
+      - {name: e, globalReference: {name: a, jmesPath: a}}
       - {name: c, apiCall: {urlPath: /api/v1/pods, jmesPath: a, default: a}}
       - {name: d, apiCall: {method: POST, data: [{key: a, value: a}], service: {url: 'https://a', caBundle: a, headers: [{key: a, value: a}]}}}
       imageExtractors: {Service: [{path: /a, value: a, name: a, key: a, jmesPath: a}]}
@@ -175,3 +176,30 @@
     matchConstraints: {resourceRules: *pods}
     variables: []
     conditions: []
+- apiVersion: kyverno.io/v1
+  kind: ClusterPolicy
+  metadata: {name: triggered}
+  spec:
+    generateExisting: true
+    mutateExistingOnPolicyUpdate: true
+    useServerSideApply: true
+    rules:
+    - name: data
+      match: {resources: {kinds: [Service]}}
+      skipBackgroundRequests: false
+      generate: {apiVersion: v1, kind: Secret, name: a, namespace: a, data: {}, synchronize: true, generateExisting: true, orphanDownstreamOnPolicyDelete: true}
+    - {name: clone, match: {resources: {kinds: [Service]}}, generate: {apiVersion: v1, kind: Secret, name: a, clone: {namespace: a, name: a}}}
+    - {name: list, match: {resources: {kinds: [Service]}}, generate: {cloneList: {namespace: a, kinds: [v1/Secret], selector: {}}}}
+    - name: each
+      match: {resources: {kinds: [Service]}}
+      generate:
+        foreach:
+        - {list: request.object, context: [], preconditions: [], apiVersion: v1, kind: Secret, name: a, namespace: a, data: {}}
+        - {list: request.object, apiVersion: v1, kind: Secret, name: a, clone: {name: a}}
+        - {list: request.object, cloneList: {kinds: [v1/Secret]}}
+    - name: targets
+      match: {resources: {kinds: [Service]}}
+      mutate:
+        mutateExistingOnPolicyUpdate: true
+        targets: [{apiVersion: v1, kind: Secret, namespace: a, name: a, selector: {}, context: [], preconditions: []}]
+        patchStrategicMerge: {a: b}

@@ -1,4 +1,5 @@
 mod autogen;
+mod background;
 mod cel;
 mod checks;
 mod files;
@@ -22,7 +23,10 @@ fn document(spec: &str, rule: &str) -> Value {
         json!({"name": "r", "match": {"any": [{"resources": {"kinds": ["Pod"]}}]}}),
         rule,
     );
-    if rule.get("validate").is_none() && rule.get("mutate").is_none() {
+    if ["validate", "mutate", "generate"]
+        .iter()
+        .all(|key| rule.get(key).is_none())
+    {
         rule["validate"] = json!({"deny": {}});
     }
     let spec = merged(json!({"rules": [rule]}), spec);
