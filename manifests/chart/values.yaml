@@ -12,6 +12,9 @@ observe: false
 policySelector: ""
 # A first start stays unready while a rule that kubegate cannot run would deny writes. This lets it deny them.
 acceptUnrunnable: false
+# After an upgrade from a release without background work, older generate, mutate-existing and cleanup
+# policies wait. Name those that may start, or "*". `kubegate background plan` shows what they would do.
+approveBackground: []
 
 # Have the API server enforce what it can by itself, as native admission policies. False removes them.
 backstop: true

@@ -74,6 +74,7 @@ pub(crate) struct Metrics {
     policies_lost: Gauge,
     first_start_held: Gauge,
     failing_triggers: Gauge,
+    background_held: Family<Labels<1>, Gauge>,
     entries_ready: Family<[(&'static str, String); 1], Gauge>,
     entry_ages: Family<[(&'static str, String); 1], Gauge>,
     unreported: Family<Labels<2>, Counter>,
@@ -166,6 +167,8 @@ impl Metrics {
         add(r, &this.failing_triggers, "failing_triggers", help);
         let help = "1 while rules that cannot run hold the first start back";
         add(r, &this.first_start_held, "first_start_held", help);
+        let help = "Policies whose background work waits; the TTL label counts as one";
+        add(r, &this.background_held, "background_held", help);
         let help = "1 while a GlobalContextEntry's data can be read";
         add(r, &this.entries_ready, "global_context_ready", help);
         let help = "Time since a GlobalContextEntry's data was known to be current";
@@ -385,6 +388,11 @@ impl Metrics {
 
     pub(crate) fn first_start_held(&self, held: bool) {
         self.first_start_held.set(i64::from(held));
+    }
+
+    pub(crate) fn background_held(&self, reason: &'static str, count: usize) {
+        let gauge = self.background_held.get_or_create(&[("reason", reason)]);
+        gauge.set(i64::try_from(count).unwrap_or(i64::MAX));
     }
 
     /// Every entry's name, whether it is ready, and the age of its data if it ever had any.

@@ -105,6 +105,9 @@ pub(super) struct PolicyArgs {
     /// Start all the same, and let such rules deny what they match
     #[arg(long)]
     accept_unrunnable: bool,
+    /// Start a policy that waits since an upgrade, as `kubegate background approve` does; * is all
+    #[arg(long, value_name = "POLICY")]
+    approve_background: Vec<String>,
 }
 
 /// Also takes `:8443` for every interface, and a host name.
@@ -132,6 +135,7 @@ impl PolicyArgs {
         migration::Settings {
             holds_first_start: self.hold_first_start && !self.accept_unrunnable,
             installs_crds: self.install_crds,
+            approved: self.approve_background.clone(),
             allowed_services: self.judging.allow_service_url.clone(),
         }
     }

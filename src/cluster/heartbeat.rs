@@ -41,6 +41,8 @@ pub(crate) struct Instance {
     pub(crate) policy_selector: String,
     /// The rules that hold its first start back.
     pub(crate) held_by: Vec<String>,
+    /// The background work that waits, and why.
+    pub(crate) background_holds: Vec<String>,
     /// Whether it leads with no election.
     pub(crate) is_alone: bool,
     /// Why it does not take the Lease even when that is free.

@@ -19,7 +19,7 @@ use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
 use crate::k8s::rbac::Permission;
 
-const NAMESPACES: Collection<'static> = Collection::new("", "v1", "namespaces");
+pub(crate) const NAMESPACES: Collection<'static> = Collection::new("", "v1", "namespaces");
 /// What a policy may write in a path, as in a label selector, but a URL may not hold.
 const NOT_IN_URL: &AsciiSet = &CONTROLS
     .add(b' ')

@@ -23,7 +23,7 @@ use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
 use crate::policy::{self, Action, Phase, Policy, PolicySet, Selected};
 
-const NAME: &str = "kubegate-rules";
+pub(crate) const NAME: &str = "kubegate-rules";
 const REFRESH: Duration = Duration::from_secs(30);
 /// A ConfigMap holds 1 MiB.
 const MAX_BYTES: usize = 900_000;

@@ -29,6 +29,7 @@ pub(crate) struct Heartbeat {
     pub(crate) certificates: Arc<Certificates>,
     pub(crate) instance: Instance,
     pub(crate) cannot_lead: watch::Receiver<Option<String>>,
+    pub(crate) background_holds: watch::Receiver<Vec<String>>,
 }
 
 impl Controller for Heartbeat {
@@ -44,6 +45,7 @@ impl Controller for Heartbeat {
             triggers::distinct(triggers::changes(self.policies.changes()), readiness),
             triggers::changes(self.pause.changes()),
             triggers::changes(self.cannot_lead.clone()),
+            triggers::changes(self.background_holds.clone()),
         ]
     }
 
@@ -55,6 +57,7 @@ impl Controller for Heartbeat {
             user: serde_json::from_value(user.unwrap_or_default()).unwrap_or_default(),
             paused_until: self.pause.current().map(|pause| pause.until.as_second()),
             cannot_lead: self.cannot_lead.borrow().clone(),
+            background_holds: self.background_holds.borrow().clone(),
             is_ready: self.policies.current().is_some(),
             certificates: self.certificates.expiries(),
             has_broken_files: self.policies.has_broken_files(),

@@ -69,6 +69,9 @@ spec:
             {{- if .Values.acceptUnrunnable }}
             - --accept-unrunnable
             {{- end }}
+            {{- range .Values.approveBackground }}
+            - {{ printf "--approve-background=%s" . | quote }}
+            {{- end }}
             {{- with .Values.policySelector }}
             - {{ printf "--policy-selector=%s" . | quote }}
             {{- end }}

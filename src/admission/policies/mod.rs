@@ -81,6 +81,7 @@ pub(crate) struct StoredPolicy {
     pub(crate) loaded: Instant,
     /// When it was written, in seconds since 1970, and its resourceVersion then.
     pub(crate) written: (i64, u64),
+    pub(crate) created: Option<jiff::Timestamp>,
     pub(crate) api_version: String,
     pub(crate) uid: String,
     /// See [`version_of`].
@@ -266,6 +267,7 @@ impl Policies {
             fingerprint,
             loaded,
             written,
+            created: text(document, "/metadata/creationTimestamp").parse().ok(),
             api_version: text(document, "/apiVersion").to_owned(),
             uid: text(document, "/metadata/uid").to_owned(),
             version: version_of(document),

@@ -39,6 +39,12 @@ pub(super) fn is_first_start_held(replicas: &[Instance], results: &mut CheckResu
     !denials.is_empty() && !replicas.iter().any(|replica| replica.is_ready)
 }
 
+pub(super) fn check_background(replicas: &[Instance], results: &mut CheckResults) {
+    for hold in BTreeSet::from_iter(replicas.iter().flat_map(|it| &it.background_holds)) {
+        results.add("background", Health::Warning, hold);
+    }
+}
+
 /// Checks for Kyverno beside us. `mutates` is whether kubegate mutates on any path.
 pub(super) async fn check_kyverno(
     api: &Api,

@@ -82,6 +82,7 @@ pub(super) async fn start(
         observes: parts.observes,
     });
     migration.start(runtime).await;
+    let holds = Holds::start(runtime, &migration).await;
     if !parts.observes {
         let reader = PauseReader::start(api(), wiring.namespace, pause(), events(), metrics());
         runtime.spawn(reader.await);
@@ -126,6 +127,7 @@ pub(super) async fn start(
         pause: pause(),
         certificates: Arc::clone(wiring.certificates),
         instance: wiring.instance.clone(),
+        background_holds: holds.summary.subscribe(),
         cannot_lead: (election.as_ref())
             .map_or_else(|| watch::channel(None).1, |it| it.obstacle.clone()),
     };
@@ -173,7 +175,6 @@ pub(super) async fn start(
         reports.start(runtime, backlog, pause());
     }
 
-    let holds = Arc::new(Holds::default());
     let reconciler = Arc::new(Reconciler::new(
         cluster(),
         exclusions(),

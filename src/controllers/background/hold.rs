@@ -1,7 +1,23 @@
 //! Whether background work has to wait: for the operator's word, or for Kyverno to stop doing it.
 
+mod announcer;
+mod kyverno;
+pub(crate) mod upgrade;
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use jiff::Timestamp;
+use serde_json::Value;
 use tokio::sync::watch;
 
+use self::announcer::Announcer;
+use self::kyverno::{KyvernoWatcher, Presence};
+use self::upgrade::{Upgrade, UpgradeKeeper, created};
+use crate::admission::policies::Policies;
+use crate::controllers::migration::Migration;
+use crate::controllers::runtime::Runtime;
+use crate::k8s::support::locked;
 use crate::policy::Key;
 
 #[derive(Clone, Copy)]
@@ -10,21 +26,194 @@ pub(crate) enum Job<'a> {
     Triggered(&'a Key),
     /// A cleanup or deleting policy.
     Cleanup(&'a Key),
+    /// Every deletion by the TTL label.
     Ttl,
+    /// The deletion of this object, whose TTL is over.
+    Expired(&'a Value),
 }
 
-#[derive(Default)]
+#[derive(Clone, Debug, PartialEq)]
+enum Hold {
+    Approval,
+    /// With the object that shows it to be alive.
+    Kyverno(String),
+    /// With what could not be read. It is empty until the first attempt has ended.
+    Unknown(String),
+}
+
 pub(crate) struct Holds {
+    policies: Arc<Policies>,
+    state: Mutex<State>,
     changed: watch::Sender<()>,
+    /// Whether the upgrade has kept an expired object.
+    has_kept_expired: watch::Sender<bool>,
+    /// What is held and why, for `doctor`.
+    pub(crate) summary: watch::Sender<Vec<String>>,
+}
+
+#[derive(Clone, PartialEq)]
+struct State {
+    upgrade: Result<Upgrade, String>,
+    background_controller: Presence,
+    cleanup_controller: Presence,
+    /// Policies that came after the upgrade, so that their deletion is acted on too.
+    later: HashSet<Key>,
+}
+
+/// Where the policy under a key came from.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin {
+    File,
+    Cluster(Option<Timestamp>),
+    Gone,
 }
 
 impl Holds {
+    /// Everything is held until the cluster has been read.
+    pub(crate) fn new(policies: Arc<Policies>) -> Self {
+        let unknown = Some(Hold::Unknown(String::new()));
+        Self {
+            policies,
+            state: Mutex::new(State {
+                upgrade: Err(String::new()),
+                background_controller: unknown.clone(),
+                cleanup_controller: unknown,
+                later: HashSet::new(),
+            }),
+            changed: watch::Sender::new(()),
+            has_kept_expired: watch::Sender::new(false),
+            summary: watch::Sender::new(Vec::new()),
+        }
+    }
+
+    /// Comes before this process writes its ConfigMaps, which would hide that it is the first.
+    pub(crate) async fn start(runtime: &mut Runtime, migration: &Arc<Migration>) -> Arc<Self> {
+        let holds = Arc::new(Self::new(Arc::clone(&migration.policies)));
+        let keeper = UpgradeKeeper::start(Arc::clone(&holds), Arc::clone(migration)).await;
+        if !migration.observes {
+            let api = migration.cluster.api.clone();
+            runtime.spawn(keeper);
+            runtime.spawn(KyvernoWatcher::new(Arc::clone(&holds), api));
+            runtime.spawn(Announcer::new(Arc::clone(&holds), Arc::clone(migration)));
+        }
+        holds
+    }
+
     /// While this is true, nothing is written for the job. The hold itself tells people why.
-    pub(crate) fn is_held(&self, _job: Job<'_>) -> bool {
-        false
+    pub(crate) fn is_held(&self, job: Job<'_>) -> bool {
+        let hold = self.hold(job);
+        if matches!((job, &hold), (Job::Expired(_), Some(Hold::Approval))) {
+            (self.has_kept_expired).send_if_modified(|it| !std::mem::replace(it, true));
+        }
+        hold.is_some()
     }
 
     pub(crate) fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
+    }
+
+    fn hold(&self, job: Job<'_>) -> Option<Hold> {
+        let origin = match job {
+            Job::Triggered(key) | Job::Cleanup(key) => self.origin(key),
+            Job::Ttl | Job::Expired(_) => Origin::Gone,
+        };
+        locked(&self.state).hold(job, origin)
+    }
+
+    fn origin(&self, key: &Key) -> Origin {
+        let store = locked(&self.policies.state);
+        match store.cluster.get(key) {
+            _ if store.files.contains_key(key) => Origin::File,
+            Some(stored) => Origin::Cluster(stored.created),
+            None => Origin::Gone,
+        }
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut state = locked(&self.state);
+        let before = state.clone();
+        change(&mut state);
+        if *state != before {
+            self.changed.send_replace(());
+        }
+    }
+}
+
+impl State {
+    fn hold(&mut self, job: Job<'_>, origin: Origin) -> Option<Hold> {
+        let upgrade = match &self.upgrade {
+            Ok(upgrade) => upgrade,
+            Err(cause) => return Some(Hold::Unknown(cause.clone())),
+        };
+        let waits = match job {
+            Job::Triggered(key) | Job::Cleanup(key) => {
+                let waits = upgrade.holds(key, origin);
+                match origin {
+                    Origin::Gone => waits && !self.later.contains(key),
+                    _ if !waits && upgrade.holds(key, Origin::Gone) => {
+                        self.later.insert(key.clone());
+                        false
+                    }
+                    _ => waits,
+                }
+            }
+            Job::Ttl => false,
+            Job::Expired(object) => upgrade.holds_ttl(created(object)),
+        };
+        match job {
+            _ if waits => Some(Hold::Approval),
+            Job::Triggered(_) => self.background_controller.clone(),
+            _ => self.cleanup_controller.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::admission::metrics::Metrics;
+    use crate::policy::PolicyKind;
+
+    #[test]
+    fn only_what_came_after_the_upgrade_runs_and_nothing_before_that_is_known() {
+        let policies = Policies::fixed(Default::default(), Vec::new(), Arc::new(Metrics::new()));
+        let holds = Holds::new(Arc::new(policies));
+        assert!(holds.is_held(Job::Ttl));
+        let at = |second| Timestamp::from_second(second).ok();
+        holds.update(|state| {
+            (state.background_controller, state.cleanup_controller) = (None, None);
+            state.upgrade = Ok(Upgrade {
+                at: at(100),
+                files: ["ClusterPolicy/old-file".to_owned()].into(),
+                approved: ["approved".to_owned()].into(),
+            });
+        });
+        for (name, origin, is_held) in [
+            ("old", Origin::Cluster(at(100)), true),
+            ("old", Origin::Gone, true),
+            ("undated", Origin::Cluster(None), true),
+            ("approved", Origin::Cluster(at(1)), false),
+            ("new", Origin::Cluster(at(101)), false),
+            ("new", Origin::Gone, false),
+            ("old-file", Origin::File, true),
+            ("new-file", Origin::File, false),
+        ] {
+            let key = Key {
+                kind: PolicyKind::ClusterPolicy,
+                namespace: None,
+                name: name.to_owned(),
+            };
+            let hold = locked(&holds.state).hold(Job::Triggered(&key), origin);
+            assert_eq!(hold, is_held.then_some(Hold::Approval), "{name}");
+        }
+        let is_kept = |second| {
+            let object =
+                json!({"metadata": {"creationTimestamp": at(second).unwrap().to_string()}});
+            holds.is_held(Job::Expired(&object))
+        };
+        assert!(!holds.is_held(Job::Ttl) && !is_kept(101) && !*holds.has_kept_expired.borrow());
+        assert!(is_kept(100) && *holds.has_kept_expired.borrow());
     }
 }

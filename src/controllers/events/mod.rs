@@ -218,7 +218,7 @@ impl EventWriter {
         false
     }
 
-    fn stored(&self, key: &Key) -> Option<ObjectReference> {
+    pub(crate) fn stored(&self, key: &Key) -> Option<ObjectReference> {
         let (api_version, uid) = self.policies.identity(key)?;
         let namespace = key.namespace.as_deref().unwrap_or_default();
         let policy = ObjectReference::new(&api_version, key.kind.kind(), namespace, &key.name);

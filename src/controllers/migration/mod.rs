@@ -29,6 +29,8 @@ pub(crate) struct Settings {
     pub(crate) holds_first_start: bool,
     pub(crate) installs_crds: bool,
     pub(crate) allowed_services: Vec<AllowedUrl>,
+    /// The background work from before an upgrade that may start.
+    pub(crate) approved: Vec<String>,
 }
 
 pub(crate) struct Migration {
