@@ -22,6 +22,7 @@ mod doctor;
 mod events;
 mod exec;
 mod faults;
+mod global_context;
 mod identity;
 mod install;
 mod json_patches;

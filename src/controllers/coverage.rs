@@ -50,6 +50,7 @@ pub(crate) struct Rule {
     pub(crate) action: String,
     pub(crate) at_admission: bool,
     pub(crate) in_scans: bool,
+    pub(crate) in_background: bool,
     /// The native policy that is to enforce it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) native: Option<String>,
@@ -148,6 +149,14 @@ impl Coverage {
                 row.direct = judges.map(|it| it.now.to_owned());
                 row.outage = judges.map(|it| it.outage.to_owned());
             }
+            coverage.rules.push(row);
+        }
+        for Selected { policy, rule, .. } in set.background_rules() {
+            let mut row = Rule::named(policy, rule);
+            let reason = rule.body.unrunnable_reason();
+            row.notes
+                .extend(reason.map(|it| format!("cannot run: {it}")));
+            row.in_background = reason.is_none();
             coverage.rules.push(row);
         }
         coverage

@@ -23,7 +23,7 @@ const LOOKUPS: &str = "
 const GENERATE: &str = "
 - name: copies
   match: {any: [{resources: {kinds: [Namespace]}}]}
-  generate: {apiVersion: v1, kind: ConfigMap, name: c, namespace: n, data: {data: {a: b}}}
+  generate: {apiVersion: v1, kind: ConfigMap, name: c, namespace: default, data: {data: {a: b}}}
 ";
 
 fn report(laptop: &Laptop, flags: &str, code: i32) -> Value {
@@ -78,7 +78,7 @@ fn preflight_tells_what_an_install_would_do_and_writes_nothing() {
         ("lookups", "counts", "differs", &nothing),
         ("lookups", "scans", "cannotRun", &ingresses),
         ("signed", "signed", "cannotRun", &json!(pods)),
-        ("generate", "copies", "cannotRun", &nothing),
+        ("generate", "copies", "willRun", &nothing),
         ("audit", "signed", "cannotRun", &nothing),
         ("ignore", "signed", "cannotRun", &nothing),
         (&format!("{}/e", lab.namespace), "", "differs", &nothing),

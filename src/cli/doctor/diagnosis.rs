@@ -149,6 +149,7 @@ async fn examine_installation(
     let coverage = loaded.unwrap_or_else(|| stored.unserved(results));
     let known = is_known.then_some(&coverage);
     results.0.append(&mut later.0);
+    policies::check_global_context(api, results).await;
     migration::check_background(install.running(), results);
     replicas::check_leader(install.running(), results);
     replicas::check_certificates(install.running(), results);

@@ -83,6 +83,11 @@ impl EnforcementPaths {
             ("webhook", self.webhook.min(meets(rule.at_admission))),
             ("backstop", backstop),
             ("scan", self.scan.min(meets(rule.in_scans))),
+            // Like the proxy, it needs a replica that neither observes nor is paused.
+            (
+                "background",
+                self.proxy.min(Some(rule.in_background).into()),
+            ),
         ];
         let with = |wanted| {
             let paths = answers.iter().filter(move |(_, answer)| *answer == wanted);

@@ -8,6 +8,7 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::discovery::Discovery;
 use crate::controllers::coverage::Coverage;
 use crate::k8s::collection::Collection;
+use crate::k8s::pointer::{items, text};
 use crate::policy::{self, Compiled, GlobalEntry, Options, Policy, PolicyKind};
 
 pub(super) const REPORTS: [Collection<'static>; 2] = [
@@ -73,6 +74,20 @@ pub(super) async fn read(
         }
     }
     StoredPolicies { policies, is_valid }
+}
+
+/// Says nothing where there are no entries, or none that may be seen.
+pub(super) async fn check_global_context(api: &Api, results: &mut CheckResults) {
+    let entries = stored::custom(api, GlobalEntry::ALL.group, GlobalEntry::ALL.resource).await;
+    for entry in entries.unwrap_or_default() {
+        for condition in items(&entry, "/status/conditions") {
+            if (text(condition, "/type"), text(condition, "/status")) == ("Ready", "False") {
+                let (name, cause) = (text(&entry, "/metadata/name"), text(condition, "/message"));
+                let message = format!("{} {name} fails: {cause}", GlobalEntry::KIND);
+                results.add("global context", Health::Warning, message);
+            }
+        }
+    }
 }
 
 /// Each kind of policy that is installed, with a version in which to read it.

@@ -108,6 +108,11 @@ impl Holds {
         hold.is_some()
     }
 
+    /// Whether `Job::Expired` is held for objects from before the upgrade.
+    pub(crate) fn keeps_older_objects(&self) -> bool {
+        (locked(&self.state).upgrade.as_ref()).is_ok_and(|it| it.holds_ttl(None))
+    }
+
     pub(crate) fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
@@ -136,6 +141,23 @@ impl Holds {
         if *state != before {
             self.changed.send_replace(());
         }
+    }
+}
+
+/// Holds nothing. Use the `holds` of `Holds::start` in its place.
+impl Default for Holds {
+    fn default() -> Self {
+        let metrics = Arc::new(crate::admission::metrics::Metrics::new());
+        let this = Self::new(Arc::new(Policies::fixed(
+            Default::default(),
+            Vec::new(),
+            metrics,
+        )));
+        this.update(|state| {
+            (state.background_controller, state.cleanup_controller) = (None, None);
+            state.upgrade = Ok(Upgrade::default());
+        });
+        this
     }
 }
 

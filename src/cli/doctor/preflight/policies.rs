@@ -11,9 +11,12 @@ use crate::controllers::migration::compatibility;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
 use crate::policy::{
-    self, Compiled, Diagnostic, Endpoint, KindSelector, Mutation, Options, Phase, Policy,
-    PolicyKind, Rule,
+    self, Compiled, Diagnostic, Endpoint, GlobalEntry, GlobalSource, KindSelector, Mutation,
+    Options, Phase, Policy, PolicyKind, Rule,
 };
+
+const OWN_RIGHTS: &str =
+    "it asks the API server with kubegate's rights, not Kyverno's; grant more with extraRules";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -55,6 +58,17 @@ impl RuleSupport {
         }
     }
 
+    /// For an entry. A reference can be built from variables, so the policy's text is searched.
+    fn note_reader(&mut self, policy: &Value) {
+        let spec = policy.get("spec").map(Value::to_string).unwrap_or_default();
+        let reads = ["globalReference", "globalContext."]
+            .iter()
+            .any(|it| spec.contains(it));
+        if self.support == Support::CannotRun && reads && spec.contains(&self.policy) {
+            self.denies = Some("writes under the rules that read it".to_owned());
+        }
+    }
+
     pub(super) fn title(&self) -> String {
         let title = format!("{} {}/{}", self.kind, self.policy, self.rule);
         title.trim_end_matches('/').to_owned()
@@ -71,13 +85,44 @@ pub(super) async fn survey(
         let found = stored::custom(api, group, plural).await;
         or_unread(found, &format!("{plural}.{group}"), unread)
     };
-    let mut rows = Vec::new();
+    let entries = read(GlobalEntry::ALL.group, GlobalEntry::ALL.resource).await;
+    let mut rows = Vec::from_iter(entries.iter().map(|entry| entry_row(entry, flags)));
     for kind in PolicyKind::ALL {
         for document in read(kind.group(), kind.plural()).await {
-            rows.extend(rows_of(&document, flags, exceptions));
+            let own = rows_of(&document, flags, exceptions);
+            if own.iter().any(|row| row.intervenes) {
+                rows.iter_mut()
+                    .take(entries.len())
+                    .for_each(|entry| entry.note_reader(&document));
+            }
+            rows.extend(own);
         }
     }
     rows
+}
+
+fn entry_row(document: &Value, flags: &InstallFlags) -> RuleSupport {
+    let options = Options {
+        allowed_calls: flags.allowed_calls.clone(),
+        ..Options::default()
+    };
+    let is_allowed = |url: &str| {
+        url::Url::parse(url)
+            .is_ok_and(|url| flags.allowed_services.iter().any(|it| it.covers(&url)))
+    };
+    let (support, notes) = match GlobalEntry::compile(document, &options) {
+        Err(problems) => (Support::CannotRun, problems),
+        Ok(entry) => match &entry.source {
+            _ if !entry.warnings.is_empty() => (Support::CannotRun, entry.warnings),
+            GlobalSource::Service { url, .. } if !is_allowed(url) => {
+                let note = "it calls a service that --allow-service-url does not allow";
+                (Support::CannotRun, vec![note.to_owned()])
+            }
+            GlobalSource::Service { .. } => (Support::WillRun, Vec::new()),
+            _ => (Support::Differs, vec![OWN_RIGHTS.to_owned()]),
+        },
+    };
+    RuleSupport::of(document, support, notes)
 }
 
 fn rows_of(
@@ -141,6 +186,9 @@ fn rule_row(
         true => Support::WillRun,
         false => Support::Differs,
     };
+    if rule.phase == Phase::Background {
+        notes.push("it starts when Kyverno's controller stops; `kubegate background plan` shows what it would write".to_owned());
+    }
     // Warnings are about fields that Kyverno ignores too, so they are no difference.
     notes.extend(compiled.warnings().iter().filter(is_own).map(describe));
     RuleSupport {
@@ -183,10 +231,7 @@ fn differences(
     let native = ["validatingAdmissionPolicy", "mutatingAdmissionPolicy"]
         .map(|key| document.pointer(&format!("/spec/autogen/{key}/enabled")));
     let cases = [
-        (
-            asks_server,
-            "it asks the API server with kubegate's rights, not Kyverno's; grant more with extraRules",
-        ),
+        (asks_server, OWN_RIGHTS),
         (
             asks_server && policy.key().namespace.is_some(),
             "its lookups reach only its own namespace",
@@ -200,7 +245,7 @@ fn differences(
             "it also runs on Pod controllers, which a JSON patch in the policy prevents in Kyverno",
         ),
         (
-            updates_secrets,
+            updates_secrets && rule.phase != Phase::Background,
             "kubegate may not read Secrets, so the proxy refuses their updates and deletes until extraRules grants that",
         ),
         (

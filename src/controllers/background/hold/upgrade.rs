@@ -25,7 +25,7 @@ use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
 use crate::policy::Key;
 
-const NAME: &str = "kubegate-background";
+const NAME: &str = "kubegate-upgrade";
 /// Approves everything.
 pub(crate) const ALL: &str = "*";
 /// Stands for the label's deletions among the names of policies.
@@ -201,7 +201,7 @@ impl UpgradeKeeper {
 
 impl Controller for UpgradeKeeper {
     const NAME: &str = "upgrade";
-    const JOB: &str = "keep the ConfigMap kubegate-background";
+    const JOB: &str = "keep the ConfigMap kubegate-upgrade";
     const BACK_OFF: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(30));
 
     fn triggers(&self) -> Vec<Trigger> {

@@ -129,12 +129,17 @@ pub(crate) async fn plan_ttl(
 struct KindFinder {
     state: Arc<TtlState>,
     followers: BTreeMap<Arc<TtlKind>, AbortOnDropHandle<()>>,
+    kept_older_objects: bool,
 }
 
 impl KindFinder {
     fn new(state: &Arc<TtlState>) -> Self {
         let (state, followers) = (Arc::clone(state), BTreeMap::new());
-        Self { state, followers }
+        Self {
+            state,
+            followers,
+            kept_older_objects: false,
+        }
     }
 }
 
@@ -161,7 +166,12 @@ impl Controller for KindFinder {
         let (catalogs, holds) = (cleaner.cluster.catalog.changes(), cleaner.holds.changes());
         let is_cleanup_role = |name: &str| name.ends_with(":cleanup-controller");
         let roles = triggers::objects(&cleaner.cluster.api, CLUSTER_ROLES, is_cleanup_role);
-        let is_held = move || cleaner.holds.is_held(Job::Ttl);
+        let is_held = move || {
+            (
+                cleaner.holds.is_held(Job::Ttl),
+                cleaner.holds.keeps_older_objects(),
+            )
+        };
         vec![
             triggers::changes(catalogs),
             // The server's authorizer sees a change a little after our watch does.
@@ -177,6 +187,11 @@ impl Controller for KindFinder {
             false => kinds(&cleaner.cluster, &cleaner.namespace).await?,
         };
         locked(&self.state.kinds).clone_from(&kinds);
+        // New followers list again what has waited for approval.
+        let keeps = cleaner.holds.keeps_older_objects();
+        if std::mem::replace(&mut self.kept_older_objects, keeps) && !keeps {
+            self.followers.clear();
+        }
         self.followers.retain(|kind, _| kinds.contains(kind));
         for kind in kinds {
             let state = Arc::clone(&self.state);
@@ -215,6 +230,9 @@ impl Controller<Labelled> for Deleter {
         };
         match time_left(&object) {
             Some(Duration::ZERO) if cleaner.holds.is_held(Job::Ttl) => return Ok(Some(REDISCOVER)),
+            Some(Duration::ZERO) if cleaner.holds.is_held(Job::Expired(&object)) => {
+                return Ok(None);
+            }
             Some(Duration::ZERO) => {}
             // A later end than this is for a list to find.
             left => return Ok(left.filter(|left| *left <= follower::HORIZON)),
