@@ -49,11 +49,8 @@ fn entries_are_kept_apart_and_missing_or_stale_data_is_an_error() {
         false => Answer::Json(500, json!({})),
     });
     let allowed = format!("{}allowed", service.url());
-    let serve = lab
-        .serve()
-        .rules(RULES)
-        .set("--allow-service-url", &allowed);
-    let proxy = serve.start();
+    lab.direct.create(&lab.policy(RULES)).ok();
+    let proxy = lab.serve().set("--allow-service-url", &allowed).start();
     let (admin, tom) = (proxy.client(&lab.plane.admin), proxy.client(&lab.plane.tom));
     let status = |name: &str| lab.direct.get(&format!("{ENTRIES}/{name}")).ok()["status"].clone();
     let await_status = |name: &str, part: &str| {
@@ -106,7 +103,12 @@ fn entries_are_kept_apart_and_missing_or_stale_data_is_an_error() {
     let stranger = attempt(&proxy.client(&lab.plane.guest), "maps", "pink");
     assert!(!stranger.failed(403).contains("one of"));
     tom.create(&reading("hidden", "sesame")).denied_by("banned");
-    let events = || (lab.direct.get("/api/v1/namespaces/{ns}/events").ok()).to_string();
+    let events = || {
+        (lab.direct
+            .get("/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={ns}")
+            .ok())
+        .to_string()
+    };
     eventually("the denial is told", || events().contains("withheld"));
     assert!(!(events() + &proxy.log()).contains("sesame"));
 

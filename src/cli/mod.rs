@@ -2,6 +2,7 @@
 
 mod admin;
 mod apply;
+mod background;
 mod backstop;
 #[cfg(feature = "bench")]
 pub mod bench;
@@ -23,6 +24,7 @@ mod logging;
 mod offline;
 mod pause;
 mod personal;
+mod plan;
 mod progress;
 mod reporting;
 mod serve;
@@ -63,6 +65,7 @@ enum Command {
     Test(test::TestCommand),
     Compare(compare::Compare),
     Backstop(backstop::BackstopCommand),
+    Background(background::BackgroundCommand),
     Doctor(doctor::Doctor),
     Pause(pause::PauseCommand),
     Resume(pause::ResumeCommand),
@@ -98,6 +101,7 @@ pub fn run() -> ExitCode {
         Command::Test(test) => test.run(&mut notes),
         Command::Compare(compare) => block_on(compare.run(&mut notes)),
         Command::Backstop(backstop) => backstop.run(&mut notes),
+        Command::Background(background) => block_on(background.run(&mut notes)),
         Command::Doctor(doctor) => block_on(doctor.run(&mut notes)),
         Command::Pause(pause) => block_on(pause.run()),
         Command::Resume(resume) => block_on(resume.run()),

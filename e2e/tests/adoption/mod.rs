@@ -1,6 +1,7 @@
 //! Coming from Kyverno. Most of these need a control plane of their own: they are about all the
 //! policies in a cluster.
 
+mod background;
 mod definitions;
 mod first_start;
 mod gitops;

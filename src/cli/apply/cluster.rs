@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use serde_json::{Value, json};
 
 use super::{Apply, ManifestResult};
@@ -9,6 +10,7 @@ use crate::admission::probe::Probe;
 use crate::cli::dry_run::{ApiServer, DryRun, DryRunError, DryRunResult, DryRunVerdict, DryRunner};
 use crate::cli::input;
 use crate::cli::offline::{FileResource, RedactedResults, RuleOutcome};
+use crate::cli::plan::{Extent, Plan};
 use crate::cli::progress::ProgressBar;
 use crate::cluster::discovery::Origin;
 use crate::cluster::overrides::Overrides;
@@ -19,12 +21,18 @@ use crate::k8s::diff::drop_bookkeeping;
 use crate::k8s::documents::InputError;
 use crate::k8s::patch::carry;
 use crate::k8s::pointer::text;
+use crate::policy::PolicySet;
 
 impl Apply {
     pub(super) async fn judge_live(
         &self,
         notes: &mut Vec<String>,
-    ) -> Result<Vec<ManifestResult>, InputError> {
+    ) -> Result<(Vec<ManifestResult>, Option<Plan>), InputError> {
+        if self.policies.is_empty() && self.resources.is_empty() {
+            return Err(InputError(
+                "give --resource, policy files, or both".to_owned(),
+            ));
+        }
         let files = self.source.files()?;
         let (direct, proxied) = files.direct_and_proxied(self.source.context.as_deref())?;
         let usual = &proxied.as_ref().unwrap_or(&direct).namespace;
@@ -48,6 +56,7 @@ impl Apply {
             let note = "--exception-namespace does nothing with policy files; use --exception";
             notes.push(note.to_owned());
         }
+        let set = PolicySet::new(policies.iter().cloned());
         let runner = server
             .dry_runner(policies, Some(probe.clone()), None)
             .await?;
@@ -68,7 +77,20 @@ impl Apply {
             );
             progress.show(results.len());
         }
-        Ok(results)
+        // The cluster's own policies have done their work already.
+        let has_work = !self.policies.is_empty() && set.background_rules().next().is_some();
+        if !has_work && self.resources.is_empty() {
+            let problem = "no policy generates, mutates existing objects or deletes; give --resource to judge manifests";
+            return Err(InputError(problem.to_owned()));
+        }
+        let plan = Plan::of(
+            &runner.cluster.api,
+            &self.judging,
+            "kubegate",
+            &set,
+            Extent::Policies,
+        );
+        Ok((results, OptionFuture::from(has_work.then_some(plan)).await))
     }
 
     fn probe(&self, manifests: &[FileResource]) -> Result<Probe, InputError> {
@@ -135,6 +157,9 @@ async fn preview(
             runner.judge(&write, &resource, Some(probe)).await?.0
         }
     };
+    if result.verdict == DryRunVerdict::Allowed {
+        runner.trigger(&write, &resource, &result.object, probe);
+    }
     let (mut redacted, webhook_mutated) = runner.explain(probe, &write, &result);
     if webhook_mutated {
         let note = "the cluster's webhook mutates the preview, and its changes are not shown";

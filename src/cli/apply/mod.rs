@@ -36,6 +36,7 @@ Examples:
   kubegate apply policies/ --resource pod.yaml --explain --user ada --namespace-label stage=live
   kubegate apply policies/ --resource namespace.yaml --target-resource secrets.yaml --output out/
   kubegate apply --cluster --resource manifests/
+  kubegate apply --cluster policies/
 
 Exit code: 0 when clean, 1 when a rule fails or has an error, 2 on bad input.";
 
@@ -52,7 +53,7 @@ pub(super) struct Apply {
         short,
         long = "resource",
         value_name = "FILE",
-        required_unless_present = "payloads"
+        required_unless_present_any = ["payloads", "cluster"]
     )]
     resources: Vec<PathBuf>,
 
@@ -150,9 +151,9 @@ impl Apply {
             let problem = "standard input (-) can be read only once";
             return Err(InputError(problem.to_owned()));
         }
-        let results = match self.cluster {
+        let (results, plan) = match self.cluster {
             true => block_on(self.judge_live(notes))?,
-            false => self.judge_offline(notes)?,
+            false => (self.judge_offline(notes)?, None),
         };
         let mut report = Report::default();
         // Each object's YAML, with the name of the file that it goes to.
@@ -166,7 +167,8 @@ impl Apply {
                     mutated_file(&judged.mutated),
                     yaml::to_string(&judged.mutated),
                 ));
-                for other in &judged.redacted.others {
+                // A cluster makes these itself, and they may be copies of its Secrets.
+                for other in judged.redacted.others.iter().filter(|_| !self.cluster) {
                     let file = match other.before {
                         Some(_) => mutated_file(&other.after),
                         None => format!("{}-generated", other.policy),
@@ -180,9 +182,10 @@ impl Apply {
         if let Some(folder) = &self.output.folder {
             write_files(folder, &admitted)?;
         }
-        if report.is_empty() {
+        if report.is_empty() && (plan.is_none() || !self.resources.is_empty()) {
             notes.push("no rule applies to any of the resources".to_owned());
         }
+        report.plan = plan.as_ref().map(|it| serde_json::json!(it));
         let render = |format, colour| report.render(format, self.verbose, colour);
         let printed = match self.output.format {
             ApplyFormat::Text => render(ReportFormat::Text, console::has_colour(&io::stdout())),
@@ -194,8 +197,18 @@ impl Apply {
                 Vec::from_iter(admitted.into_iter().map(|(_, yaml)| yaml)).join("---\n")
             }
         };
-        console::print(&printed)?;
-        Ok(!report.has_failures())
+        let planned = plan.as_ref().map(|it| it.text()).unwrap_or_default();
+        match self.output.format {
+            ApplyFormat::Text if plan.is_none() => console::print(&printed)?,
+            ApplyFormat::Text if self.resources.is_empty() => console::print(&planned)?,
+            ApplyFormat::Text => console::print(&format!("{printed}\n{planned}"))?,
+            ApplyFormat::Json => console::print(&printed)?,
+            ApplyFormat::Junit | ApplyFormat::Yaml => {
+                console::write(io::stderr(), &planned)?;
+                console::print(&printed)?;
+            }
+        }
+        Ok(!report.has_failures() && plan.is_none_or(|it| it.errors.is_empty()))
     }
 
     fn policy_documents(&self) -> Result<Vec<Document>, InputError> {

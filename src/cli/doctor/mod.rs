@@ -13,7 +13,7 @@ mod preflight;
 mod render;
 mod replicas;
 mod rights;
-mod stored;
+pub(super) mod stored;
 mod webhook;
 
 use serde::Serialize;

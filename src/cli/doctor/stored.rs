@@ -7,7 +7,7 @@ use crate::k8s::collection::{Collection, group_version_path};
 use crate::k8s::pointer::{items, text};
 
 /// The objects of a custom resource, or none if it is not installed. It needs only `list` rights.
-pub(super) async fn custom(api: &Api, group: &str, plural: &str) -> Result<Vec<Value>, ApiError> {
+pub(crate) async fn custom(api: &Api, group: &str, plural: &str) -> Result<Vec<Value>, ApiError> {
     let Some(version) = served_version(api, group, plural).await? else {
         return Ok(Vec::new());
     };

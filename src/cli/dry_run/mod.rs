@@ -17,13 +17,14 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::ApiResource;
 use crate::cluster::discovery::Resource;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
-use crate::engine::{Exclusions, Phase, RuleResult};
+use crate::engine::{self, Exclusions, Phase, RuleResult};
 use crate::k8s::attributes::{Operation, UserInfo};
 use crate::k8s::collection::api_version;
 use crate::k8s::diff::drop_bookkeeping;
 use crate::k8s::documents::InputError;
 use crate::k8s::names::is_dns_label;
 use crate::k8s::pointer::text;
+use crate::k8s::support::locked;
 use crate::policy::Selected;
 pub(super) use connect::ApiServer;
 pub(super) use request::{DryRun, DryRunResult, DryRunVerdict};
@@ -155,6 +156,47 @@ impl DryRunner {
         Ok((result, judged.results))
     }
 
+    /// Runs the generate and mutate-existing rules that a write of `object` would fire, for `probe`.
+    pub(super) fn trigger(
+        &self,
+        write: &DryRun<'_>,
+        resource: &Resource,
+        object: &Value,
+        probe: &Probe,
+    ) {
+        let (target, exclusions) = (write.target(), &self.exclusions);
+        let is_excluded =
+            exclusions.covers(&target, write.name()) || exclusions.covers_user(&self.user);
+        let Some(snapshot) = self.policies.current().filter(|_| !is_excluded) else {
+            return;
+        };
+        let set = &snapshot.set;
+        let rules = (set.select_background(&target)).only(|it| it.rule.background.fires_on_write);
+        if rules.is_empty() {
+            return;
+        }
+        let lookups = LookupScope::new(&self.cluster.lookups, Authorization::Confirmed);
+        let judge = Judge {
+            scope: RequestScope::new(&self.cluster, exclusions, set, write.collection, resource),
+            lookups: &lookups,
+            user: &self.user,
+        };
+        let attributes = Attributes {
+            operation: target.operation,
+            object: object.clone(),
+            old_object: write.stored.clone().unwrap_or_default(),
+            hides_old_object: false,
+            options: Value::Null,
+            dry_run: true,
+        };
+        let request = judge.request(write.collection.version, attributes);
+        let results = engine::background(&rules, &request, &lookups);
+        locked(&probe.result)
+            .results
+            .get_or_insert_default()
+            .extend(results);
+    }
+
     /// The results that `probe` has recorded since its reset, with each rule explained, and
     /// whether the cluster's webhook mutated the object.
     pub(super) fn explain(
@@ -190,7 +232,7 @@ impl DryRunner {
             })
         };
         if let Some(snapshot) = self.policies.current() {
-            redacted.explain(explainer, snapshot.set.rules(), &target, not_run);
+            redacted.explain(explainer, snapshot.set.all_rules(), &target, not_run);
         }
         (redacted, heard.webhook_mutated)
     }

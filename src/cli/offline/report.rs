@@ -127,13 +127,15 @@ pub(crate) struct Report {
     /// Whether rows are tests, which hold or not, rather than verdicts.
     of_tests: bool,
     pub(crate) sections: Vec<ReportSection>,
+    /// What the policies would write to a cluster. Only JSON has it.
+    pub(crate) plan: Option<Value>,
 }
 
 impl Report {
     pub(crate) fn of_tests() -> Self {
         Self {
             of_tests: true,
-            sections: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -232,6 +234,7 @@ impl Report {
         if !explanations.is_empty() {
             json_patch::merge(&mut page, &json!({"explanations": explanations}));
         }
+        json_patch::merge(&mut page, &json!({"plan": self.plan}));
         page
     }
 

@@ -70,7 +70,7 @@ pub(crate) enum Origin {
 
 impl Holds {
     /// Everything is held until the cluster has been read.
-    pub(crate) fn new(policies: Arc<Policies>) -> Self {
+    fn new(policies: Arc<Policies>) -> Self {
         let unknown = Some(Hold::Unknown(String::new()));
         Self {
             policies,
@@ -141,23 +141,6 @@ impl Holds {
         if *state != before {
             self.changed.send_replace(());
         }
-    }
-}
-
-/// Holds nothing. Use the `holds` of `Holds::start` in its place.
-impl Default for Holds {
-    fn default() -> Self {
-        let metrics = Arc::new(crate::admission::metrics::Metrics::new());
-        let this = Self::new(Arc::new(Policies::fixed(
-            Default::default(),
-            Vec::new(),
-            metrics,
-        )));
-        this.update(|state| {
-            (state.background_controller, state.cleanup_controller) = (None, None);
-            state.upgrade = Ok(Upgrade::default());
-        });
-        this
     }
 }
 
