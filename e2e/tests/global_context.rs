@@ -125,7 +125,7 @@ fn entries_are_kept_apart_and_missing_or_stale_data_is_an_error() {
         .write("c.json", reading("maps", "green").to_string());
     (laptop
         .run("kubegate exec --policies policy.json -- kubectl create --dry-run=server -f c.json"))
-    .ends(1, &["rule local failed", "green"]);
+    .ends(1, &["local: one of [\"green\"]"]);
     let emptied = json!({"spec": {"projections": [{"name": "colors", "jmesPath": "`[]`"}]}});
     admin.merge(&format!("{ENTRIES}/maps"), &emptied).ok();
     attempt(&tom, "maps", "green").ok();

@@ -40,10 +40,19 @@ fn expiring(name: &str) -> Value {
     labelled(config_map(name, "grey"), TTL, "2001-01-01")
 }
 
+/// What aggregation would put in the chart's role.
+fn open_config_maps_to_ttl(lab: &Lab, home: &str) {
+    let rule = json!({"apiGroups": [""], "resources": ["configmaps"], "verbs": ["list", "watch", "delete"]});
+    let name = format!("kubegate-{home}:cleanup-controller");
+    let role = named("rbac.authorization.k8s.io/v1", "ClusterRole", &name);
+    (lab.direct.create(&with(role, json!({"rules": [rule]})))).ok();
+}
+
 #[test]
 fn an_upgrade_shows_what_dormant_policies_would_do_and_waits_for_the_word() {
     let lab = Lab::new().proxy_only();
     let (home, laptop) = (lab.home(), laptop(&lab));
+    open_config_maps_to_ttl(&lab, &home);
     let own = format!("/api/v1/namespaces/{home}/configmaps");
     // What every earlier release leaves behind.
     (lab.direct
@@ -163,7 +172,10 @@ fn kyvernos_controllers_keep_their_work_until_they_stop_and_a_tenants_do_not() {
         lab.direct.create(object).ok();
     }
 
-    let proxy = lab.serve().start();
+    let home = format!("{theirs}-own");
+    lab.direct.create(&namespace(&home)).ok();
+    open_config_maps_to_ttl(&lab, &home);
+    let proxy = lab.serve().set("--namespace", &home).start();
     let sign = format!("Lease {theirs}/kyverno-background-controller");
     eventually("the status says so", || {
         hold_of(&lab, &policy).contains(&sign)
