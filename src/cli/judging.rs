@@ -56,7 +56,6 @@ impl JudgingArgs {
         Options {
             controllers: self.pod_controller.clone(),
             allowed_calls: self.allow_api_call.clone(),
-            ..Options::default()
         }
     }
 

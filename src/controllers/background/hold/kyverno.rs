@@ -34,6 +34,8 @@ const POLL: Duration = Duration::from_secs(2);
 /// `None` if the controller is not alive.
 pub(super) type Presence = Option<Hold>;
 
+type ShowsLife = fn(&Value, &str) -> bool;
+
 pub(super) struct KyvernoWatcher {
     holds: Arc<Holds>,
     api: Api,
@@ -104,7 +106,7 @@ impl KyvernoWatcher {
             self.namespaces = self.find_namespaces().await.inspect_err(mark)?;
         }
         let mut found = [None, None];
-        let signs: [(_, _, fn(&Value, &str) -> bool); 2] = [
+        let signs: [(_, _, ShowsLife); 2] = [
             ("Deployment", DEPLOYMENTS, is_ready_deployment),
             ("Lease", LEASES, is_held_lease),
         ];
