@@ -4,6 +4,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Value, json};
 
+use crate::events::{await_event, events_on};
 use crate::support::*;
 
 const REPORTS: &str = "/apis/wgpolicyk8s.io/v1alpha2/namespaces/{ns}/policyreports";
@@ -255,4 +256,124 @@ fn missing_definitions_or_rights_cost_one_log_line_each() {
     let log = proxy.log();
     assert_eq!(log.matches("policy reports are off").count(), 2, "{log}");
     assert_eq!(log.matches("cannot write Events").count(), 1, "{log}");
+}
+
+const GENERATES: &str = r#"
+apiVersion: policies.kyverno.io/v1
+kind: GeneratingPolicy
+metadata: {name: quota}
+spec:
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], resources: [configmaps], operations: [CREATE, UPDATE]}]
+    objectSelector: {matchLabels: {role: trigger}}
+  generate:
+    - template:
+        interpolate: cel
+        value: |
+          apiVersion: v1
+          kind: ResourceQuota
+          metadata:
+            name: (( object.metadata.name ))
+            namespace: (( object.metadata.namespace ))
+          spec:
+            hard:
+              pods: (( object.data.pods ))
+"#;
+const MUTATES: &str = r#"
+apiVersion: policies.kyverno.io/v1
+kind: MutatingPolicy
+metadata: {name: seen}
+spec:
+  evaluation: {mutateExisting: {enabled: true}}
+  matchConstraints:
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], resources: [configmaps], operations: [CREATE]}]
+    objectSelector: {matchLabels: {role: trigger}}
+  targetMatchConstraints:
+    resourceRules: [{apiGroups: ["*"], apiVersions: ["*"], resources: [limitranges]}]
+  mutations:
+    - patchType: ApplyConfiguration
+      applyConfiguration: {expression: "Object{metadata: Object.metadata{labels: {'by': request.name}}}"}
+"#;
+
+#[test]
+fn what_rules_generate_and_mutate_is_told_in_reports_events_and_metrics() {
+    let plane = exclusive_plane();
+    let lab = Lab::on(&plane).firewalled();
+    let limits = named("v1", "LimitRange", "limits");
+    let excluded = "/api/v1/namespaces/kube-system/limitranges";
+    lab.direct.post(excluded, &limits).ok();
+    let target = lab.direct.create(&limits).ok();
+    let proxy = lab.serve().set("--events", "violations,successes").start();
+    let policies = |plural| format!("/apis/policies.kyverno.io/v1/{plural}");
+    let (generating, mutating) = (policies("generatingpolicies"), policies("mutatingpolicies"));
+    let generates = lab.direct.post(&generating, &yaml(GENERATES)).ok();
+    let mutates = lab.direct.post(&mutating, &yaml(MUTATES)).ok();
+    let result = |object| lab.direct.get(&address(object)).ok()["results"][0].take();
+    let mutator = || lab.direct.get(&path(&target)).ok()["metadata"]["labels"]["by"].take();
+
+    // The pass reaches a target that has no trigger.
+    await_verdicts(&lab, &target, "null=pass");
+    assert_eq!(result(&target)["properties"]["process"], "background scan");
+    assert_eq!(mutator(), "limits");
+    let event = await_event(&lab, &mutates, "resource mutated");
+    assert_eq!(event["related"]["uid"], target["metadata"]["uid"]);
+    assert_eq!(event["reportingComponent"], "kubegate-mutate");
+
+    let trigger = labelled(config_map("web", "blue"), "role", "trigger");
+    let trigger = with(trigger, json!({"data": {"pods": "many"}}));
+    let trigger = lab.direct.create(&trigger).ok();
+    await_verdicts(&lab, &trigger, "quota=error");
+    assert_eq!(
+        result(&trigger)["properties"].get("generated-resources"),
+        None
+    );
+    let event = await_event(&lab, &generates, "policy quota error: cannot ");
+    assert_eq!(
+        [&event["type"], &event["reason"]],
+        ["Warning", "PolicyError"]
+    );
+    eventually("the trigger mutates the target", || mutator() == "web");
+    let spared = lab.direct.get(&format!("{excluded}/limits")).ok();
+    assert_eq!(spared["metadata"].get("labels"), None);
+
+    let set = |pods| {
+        lab.direct
+            .merge(&path(&trigger), &json!({"data": {"pods": pods}}))
+            .ok()
+    };
+    set("5");
+    await_verdicts(&lab, &trigger, "quota=pass");
+    let listed = format!(
+        "/v1, Kind=ResourceQuota Name=web Namespace={}",
+        lab.namespace
+    );
+    assert_eq!(
+        result(&trigger)["properties"]["generated-resources"],
+        listed
+    );
+    let quota = lab
+        .direct
+        .get("/api/v1/namespaces/{ns}/resourcequotas/web")
+        .ok();
+    await_event(
+        &lab,
+        &quota,
+        "Created ResourceQuota web as a result of applying policy quota",
+    );
+    let changes = |change| {
+        proxy.count(&format!(
+            "kubegate_background_changes_total{{change=\"{change}\"}}"
+        ))
+    };
+    assert_eq!((changes("generated"), changes("mutated")), (1, 2));
+
+    // A scan takes away the results of one policy, and leaves those of the other as they are.
+    let before = lab.direct.get(&address(&trigger)).ok();
+    set("6");
+    lab.direct.delete(&format!("{mutating}/seen")).ok();
+    await_verdicts(&lab, &target, "");
+    assert_eq!(lab.direct.get(&address(&trigger)).ok(), before);
+    assert_eq!(events_on(&lab, &quota).len(), 1);
+    lab.direct.delete(&format!("{generating}/quota")).ok();
+    await_verdicts(&lab, &trigger, "");
 }

@@ -83,6 +83,8 @@ pub(crate) struct Metrics {
     /// Has no series where there is no backstop, nor on a follower.
     backstop_denies: Family<Labels<0>, Gauge>,
     delegated_writes: Counter,
+    background_results: Family<RuleLabels, Counter>,
+    background_changes: Family<Labels<1>, Counter>,
     observed: Family<Labels<1>, Counter>,
     observed_decisions: Family<RuleLabels, Counter>,
     disagreements: Family<Labels<1>, Counter>,
@@ -183,6 +185,10 @@ impl Metrics {
         add(r, &this.backstop_denies, "backstop_active", help);
         let help = "Writes that the proxy left to the API server to judge";
         add(r, &this.delegated_writes, "delegated_writes", help);
+        let help = "Results of generate and mutate-existing rules";
+        add(r, &this.background_results, "background_results", help);
+        let help = "Objects that those rules created or updated";
+        add(r, &this.background_changes, "background_changes", help);
         let help = "Requests by what enforcing would have done";
         add(r, &this.observed, "observed_requests", help);
         let help = "Rule results that changed nothing";
@@ -275,6 +281,15 @@ impl Metrics {
         }
     }
 
+    pub(crate) fn performed(&self, result: &RuleResult, is_pass: bool) {
+        let path = if is_pass { "pass" } else { "trigger" };
+        self.count_rules(&self.background_results, path, [result]);
+    }
+
+    pub(crate) fn changed(&self, change: &'static str) {
+        (self.background_changes.get_or_create(&[("change", change)])).inc();
+    }
+
     pub(crate) fn denied_natively(&self, result: &RuleResult, times: u64) {
         let labels = NativeRuleLabels {
             policy: result.policy.key().to_string(),
@@ -344,8 +359,11 @@ impl Metrics {
             .iter()
             .map(|policy| policy.key().to_string())
             .collect();
-        let remove =
-            |labels: &_| self.decisions.remove(labels) || self.observed_decisions.remove(labels);
+        let remove = |labels: &_| {
+            self.decisions.remove(labels)
+                || self.observed_decisions.remove(labels)
+                || self.background_results.remove(labels)
+        };
         locked(&self.decided_rules)
             .retain(|labels| names.contains(&labels.policy) || !remove(labels));
         locked(&self.denying_native_rules)

@@ -3,7 +3,6 @@
 use serde_json::{Map, Value};
 
 use super::result::{RuleResult, Status};
-use crate::k8s::kinds::group_version;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA};
 
@@ -103,17 +102,6 @@ fn into_map(value: Option<Value>) -> Map<String, Value> {
     match value {
         Some(Value::Object(fields)) => fields,
         _ => Map::new(),
-    }
-}
-
-/// An object as Kyverno names it in the properties of a report.
-pub(super) fn described(object: &Value) -> String {
-    let it = ObjectReference::to(object);
-    let ((group, version), kind) = (group_version(&it.api_version), &it.kind);
-    let described = format!("{group}/{version}, Kind={kind} Name={}", it.name);
-    match it.namespace.as_str() {
-        "" => described,
-        namespace => format!("{described} Namespace={namespace}"),
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::effect::{Downstream, Effect, described};
+use super::effect::{Downstream, Effect};
 use super::lookups::{Confined, LookupError, MAX_LISTED};
 use super::result::Status;
 use super::rule::{Response, SUBSTITUTION};
@@ -79,7 +79,11 @@ pub(super) fn evaluate(
 impl Response {
     pub(super) fn generating(mut self, made: Vec<Downstream>) -> Self {
         if !made.is_empty() {
-            let listed = Vec::from_iter(made.iter().map(|it| described(&it.object))).join("; ");
+            let listed = Vec::from_iter(
+                made.iter()
+                    .map(|it| ObjectReference::to(&it.object).described()),
+            )
+            .join("; ");
             (self.properties).insert("generated-resources".to_owned(), listed);
         }
         self.effects = made.into_iter().map(Effect::Generate).collect();

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::effect::{Effect, described};
+use super::effect::Effect;
 use super::generate::BackgroundError;
 use super::lookups::{Confined, StoredKind};
 use super::mutate::{self, NO_PATCHES, PATCH_FAILURE};
@@ -85,7 +85,10 @@ fn patch_all(
 
 impl Response {
     pub(super) fn patching(mut self, stored: Value, patched: Value, subresource: &str) -> Self {
-        (self.properties).insert("patched-target".to_owned(), described(&stored));
+        (self.properties).insert(
+            "patched-target".to_owned(),
+            ObjectReference::to(&stored).described(),
+        );
         self.target = Some(Box::new(ObjectReference::to(&stored)));
         self.effects = vec![Effect::Patch {
             stored,

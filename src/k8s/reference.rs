@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::kinds::group_version;
 use super::pointer::text;
 
 /// An empty `namespace` is the cluster, and an empty `uid` is not known.
@@ -39,6 +40,16 @@ impl ObjectReference {
         let (namespace, name) = (field("/metadata/namespace"), field("/metadata/name"));
         Self::new(field("/apiVersion"), field("/kind"), namespace, name)
             .with_uid(field("/metadata/uid"))
+    }
+
+    /// As Kyverno names an object in the properties of a report.
+    pub(crate) fn described(&self) -> String {
+        let ((group, version), kind) = (group_version(&self.api_version), &self.kind);
+        let described = format!("{group}/{version}, Kind={kind} Name={}", self.name);
+        match self.namespace.as_str() {
+            "" => described,
+            namespace => format!("{described} Namespace={namespace}"),
+        }
     }
 
     /// `namespace/name`, or the name alone.

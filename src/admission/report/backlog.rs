@@ -8,7 +8,9 @@ use super::admission_record::{AdmissionRecord, STORE_TIME};
 use super::events::is_violation;
 use super::{Decision, Outcome};
 use crate::cluster::queue::Queue;
+use crate::engine::RuleResult;
 use crate::k8s::attributes::Operation;
+use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::{digest, locked};
 
 /// In bytes, roughly.
@@ -16,7 +18,24 @@ const CAPACITY: usize = 4 << 20;
 const RECORD_SIZE: usize = 1024;
 const RESULT_SIZE: usize = 128;
 
+/// In bytes, roughly: some 10,000 results.
+const BACKGROUND_CAPACITY: usize = 8 << 20;
+const BACKGROUND_SIZE: usize = 640;
+
+/// What a generate or mutate-existing rule adds to one report.
+pub(crate) struct BackgroundResult {
+    /// Fit to publish.
+    pub(crate) result: RuleResult,
+    /// Whether the report is a target's, rather than the trigger's.
+    pub(crate) is_on_target: bool,
+    /// Whether the rule had nothing to do. That only ends its error.
+    pub(crate) is_idle: bool,
+    /// Whether the object has just been created.
+    pub(crate) is_first: bool,
+}
+
 pub(crate) struct Backlog {
+    pub(crate) background: Arc<Queue<ObjectReference, BackgroundResult>>,
     /// By a digest of the object's address.
     pub(crate) queue: Arc<Queue<u64, Arc<AdmissionRecord>>>,
     pub(crate) last_offer: Mutex<Option<Instant>>,
@@ -26,6 +45,9 @@ impl Backlog {
     pub(crate) fn new() -> Self {
         Self {
             queue: Arc::new(Queue::weighted(CAPACITY, |record| size(record))),
+            background: Arc::new(Queue::weighted(BACKGROUND_CAPACITY, |found| {
+                BACKGROUND_SIZE + text_size(&found.result)
+            })),
             last_offer: Mutex::default(),
         }
     }
@@ -37,6 +59,15 @@ impl Backlog {
             && matches!(target.subresource.as_str(), "" | "ephemeralcontainers")
             && !target.is_review()
             && (target.operation != Operation::Create || !decision.results.is_empty())
+    }
+
+    /// False if there is no room. The wait lets an object's other rules join in one write.
+    pub(crate) fn offer_background(
+        &self,
+        object: ObjectReference,
+        found: BackgroundResult,
+    ) -> bool {
+        (self.background).push(object, Some(found), Instant::now() + STORE_TIME)
     }
 
     /// False if there is no room. Most of it is kept for violations.
@@ -54,9 +85,10 @@ impl Backlog {
 }
 
 fn size(record: &AdmissionRecord) -> usize {
-    let texts = record.results.iter().flat_map(|result| {
-        let properties = result.properties.values().map(String::len);
-        properties.chain([RESULT_SIZE + result.message.len()])
-    });
-    RECORD_SIZE + texts.sum::<usize>()
+    let results = record.results.iter().map(|it| RESULT_SIZE + text_size(it));
+    RECORD_SIZE + results.sum::<usize>()
+}
+
+fn text_size(result: &RuleResult) -> usize {
+    result.message.len() + result.properties.values().map(String::len).sum::<usize>()
 }

@@ -8,7 +8,7 @@ use crate::k8s::credential::{self, WITHHELD};
 use crate::k8s::support::clipped;
 use crate::policy::{Check, Message, Rule};
 
-const MAX_TEXT: usize = 4096;
+pub(crate) const MAX_TEXT: usize = 4096;
 const FIXED: [&str; 2] = ["skip", "preconditions not met"];
 /// The properties that only name objects.
 const OBJECT_NAMES: [&str; 2] = ["generated-resources", "patched-target"];

@@ -124,7 +124,7 @@ impl FileCluster {
     /// Those of the given objects of a kind, and that of a built-in kind.
     pub(super) fn api_versions(&self, kind: &str, further: &[&FileResource]) -> Vec<String> {
         let given = further.iter().copied().chain(self.resources());
-        let given = given.filter(|object| object.kind() == kind);
+        let given = given.filter(|object| kind.is_empty() || object.kind() == kind);
         let given = given.map(|it| text(&it.object, "/apiVersion").to_owned());
         (given.chain(group_of(kind).map(|group| api_version(group, "v1")))).collect()
     }

@@ -424,6 +424,17 @@ impl Lookups for PolicyRun<'_> {
         Ok(self.judge.cluster.api_versions(kind, stored))
     }
 
+    fn resources(&self, api_version: &str) -> Result<Vec<(String, String)>, LookupError> {
+        let stored = self.stored.iter().flatten().map(|it| &it.object);
+        let given = stored
+            .chain(self.judge.cluster.objects())
+            .map(ObjectReference::to);
+        let given = given.filter(|it| it.api_version == api_version);
+        Ok(given
+            .map(|it| (self.judge.cluster.served(&it.kind).resource, it.kind))
+            .collect())
+    }
+
     fn definition(&self, group: &str, resource: &str) -> Result<Value, LookupError> {
         let name = format!("{resource}.{group}");
         self.judge.cluster.definition(&name)

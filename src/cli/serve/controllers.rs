@@ -181,7 +181,7 @@ pub(super) async fn start(
         namespace(),
         Arc::clone(&background_writer),
         Arc::clone(&holds),
-        Arc::new(Outcomes::default()),
+        Arc::new(Outcomes::new(Arc::clone(&parts.recorder), metrics())),
     ));
     background::start(runtime, Arc::clone(&reconciler), policies());
 

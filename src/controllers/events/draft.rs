@@ -1,6 +1,6 @@
 //! Which Events a decision gives, and their wording.
 
-use crate::admission::report::events::{Topic, is_violation, policy_and_rule};
+use crate::admission::report::events::{Performed, Topic, is_violation, policy_and_rule};
 use crate::cluster::events::Event;
 use crate::engine::{Phase, RuleResult, Status};
 use crate::k8s::reference::ObjectReference;
@@ -69,6 +69,53 @@ impl Drafter<'_> {
         }
         events.retain(|event| topics.iter().any(|topic| reason(*topic) == event.reason));
         events
+    }
+
+    pub(super) fn performed(&self, performed: &Performed, topics: &[Topic]) -> Vec<Event> {
+        let (result, stored) = (&performed.result, self.stored);
+        let (controller, action, note) = match performed.mutates {
+            true => ("kubegate-mutate", "Resource Mutated", "resource mutated"),
+            false => (
+                "kubegate-generate",
+                "Resource Generated",
+                "resource generated",
+            ),
+        };
+        let (policy, mut events) = (stored(result.policy.key()), self.excepted(result));
+        let rule = match result.policy.key().kind.is_cel() {
+            true => result.policy.key().name.clone(),
+            false => policy_and_rule(result),
+        };
+        if let Some(policy) = policy
+            .clone()
+            .filter(|_| is_violation(result) && topics.contains(&Topic::Violations))
+        {
+            let note = format!("policy {rule} error: {}", result.message);
+            let event = self.about(policy, Topic::Violations, "None", note);
+            events.push(Event {
+                reason: "PolicyError",
+                ..event
+            });
+        }
+        for (object, is_created) in &performed.changed {
+            let drafter = Drafter { object, stored };
+            let applied = |on, action, note| drafter.about(on, Topic::Successes, action, note);
+            events.extend(
+                policy
+                    .clone()
+                    .map(|on| applied(on, action, note.to_owned())),
+            );
+            if *is_created {
+                let ObjectReference { kind, name, .. } = object;
+                let note = format!("Created {kind} {name} as a result of applying policy {rule}");
+                events.push(applied(object.clone(), "None", note));
+            }
+        }
+        (events.into_iter().map(|event| Event {
+            controller,
+            ..event
+        }))
+        .collect()
     }
 
     fn title(&self) -> String {

@@ -17,7 +17,7 @@ use crate::admission::metrics::Metrics;
 use crate::admission::policies::Policies;
 use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::events::bucket::Buckets;
-use crate::admission::report::events::{Denial, Events, Finding, QuotedDenial, Relayed};
+use crate::admission::report::events::{Denial, Events, Finding, Performed, QuotedDenial, Relayed};
 use crate::admission::report::{DenialId, EnforcementPath};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::SharedCatalog;
@@ -120,6 +120,23 @@ impl Controller<u64, Relayed> for QueueWriter {
     }
 }
 
+impl Controller<u64, Performed> for QueueWriter {
+    const NAME: &str = "background-events";
+    const JOB: &str = "write Events";
+
+    async fn reconcile(&mut self, work: &mut Work<u64, Performed>) -> Reconciled {
+        if let Some(performed) = work.items.pop_front() {
+            let drafter = Drafter {
+                object: &performed.subject,
+                stored: &|key| self.writer.stored(key),
+            };
+            let events = drafter.performed(&performed, &self.writer.queues.topics);
+            (self.publish(events, Occurrence::outside_admission(), None)).await;
+        }
+        Ok((!work.items.is_empty()).then_some(Duration::ZERO))
+    }
+}
+
 impl QueueWriter {
     async fn publish(&mut self, events: Vec<Event>, seen: Occurrence, id: Option<DenialId>) {
         let writer = &self.writer;
@@ -198,6 +215,7 @@ impl EventWriter {
         runtime.consume(Arc::clone(&self.queues.denials.queue), writer());
         runtime.consume(Arc::clone(&self.queues.findings.queue), writer());
         runtime.consume(Arc::clone(&self.queues.relayed.queue), writer());
+        runtime.consume(Arc::clone(&self.queues.background.queue), writer());
         runtime.spawn(SeriesWriter(Arc::clone(self)));
     }
 

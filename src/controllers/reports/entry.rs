@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::admission::report::backlog::BackgroundResult;
 use crate::engine::{RuleResult, Status};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::items;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::digest;
-use crate::policy::Selected;
+use crate::policy::{PolicyKind, PolicySet, Selected};
 
 const GROUP: &str = "wgpolicyk8s.io";
 pub(super) const NAMESPACED: Collection<'static> =
@@ -23,6 +24,9 @@ const SEVERITIES: [&str; 5] = ["critical", "high", "medium", "low", "info"];
 const VERDICTS: [&str; 5] = ["pass", "fail", "warn", "error", "skip"];
 const PROCESS: &str = "process";
 const POLICY_KIND: &str = "policyKind";
+/// Marks the result of a generate or mutate-existing rule, whose `process` is that of another.
+const PHASE: (&str, &str) = ("rulePhase", "background");
+const TARGET: &str = "patched-target";
 
 /// How a result came about.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -92,8 +96,49 @@ impl ReportEntry {
         }
     }
 
+    pub(super) fn of_background(found: &BackgroundResult) -> Self {
+        let process = match found.is_on_target {
+            true => Process::Scan,
+            false => Process::Admission,
+        };
+        let mut entry = Self::new(&found.result, process);
+        entry
+            .properties
+            .insert(PHASE.0.to_owned(), PHASE.1.to_owned());
+        entry
+    }
+
     pub(super) fn is_from(&self, process: Process) -> bool {
-        self.property(PROCESS) == process.as_str()
+        self.property(PROCESS) == process.as_str() && !self.is_background()
+    }
+
+    pub(super) fn is_background(&self) -> bool {
+        self.property(PHASE.0) == PHASE.1
+    }
+
+    pub(super) fn is(&self, verdict: &str) -> bool {
+        self.result == verdict
+    }
+
+    pub(super) fn has_background_rule(&self, set: &PolicySet) -> bool {
+        set.background_rules().any(|rule| self.belongs_to(&rule))
+    }
+
+    /// Whether both are results of one rule, or of one CEL policy.
+    pub(super) fn has_rule_of(&self, other: &Self) -> bool {
+        let kind = self.property(POLICY_KIND);
+        let is_cel = PolicyKind::ALL
+            .iter()
+            .any(|it| it.is_cel() && it.kind() == kind);
+        (&self.policy, kind) == (&other.policy, other.property(POLICY_KIND))
+            && (is_cel || self.rule == other.rule)
+    }
+
+    /// A result for one target also ends what was said of the rule as a whole.
+    pub(super) fn supersedes(&self, old: &Self) -> bool {
+        old.is_background()
+            && self.has_rule_of(old)
+            && ["", self.property(TARGET)].contains(&old.property(TARGET))
     }
 
     pub(super) fn belongs_to(&self, selected: &Selected<'_>) -> bool {

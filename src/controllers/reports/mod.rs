@@ -1,6 +1,7 @@
 //! Policy reports: one for each object, kept true by admission and by scans.
 
 mod access;
+mod background;
 mod entry;
 mod rules;
 mod scan;
@@ -61,6 +62,8 @@ impl Reports {
         pause: Arc<PauseSwitch>,
     ) {
         let reports = Arc::new(self);
+        let reporter = background::BackgroundReporter(Arc::clone(&reports));
+        runtime.consume(Arc::clone(&backlog.background), reporter);
         let queue = Arc::clone(&backlog.queue);
         runtime.consume(queue, writes::WriteReporter(Arc::clone(&reports), backlog));
         let scanner = scan::Scanner {

@@ -22,8 +22,8 @@ pub(super) struct ReportScope<'a> {
     pub(super) scans: bool,
 }
 
-#[derive(Default)]
 pub(super) struct ObjectRules<'a> {
+    set: &'a PolicySet,
     /// Each rule under the first version that it matches.
     pub(super) scanned: Vec<(Target, Selection<'a>)>,
     admission_only: Vec<(Operation, Selected<'a>)>,
@@ -85,6 +85,7 @@ impl<'a> ReportScope<'a> {
             }
         }
         ObjectRules {
+            set: self.set,
             scanned,
             admission_only,
         }
@@ -119,7 +120,9 @@ impl<'a> ReportScope<'a> {
 impl ObjectRules<'_> {
     /// Whether the rule behind a stored entry still applies to the object in the same way.
     pub(super) fn still_applies(&self, entry: &ReportEntry) -> bool {
-        if entry.is_from(Process::Scan) {
+        if entry.is_background() {
+            entry.has_background_rule(self.set)
+        } else if entry.is_from(Process::Scan) {
             let mut rules = self
                 .scanned
                 .iter()
@@ -137,8 +140,10 @@ impl ObjectRules<'_> {
         writes: &[&AdmissionRecord],
         scanned: &[RuleResult],
     ) -> Vec<ReportEntry> {
-        let stands =
-            |entry: &&ReportEntry| entry.is_from(Process::Admission) && self.still_applies(entry);
+        let stands = |entry: &&ReportEntry| {
+            (entry.is_from(Process::Admission) || entry.is_background())
+                && self.still_applies(entry)
+        };
         let mut entries: Vec<ReportEntry> = stored.iter().filter(stands).cloned().collect();
         for write in writes {
             self.admit(write, &mut entries);
@@ -148,7 +153,7 @@ impl ObjectRules<'_> {
                 .iter()
                 .map(|result| ReportEntry::new(result, Process::Scan)),
         );
-        entries.sort();
+        settle(&mut entries);
         entries
     }
 
@@ -175,6 +180,16 @@ impl ObjectRules<'_> {
             }
         }
     }
+}
+
+/// Sorts a report's entries. A MutatingPolicy that a scan or admission has reported on keeps that
+/// one result.
+pub(super) fn settle(entries: &mut Vec<ReportEntry>) {
+    let (mut background, others): (Vec<_>, Vec<_>) =
+        entries.drain(..).partition(ReportEntry::is_background);
+    background.retain(|entry| !others.iter().any(|other| other.has_rule_of(entry)));
+    entries.extend(background.into_iter().chain(others));
+    entries.sort();
 }
 
 /// Judges a stored object as if nobody in particular were creating it. The results are fit to publish.

@@ -195,7 +195,7 @@ impl Reports {
     }
 
     /// The object's report, or null.
-    async fn find(&self, object: &ObjectReference) -> Result<Value, ApiError> {
+    pub(super) async fn find(&self, object: &ObjectReference) -> Result<Value, ApiError> {
         let address = entry::collection(&object.namespace).item(&object.uid);
         Ok(self.cluster.api.find(&address).await?.unwrap_or_default())
     }

@@ -5,11 +5,12 @@ use super::rules::{self, ReportScope};
 use super::*;
 use crate::admission::report::EnforcementPath;
 use crate::admission::report::admission_record::AdmissionRecord;
+use crate::admission::report::backlog::BackgroundResult;
 use crate::admission::report::fixtures::{
     SecretLookups, decision, judge, object, policy, request, set_of,
 };
 use crate::cluster::catalog::ListableResource;
-use crate::engine::Exclusions;
+use crate::engine::{Exclusions, RuleResult, Status};
 use crate::k8s::pointer::{items, text};
 use crate::k8s::reference::ObjectReference;
 
@@ -214,4 +215,52 @@ async fn a_backlog_gathers_by_object_and_keeps_room_for_violations() {
     assert_eq!(backlog.queue.next().await.items.len(), passes);
     assert_eq!(backlog.queue.next().await.items.len(), failures);
     assert!(backlog.queue.weight() == 0 && backlog.offer(good));
+}
+
+#[test]
+fn a_background_result_stays_until_its_rule_gives_another_or_is_gone() {
+    let rule = "- {name: patch, match: {resources: {kinds: [ConfigMap]}}, mutate: {targets: [{apiVersion: v1, kind: Pod}], patchStrategicMerge: {a: b}}}";
+    let (both, live) = (policy(&format!("{RULES}{rule}")), config_map(Value::Null));
+    let like = write(&both, live.clone(), Value::Null).results.remove(0);
+    let added = |mut entries: Vec<ReportEntry>, results: &[(Status, &str)]| {
+        let found = |(status, target): &(Status, &str)| {
+            let property = ("patched-target".to_owned(), (*target).to_owned());
+            let result = RuleResult {
+                rule: "patch".into(),
+                status: *status,
+                properties: [property].into(),
+                ..like.clone()
+            };
+            let is_idle = *status == Status::Skip;
+            BackgroundResult {
+                result,
+                is_on_target: false,
+                is_idle,
+                is_first: false,
+            }
+        };
+        let has_room = background::add(&mut entries, &results.iter().map(found).collect());
+        (entries, has_room)
+    };
+    let (failed, _) = added(merged(&both, &[], &[], &live), &[(Status::Error, "")]);
+    assert_eq!(verdicts(&failed), "blue=fail patch=error");
+    let (mixed, _) = added(failed, &[(Status::Pass, "a"), (Status::Error, "b")]);
+    assert_eq!(verdicts(&mixed), "blue=fail patch=error patch=pass");
+    assert_eq!(added(mixed.clone(), &[(Status::Pass, "a")]).0, mixed);
+    let (mended, _) = added(mixed, &[(Status::Skip, "a"), (Status::Skip, "b")]);
+    assert_eq!(verdicts(&mended), "blue=fail patch=pass");
+
+    assert_eq!(merged(&both, &mended, &[], &live), mended);
+    let updated = write(&both, live.clone(), live.clone());
+    let later = merged(&both, &mended, &[&updated], &live);
+    assert_eq!(verdicts(&later), "blue=fail mark=pass patch=pass");
+    assert_eq!(
+        verdicts(&merged(&policy(RULES), &mended, &[], &live)),
+        "blue=fail"
+    );
+
+    let names = Vec::from_iter((0..150).map(|it| it.to_string()));
+    let many = Vec::from_iter(names.iter().map(|it| (Status::Pass, it.as_str())));
+    let (full, has_room) = added(Vec::new(), &many);
+    assert_eq!((full.len(), has_room), (100, false));
 }

@@ -65,7 +65,7 @@ pub(crate) trait Lookups {
         true
     }
 
-    /// The API versions that may serve a kind, the preferred ones first.
+    /// The API versions that may serve a kind, the preferred ones first. An empty kind is any.
     fn api_versions(&self, kind: &str) -> Result<Vec<String>, LookupError> {
         let built_in = group_of(kind);
         if built_in == Some("") {

@@ -19,10 +19,12 @@ impl Confined<'_> {
         if let Some(kind) = selector.name().and_then(|it| kind_of(group.as_str(), it)) {
             named.push((written, kind.to_owned()));
         } else {
-            let versions = match group.is_literal() && version.is_literal() {
+            let mut versions = match group.is_literal() && version.is_literal() {
                 true => vec![written],
                 false => [vec!["v1".to_owned()], self.source.api_versions("")?].concat(),
             };
+            let mut listed = HashSet::new();
+            versions.retain(|it| listed.insert(it.clone()));
             let mut seen = HashSet::new();
             for served in versions {
                 let (own_group, own_version) = group_version(&served);

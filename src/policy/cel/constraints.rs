@@ -1,5 +1,7 @@
 //! Kubernetes' `matchConstraints`, as the filters of a rule.
 
+use serde_json::{Value, json};
+
 use crate::k8s::attributes::Operation;
 use crate::policy::filter::{Filter, Filters};
 use crate::policy::reader::{Node, PolicyReader};
@@ -115,4 +117,16 @@ impl PolicyReader {
             ..Filter::default()
         })
     }
+}
+
+/// Constraints as they apply to stored objects.
+pub(super) fn on_any_operation(constraints: &Value) -> Value {
+    let mut copy = constraints.clone();
+    for key in ["resourceRules", "excludeResourceRules"] {
+        let rules = copy.get_mut(key).and_then(Value::as_array_mut);
+        for rule in rules.into_iter().flatten().filter_map(Value::as_object_mut) {
+            rule.insert("operations".to_owned(), json!(["*"]));
+        }
+    }
+    copy
 }

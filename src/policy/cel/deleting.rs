@@ -1,8 +1,7 @@
 //! What a DeletingPolicy selects.
 
-use serde_json::{Value, json};
-
 use super::Program;
+use super::constraints::on_any_operation;
 use crate::policy::filter::Filters;
 use crate::policy::reader::{Node, PolicyReader};
 
@@ -14,12 +13,8 @@ impl PolicyReader {
     ) -> (Filters, Filters, Program) {
         // `operations` is ignored, so an exclusion holds whichever it lists.
         let mut widened = spec.value.clone();
-        for key in ["resourceRules", "excludeResourceRules"] {
-            let rules = widened.pointer_mut(&format!("/matchConstraints/{key}"));
-            let rules = rules.and_then(Value::as_array_mut).into_iter().flatten();
-            for rule in rules.filter_map(Value::as_object_mut) {
-                rule.insert("operations".to_owned(), json!(["*"]));
-            }
+        if let Some(constraints) = widened.get_mut("matchConstraints") {
+            *constraints = on_any_operation(constraints);
         }
         let (matches, excludes) = self.constraints(&spec.with(&widened));
         let mut program = self.kyverno_program();

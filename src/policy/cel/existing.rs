@@ -3,8 +3,9 @@
 //! It has one rule for the writes of its triggers, and one for passes. Unless an expression finds
 //! the targets, the second matches the targets themselves, so that a pass visits each of them once.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::constraints::on_any_operation;
 use super::mutation::CelMutation;
 use super::needs::{Needs, literal};
 use crate::expr::cel::{Expression, Type};
@@ -163,15 +164,4 @@ impl PolicyReader {
             ..found
         }
     }
-}
-
-fn on_any_operation(constraints: &Value) -> Value {
-    let mut copy = constraints.clone();
-    for key in ["resourceRules", "excludeResourceRules"] {
-        let rules = copy.get_mut(key).and_then(Value::as_array_mut);
-        for rule in rules.into_iter().flatten().filter_map(Value::as_object_mut) {
-            rule.insert("operations".to_owned(), json!(["*"]));
-        }
-    }
-    copy
 }

@@ -23,6 +23,8 @@ use crate::k8s::support::{digest, locked};
 use bucket::Buckets;
 
 const QUEUE: usize = 512;
+/// Each gives two Events, and only so many are written for one result.
+const MAX_CHANGED: usize = 26;
 const MAX_FIELD: usize = 320;
 /// Decisions in one namespace: a burst, and the interval after it.
 const NAMESPACE_RATE: (u32, Duration) = (50, Duration::from_millis(500));
@@ -30,11 +32,11 @@ const NAMESPACE_RATE: (u32, Duration) = (50, Duration::from_millis(500));
 /// What Events can be about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub(crate) enum Topic {
-    /// PolicyViolation: a rule failed
+    /// PolicyViolation: a rule failed. PolicyError: a rule could not write
     Violations,
     /// PolicySkipped: an exception applied
     Skips,
-    /// PolicyApplied: a policy passed or mutated
+    /// PolicyApplied: a policy passed, mutated or generated
     Successes,
 }
 
@@ -48,6 +50,17 @@ pub(crate) struct Denial {
 pub(crate) enum Finding {
     Admitted(Arc<AdmissionRecord>),
     Scanned(ObjectReference, Vec<RuleResult>),
+}
+
+/// What a generate or mutate-existing rule did.
+pub(crate) struct Performed {
+    /// The target, or else the trigger.
+    pub(crate) subject: ObjectReference,
+    /// Fit to publish.
+    pub(crate) result: RuleResult,
+    pub(crate) mutates: bool,
+    /// The objects that were written, each with whether it was created.
+    pub(crate) changed: Vec<(ObjectReference, bool)>,
 }
 
 /// A denial that kubegate took no part in.
@@ -100,6 +113,7 @@ pub(crate) struct Events {
     pub(crate) findings: EventQueue<Finding>,
     /// Apart from `denials`, which forged Events could otherwise crowd out.
     pub(crate) relayed: EventQueue<Relayed>,
+    pub(crate) background: EventQueue<Performed>,
 }
 
 impl Events {
@@ -109,6 +123,7 @@ impl Events {
             denials: EventQueue::new(),
             findings: EventQueue::new(),
             relayed: EventQueue::new(),
+            background: EventQueue::new(),
         }
     }
 
@@ -159,6 +174,24 @@ impl Events {
         };
         self.topics.contains(&Topic::Violations)
             && self.relayed.offer(metrics, &namespace, || relayed)
+    }
+
+    pub(crate) fn performed(&self, metrics: &Metrics, mut performed: Performed) {
+        let topic = match performed.result.status {
+            Status::Error | Status::Fail => Topic::Violations,
+            Status::Skip => Topic::Skips,
+            Status::Pass if !performed.result.exceptions.is_empty() => return,
+            Status::Pass => Topic::Successes,
+        };
+        let is_told = self.topics.contains(&Topic::Successes);
+        performed
+            .changed
+            .truncate(if is_told { MAX_CHANGED } else { 0 });
+        performed.changed.shrink_to_fit();
+        if self.topics.contains(&topic) || !performed.changed.is_empty() {
+            let namespace = performed.subject.namespace.clone();
+            self.background.offer(metrics, &namespace, || performed);
+        }
     }
 
     /// Takes the violations that a scan has found.

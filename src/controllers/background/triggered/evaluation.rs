@@ -235,7 +235,8 @@ impl Lookups for Noted<'_> {
 
     fn api_versions(&self, kind: &str) -> Result<Vec<String>, LookupError> {
         let served = self.evaluator.catalog.served.iter();
-        let of_kind = served.filter(|it| it.kind == kind && it.subresource.is_empty());
+        let of_kind =
+            served.filter(|it| (kind.is_empty() || it.kind == kind) && it.subresource.is_empty());
         Ok(of_kind
             .map(|it| api_version(&it.group, &it.version))
             .collect())
