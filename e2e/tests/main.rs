@@ -45,6 +45,7 @@ mod relay;
 mod replicas;
 mod reports;
 mod restart;
+mod rights;
 mod scripts;
 mod silence;
 mod stored;

@@ -85,6 +85,7 @@ pub(crate) struct Metrics {
     delegated_writes: Counter,
     background_results: Family<RuleLabels, Counter>,
     background_changes: Family<Labels<1>, Counter>,
+    trigger_requests: Family<Labels<1>, Counter>,
     observed: Family<Labels<1>, Counter>,
     observed_decisions: Family<RuleLabels, Counter>,
     disagreements: Family<Labels<1>, Counter>,
@@ -189,6 +190,8 @@ impl Metrics {
         add(r, &this.background_results, "background_results", help);
         let help = "Objects that those rules created or updated";
         add(r, &this.background_changes, "background_changes", help);
+        let help = "Requests taken for rules that need them, by what became of them";
+        add(r, &this.trigger_requests, "trigger_requests", help);
         let help = "Requests by what enforcing would have done";
         add(r, &this.observed, "observed_requests", help);
         let help = "Rule results that changed nothing";
@@ -385,6 +388,10 @@ impl Metrics {
         self.backstop_denies
             .get_or_create(&[])
             .set(i64::from(denies));
+    }
+
+    pub(crate) fn trigger_request(&self, outcome: &'static str) {
+        (self.trigger_requests.get_or_create(&[("outcome", outcome)])).inc();
     }
 
     pub(crate) fn delegated(&self) {

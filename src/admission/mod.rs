@@ -9,4 +9,5 @@ pub(crate) mod policies;
 pub(crate) mod probe;
 pub(crate) mod report;
 pub(crate) mod rights;
+pub(crate) mod triggers;
 pub(crate) mod webhook;

@@ -34,6 +34,7 @@ pub(super) fn proxy_parts(
         backstop: None,
         webhook: None,
         rights: None,
+        triggers: None,
         probe,
         observes: false,
     }))

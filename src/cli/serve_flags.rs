@@ -16,6 +16,7 @@ use crate::admission::metrics::Metrics;
 use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::{ExceptionScope, Policies};
 use crate::admission::rights::Rights;
+use crate::admission::triggers::Triggers;
 use crate::admission::webhook::{self, Address};
 use crate::cluster::api::Api;
 use crate::controllers::migration;
@@ -162,6 +163,7 @@ impl PolicyArgs {
         Ok(Parts {
             cluster,
             rights: (!self.observe).then(|| Arc::new(rights)),
+            triggers: (!self.observe).then(|| Arc::new(Triggers::new(Arc::clone(&metrics)))),
             policies,
             exclusions,
             backstop,

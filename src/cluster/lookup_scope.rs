@@ -234,7 +234,7 @@ fn past_deadline() -> LookupError {
 }
 
 /// Roughly, in bytes of memory.
-pub(super) fn size(value: &Value) -> usize {
+pub(crate) fn size(value: &Value) -> usize {
     let contents = match value {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(size).sum(),

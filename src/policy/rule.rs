@@ -15,6 +15,7 @@ use super::reader::{Node, PolicyReader, RuleNotes};
 use super::target::KindSelector;
 use super::validation::Check;
 use super::variables::{Message, Tree, for_each_string};
+use crate::k8s::attributes::{Operation, Target};
 
 const FIELDS: [&str; 13] = [
     "name",
@@ -59,9 +60,39 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
-    /// Whether it has triggers, and no watch shows all that it needs to know of their writes.
+    /// Whether it has triggers, and no watch shows all that it needs to know of any write of theirs.
     pub(crate) fn needs_request(&self) -> bool {
-        self.body.has_triggers() && self.background.reads_user
+        let is_subresource = KindSelector::is_subresource_only;
+        self.body.has_triggers()
+            && (self.background.reads_user
+                || self.matches.kinds().next().is_some()
+                    && self.matches.kinds().all(is_subresource))
+    }
+
+    /// Whether some request fires it by way of the proxy or the webhook. Watches may fire it too.
+    pub(crate) fn takes_requests(&self) -> bool {
+        self.body.has_triggers()
+            && self.background.fires_on_write
+            && (self.background.reads_user
+                || self.matches.kinds().any(KindSelector::names_subresource))
+    }
+
+    /// Whether a request to `target` is one of those.
+    pub(crate) fn takes_request(&self, target: &Target) -> bool {
+        let is_listed =
+            (self.matches.filters.iter()).any(|it| it.operations.contains(&target.operation));
+        let takes = |kind: &KindSelector| {
+            let is_unwatched = self.background.reads_user || kind.is_subresource_only();
+            match target.operation {
+                // A watch shows the update of a subresource as that of its object.
+                Operation::Update => is_unwatched,
+                Operation::Create => is_unwatched || !target.subresource.is_empty(),
+                Operation::Delete => is_unwatched && is_listed,
+                Operation::Connect => kind.is_subresource_only() || is_listed,
+            }
+        };
+        self.takes_requests()
+            && (self.matches.kinds()).any(|kind| kind.selects(target) && takes(kind))
     }
 
     /// Its context entries, at any depth of `foreach`.

@@ -17,6 +17,7 @@ pub(crate) struct PolicySet {
     by_kind: HashMap<String, Vec<usize>>,
     /// The rules that name no kind, or one with wildcards.
     any_kind: Vec<usize>,
+    takes_requests: bool,
 }
 
 struct IndexedRule {
@@ -74,6 +75,7 @@ impl PolicySet {
     fn index(&mut self, policy: &Arc<Policy>, exceptions: &[Arc<Exception>]) {
         for (position, rule) in policy.rules().iter().enumerate() {
             let index = self.indexed.len();
+            self.takes_requests |= rule.takes_requests();
             let names: Option<Vec<&str>> = rule.matches.kinds().map(KindSelector::name).collect();
             let names = names.unwrap_or_default();
             if names.is_empty() {
@@ -142,6 +144,16 @@ impl PolicySet {
         self.select_where(target, |_, rule| {
             rule.phase == Phase::Background && rule.matches.kinds().any(|kind| kind.selects(target))
         })
+    }
+
+    /// Whether a request fires any background rule by way of the proxy or the webhook.
+    pub(crate) fn takes_requests(&self) -> bool {
+        self.takes_requests
+    }
+
+    /// The rules that a request to `target` fires in that way.
+    pub(crate) fn select_by_request(&self, target: &Target) -> Selection<'_> {
+        self.select_where(target, |_, rule| rule.takes_request(target))
     }
 
     /// The rules that Kyverno's command line runs. It ignores `admission: false`, and runs a rule

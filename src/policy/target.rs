@@ -90,6 +90,12 @@ impl KindSelector {
         !is_ignored && self.matches(target)
     }
 
+    /// Whether it selects no request to a resource itself. `Pod/*` does not, but `*/*` and `pods/*` do.
+    pub(crate) fn is_subresource_only(&self) -> bool {
+        let is_named_kind = self.name().is_some() && self.resource.is_none();
+        !self.subresource.matches("") || self.names_subresource() && is_named_kind
+    }
+
     pub(crate) fn names_subresource(&self) -> bool {
         !self.subresource.as_str().is_empty()
     }

@@ -9,6 +9,7 @@ use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::probe::Probe;
 use crate::admission::report::Recorder;
 use crate::admission::rights::Rights;
+use crate::admission::triggers::Triggers;
 use crate::admission::webhook::Webhook;
 use crate::cluster::Cluster;
 use crate::engine::Exclusions;
@@ -26,6 +27,8 @@ pub(crate) struct Parts {
     pub(crate) webhook: Option<Arc<Webhook>>,
     /// `None` where no background rule runs: in an observer, and in a command's temporary proxy.
     pub(crate) rights: Option<Arc<Rights>>,
+    /// The same.
+    pub(crate) triggers: Option<Arc<Triggers>>,
     /// Only a command's temporary proxy has one.
     pub(crate) probe: Option<Arc<Probe>>,
     /// Judge everything, and change nothing.

@@ -140,6 +140,20 @@ impl<'a> Judge<'a> {
         request
     }
 
+    /// The write as the rules that it fires are to see it, if there are any.
+    pub(crate) fn as_trigger(&self, attributes: &Attributes) -> Option<Request> {
+        let target = self
+            .scope
+            .trigger(attributes.operation, Some(self.name(attributes)))?;
+        if attributes.dry_run || self.scope.exclusions.covers_user(self.user) {
+            return None;
+        }
+        let converted = self.converted(attributes, &target.version);
+        let converted =
+            converted.unwrap_or_else(|_| self.relabelled(attributes.clone(), &target.version));
+        Some(self.request(&target.version, converted))
+    }
+
     fn converted(
         &self,
         attributes: &Attributes,

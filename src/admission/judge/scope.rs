@@ -121,6 +121,19 @@ impl<'a> RequestScope<'a> {
         VersionedRules(found)
     }
 
+    /// The request's target, in the first version for which it fires a rule that takes requests.
+    pub(crate) fn trigger(&self, operation: Operation, name: Option<&str>) -> Option<Target> {
+        if !self.set.takes_requests() || self.is_background {
+            return None;
+        }
+        let others = self.resource.other_versions.iter().map(String::as_str);
+        let versions = std::iter::once(self.collection.version).chain(others);
+        versions
+            .map(|version| self.target(operation, version, name.unwrap_or_default()))
+            .find(|it| !self.set.select_by_request(it).is_empty())
+            .filter(|it| !self.exclusions.covers(it, name))
+    }
+
     pub(crate) fn target(&self, operation: Operation, version: &str, name: &str) -> Target {
         let Collection {
             group,

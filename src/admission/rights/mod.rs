@@ -23,6 +23,11 @@ use crate::policy::{Key, Phase, Policy};
 pub(crate) use authors::Authors;
 use needs::Need;
 
+/// The field manager of every background write but an apply.
+pub(crate) const MANAGER: &str = "kubegate-background";
+/// Kyverno's, so that a field which it applied goes once the rule no longer has it.
+pub(crate) const APPLY_MANAGER: &str = "kyverno-generate";
+pub(crate) const MANAGERS: [&str; 2] = [MANAGER, APPLY_MANAGER];
 const OWN_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 const OWN_ACCESS_REVIEW: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const CONCURRENT_REVIEWS: usize = 8;

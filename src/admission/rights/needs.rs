@@ -29,23 +29,20 @@ pub(super) struct Need {
 pub(super) fn of_kubegate(policy: &Policy, catalog: &Catalog) -> Vec<Need> {
     let namespace = policy.key().namespace.as_deref().unwrap_or_default();
     needs(policy, catalog, |rule| {
-        // A write that the webhook was asked about is confirmed by a read.
-        let watched = [("list", ""), ("watch", "")];
-        let verbs = if rule.needs_request() {
-            &[("get", namespace)]
-        } else {
-            &watched[..]
-        };
-        let named = rule.matches.kinds().filter(|kind| kind.name().is_some());
-        let resources = named.flat_map(|kind| triggers(policy.key(), kind, catalog));
-        let on = |it: &ApiResource| {
-            Vec::from_iter(
-                verbs
-                    .iter()
-                    .map(|(verb, within)| Permission::new(verb, &it.group, &it.resource, within)),
-            )
-        };
-        resources.flat_map(on).collect()
+        let synchronizes = rule.body.generation().is_some_and(|it| it.synchronize);
+        let mut found = Vec::new();
+        for kind in rule.matches.kinds() {
+            let is_watched = !kind.is_subresource_only() && (synchronizes || !rule.needs_request());
+            for it in triggers(policy.key(), kind, catalog) {
+                let on = |verb, within| Permission::new(verb, &it.group, &it.resource, within);
+                if is_watched {
+                    found.extend([on("list", ""), on("watch", "")]);
+                }
+                // A write that the webhook was asked about is confirmed by a read.
+                found.extend(rule.takes_requests().then(|| on("get", namespace)));
+            }
+        }
+        found
     })
 }
 

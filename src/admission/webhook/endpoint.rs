@@ -16,7 +16,7 @@ use tracing::warn;
 use super::callers::{CallerError, Callers};
 use super::review::Reviewer;
 use super::review::{self, AdmissionRequest, AdmissionResponse};
-use super::route::{CANARY, HookPath};
+use super::route::{CANARY, HookPath, TRIGGERS};
 use crate::k8s::attributes::UserInfo;
 use crate::net::limits::{BusyError, Capacity};
 use crate::net::server::{self, Body, BodyError, Handler, Received};
@@ -154,7 +154,7 @@ async fn answer(
     // Slow rules must not make the webhook look unreachable, nor hold up another writer.
     let writer = &envelope.request.user_info.username;
     let turn = match route {
-        CANARY => None,
+        CANARY | TRIGGERS => None,
         _ if unenforced.is_some() => None,
         _ => Some(capacity.turn_to_judge(writer).await),
     };
@@ -165,6 +165,7 @@ async fn answer(
             Ok(review) => Box::pin(review::answer(reviewer, route, review.request))
                 .await
                 .map_err(ReviewError::Unjudged)?,
+            Err(error) if route == TRIGGERS => return Err(error.into()),
             // A denial and not an HTTP error, which `failurePolicy: Ignore` would turn into an admission.
             Err(error) => {
                 let cause = format!(

@@ -6,6 +6,7 @@ pub(crate) mod endpoint;
 pub(crate) mod handover;
 mod review;
 pub(crate) mod route;
+mod triggers;
 
 use std::str::FromStr;
 use std::sync::Arc;

@@ -11,7 +11,7 @@ use tracing::info;
 
 use super::canary;
 use super::handover::{Proof, is_preview};
-use super::route::{CANARY, CHECK_POLICY, LINKS, MUTATE, VALIDATE};
+use super::route::{CANARY, CHECK_POLICY, LINKS, MUTATE, TRIGGERS, VALIDATE};
 use crate::admission::judge::{Attributes, Judge, JudgeError, Judged, RequestScope};
 use crate::admission::metrics::Metrics;
 use crate::admission::pause::PauseSwitch;
@@ -20,6 +20,7 @@ use crate::admission::report::{
     Decision, DenialId, EnforcementPath, Outcome, Recorder, worded_denial,
 };
 use crate::admission::rights::Rights;
+use crate::admission::triggers::Triggers;
 use crate::cluster::Cluster;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::Exclusions;
@@ -39,6 +40,7 @@ pub(crate) struct Reviewer {
     pub(crate) pause: Arc<PauseSwitch>,
     /// `None` in an observer.
     pub(crate) rights: Option<Arc<Rights>>,
+    pub(crate) triggers: Option<Arc<Triggers>>,
     pub(crate) observes: bool,
 }
 
@@ -255,6 +257,10 @@ async fn judge(
         options: request.options,
         dry_run: request.dry_run.unwrap_or_default(),
     };
+    if route == TRIGGERS {
+        super::triggers::note(reviewer, judge, attributes).await;
+        return Ok(AdmissionResponse::default());
+    }
     if route == LINKS {
         let (links, request) = (&reviewer.recorder.links, judge.request(version, attributes));
         return Ok(AdmissionResponse::allow(links.warnings(judge, &request)));

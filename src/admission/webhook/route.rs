@@ -13,8 +13,9 @@ pub(crate) const MUTATE: &str = "/mutate";
 pub(crate) const VALIDATE: &str = "/validate";
 pub(crate) const CHECK_POLICY: &str = "/policy";
 pub(crate) const LINKS: &str = "/links";
+pub(crate) const TRIGGERS: &str = "/triggers";
 pub(crate) const CANARY: &str = "/canary";
-const ALL: [&str; 5] = [MUTATE, VALIDATE, CHECK_POLICY, LINKS, CANARY];
+const ALL: [&str; 6] = [MUTATE, VALIDATE, CHECK_POLICY, LINKS, TRIGGERS, CANARY];
 /// In hexadecimal digits.
 const SECRET_LENGTH: usize = 40;
 

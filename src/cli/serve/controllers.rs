@@ -8,6 +8,7 @@ use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{Election, Leadership};
 use crate::controllers::background::hold::Holds;
 use crate::controllers::background::outcomes::Outcomes;
+use crate::controllers::background::requests::{RequestStatus, Requests};
 use crate::controllers::background::rights::{AuthorPruner, RightsChecker};
 use crate::controllers::background::writer::Writer;
 use crate::controllers::background::{self, Reconciler};
@@ -151,7 +152,7 @@ pub(super) async fn start(
     };
     runtime.spawn_while(When::Leading, publisher);
     // An observer has none, and ends here.
-    let rights = parts.rights.as_ref()?;
+    let (rights, triggers) = parts.rights.as_ref().zip(parts.triggers.as_ref())?;
     let background_writer = Arc::new(Writer::new(wiring.background_writes, Arc::clone(rights)));
     let checker = RightsChecker::new(cluster(), policies(), Arc::clone(rights));
     runtime.spawn_while(When::Enforcing, checker);
@@ -184,6 +185,18 @@ pub(super) async fn start(
         Arc::new(Outcomes::new(Arc::clone(&parts.recorder), metrics())),
     ));
     background::start(runtime, Arc::clone(&reconciler), policies());
+
+    let requests = Requests::new(api(), policies(), pause(), Arc::clone(triggers), reconciler);
+    runtime.consume(Arc::clone(&triggers.queue), requests);
+    let request_status = RequestStatus {
+        api: api(),
+        namespace: namespace(),
+        policies: policies(),
+        pause: pause(),
+        triggers: Arc::clone(triggers),
+        webhook: parts.webhook.clone(),
+    };
+    runtime.spawn_while(When::Serving, request_status);
 
     let entry_status = EntryStatusWriter {
         cluster: cluster(),

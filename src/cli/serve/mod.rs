@@ -174,6 +174,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
             metrics: Arc::clone(&parts.metrics),
             pause: Arc::clone(&parts.pause),
             rights: parts.rights.clone(),
+            triggers: parts.triggers.clone(),
             observes: parts.observes,
         };
         let handler = webhook::endpoint::handler(Arc::new(reviewer), callers);
@@ -234,5 +235,8 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         warn!("the grace period is over; closing what is still open");
     }
     webhook_drain.finish(WEBHOOK_GRACE).await;
+    if let Some(triggers) = &parts.triggers {
+        triggers.finish(STOP_WITHIN).await;
+    }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod hold;
 pub(crate) mod outcomes;
+pub(crate) mod requests;
 pub(crate) mod rights;
 mod triggered;
 pub(crate) mod writer;

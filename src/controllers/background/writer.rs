@@ -12,7 +12,10 @@ use tower::ServiceExt;
 use tower::util::BoxCloneSyncService;
 
 use crate::admission::policies::kind_served_as;
-use crate::admission::rights::{Authors, BackgroundWriter, Rights, forbidden, needs};
+pub(crate) use crate::admission::rights::MANAGERS;
+use crate::admission::rights::{
+    APPLY_MANAGER, Authors, BackgroundWriter, MANAGER, Rights, forbidden, needs,
+};
 use crate::cluster::api::{self, Api, ApiError};
 use crate::cluster::discovery::DEFINITIONS;
 use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours};
@@ -25,11 +28,6 @@ use crate::k8s::support::locked;
 use crate::k8s::yaml;
 use crate::policy::{Key, ttl};
 
-/// The field manager of every write but an apply.
-const MANAGER: &str = "kubegate-background";
-/// Kyverno's, so that a field which it applied goes once the rule no longer has it.
-const APPLY_MANAGER: &str = "kyverno-generate";
-pub(crate) const MANAGERS: [&str; 2] = [MANAGER, APPLY_MANAGER];
 /// Whom rules see when a namespaced policy of an unknown author writes.
 const UNKNOWN_AUTHOR: &str = "kubegate:unknown-author";
 /// Judging may take 30 s for lookups.

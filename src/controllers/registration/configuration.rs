@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::conditional::{Calls, Group};
 use super::interest::{Interest, Namespaces};
+use crate::admission::triggers;
 use crate::admission::webhook::handover::{NOT_A_PREVIEW, not_marked};
 use crate::admission::webhook::route::{self, HookPath, Seed};
 use crate::admission::webhook::{Webhook, canary};
@@ -223,6 +224,43 @@ impl Webhook {
         }
     }
 
+    /// Adds the webhook that takes note of triggers. It decides nothing, so it fails open.
+    pub(super) fn add_triggers_hook(
+        &self,
+        configuration: &mut Value,
+        (seed, digest): (&Seed, String),
+        interests: &[Interest],
+        exclusions: &Exclusions,
+    ) {
+        let interests = Vec::from_iter(interests);
+        let narrowing = confined(&interests, |it| &it.lenient)
+            .filter(|it| it.to_string().len() <= MAX_NARROWING_BYTES);
+        let conditions = [not_marked(), "!request.?dryRun.orValue(false)".to_owned()];
+        let conditions = (["not-judged-by-the-proxy", "not-a-dry-run"]
+            .iter()
+            .zip(&conditions))
+        .map(|(name, test)| condition(name, test))
+        .chain(not_excluded(exclusions))
+        .chain(narrowing);
+        let path = seed.path(route::TRIGGERS);
+        let mut hook = self.hook(
+            triggers::HOOK,
+            &path,
+            "Ignore",
+            rules(&interests),
+            conditions.collect(),
+        );
+        let outside = json!({"key": NAMESPACE_NAME, "operator": "NotIn", "values": exclusions.whole_namespaces()});
+        json_patch::merge(
+            &mut hook,
+            &json!({"timeoutSeconds": REPORT_TIMEOUT_SECONDS, "namespaceSelector": {"matchExpressions": [outside]}}),
+        );
+        let hooks = [items(configuration, "/webhooks"), &[hook]].concat();
+        let added =
+            json!({"metadata": {"annotations": {triggers::DIGEST: digest}}, "webhooks": hooks});
+        json_patch::merge(configuration, &added);
+    }
+
     /// It only warns, so it fails open.
     fn links_hook(&self, seed: &Seed, sources: &[(&str, &str)]) -> Value {
         let rule = |(group, resource): &(&str, &str)| json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [resource], "operations": ["CREATE"]});
@@ -314,6 +352,7 @@ pub(super) fn keep_address(wanted: &mut Value, stored: &Value) {
 pub(super) fn covers(configuration: &Value, interest: &Interest) -> bool {
     let mut rules = items(configuration, "/webhooks")
         .iter()
+        .filter(|hook| text(hook, "/name") != triggers::HOOK)
         .flat_map(|hook| items(hook, "/rules"));
     rules.any(|rule| {
         let lists =

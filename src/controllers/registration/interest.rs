@@ -94,7 +94,11 @@ pub(super) fn of<'s>(
         {
             let select = |served: &&'_ ApiResource| {
                 let target = served.target(operation);
-                let selection = set.select(&target).of_phase(phase).only(&is_needed);
+                let selection = match phase {
+                    Phase::Background => set.select_by_request(&target),
+                    Phase::Mutate | Phase::Validate => set.select(&target).of_phase(phase),
+                };
+                let selection = selection.only(&is_needed);
                 (!selection.is_empty() && !exclusions.covers(&target, None)).then_some(selection)
             };
             let selections: Vec<(&ApiResource, Selection<'_>)> = versions
@@ -152,8 +156,8 @@ fn interest<'s>(
             ));
         }
         let namespaces = match selected.policy.failure_policy() {
-            FailurePolicy::Fail => &mut interest.strict,
-            FailurePolicy::Ignore => &mut interest.lenient,
+            FailurePolicy::Fail if selected.rule.phase != Phase::Background => &mut interest.strict,
+            FailurePolicy::Fail | FailurePolicy::Ignore => &mut interest.lenient,
         };
         namespaces.add(selected, served.namespaced);
         interest.timeout_seconds = interest

@@ -81,6 +81,8 @@ struct Planned {
     refusals: u8,
     mutating: Calls,
     validating: Calls,
+    /// The requests that fire a background rule by way of the webhook.
+    triggers: Vec<interest::Interest>,
 }
 
 /// Where the leader tells the other replicas why it cannot register.
@@ -232,6 +234,7 @@ impl Registrar {
                 refusals,
                 mutating,
                 validating,
+                triggers: Vec::new(),
             })
         });
         Ok(self.planned.insert(planned).clone())
@@ -249,9 +252,13 @@ impl Registrar {
         };
         let [mutating, validating] =
             block_in_place(|| [Phase::Mutate, Phase::Validate].map(|it| planner.calls(it)));
+        let Planner { set, catalog, .. } = planner;
+        let triggers = (set.takes_requests())
+            .then(|| interest::of(set, &self.exclusions, catalog, Phase::Background, |_| true));
         Planned {
             mutating,
             validating,
+            triggers: triggers.into_iter().flatten().map(|(it, _)| it).collect(),
             ..planned
         }
     }
@@ -313,6 +320,15 @@ impl Registrar {
                 let sources = Vec::from_iter(sources.filter(|_| is_reachable));
                 let mut main =
                     webhook.configuration(seed, phase, &calls, &self.exclusions, &sources);
+                if is_reachable && phase == Phase::Validate && !planned.triggers.is_empty() {
+                    let digest = crate::admission::triggers::digest(&snapshot.set);
+                    webhook.add_triggers_hook(
+                        &mut main,
+                        (seed, digest),
+                        &planned.triggers,
+                        &self.exclusions,
+                    );
+                }
                 if let Some(stored) = registered.filter(|_| self.is_elsewhere) {
                     configuration::keep_address(&mut main, stored);
                 }

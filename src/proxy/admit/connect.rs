@@ -17,11 +17,12 @@ pub(super) async fn judge(exchange: Exchange<'_>, body: Body) -> Result<Response
     let judged = evaluate(&exchange).await?;
     exchange.enforce(&judged)?;
     exchange.record(&judged, Outcome::Allowed);
-    let sender = exchange.sender;
-    let mut response = sender
-        .shared
-        .pass(Request::from_parts(sender.head, body), sender.caller)
-        .await?;
+    let sender = &exchange.sender;
+    let request = Request::from_parts(sender.head.clone(), body);
+    let mut response = sender.shared.pass(request, sender.caller.clone()).await?;
+    if response.status().is_informational() || response.status().is_success() {
+        exchange.fire(exchange.trigger(&judged, judged.request.object().clone()));
+    }
     add_warnings(response.headers_mut(), &judged.warnings());
     Ok(response)
 }

@@ -40,6 +40,7 @@ impl Write<'_> {
             && self.query.first("dryRun").is_none()
             && !exchange.is_aggregated()
             && !exchange.is_reviewed
+            && !exchange.is_trigger
             && !exchange.sender.is_background()
             && crate::admission::webhook::is_called_for(&route.group)
             && !(parts.recorder.links).is_source(&route.group, &route.resource)

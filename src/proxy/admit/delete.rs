@@ -241,6 +241,7 @@ impl<'a> Delete<'a> {
         for judged in verdicts {
             if let Some(judged) = self.remove(judged).await? {
                 exchange.record(&judged, Outcome::Allowed);
+                exchange.fire(exchange.trigger(&judged, Value::Null));
                 warnings.extend(judged.warnings());
                 deleted.push(judged.request.old_object().clone());
             }

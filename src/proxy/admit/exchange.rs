@@ -15,7 +15,7 @@ use crate::admission::report::{
 use crate::cluster::discovery::Origin;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::cluster::owned::CLUSTER_ROLES;
-use crate::engine::{self, RuleResult};
+use crate::engine::{self, Request, RuleResult};
 use crate::k8s::attributes::Operation;
 use crate::policy::PolicyKind;
 use crate::proxy::Parts;
@@ -37,6 +37,8 @@ pub(super) struct Exchange<'a> {
     pub(super) policy_kind: Option<PolicyKind>,
     /// Whether it is one of those or a GlobalContextEntry, and so is checked before it is stored.
     pub(super) is_reviewed: bool,
+    /// Whether it may fire a rule that needs the request, and the webhook will not see to that.
+    pub(super) is_trigger: bool,
     pub(super) snapshot: &'a Snapshot,
     pub(super) started: Instant,
 }
@@ -182,6 +184,25 @@ impl<'a> Exchange<'a> {
         let decision = self.decision(judged, Outcome::of_commit(reply.code));
         (self.parts().recorder).record_committed(&decision, || created::read(&reply.body));
         add_warnings(&mut reply.headers, &judged.warnings());
+        if self.is_trigger && reply.code.is_success() {
+            self.fire(self.trigger(judged, self.committed(judged, reply)));
+        }
+    }
+
+    /// The request that was `judged`, with `object` in it, if it is one to take.
+    pub(super) fn trigger(&self, judged: &Judged, object: Value) -> Option<Request> {
+        let attributes = || Attributes {
+            object,
+            ..Attributes::of(&judged.request)
+        };
+        self.judge().as_trigger(&self.is_trigger.then(attributes)?)
+    }
+
+    /// For a request that the server has carried out.
+    pub(super) fn fire(&self, trigger: Option<Request>) {
+        if let Some((triggers, request)) = self.parts().triggers.as_ref().zip(trigger) {
+            triggers.offer(request, &self.snapshot.set, None);
+        }
     }
 
     /// The object that a successful write has stored, with the name and uid that it really got.

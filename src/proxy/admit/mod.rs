@@ -276,12 +276,21 @@ impl Shared {
         let is_linked = operations.contains(&Operation::Create)
             && route.subresource.is_empty()
             && (self.parts.recorder.links).is_source(&route.group, &route.resource);
-        if !matches && !is_linked && !is_reviewed {
+        let is_judged = matches || is_linked || is_reviewed;
+        let trigger = (operations.iter())
+            .find_map(|op| scope.trigger(*op, route.known_name()))
+            .filter(|_| self.parts.triggers.is_some());
+        if !is_judged && trigger.is_none() {
             return Ok(Opened::Unmatched(request, caller));
         }
         let (head, body) = request.into_parts();
         let sender = Sender::identify(self, head, caller, route).await?;
-        if !is_reviewed && self.parts.exclusions.covers_user(&sender.user) {
+        let is_excluded = self.parts.exclusions.covers_user(&sender.user);
+        let is_trigger = match trigger.filter(|_| !is_excluded) {
+            Some(target) => !Box::pin(sender.leaves_to_webhook(&target)).await,
+            None => false,
+        };
+        if !is_reviewed && is_excluded || !is_judged && !is_trigger {
             let request = Request::from_parts(sender.head, body);
             return Ok(Opened::Unmatched(request, sender.caller));
         }
@@ -292,6 +301,7 @@ impl Shared {
             lookups: LookupScope::new(&self.parts.cluster.lookups, Authorization::Unknown),
             policy_kind,
             is_reviewed,
+            is_trigger,
             snapshot,
             started,
         };

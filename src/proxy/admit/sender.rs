@@ -10,7 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Admitted, Shared};
 use crate::admission::webhook::handover::JUDGED;
-use crate::k8s::attributes::{ANONYMOUS, UserInfo};
+use crate::k8s::attributes::{ANONYMOUS, Target, UserInfo};
 use crate::net::limits::{BusyError, Held};
 use crate::net::server::{Body, read_body};
 use crate::proxy::authenticate::Caller;
@@ -89,6 +89,19 @@ impl<'a> Sender<'a> {
                     .parts
                     .exclusions
                     .covers_user(&self.authenticated)
+    }
+
+    /// Whether the webhook, and so not the proxy, takes this request as a trigger.
+    pub(super) async fn leaves_to_webhook(&self, target: &Target) -> bool {
+        let parts = &self.shared.parts;
+        match parts.triggers.as_ref().zip(parts.webhook.as_ref()) {
+            Some((triggers, webhook)) if !self.skips_webhook() => {
+                triggers
+                    .is_left_to(webhook, (&parts.cluster.api, &parts.policies), target)
+                    .await
+            }
+            _ => false,
+        }
     }
 
     /// Fails as the server would if the caller may not make this request.

@@ -154,8 +154,7 @@ impl Reconciler {
             }
         }
         let is_due = |rule: &&TriggeredRule| {
-            rule.rule().needs_request()
-                && rule.fires_on(target.operation)
+            rule.rule().takes_request(target)
                 && !self.holds.is_held(Job::Triggered(rule.policy.key()))
         };
         for rule in rules.values().filter(is_due) {

@@ -162,6 +162,7 @@ impl Write<'_> {
         if !route.subresource.is_empty()
             || exchange.is_aggregated()
             || exchange.is_reviewed
+            || exchange.is_trigger
             || parts
                 .recorder
                 .links
