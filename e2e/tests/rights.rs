@@ -145,7 +145,17 @@ mutations: [{{patchType: ApplyConfiguration, applyConfiguration: {{expression: '
     await_object(&lab, &named("v1", "Secret", "s"));
     assert!(!await_status(&lab, &quoted, "no-quoting").contains("aHVzaA"));
 
-    // That right is not for a tenant's lookups.
+    // Only a known author's policy may write a role, and the webhook saw this one's.
+    let role_of_tom = generating(
+        &lab,
+        "Policy",
+        "r",
+        &format!("apiVersion: {RBAC}, kind: Role, data: {{}}"),
+    );
+    lab.server.client(&plane.tom).create(&role_of_tom).ok();
+    await_object(&lab, &named(RBAC, "Role", "r"));
+
+    // The right to Secrets is not for a tenant's lookups.
     let mut peeking = lab.policy(
         "
 - name: peek
@@ -193,7 +203,7 @@ fn a_namespaced_policy_does_only_what_its_author_could() {
         .firewalled()
         .with_values(json!({"extraRules": yaml(secrets)}));
     let rules = "
-- {apiGroups: [kyverno.io], resources: [policies], verbs: ['*']}
+- {apiGroups: [kyverno.io], resources: [policies, cleanuppolicies], verbs: ['*']}
 - {apiGroups: [''], resources: [configmaps], verbs: ['*']}
 - {apiGroups: [''], resources: [serviceaccounts], verbs: [get]}
 - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [get, create]}";
@@ -209,7 +219,10 @@ fn a_namespaced_policy_does_only_what_its_author_could() {
     let on_secrets = policy("spy", map)
         .to_string()
         .replace("ServiceAccount", "Secret");
+    let cleanup = yaml("spec: {schedule: '@yearly', match: {any: [{resources: {kinds: [Pod]}}]}}");
+    let cleanup = with(named("kyverno.io/v2", "CleanupPolicy", "pods"), cleanup);
     for (refused, lack) in [
+        (cleanup, "guest may not delete pods"),
         (
             policy("quota", quota),
             "guest may not create resourcequotas",

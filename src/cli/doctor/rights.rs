@@ -1,6 +1,6 @@
 //! Whether kubegate's own identity may do what its flags and policies call for.
 //!
-//! `manifests/kubegate/rbac.yaml` grants the same rights. Change the two together.
+//! The roles in `manifests/kubegate` grant the same rights. Change them together.
 
 use std::collections::BTreeSet;
 
@@ -179,6 +179,21 @@ fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> V
     if replica.generates_certificate {
         let purpose = optional("renew its certificate");
         rights.add_owned(purpose, SECRETS.within(namespace), SECRET);
+    }
+    if !replica.observes {
+        let (purpose, secrets) = (
+            optional("run generate and mutate-existing rules"),
+            SECRETS.within(namespace),
+        );
+        rights.add_on(purpose, "create", secrets);
+        rights
+            .add_on(purpose, "get", secrets)
+            .named("kubegate-background");
+        let purpose = optional("tell who could have written a namespaced policy");
+        rights.add_on(purpose, "get", CLUSTER_ROLES);
+        rights.add(purpose, "get", RBAC, "roles");
+        let purpose = optional("forget the authors of deleted policies");
+        rights.add_on(purpose, "delete", CONFIG_MAPS.within(namespace));
     }
     let purpose = optional("publish its CA and its state");
     rights.add_on(purpose, "create patch", CONFIG_MAPS.within(namespace));

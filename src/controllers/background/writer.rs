@@ -261,11 +261,7 @@ impl Writer {
         let late = |_| ApiError::Unreachable(format!("no answer within {DEADLINE:?}"));
         let sent = tokio::time::timeout(DEADLINE, pipeline.oneshot((request, writer)).boxed());
         let response = sent.await.map_err(late)??;
-        // Cleanup gives advice of its own, which covers its lists too.
-        api::read_reply(path, &response).map_err(|error| match cause.policy {
-            Some(key) if !key.kind.deletes() => needs::with_advice(error, cause.policy),
-            _ => error,
-        })
+        api::read_reply(path, &response).map_err(|error| needs::with_advice(error, cause.policy))
     }
 }
 
