@@ -61,7 +61,8 @@ pub(in crate::engine) fn mutate_existing(
     let program = &targets.mutation.program;
     let evaluator = host.evaluator(program);
     if let Some(response) = unmatched(run, program, &evaluator) {
-        return Some(response);
+        // The admission rule has told of that skip, or has made the change that caused it.
+        return Some(response).filter(|it| !targets.are_triggers || it.status != Status::Skip);
     }
     match &targets.expression {
         Some(expression) => sweep.visit_given(expression, evaluator.json(expression)),

@@ -414,7 +414,7 @@ fn match_conditions_filter_the_targets_of_match_constraints() {
         outline(&policy("request.name"), &written("a")),
         "pass a a, skip b, pass c a"
     );
-    assert_eq!(outline(&policy("request.name"), &written("b")), "skip");
+    assert_eq!(outline(&policy("request.name"), &written("b")), "");
     // The others would come out as they did when they were last written.
     assert_eq!(outline(&policy("'x'"), &written("a")), "pass a x");
     assert!(set(&policy("'x'")).select(written("a").target()).mutates());
