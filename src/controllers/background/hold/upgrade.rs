@@ -202,7 +202,7 @@ impl UpgradeKeeper {
 impl Controller for UpgradeKeeper {
     const NAME: &str = "upgrade";
     const JOB: &str = "keep the ConfigMap kubegate-upgrade";
-    const BACK_OFF: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(30));
+    const BACK_OFF: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(5));
 
     fn triggers(&self) -> Vec<Trigger> {
         let own = CONFIG_MAPS.within(&self.migration.namespace);
