@@ -159,7 +159,7 @@ fn generate(
             let namespace = lookups.place(&kind, &namespace)?;
             let name = view.name(Some(name), "name")?;
             let identity = ObjectReference::new(&kind.api_version, &kind.kind, namespace, &name);
-            let downstream = match content {
+            let downstream = match &**content {
                 Content::Bare => Downstream {
                     is_bare: true,
                     ..Downstream::new(json!({}), &identity)

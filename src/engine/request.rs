@@ -139,6 +139,10 @@ impl Request {
 
     /// Makes this a pass over a stored object, for which `request.operation` is empty, as is
     /// `request.namespace` for a Namespace. CEL policies see no difference.
+    #[expect(
+        clippy::wrong_self_convention,
+        reason = "it says what the request poses as"
+    )]
     pub(crate) fn as_pass(mut self) -> Self {
         self.is_pass = true;
         self

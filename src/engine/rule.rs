@@ -32,7 +32,7 @@ pub(super) struct Response {
     pub(super) effects: Vec<Effect>,
     pub(super) target: Option<Box<ObjectReference>>,
     /// The responses for the rule's earlier targets.
-    pub(super) earlier: Vec<Response>,
+    pub(super) earlier: Box<[Response]>,
 }
 
 impl Response {
@@ -45,7 +45,7 @@ impl Response {
             ignores_failure_policy: false,
             effects: Vec::new(),
             target: None,
-            earlier: Vec::new(),
+            earlier: Box::default(),
         }
     }
 
@@ -53,7 +53,7 @@ impl Response {
     pub(super) fn of_targets(mut responses: Vec<Self>) -> Option<Self> {
         let last = responses.pop()?;
         Some(Self {
-            earlier: responses,
+            earlier: responses.into(),
             ..last
         })
     }
@@ -153,7 +153,11 @@ impl<'a> Invocation<'a> {
                 ..self.result(response)
             }
         };
-        earlier.extend(response.earlier.drain(..).map(finish));
+        earlier.extend(
+            std::mem::take(&mut response.earlier)
+                .into_iter()
+                .map(finish),
+        );
         Some(finish(response))
     }
 

@@ -53,7 +53,7 @@ pub(crate) enum Downstreams {
         api_version: Option<Text>,
         kind: Text,
         name: Text,
-        content: Content,
+        content: Box<Content>,
     },
     CloneList {
         namespace: Option<Text>,
@@ -170,7 +170,7 @@ impl PolicyReader {
             api_version,
             kind: kind?,
             name: name?,
-            content,
+            content: Box::new(content),
         })
     }
 

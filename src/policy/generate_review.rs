@@ -10,6 +10,8 @@ use crate::k8s::pointer::{items, text};
 
 const IMMUTABLE: &str =
     "changes of immutable fields of a rule spec in a generate rule is disallowed";
+const REPLACE: &str = "remove the rule and add it anew, after setting \
+                       orphanDownstreamOnPolicyDelete if its objects are to stay";
 const STALE: &str = "no synchronization will be performed to the old target resource upon policy \
                      updates: changes in the generate rule pattern could result in stale targets";
 /// What names a rule's downstreams and their sources.
@@ -69,8 +71,7 @@ pub(crate) fn check_update(key: &Key, new: &Value, old: &Value) -> [Vec<Diagnost
             Some(after) if identity(&after) == identity(&before) => {
                 let at = |rule: &Node, field: &str| rule.value.get(field).and_then(as_meant);
                 for field in fixed.iter().filter(|it| at(&before, it) != at(&after, it)) {
-                    let message =
-                        format!("{IMMUTABLE}; remove the rule first, and then add it anew");
+                    let message = format!("{IMMUTABLE}; {REPLACE}");
                     problems.push(diagnostic(key, &after, after.path_to(field), message));
                 }
             }

@@ -51,7 +51,7 @@ use serde_json::{Value, json};
 pub(crate) use self::action::{Action, FailurePolicy, Override};
 pub(crate) use self::assertion::AssertionTree;
 pub(crate) use self::autogen::{Controller, is_in_pod_template};
-pub(crate) use self::background::{Access, Background};
+pub(crate) use self::background::Access;
 pub(crate) use self::cel::{
     CelCheck, CelEntry, CelGeneration, CelMutation, CelTargets, CelTemplate, CelValidation,
     Exemption, Params, PatchType, Program,
