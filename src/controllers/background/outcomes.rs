@@ -180,7 +180,8 @@ fn named(mut result: RuleResult, outcome: &Outcome<'_>, mutates: bool) -> RuleRe
     if key.kind.is_cel() {
         result.rule = if mutates { "" } else { key.name.as_str() }.into();
     }
-    if !listed.is_empty() && !(mutates && key.kind.is_cel()) {
+    let is_on_target = mutates && key.kind.is_cel();
+    if !listed.is_empty() && !is_on_target {
         (result.properties).insert(property.to_owned(), clipped(&listed.join("; "), MAX_TEXT));
     }
     result

@@ -188,7 +188,7 @@ fn looked_up(call: &Call) -> Option<(&str, &str)> {
 fn request_field(node: &Node) -> Option<&str> {
     let (operand, field) = match node {
         Node::Select(operand, field, _) => (&**operand, &**field),
-        Node::Index(operands, _) => (&operands[0], literal(&operands[1])?),
+        Node::Index(operands, _) => (operands.first()?, literal(operands.last()?)?),
         _ => return None,
     };
     matches!(operand, Node::Global(Global::Request)).then_some(field)
