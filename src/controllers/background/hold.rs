@@ -108,6 +108,10 @@ impl Holds {
         hold.is_some()
     }
 
+    pub(super) fn is_left_to_kyverno(&self, job: Job<'_>) -> bool {
+        matches!(self.hold(job), Some(Hold::Kyverno(_)))
+    }
+
     /// Whether `Job::Expired` is held for objects from before the upgrade.
     pub(crate) fn keeps_older_objects(&self) -> bool {
         (locked(&self.state).upgrade.as_ref()).is_ok_and(|it| it.holds_ttl(None))

@@ -122,6 +122,7 @@ pub(super) struct Session {
     pub(super) is_ahead: BTreeSet<Arc<Resource>>,
     /// The rules that have yet to make a whole pass since they came into force here.
     pub(super) restoring: BTreeSet<(RuleId, Arc<Resource>)>,
+    pub(super) left_to_kyverno: BTreeSet<RuleId>,
     /// What went wrong for a rule, apart from any one trigger.
     pub(super) alarms: BTreeMap<RuleId, String>,
     pub(super) next_pass: Instant,
@@ -178,6 +179,7 @@ impl Controller<Task> for Triggered {
                     unsaved: BTreeSet::new(),
                     is_ahead: BTreeSet::new(),
                     restoring: BTreeSet::new(),
+                    left_to_kyverno: BTreeSet::new(),
                     alarms: BTreeMap::new(),
                     next_pass: Instant::now() + super::supervision::PASS_INTERVAL,
                     has_conditions: true,

@@ -18,6 +18,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use tokio::time::Instant;
 
+/// Kyverno may have left this much of its last work undone.
+const HANDOVER_SECONDS: i64 = 300;
+
 /// Where the policy itself says that the rule's downstreams go.
 pub(super) fn generated_resources(rule: &TriggeredRule, catalog: &Catalog) -> Vec<Resource> {
     let access = rule.rule().background.access.iter();
@@ -68,6 +71,7 @@ impl Session {
         self.alarms.retain(|id, _| view.active.contains_key(id));
         self.restoring
             .retain(|(id, _)| view.active.contains_key(id));
+        self.follow_kyverno();
         self.follow_downstreams();
         self.follow_triggers(&before);
         for id in self
@@ -80,6 +84,23 @@ impl Session {
         }
         self.queue.add(Task::Supervise);
         Ok(())
+    }
+
+    /// What Kyverno has dealt with is not done again, once it hands over.
+    fn follow_kyverno(&mut self) {
+        self.left_to_kyverno
+            .retain(|id| self.view.rules.contains_key(id));
+        for (id, rule) in &self.view.rules {
+            if (self.reconciler.holds).is_left_to_kyverno(Job::Triggered(rule.policy.key())) {
+                self.left_to_kyverno.insert(id.clone());
+            } else if self.view.active.contains_key(id)
+                && self.left_to_kyverno.remove(id)
+                && let Some(progress) = self.progress.rules.get_mut(id)
+            {
+                progress.skip_to(jiff::Timestamp::now().as_second() - HANDOVER_SECONDS);
+                self.unsaved.insert(id.clone());
+            }
+        }
     }
 
     /// Notes what must still be known of a rule once it is gone.

@@ -72,6 +72,19 @@ pub(super) struct RuleProgress {
     pub(super) deletes_clones: bool,
 }
 
+impl RuleProgress {
+    /// Writes before `time` no longer count as missed.
+    pub(super) fn skip_to(&mut self, time: i64) {
+        for seen in self.seen.values_mut().filter(|it| it.time < time) {
+            *seen = Mark {
+                time,
+                resource_version: 0,
+                is_of_policy: true,
+            };
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Progress {
     /// When background work first ran in this cluster. Earlier writes fire nothing.
@@ -167,6 +180,11 @@ mod tests {
         };
         assert!(!policy.precedes(&object(51, 999, false)));
         assert!(policy.precedes(&object(51, 1000, false)));
+        let mut rule = RuleProgress::default();
+        rule.seen.insert(String::new(), seen);
+        rule.skip_to(2000);
+        assert!(!rule.seen[""].precedes(&object(60, 1999, false)));
+        assert!(rule.seen[""].precedes(&object(60, 2000, false)));
     }
 
     /// Clusters hold this text, so it must always be read.
