@@ -56,12 +56,12 @@ fn as_text(object: &Value) -> Box<str> {
 
 /// The event that a listed object stands for, if it was written after `seen`.
 pub(super) fn missed(context: &Context<'_>, seen: Mark, object: &Value) -> Option<Attempt> {
+    // A deletion leaves no time in `managedFields`.
+    let was_deleted = is_terminating(object) && seen.precedes_write(object) && !seen.is_of_policy;
+    if !was_deleted && !seen.precedes(object) {
+        return None;
+    }
     let event = match is_terminating(object) {
-        _ if !seen.precedes(object)
-            && !(is_terminating(object) && seen.precedes_write(object) && !seen.is_of_policy) =>
-        {
-            return None;
-        }
         true => Event::Deleted(object.clone()),
         false => Event::Missed {
             is_new: seen.precedes_creation(object),
