@@ -206,6 +206,7 @@ fn a_namespaced_policy_does_only_what_its_author_could() {
 - {apiGroups: [kyverno.io], resources: [policies, cleanuppolicies], verbs: ['*']}
 - {apiGroups: [''], resources: [configmaps], verbs: ['*']}
 - {apiGroups: [''], resources: [serviceaccounts], verbs: [get]}
+- {apiGroups: [''], resources: [limitranges], verbs: [get, list, update]}
 - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [get, create]}";
     grant(&lab, &lab.plane.guest, rules);
     lab.direct.create(&named("v1", "Secret", "hidden")).ok();
@@ -257,7 +258,43 @@ fn a_namespaced_policy_does_only_what_its_author_could() {
         .as_array_mut()
         .unwrap()
         .push(yaml(swap));
+    let probe = yaml(&lab.server.fill(
+        "
+spec:
+  schedule: '@yearly'
+  match: {any: [{resources: {kinds: [ConfigMap], names: [probed]}}]}
+  context: [{name: s, apiCall: {urlPath: '/api/v1/namespaces/{ns}/secrets/hidden'}}]
+  conditions: {all: [{key: '{{ s.type }}', operator: Equals, value: guess}]}",
+    ));
+    lab.direct.create(&config_map("probed", "blue")).ok();
+    let probe = with(named("kyverno.io/v2", "CleanupPolicy", "probe"), probe);
+    tenant.create(&probe).ok();
+    let due = json!({"status": {"lastExecutionTime": "2001-01-01T00:00:00Z"}});
+    lab.direct
+        .merge(&format!("{}/status", path(&probe)), &due)
+        .ok();
+    let expiring = yaml(&lab.server.fill(
+        "
+spec:
+  rules:
+  - name: touch
+    match: {any: [{resources: {kinds: [ServiceAccount], names: [default]}}]}
+    mutate:
+      mutateExistingOnPolicyUpdate: true
+      targets: [{apiVersion: v1, kind: LimitRange, namespace: '{ns}', name: lasting}]
+      patchStrategicMerge: {metadata: {labels: {touched: 'yes'}}}
+  - name: expire
+    match: {any: [{resources: {kinds: [LimitRange], operations: [UPDATE]}}]}
+    mutate: {patchStrategicMerge: {metadata: {labels: {cleanup.kyverno.io/ttl: 1s}}}}",
+    ));
+    lab.direct
+        .create(&named("v1", "LimitRange", "lasting"))
+        .ok();
     let refused = [
+        (
+            with(named("kyverno.io/v1", "Policy", "expiring"), expiring),
+            "guest may not delete limitranges lasting",
+        ),
         (
             with_context(
                 "variable",
@@ -296,6 +333,7 @@ fn a_namespaced_policy_does_only_what_its_author_could() {
     for (policy, lack) in &refused {
         await_status(&lab, policy, lack);
     }
+    await_status(&lab, &probe, "guest may not get secrets hidden");
     for made in [
         config_map("kept", ""),
         named(RBAC, "Role", "held"),
@@ -363,6 +401,16 @@ fn a_request_fires_its_rule_once_if_it_was_carried_out() {
             &format!("({bad})").replace("request.object.command", "(request.object.command || '')"),
         ));
         let [carol, tom] = lab.developers().map(|user| proxy.client(user));
+        // It always fails, and its retries must not repeat the other rule.
+        let failing = "
+- name: fails
+  match: {any: [{resources: {kinds: [Deployment/scale], namespaces: ['{ns}']}}]}
+  generate: {apiVersion: v1, kind: ConfigMap, namespace: absent, name: c, data: {}}";
+        let failing = with(
+            lab.policy(failing),
+            json!({"metadata": {"name": "failing"}}),
+        );
+        proxy.client(&lab.plane.admin).create(&failing).ok();
         let policy = with(
             lab.policy(LOGGING),
             json!({"metadata": {"name": "logging"}}),
@@ -404,8 +452,12 @@ fn a_request_fires_its_rule_once_if_it_was_carried_out() {
         )
         .ok();
         logs("tom:UPDATE:d");
+        std::thread::sleep(std::time::Duration::from_millis(700));
         assert_eq!(exec(&lab.plane.tom, "ls"), 101);
         logs("tom:CONNECT:p");
+        let ghost = named("policy/v1", "Eviction", "ghost");
+        tom.post(&format!("{PODS}/ghost/eviction"), &ghost)
+            .failed(404);
         tom.post(
             &format!("{PODS}/p/eviction"),
             &named("policy/v1", "Eviction", "p"),

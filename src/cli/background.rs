@@ -149,8 +149,17 @@ impl ApproveCommand {
             let mut known = upgrade.files;
             known.extend(stored.iter().map(|(key, _)| full_name(key)));
             for name in names.iter().filter(|name| !is_word(name)) {
-                let is_meant =
-                    |it: &String| it == name || it.split_once('/').unzip().1 == Some(name);
+                let is_bare = |it: &&String| it.split_once('/').unzip().1 == Some(name);
+                let deletes = |it: &&String| {
+                    let kind = it.split('/').next();
+                    (PolicyKind::ALL.iter()).any(|it| it.deletes() && kind == Some(it.kind()))
+                };
+                if let Some(full) = known.iter().filter(is_bare).find(deletes) {
+                    return Err(InputError(format!(
+                        "{full} deletes, so nothing was approved; give the kind with the name"
+                    )));
+                }
+                let is_meant = |it: &String| it == name || is_bare(&it);
                 if !known.iter().any(is_meant) {
                     return Err(InputError(format!(
                         "there is no policy {name}, so nothing was approved; `kubegate background plan` lists the names"

@@ -74,6 +74,7 @@ pub(super) fn policies_flag(
     notes: &mut Vec<String>,
 ) -> Result<Vec<Compiled>, InputError> {
     let mut documents = documents::read(paths)?;
+    policy::refuse_global_entries(&documents)?;
     notes.extend(judging.selector().narrow(&mut documents));
     let compiled = policy::compile_documents(&documents, &judging.options())?;
     if count_policies(&compiled) == 0 {

@@ -48,7 +48,7 @@ impl Plan {
         extent: Extent,
     ) -> Self {
         let cluster = Arc::new(judging.cluster(api.clone()).for_a_person(None));
-        let (exclusions, writer) = (judging.exclusions(namespace), Writer::dry_run(api.clone()));
+        let (exclusions, writer) = (judging.exclusions(namespace), Writer::dry_run());
         let mut errors = background::plan(&cluster, set, &exclusions, namespace, &writer).await;
         errors.extend(cleanup::plan(&cluster, set, &exclusions, &writer).await);
         if extent == Extent::Installation {

@@ -6,6 +6,11 @@ use serde_json::Value;
 use super::kinds::group_version;
 use super::pointer::text;
 
+/// Whether its deletion has begun.
+pub(crate) fn is_terminating(object: &Value) -> bool {
+    !text(object, "/metadata/deletionTimestamp").is_empty()
+}
+
 /// An empty `namespace` is the cluster, and an empty `uid` is not known.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -16,6 +16,7 @@ use super::reader::{Node, PolicyReader};
 use super::rule::Rule;
 use super::schedule::Schedule;
 use super::target::KindSelector;
+use crate::expr::glob::Glob;
 use crate::k8s::attributes::Operation;
 use crate::k8s::collection::api_version;
 use crate::k8s::pointer::items;
@@ -49,7 +50,7 @@ impl Policy {
             .and_then(|text| reader.parsed(&spec.path_to("schedule"), text.parse::<Schedule>()));
         let propagations = PROPAGATIONS.map(|name| (name, name));
         let propagation = reader.choice(spec, "deletionPropagationPolicy", &propagations);
-        let (matches, excludes, context, conditions) = if is_cel {
+        let (matches, mut excludes, context, conditions) = if is_cel {
             let (matches, excludes, program) = reader.deleting_policy(spec);
             let conditions = CleanupConditions::Cel(Box::new(program));
             (matches, excludes, Vec::new(), conditions)
@@ -63,6 +64,11 @@ impl Policy {
             let conditions = CleanupConditions::Classic(reader.conditions(spec, "conditions"));
             (matches, excludes, context, conditions)
         };
+        // An object is listed in one version, and is the same object in every other.
+        if !matches.is_exact() {
+            let kinds = excludes.filters.iter_mut().flat_map(|it| &mut it.kinds);
+            kinds.for_each(|kind| kind.version = Glob::new("*"));
+        }
         let field = spec.path_to(if is_cel { "matchConstraints" } else { "match" });
         let access = reader.cleanup_access(&matches, &field);
         // Other rules run in spite of some problems. One that deletes does not.

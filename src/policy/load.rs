@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::diagnostic::closest;
 use super::reader::LoadedFrom;
-use super::{Compiled, Options, PolicyKind, compile_from};
+use super::{Compiled, GlobalEntry, Options, PolicyKind, compile_from};
 use crate::k8s::documents::{Document, InputError};
 use crate::k8s::pointer::text;
 
@@ -38,6 +38,19 @@ pub(crate) fn compile_documents(
         Ok(compiled)
     } else {
         Err(InputError(problems.join("\n")))
+    }
+}
+
+/// For `--policies`, beside which entries are read from the cluster alone.
+pub(crate) fn refuse_global_entries(documents: &[Document]) -> Result<(), InputError> {
+    match documents
+        .iter()
+        .find(|it| GlobalEntry::is_kind_of(&it.value))
+    {
+        Some(Document { origin, .. }) => Err(InputError(format!(
+            "{origin}: a GlobalContextEntry is not loaded from a file; apply it to the cluster, and remove it here"
+        ))),
+        None => Ok(()),
     }
 }
 

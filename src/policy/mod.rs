@@ -72,7 +72,7 @@ pub(crate) use self::global_context::{GlobalEntry, GlobalSource};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
 pub(crate) use self::kind::{Enforcement, Phase, RuleBody};
-pub(crate) use self::load::compile_documents;
+pub(crate) use self::load::{compile_documents, refuse_global_entries};
 pub(crate) use self::mutate_existing::{ExistingMutation, TargetSelector};
 pub(crate) use self::mutation::{Fill, Mutation, MutationLoop, PatchKey, PatchTemplate};
 pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};

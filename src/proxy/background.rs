@@ -12,14 +12,11 @@ use super::authenticate::{Authenticated, Caller};
 use super::classify::Classify;
 use super::refusal::Refusal;
 use super::respond::status;
-use crate::admission::rights::BackgroundWriter;
+use crate::admission::rights::{BackgroundWriter, BackgroundWrites};
 use crate::cluster::api::ApiError;
 use crate::net::server::{full, read_body};
 
 const MAX_REPLY: usize = 32 << 20;
-
-pub(crate) type BackgroundWrites =
-    BoxCloneSyncService<(Request<Bytes>, BackgroundWriter), Response<Bytes>, ApiError>;
 
 pub(super) fn writes(admit: Admit) -> BackgroundWrites {
     let send = move |(request, writer): (Request<Bytes>, BackgroundWriter)| {

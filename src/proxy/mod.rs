@@ -20,11 +20,11 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tower::ServiceBuilder;
 
+use crate::admission::rights::BackgroundWrites;
 use crate::cluster::api::Api;
 use crate::net::server::Handler;
 use admit::Admit;
 use authenticate::Authenticate;
-pub(crate) use background::BackgroundWrites;
 use classify::Classify;
 pub(crate) use identity::impersonation::completed as completed_user;
 pub(crate) use owner::Owner;

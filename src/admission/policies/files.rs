@@ -13,6 +13,7 @@ pub(crate) const SHADOWED: &str = "a --policies file defines the same name, and 
 
 pub(crate) fn load(policies: &Policies, paths: &[PathBuf]) -> Result<(), String> {
     let mut documents = documents::read(paths).map_err(|error| error.to_string())?;
+    policy::refuse_global_entries(&documents).map_err(|error| error.to_string())?;
     for note in policies.selector.narrow(&mut documents) {
         warn!("{note}");
     }

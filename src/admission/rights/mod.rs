@@ -2,14 +2,18 @@
 
 mod authors;
 pub(crate) mod needs;
+pub(crate) mod reads;
 pub(crate) mod records;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
+use http::{Request, Response};
 use serde_json::{Value, json};
 use tokio::sync::OnceCell;
+use tower::util::BoxCloneSyncService;
 
 use super::expiring_cache::ExpiringCache;
 use super::policies::Policies;
@@ -43,6 +47,10 @@ pub(crate) struct BackgroundWriter {
     /// Set for a namespaced policy from the cluster.
     pub(crate) authors: Option<Authors>,
 }
+
+/// Judges a write as the proxy does, and sends it with our credential.
+pub(crate) type BackgroundWrites =
+    BoxCloneSyncService<(Request<Bytes>, BackgroundWriter), Response<Bytes>, ApiError>;
 
 pub(crate) struct Rights {
     cluster: Arc<Cluster>,
@@ -83,6 +91,13 @@ impl Rights {
             })
         };
         self.identity.get_or_try_init(ask).await
+    }
+
+    /// Whether a request that the webhook is asked about is a background write of ours. The identity
+    /// alone does not tell, since a kubegate that is run by hand shares it with a person.
+    pub(crate) async fn is_own_write(&self, user: &UserInfo, options: &Value) -> bool {
+        MANAGERS.contains(&text(options, "/fieldManager"))
+            && (self.identity().await).is_ok_and(|own| own.username == user.username)
     }
 
     /// Warnings for a policy that `writer` is about to store, or the message that refuses it.

@@ -3,11 +3,11 @@
 //! A token's request cannot be marked, and the two may be different replicas. So the proxy leaves
 //! it to the webhook, once it has seen the webhook registered for the rules in force.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
+use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Triggers;
@@ -17,7 +17,6 @@ use crate::cluster::api::Api;
 use crate::k8s::admission::VALIDATING;
 use crate::k8s::attributes::Target;
 use crate::k8s::pointer::{items, text};
-use crate::k8s::support::locked;
 use crate::policy::PolicySet;
 
 pub(crate) const HOOK: &str = "triggers.kubegate.io";
@@ -55,6 +54,43 @@ struct Seen {
     read: Instant,
 }
 
+impl Registration {
+    /// One caller at a time reads the registration, and the others take what it found.
+    async fn follow<F: Future<Output = Value>>(
+        &self,
+        in_force: impl Fn() -> Option<String>,
+        registered: impl Fn(String) -> F,
+    ) -> Option<Seen> {
+        let deadline = Instant::now() + PATIENCE;
+        let mut known = self.0.lock().await;
+        loop {
+            let digest = in_force()?;
+            let last = known.clone().filter(|it| it.digest == digest);
+            if last.as_ref().is_some_and(|it| it.read.elapsed() < LIFETIME) {
+                return last;
+            }
+            let rules = registered(digest.clone()).await;
+            let read = Instant::now();
+            // Also if it is still missing, since that has been waited for once.
+            let same = last.filter(|it| it.rules == rules);
+            if same.is_some() || !rules.is_null() || read >= deadline {
+                let since = same.map_or(read, |it| it.since);
+                return Some(
+                    known
+                        .insert(Seen {
+                            digest,
+                            rules,
+                            since,
+                            read,
+                        })
+                        .clone(),
+                );
+            }
+            sleep(POLL).await;
+        }
+    }
+}
+
 impl Triggers {
     /// Whether the API server will tell the webhook of an unmarked request. Just after a change of
     /// the rules, this waits for the registration to follow.
@@ -67,33 +103,14 @@ impl Triggers {
         if !webhook::is_called_for(&target.group) {
             return false;
         }
-        let deadline = Instant::now() + PATIENCE;
-        let seen = loop {
-            let Some(snapshot) = policies.current().filter(|_| webhook.is_live()) else {
-                return false;
-            };
-            let digest = digest(&snapshot.set);
-            let last = locked(&self.registration.0)
-                .clone()
-                .filter(|it| it.digest == digest);
-            if let Some(last) = last.clone().filter(|it| it.read.elapsed() < LIFETIME) {
-                break last;
-            }
-            let rules = registered_rules(api, webhook, &digest).await;
-            let read = Instant::now();
-            if !rules.is_null() || read >= deadline {
-                let since = last
-                    .filter(|it| it.rules == rules)
-                    .map_or(read, |it| it.since);
-                let seen = Seen {
-                    digest,
-                    rules,
-                    since,
-                    read,
-                };
-                break locked(&self.registration.0).insert(seen).clone();
-            }
-            sleep(POLL).await;
+        let in_force = || {
+            Some(digest(
+                &policies.current().filter(|_| webhook.is_live())?.set,
+            ))
+        };
+        let read = |digest: String| async move { registered_rules(api, webhook, &digest).await };
+        let Some(seen) = self.registration.follow(in_force, read).await else {
+            return false;
         };
         sleep_until(seen.since + SERVER_LAG).await;
         let resource = format!("{}/{}", target.resource, target.subresource);
@@ -118,4 +135,27 @@ async fn registered_rules(api: &Api, webhook: &Webhook, digest: &str) -> Value {
         .filter(|_| text(&stored, &annotation) == digest)
         .and_then(|it| it.get("rules"));
     rules.cloned().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn writes_share_one_wait_for_a_registration_that_never_comes() {
+        let (registration, reads) = (Registration::default(), Cell::new(0));
+        let read = |_| async {
+            reads.update(|it| it + 1);
+            Value::Null
+        };
+        let follow = || registration.follow(|| Some(String::new()), read);
+        tokio::join!(follow(), follow(), follow());
+        assert_eq!(reads.take(), 31);
+        sleep(LIFETIME).await;
+        let began = Instant::now();
+        assert!(follow().await.unwrap().rules.is_null());
+        assert_eq!((reads.get(), began.elapsed()), (1, Duration::ZERO));
+    }
 }

@@ -4,7 +4,7 @@
 
 mod handover;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -29,8 +29,12 @@ const OVERHEAD: usize = 4096;
 
 pub(crate) struct TriggerRequest {
     pub(crate) request: Request,
-    /// Those whose rules it may fire.
+    /// Those whose rules it may still fire.
     pub(crate) policies: Vec<Key>,
+    /// The rules that another attempt must not repeat.
+    pub(crate) finished: BTreeSet<String>,
+    /// For each rule that failed, the uids of the targets that it did patch.
+    pub(crate) patched: BTreeMap<String, BTreeSet<String>>,
     /// Set until the write is known to be stored: where to read its object.
     pub(crate) unconfirmed: Option<String>,
     pub(crate) seen: Timestamp,
@@ -80,6 +84,8 @@ impl Triggers {
             size: OVERHEAD + size(request.object()) + size(request.old_object()),
             request,
             policies: policies.clone(),
+            finished: BTreeSet::new(),
+            patched: BTreeMap::new(),
             unconfirmed,
             seen: Timestamp::now(),
             _open: Arc::clone(&self.open),

@@ -193,7 +193,7 @@ async fn review_policy(
     if let Some(rights) = &reviewer.rights {
         let writer = Arc::new(request.user_info.clone());
         warnings.extend(rights.review(document, old, &writer).await?);
-        if request.dry_run != Some(true) {
+        if request.dry_run != Some(true) && !rights.is_own_write(&writer, &request.options).await {
             warnings.extend(rights.record(document, old, &writer).await);
         }
     }

@@ -1,10 +1,10 @@
 //! Takes note of a write that may fire a rule. It never objects.
 
+use serde::de::IgnoredAny;
+
 use super::review::Reviewer;
 use crate::admission::judge::{Attributes, Judge};
-use crate::admission::rights::MANAGERS;
 use crate::k8s::attributes::Operation;
-use crate::k8s::pointer::text;
 
 pub(super) async fn note(reviewer: &Reviewer, judge: Judge<'_>, attributes: Attributes) {
     let (Some(triggers), Some(rights)) = (&reviewer.triggers, &reviewer.rights) else {
@@ -14,9 +14,7 @@ pub(super) async fn note(reviewer: &Reviewer, judge: Judge<'_>, attributes: Attr
         return;
     };
     // Exclusions do not cover the identity of a kubegate that is run by hand.
-    if MANAGERS.contains(&text(&attributes.options, "/fieldManager"))
-        && (rights.identity().await).is_ok_and(|own| own.username == judge.user.username)
-    {
+    if rights.is_own_write(judge.user, &attributes.options).await {
         return;
     }
     let (scope, target) = (judge.scope, request.target());
@@ -27,8 +25,18 @@ pub(super) async fn note(reviewer: &Reviewer, judge: Judge<'_>, attributes: Attr
         }
         (Operation::Create | Operation::Connect, _) => None,
     };
-    // Nothing will show that it was carried out, and the server asks for our verdict only now.
-    if stored_at.is_none()
+    // Afterwards, a Pod that never existed looks like one that was evicted.
+    let evicted = stored_at
+        .as_ref()
+        .filter(|_| scope.subresource == "eviction");
+    if let Some(pod) = evicted
+        && matches!(scope.cluster.api.find::<IgnoredAny>(pod).await, Ok(None))
+    {
+        return;
+    }
+    // Nothing will show that this very request was carried out, and the server asks for our verdict only now.
+    if (stored_at.is_none()
+        || target.operation == Operation::Create && !scope.subresource.is_empty())
         && (judge.validate(attributes, Vec::new()).await).is_ok_and(|it| it.denial().is_some())
     {
         return;

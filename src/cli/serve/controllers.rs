@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use crate::admission::rights::BackgroundWrites;
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{Election, Leadership};
 use crate::controllers::background::hold::Holds;
@@ -34,7 +35,7 @@ use crate::controllers::relay::Relay;
 use crate::controllers::reports::{ReportSettings, Reports};
 use crate::controllers::runtime::{Runtime, When};
 use crate::net::tls::Certificates;
-use crate::proxy::{BackgroundWrites, Parts};
+use crate::proxy::Parts;
 
 /// What the controllers need besides the policies, caches and queues that they share with the proxy.
 pub(super) struct Wiring<'a> {

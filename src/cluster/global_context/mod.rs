@@ -7,7 +7,7 @@ mod entry;
 mod refresh;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ const VERSIONS: [&str; 3] = ["v2", "v2beta1", "v2alpha1"];
 pub(crate) struct GlobalContext {
     slots: Mutex<BTreeMap<String, Slot>>,
     is_followed: AtomicBool,
+    /// Of the data of all entries.
+    bytes: Arc<AtomicUsize>,
     /// Counts the writes of entries through the proxy, which a watch may not have shown yet.
     writes: AtomicU64,
     /// Ticks when an entry comes, goes, fails or is loaded.

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -20,6 +21,8 @@ use crate::policy::{GlobalEntry, GlobalSource};
 
 /// For the data of one entry.
 const MAX_BYTES: usize = 32 << 20;
+/// For that of all entries together.
+const MAX_TOTAL_BYTES: usize = 128 << 20;
 /// The wait after a failure doubles from the first to the second.
 const BACK_OFF: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
 
@@ -27,6 +30,43 @@ struct Refresher {
     api: Api,
     services: Arc<Services>,
     entry: Arc<Entry>,
+    share: Share,
+}
+
+/// One entry's part of the memory for all.
+struct Share {
+    total: Arc<AtomicUsize>,
+    own: AtomicUsize,
+}
+
+impl Share {
+    fn resize(&self, bytes: usize) -> Result<(), String> {
+        within_limit(bytes)?;
+        let own = self.own.load(Ordering::SeqCst);
+        let resized = |total: usize| Some(total - own + bytes).filter(|it| *it <= MAX_TOTAL_BYTES);
+        if (self
+            .total
+            .fetch_update(Ordering::SeqCst, Ordering::SeqCst, resized))
+        .is_err()
+        {
+            let limit = MAX_TOTAL_BYTES >> 20;
+            return Err(format!(
+                "its data would take all entries together over the limit of {limit} MiB; ask for less, or delete an entry"
+            ));
+        }
+        self.own.store(bytes, Ordering::SeqCst);
+        Ok(())
+    }
+
+    fn release(&self) {
+        (self.total).fetch_sub(self.own.swap(0, Ordering::SeqCst), Ordering::SeqCst);
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.release();
+    }
 }
 
 /// Without `keeps_on` it loads the data once.
@@ -50,6 +90,10 @@ pub(super) fn task(
         api,
         services,
         entry,
+        share: Share {
+            total: Arc::clone(&lookups.global.bytes),
+            own: AtomicUsize::new(0),
+        },
     };
     async move {
         match (&source, &this.entry.spec) {
@@ -71,6 +115,16 @@ fn within_limit(bytes: usize) -> Result<(), String> {
     (bytes <= MAX_BYTES).then_some(()).ok_or_else(error)
 }
 
+/// Ours, or that of a reply from the API server or from a service.
+fn is_over_limit(cause: &str) -> bool {
+    let signs = [
+        "over the limit of",
+        "the reply is over",
+        "length limit exceeded",
+    ];
+    signs.iter().any(|sign| cause.contains(sign))
+}
+
 fn place(object: &Value) -> [&str; 2] {
     ["/metadata/namespace", "/metadata/name"].map(|part| text(object, part))
 }
@@ -82,6 +136,11 @@ fn without_managed_fields(mut object: Value) -> Value {
 }
 
 impl Refresher {
+    fn fail(&self, cause: String) {
+        self.entry.fail(cause);
+        self.share.release();
+    }
+
     /// The last answer stands until all the attempts of one poll have failed.
     async fn poll(&self, source: &GlobalSource, spec: &GlobalEntry, keeps_on: bool) {
         let mut failures = 0;
@@ -92,10 +151,15 @@ impl Refresher {
                     failures = 0;
                     spec.refresh_interval
                 }
+                // It would be as large in a moment.
+                Err(cause) if is_over_limit(&cause) => {
+                    self.fail(cause);
+                    spec.refresh_interval
+                }
                 Err(cause) => {
                     failures += 1;
                     if failures >= spec.attempts || self.entry.refreshed().is_none() {
-                        self.entry.fail(cause);
+                        self.fail(cause);
                     }
                     back_off(failures - 1).min(spec.refresh_interval)
                 }
@@ -137,7 +201,7 @@ impl Refresher {
                 self.services.call(&call).await?
             }
         };
-        within_limit(size(&data)).map(|()| data)
+        self.share.resize(size(&data)).map(|()| data)
     }
 
     /// The objects in order, their size, and the version from which a watch goes on.
@@ -166,7 +230,7 @@ impl Refresher {
             }
             // Watches break in the ordinary course, so the data outlasts one prompt relist.
             if failures > 0 || !was_following {
-                self.entry.fail(cause);
+                self.fail(cause);
                 sleep(back_off(failures)).await;
             }
             failures += 1;
@@ -178,6 +242,7 @@ impl Refresher {
         let (items, mut bytes, version) = self.list(path).await.map_err(|it| (it, false))?;
         let mut watch = Watch::of_objects(&self.api, path, &version);
         watch.open().await.map_err(|it| (it.to_string(), false))?;
+        self.share.resize(bytes).map_err(|it| (it, false))?;
         self.entry.set(items.into());
         loop {
             let (object, exists) = match watch.next().await.map_err(|it| (it.to_string(), true))? {
@@ -199,7 +264,32 @@ impl Refresher {
                     items.insert(index, object);
                 }
             });
-            within_limit(bytes).map_err(|it| (it, false))?;
+            self.share.resize(bytes).map_err(|it| (it, false))?;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_share_a_limit_and_one_that_goes_makes_room() {
+        let total = Arc::default();
+        let share = || Share {
+            total: Arc::clone(&total),
+            own: AtomicUsize::new(0),
+        };
+        let (full, late) = ([(); 4].map(|()| share()), share());
+        assert!(is_over_limit(&late.resize(MAX_BYTES + 1).unwrap_err()));
+        for it in full.iter().chain(&full) {
+            it.resize(MAX_BYTES).unwrap();
+        }
+        assert!(is_over_limit(&late.resize(1).unwrap_err()));
+        assert!(is_over_limit(
+            &crate::net::pool::SendError::OverLimit(1).to_string()
+        ));
+        drop(full);
+        assert_eq!((late.resize(1), total.load(Ordering::SeqCst)), (Ok(()), 1));
     }
 }

@@ -33,7 +33,7 @@ pub(crate) enum Job<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Hold {
+pub(super) enum Hold {
     Approval,
     /// With the object that shows it to be alive.
     Kyverno(String),
@@ -56,8 +56,9 @@ struct State {
     upgrade: Result<Upgrade, String>,
     background_controller: Presence,
     cleanup_controller: Presence,
-    /// Policies that came after the upgrade, so that their deletion is acted on too.
-    later: HashSet<Key>,
+    /// Policies seen to wait for approval. A controller may still have the rules of one that has
+    /// just been deleted, and must not run them.
+    dormant: HashSet<Key>,
 }
 
 /// Where the policy under a key came from.
@@ -78,7 +79,7 @@ impl Holds {
                 upgrade: Err(String::new()),
                 background_controller: unknown.clone(),
                 cleanup_controller: unknown,
-                later: HashSet::new(),
+                dormant: HashSet::new(),
             }),
             changed: watch::Sender::new(()),
             has_kept_expired: watch::Sender::new(false),
@@ -121,7 +122,7 @@ impl Holds {
         self.changed.subscribe()
     }
 
-    fn hold(&self, job: Job<'_>) -> Option<Hold> {
+    pub(super) fn hold(&self, job: Job<'_>) -> Option<Hold> {
         let origin = match job {
             Job::Triggered(key) | Job::Cleanup(key) => self.origin(key),
             Job::Ttl | Job::Expired(_) => Origin::Gone,
@@ -155,16 +156,17 @@ impl State {
             Err(cause) => return Some(Hold::Unknown(cause.clone())),
         };
         let waits = match job {
+            // What goes with a deleted policy is only what we made while its rule was free to run.
+            Job::Triggered(key) if matches!(origin, Origin::Gone) => {
+                self.dormant.contains(key) && upgrade.holds(key, origin)
+            }
             Job::Triggered(key) | Job::Cleanup(key) => {
                 let waits = upgrade.holds(key, origin);
-                match origin {
-                    Origin::Gone => waits && !self.later.contains(key),
-                    _ if !waits && upgrade.holds(key, Origin::Gone) => {
-                        self.later.insert(key.clone());
-                        false
-                    }
-                    _ => waits,
-                }
+                match waits {
+                    true => self.dormant.insert(key.clone()),
+                    false => self.dormant.remove(key),
+                };
+                waits
             }
             Job::Ttl => false,
             Job::Expired(object) => upgrade.holds_ttl(created(object)),
@@ -206,6 +208,7 @@ mod tests {
             ("approved", Origin::Cluster(at(1)), false),
             ("new", Origin::Cluster(at(101)), false),
             ("new", Origin::Gone, false),
+            ("deleted-while-down", Origin::Gone, false),
             ("old-file", Origin::File, true),
             ("new-file", Origin::File, false),
         ] {
@@ -217,6 +220,13 @@ mod tests {
             let hold = locked(&holds.state).hold(Job::Triggered(&key), origin);
             assert_eq!(hold, is_held.then_some(Hold::Approval), "{name}");
         }
+        let deleting = Key {
+            kind: PolicyKind::ClusterCleanupPolicy,
+            namespace: None,
+            name: "approved".to_owned(),
+        };
+        let hold = locked(&holds.state).hold(Job::Cleanup(&deleting), Origin::Cluster(at(1)));
+        assert_eq!(hold, Some(Hold::Approval));
         let is_kept = |second| {
             let object =
                 json!({"metadata": {"creationTimestamp": at(second).unwrap().to_string()}});

@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
-use http::{Method, Request, Response, header};
+use http::{Method, Request, header};
 use serde_json::{Value, json};
 use tower::ServiceExt;
-use tower::util::BoxCloneSyncService;
 
 use crate::admission::policies::kind_served_as;
 pub(crate) use crate::admission::rights::MANAGERS;
 use crate::admission::rights::{
-    APPLY_MANAGER, Authors, BackgroundWriter, MANAGER, Rights, forbidden, needs,
+    APPLY_MANAGER, Authors, BackgroundWriter, BackgroundWrites, MANAGER, Rights, forbidden, needs,
+    reads,
 };
-use crate::cluster::api::{self, Api, ApiError};
-use crate::cluster::discovery::DEFINITIONS;
+use crate::cluster::api::{self, ApiError};
 use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours};
 use crate::k8s::attributes::{AUTHENTICATED, UserInfo, service_account_groups};
 use crate::k8s::collection::{Collection, escape};
@@ -32,10 +31,6 @@ use crate::policy::{Key, ttl};
 const UNKNOWN_AUTHOR: &str = "kubegate:unknown-author";
 /// Judging may take 30 s for lookups.
 const DEADLINE: Duration = Duration::from_secs(45);
-
-/// Judges a write as the proxy does, and sends it with our credential.
-pub(crate) type Pipeline =
-    BoxCloneSyncService<(Request<Bytes>, BackgroundWriter), Response<Bytes>, ApiError>;
 
 /// On whose behalf a write is made.
 #[derive(Clone, Copy)]
@@ -63,7 +58,7 @@ pub(crate) struct PlannedWrite {
 pub(crate) struct Writer(Mode);
 
 enum Mode {
-    Live(Pipeline, Arc<Rights>),
+    Live(BackgroundWrites, Arc<Rights>),
     /// Sends nothing, and knows no authors.
     DryRun(Mutex<Vec<PlannedWrite>>),
 }
@@ -77,11 +72,12 @@ struct Write<'a> {
 }
 
 impl Writer {
-    pub(crate) fn new(pipeline: Pipeline, rights: Arc<Rights>) -> Self {
+    pub(crate) fn new(pipeline: BackgroundWrites, rights: Arc<Rights>) -> Self {
+        rights.guard_lookups();
         Self(Mode::Live(pipeline, rights))
     }
 
-    pub(crate) fn dry_run(_: Api) -> Self {
+    pub(crate) fn dry_run() -> Self {
         Self(Mode::DryRun(Mutex::default()))
     }
 
@@ -102,26 +98,9 @@ impl Writer {
         let (Mode::Live(_, rights), Some(key)) = (&self.0, cause.policy) else {
             return Ok(());
         };
-        let Some(authors) = rights.authors(key).await? else {
-            return Ok(());
-        };
-        if !key.kind.deletes() {
-            rights.require_triggers(&authors, cause.rule).await?;
-        }
-        for path in paths {
-            let Some(read) = Permission::to_read(path) else {
-                continue;
-            };
-            // The engine reads these for itself, to match and to merge.
-            let is_engines = read.resource == "namespaces"
-                && Some(&read.name) == key.namespace.as_ref()
-                || read.group == DEFINITIONS.group
-                || read.group == "authorization.k8s.io";
-            if !is_engines {
-                rights.require(&authors, &read).await?;
-            }
-        }
-        Ok(())
+        let needed = paths.iter().filter_map(|it| reads::needed(key, it, false));
+        let needed = Vec::from_iter(needed);
+        rights.require_reads(key, cause.rule, needed).await
     }
 
     /// `collection` is within the object's namespace, here and below.
@@ -424,7 +403,7 @@ mod tests {
             policy: Some(&key),
             rule: "r",
         };
-        let writer = Writer(Mode::DryRun(Mutex::default()));
+        let writer = Writer::dry_run();
         for (group, resource, namespace, name, refusal) in [
             ("", "secrets", "team", "s", ""),
             ("", "secrets", "other", "s", "only in its own namespace"),

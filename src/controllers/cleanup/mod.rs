@@ -74,10 +74,6 @@ fn identify(object: &mut Value, collection: Collection<'_>, kind: &str) {
     json_patch::merge(object, &json!({"apiVersion": api_version, "kind": kind}));
 }
 
-fn is_terminating(object: &Value) -> bool {
-    !text(object, "/metadata/deletionTimestamp").is_empty()
-}
-
 /// The object as it is now. It is listed, since a role for cleanup need not grant `get`.
 async fn read(
     api: &Api,

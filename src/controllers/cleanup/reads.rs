@@ -1,16 +1,18 @@
-//! Notes the API paths that a policy reads, so that they can be checked against its author's rights.
+//! Notes the API paths that a policy reads, and holds each call to its author's rights.
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
 use serde_json::Value;
 
+use crate::admission::rights::reads::AuthorCheck;
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::engine::{GlobalValue, LookupError, Lookups, Roles, ServiceCall};
 use crate::k8s::attributes::UserInfo;
 
 pub(super) struct NotedLookups<'a> {
     pub(super) source: &'a dyn Lookups,
+    pub(super) author: AuthorCheck<'a>,
     pub(super) paths: RefCell<Vec<String>>,
 }
 
@@ -20,16 +22,20 @@ impl Lookups for NotedLookups<'_> {
     }
 
     fn config_map(&self, namespace: &str, name: &str) -> Result<Arc<Value>, LookupError> {
-        (self.paths.borrow_mut()).push(CONFIG_MAPS.within(namespace).item(name));
+        let path = CONFIG_MAPS.within(namespace).item(name);
+        self.paths.borrow_mut().push(path.clone());
+        self.author.api_call(&path, None)?;
         self.source.config_map(namespace, name)
     }
 
     fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
         (self.paths.borrow_mut()).extend(body.is_none().then(|| path.to_owned()));
+        self.author.api_call(path, body)?;
         self.source.api_call(path, body)
     }
 
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
+        self.author.service_call()?;
         self.source.service_call(call)
     }
 

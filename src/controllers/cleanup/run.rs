@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::reads::NotedLookups;
-use super::{identify, is_terminating, read};
+use super::{identify, read};
 use crate::admission::report::redact::publishable;
 use crate::admission::rights::needs::with_advice;
+use crate::admission::rights::reads::AuthorCheck;
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::cluster::catalog::{ApiResource, Catalog};
@@ -23,7 +24,7 @@ use crate::engine::{self, Exclusions, Request, RequestParts, RuleResult, Status}
 use crate::k8s::attributes::{Gvk, Operation, Target};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
-use crate::k8s::reference::ObjectReference;
+use crate::k8s::reference::{ObjectReference, is_terminating};
 use crate::policy::{Policy, PolicySet, Selected};
 
 /// For the errors that a run keeps. It counts the rest.
@@ -34,6 +35,39 @@ const MAX_ATTEMPTS: usize = 3;
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
 /// The pages in memory, over all runs. Runs take turns by the page.
 static PAGES: Semaphore = Semaphore::const_new(4);
+/// Those of them that namespaced policies may hold, so that slow ones cannot hold up the others.
+static TENANT_PAGES: Semaphore = Semaphore::const_new(2);
+
+async fn turn(is_tenants: bool) -> [Option<SemaphorePermit<'static>>; 2] {
+    let share = match is_tenants {
+        true => TENANT_PAGES.acquire().await.ok(),
+        false => None,
+    };
+    [share, PAGES.acquire().await.ok()]
+}
+
+/// How far a list has come, for when it outlives its continue token. Lists are in order of path.
+#[derive(Default)]
+struct Position {
+    last: String,
+    resumed_after: String,
+}
+
+impl Position {
+    /// False for an object that an earlier list has shown.
+    fn advance(&mut self, path: String) -> bool {
+        let is_new = path > self.resumed_after;
+        if is_new {
+            self.last = path;
+        }
+        is_new
+    }
+
+    /// False if the last list got no further than the one before it.
+    fn resume(&mut self) -> bool {
+        std::mem::replace(&mut self.resumed_after, self.last.clone()) != self.last
+    }
+}
 
 pub(super) trait Observer: Sync {
     /// Asked before each page and each deletion.
@@ -183,10 +217,15 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
         let mut pages = self.cluster.api.pages(collection.path());
         // One refusal by RBAC stands for the rest of its namespace, which comes next in the list.
         let mut forbidden_in = None;
+        let mut position = Position::default();
         loop {
-            let _turn = PAGES.acquire().await;
+            let _turn = turn(self.policy.key().namespace.is_some()).await;
             self.go_on()?;
             let page = pages.next().await;
+            if matches!(&page, Err(error) if error.code() == Some(410)) && position.resume() {
+                pages = self.cluster.api.pages(collection.path());
+                continue;
+            }
             let Some(page) = page.map_err(|error| with_advice(error, self.cause().policy))? else {
                 return Ok(());
             };
@@ -194,7 +233,9 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
             for mut object in page {
                 identify(&mut object, collection, &served.kind);
                 let reference = ObjectReference::to(&object);
-                if forbidden_in.as_ref() == Some(&reference.namespace) {
+                if !position.advance(reference.path())
+                    || forbidden_in.as_ref() == Some(&reference.namespace)
+                {
                     continue;
                 }
                 match self.visit(served, object, &mut shared).await {
@@ -253,7 +294,7 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
             else {
                 break;
             };
-            // An error may quote what was read.
+            // The rule's own message is withheld if the read that was refused is of a Secret.
             self.writer.check_reads(self.cause(), &paths).await?;
             if !result.deletes() {
                 return Err(RunError::Rule(publishable(&result, &target).message));
@@ -301,7 +342,16 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
             dry_run: false,
         });
         let paths = Default::default();
-        let lookups = NotedLookups { source, paths };
+        let author = AuthorCheck {
+            cluster: self.cluster,
+            policy: self.policy.key(),
+            rule: "",
+        };
+        let lookups = NotedLookups {
+            source,
+            author,
+            paths,
+        };
         // Requests that share this worker thread must not wait behind a run.
         let mut results =
             tokio::task::block_in_place(|| engine::background(&selection, &request, &lookups));
@@ -311,4 +361,29 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
 
 fn collection(served: &ApiResource) -> Collection<'_> {
     Collection::new(&served.group, &served.version, &served.resource)
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn tenants_leave_room_for_cluster_wide_policies() {
+        let turns = [true, true, true, true, false, false].map(|it| turn(it).now_or_never());
+        let expected = [true, true, false, false, true, true];
+        assert_eq!(turns.each_ref().map(Option::is_some), expected);
+    }
+
+    #[test]
+    fn a_list_that_expired_goes_on_where_it_was_while_it_makes_progress() {
+        let mut position = Position::default();
+        assert!(position.advance("a/1".to_owned()) && position.resume());
+        assert_eq!(
+            ["a/0", "a/1", "b/0"].map(|it| position.advance(it.to_owned())),
+            [false, false, true]
+        );
+        assert!(position.resume() && !position.resume());
+    }
 }

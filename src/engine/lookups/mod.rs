@@ -144,7 +144,8 @@ pub(crate) enum LookupError {
     NotFound(String),
     #[error("{0}")]
     Failed(String),
-    /// A namespaced policy asked for something beyond its namespace. No `default` hides this.
+    /// A namespaced policy asked for something beyond its namespace, or its author's rights. No
+    /// `default` hides this.
     #[error("{0}")]
     OutsideNamespace(String),
 }

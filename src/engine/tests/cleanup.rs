@@ -43,6 +43,9 @@ fn an_object_is_deleted_only_if_it_matches_and_its_conditions_surely_hold() {
         ClusterCleanupPolicy ; PODS ; pass
         ClusterCleanupPolicy ; match: {any: [{resources: {kinds: [Pod], operations: [DELETE]}}]} ; pass
         ClusterCleanupPolicy ; PODS, exclude: {any: [{resources: {names: [a], operations: [UPDATE]}}]} ; -
+        ClusterCleanupPolicy ; PODS, exclude: {any: [{resources: {kinds: [v2/Pod]}}]} ; -
+        DeletingPolicy ; matchConstraints: {RULES, excludeResourceRules: [{apiGroups: [''], apiVersions: [v2], resources: [pods]}]} ; -
+        DeletingPolicy ; matchConstraints: {RULES, matchPolicy: Exact, excludeResourceRules: [{apiGroups: [''], apiVersions: [v2], resources: [pods]}]} ; pass
         CleanupPolicy ; PODS, conditions: {all: [{key: '{{target.metadata.name}}-{{request.namespace}}-{{images.containers.c.tag}}', operator: Equals, value: a-team-1}]} ; pass
         CleanupPolicy ; PODS, context: [{name: own, variable: {jmesPath: target.metadata.name}}], conditions: {any: [{key: '{{own}}', operator: Equals, value: b}]} ; fail
         CleanupPolicy ; PODS, conditions: {all: [{key: x, operator: Equals, value: '{{target.metadata.labels.any}}'}]} ; fail

@@ -88,3 +88,11 @@ fn a_file_that_asks_for_impossible_scans_loads_without_them() {
     assert!(matches!(&loaded[0], Compiled::Policy(policy) if !policy.background()));
     assert!(lines(loaded[0].warnings())[0].contains("set spec.background to false"));
 }
+
+#[test]
+fn an_entry_among_the_policies_is_refused_with_its_place() {
+    let text = b"{apiVersion: kyverno.io/v2, kind: GlobalContextEntry, metadata: {name: e}}";
+    let parsed = documents::parse("p.yaml", &[b"---\n", &text[..]].concat()).unwrap();
+    let InputError(message) = crate::policy::refuse_global_entries(&parsed).unwrap_err();
+    assert!(message.starts_with("p.yaml") && message.contains("apply it to the cluster"));
+}

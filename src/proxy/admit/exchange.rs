@@ -17,7 +17,8 @@ use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::cluster::owned::CLUSTER_ROLES;
 use crate::engine::{self, Request, RuleResult};
 use crate::k8s::attributes::Operation;
-use crate::policy::PolicyKind;
+use crate::k8s::rbac::Permission;
+use crate::policy::{PolicyKind, ttl};
 use crate::proxy::Parts;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::classify::{Action, Route};
@@ -113,14 +114,30 @@ impl<'a> Exchange<'a> {
         attributes: Attributes,
         mutations: Vec<RuleResult>,
     ) -> Result<Judged, Refusal> {
-        // The same author's mutate rule may have changed what a role or a binding grants.
+        // The same author's mutate rule may have changed what a role grants, or added the TTL label.
         if let (Caller::Background(writer), Some(rights)) =
             (&self.sender.caller, &self.parts().rights)
             && let Some(authors) = &writer.authors
-            && self.route.group == CLUSTER_ROLES.group
-            && attributes.operation != Operation::Delete
         {
-            let check = rights.require_grantable(authors, &self.route.resource, &attributes.object);
+            let (route, object) = (self.route, &attributes.object);
+            let check = async {
+                if attributes.operation == Operation::Update && ttl::label(object).is_some() {
+                    let namespace = route.collection().namespace;
+                    let delete =
+                        Permission::new("delete", &route.group, &route.resource, namespace);
+                    rights.require(authors, &delete.named(&route.name)).await?;
+                }
+                match route.group == CLUSTER_ROLES.group
+                    && attributes.operation != Operation::Delete
+                {
+                    true => {
+                        rights
+                            .require_grantable(authors, &route.resource, object)
+                            .await
+                    }
+                    false => Ok(()),
+                }
+            };
             Box::pin(check)
                 .await
                 .map_err(|error| Refusal::Forbidden(error.to_string()))?;

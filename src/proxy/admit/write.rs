@@ -135,8 +135,10 @@ impl<'a> Write<'a> {
         if is_pinned && self.lost_race(&reply) {
             return Ok(None);
         }
+        // A rule that patches a tenant's policy must not lend it our rights.
         if let Some(rights) =
             rights.filter(|_| reply.code.is_success() && !judged.request.dry_run())
+            && !exchange.sender.is_background()
         {
             let stored = exchange.committed(&judged, &reply);
             let failure =

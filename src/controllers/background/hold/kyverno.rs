@@ -13,12 +13,14 @@ use futures::StreamExt;
 use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use tokio::sync::watch;
 
 use super::{Hold, Holds};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::leader::LEASES;
 use crate::cluster::lookups::NAMESPACES;
 use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours};
+use crate::cluster::shared_watches::Subscription;
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
@@ -30,6 +32,8 @@ const BINDINGS: Collection<'static> =
     Collection::new(CLUSTER_ROLES.group, "v1", "clusterrolebindings");
 /// kubegate may not watch Leases.
 const POLL: Duration = Duration::from_secs(2);
+/// While neither controller is found. A Deployment that comes back is seen by a watch.
+const IDLE_POLL: Duration = Duration::from_secs(10);
 
 /// `None` if the controller is not alive.
 pub(super) type Presence = Option<Hold>;
@@ -41,6 +45,9 @@ pub(super) struct KyvernoWatcher {
     api: Api,
     namespaces: BTreeSet<String>,
     are_namespaces_stale: Arc<AtomicBool>,
+    /// To the Deployments of those namespaces.
+    subscriptions: Vec<Subscription>,
+    changed: watch::Sender<()>,
 }
 
 /// The chart's are `<release>:background-controller`, and so on.
@@ -79,6 +86,8 @@ impl KyvernoWatcher {
             api,
             namespaces: BTreeSet::new(),
             are_namespaces_stale: Arc::new(AtomicBool::new(true)),
+            subscriptions: Vec::new(),
+            changed: watch::Sender::new(()),
         }
     }
 
@@ -104,6 +113,12 @@ impl KyvernoWatcher {
         if self.are_namespaces_stale.swap(false, Ordering::SeqCst) {
             let mark = |_: &_| self.are_namespaces_stale.store(true, Ordering::SeqCst);
             self.namespaces = self.find_namespaces().await.inspect_err(mark)?;
+            self.subscriptions = Vec::from_iter(self.namespaces.iter().map(|namespace| {
+                let changed = self.changed.clone();
+                (self.api).subscribe(DEPLOYMENTS.within(namespace), move |_| {
+                    changed.send_replace(())
+                })
+            }));
         }
         let mut found = [None, None];
         let signs: [(_, _, ShowsLife); 2] = [
@@ -139,6 +154,7 @@ impl Controller for KyvernoWatcher {
             (trigger.map(move |()| is_stale.store(true, Ordering::SeqCst))).boxed()
         };
         vec![
+            triggers::changes(self.changed.subscribe()),
             marking(triggers::objects(&self.api, BINDINGS, is_kyvernos_binding)),
             marking(triggers::objects(&self.api, NAMESPACES, |it| it == KYVERNO)),
         ]
@@ -161,7 +177,7 @@ impl Controller for KyvernoWatcher {
                 }),
             }
         });
-        found?;
-        Ok((!self.namespaces.is_empty()).then_some(POLL))
+        let is_alive = found?.iter().any(Option::is_some);
+        Ok((!self.namespaces.is_empty()).then_some(if is_alive { POLL } else { IDLE_POLL }))
     }
 }

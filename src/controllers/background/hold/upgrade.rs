@@ -61,11 +61,11 @@ impl Upgrade {
         self.at.is_some() && !self.approved.contains(ALL)
     }
 
-    /// A policy that is gone may have been dormant, and have left objects that would now be deleted.
+    /// A policy that is gone may have been dormant. One that deletes is approved only with its kind.
     pub(crate) fn holds(&self, key: &Key, origin: Origin) -> bool {
         self.is_pending()
             && !self.approved.contains(&full_name(key))
-            && !self.approved.contains(&key.to_string())
+            && (key.kind.deletes() || !self.approved.contains(&key.to_string()))
             && match origin {
                 Origin::File => self.files.contains(&full_name(key)),
                 Origin::Cluster(created) => created <= self.at,

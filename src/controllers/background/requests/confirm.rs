@@ -7,6 +7,7 @@ use crate::engine::Request;
 use crate::k8s::attributes::Operation;
 use crate::k8s::patch::merge;
 use crate::k8s::pointer::text;
+use crate::k8s::reference::is_terminating;
 use crate::k8s::support::digest;
 
 #[derive(Debug, PartialEq)]
@@ -23,7 +24,6 @@ pub(super) fn evidence(request: &Request, seen: Timestamp, live: Option<&Value>)
     let live = live.unwrap_or(&Value::Null);
     let uid = |object| text(object, "/metadata/uid");
     let version = |object| text(object, "/metadata/resourceVersion");
-    let is_terminating = |object| !text(object, "/metadata/deletionTimestamp").is_empty();
     let mut change = String::new();
     let is_stored = match (target.operation, target.subresource.as_str()) {
         (Operation::Create, "eviction") => {

@@ -79,10 +79,9 @@ impl Requests {
             }
             item.unconfirmed = None;
         }
-        self.reconciler
-            .perform_request(&item.request, &snapshot)
-            .await?;
-        self.triggers.metrics.trigger_request("performed");
+        let is_held = self.reconciler.perform_request(item, &snapshot).await?;
+        let outcome = if is_held { "held" } else { "performed" };
+        self.triggers.metrics.trigger_request(outcome);
         Ok(None)
     }
 }

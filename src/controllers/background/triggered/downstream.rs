@@ -15,16 +15,12 @@ use super::rules::TriggeredRule;
 use crate::admission::policies::resource_version;
 use crate::engine::Downstream;
 use crate::k8s::managed_fields::created_at;
-use crate::k8s::reference::ObjectReference;
+use crate::k8s::reference::{ObjectReference, is_terminating};
 use crate::k8s::support::digest;
 
 /// An object is put back this often in one window, and then not until the window ends.
 const MAX_REVERTS: u8 = 10;
 const REVERT_WINDOW: Duration = Duration::from_secs(60);
-
-pub(super) fn is_terminating(object: &Value) -> bool {
-    (object.pointer("/metadata/deletionTimestamp")).is_some_and(|it| !it.is_null())
-}
 
 /// What would be lost with an object, beyond what its rule can make again.
 fn only_data(object: &Value) -> Value {

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::content::without_bookkeeping;
 use super::ownership::Signer;
 use super::rules::{Resource, TriggeredRule};
+use crate::admission::rights::reads::AuthorCheck;
 use crate::cluster::Cluster;
 use crate::cluster::catalog::Catalog;
 use crate::cluster::config_maps::CONFIG_MAPS;
@@ -102,6 +103,11 @@ impl Evaluator<'_> {
         let selection = selection.only(|it| std::ptr::eq(it.rule, rule.rule()));
         let lookups = Noted {
             scope: LookupScope::new(&self.cluster.lookups, Authorization::Confirmed),
+            author: AuthorCheck {
+                cluster: self.cluster,
+                policy: rule.policy.key(),
+                rule: &rule.rule().name,
+            },
             evaluator: self,
             paths: RefCell::default(),
             answers: Cell::new(0),
@@ -138,6 +144,7 @@ impl Evaluator<'_> {
 
 struct Noted<'a> {
     scope: LookupScope<'a>,
+    author: AuthorCheck<'a>,
     evaluator: Evaluator<'a>,
     paths: RefCell<Vec<String>>,
     /// A digest, which is never 0 once something has been asked.
@@ -162,16 +169,17 @@ impl Lookups for Noted<'_> {
     }
 
     fn config_map(&self, namespace: &str, name: &str) -> Result<Arc<Value>, LookupError> {
-        let answer = self.scope.config_map(namespace, name);
-        self.paths
-            .borrow_mut()
-            .push(CONFIG_MAPS.within(namespace).item(name));
+        let path = CONFIG_MAPS.within(namespace).item(name);
+        let allowed = self.author.api_call(&path, None);
+        let answer = allowed.and_then(|()| self.scope.config_map(namespace, name));
+        self.paths.borrow_mut().push(path);
         self.note(&answer);
         answer
     }
 
     fn api_call(&self, path: &str, body: Option<&Value>) -> Result<Value, LookupError> {
-        let answer = self.scope.api_call(path, body);
+        let allowed = self.author.api_call(path, body);
+        let answer = allowed.and_then(|()| self.scope.api_call(path, body));
         self.paths
             .borrow_mut()
             .extend(body.is_none().then(|| path.to_owned()));
@@ -180,7 +188,7 @@ impl Lookups for Noted<'_> {
     }
 
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
-        let answer = self.scope.service_call(call);
+        let answer = (self.author.service_call()).and_then(|()| self.scope.service_call(call));
         self.note(&answer);
         answer
     }

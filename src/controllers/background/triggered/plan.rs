@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::super::writer::Writer;
-use super::downstream::is_terminating;
 use super::evaluation::Evaluator;
 use super::feed::{Purpose, Source};
 use super::firing::Context;
@@ -21,7 +20,7 @@ use super::triggers::missed;
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::engine::Exclusions;
-use crate::k8s::reference::ObjectReference;
+use crate::k8s::reference::{ObjectReference, is_terminating};
 use crate::policy::PolicySet;
 
 /// `writer` is a dry run, and gathers the writes. Returns what went wrong.

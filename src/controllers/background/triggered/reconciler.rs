@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::super::hold::{Holds, Job};
+use super::super::hold::{Hold, Holds, Job};
 use super::super::outcomes::Outcomes;
 use super::super::writer::Writer;
 use super::evaluation::Evaluator;
@@ -16,11 +16,12 @@ use super::index::Index;
 use super::ownership::Signer;
 use super::rules::{Resource, Rules, TriggeredRule};
 use crate::admission::policies::Snapshot;
+use crate::admission::triggers::TriggerRequest;
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::cluster::catalog::Catalog;
 use crate::controllers::runtime::ReconcileError;
-use crate::engine::{Exclusions, Request};
+use crate::engine::Exclusions;
 use crate::k8s::pointer::text;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::digest;
@@ -117,12 +118,14 @@ impl Reconciler {
         })
     }
 
-    /// Runs the rules that need the request, for a write that is known to be stored.
+    /// Runs the rules that need the request, for a write that is known to be stored. Gives whether
+    /// a hold kept one from running.
     pub(crate) async fn perform_request(
         &self,
-        request: &Request,
+        item: &mut TriggerRequest,
         snapshot: &Snapshot,
-    ) -> Result<(), ReconcileError> {
+    ) -> Result<bool, ReconcileError> {
+        let request = &item.request;
         let (rules, catalog) = (
             TriggeredRule::all(&snapshot.set),
             self.cluster.catalog.get().await?,
@@ -153,21 +156,40 @@ impl Reconciler {
                 text(&parent, "/metadata/uid").clone_into(&mut trigger.uid);
             }
         }
-        let is_due = |rule: &&TriggeredRule| {
-            rule.rule().takes_request(target)
-                && !self.holds.is_held(Job::Triggered(rule.policy.key()))
-        };
-        for rule in rules.values().filter(is_due) {
+        let (mut unfinished, mut is_held) = (Vec::new(), false);
+        for rule in rules.values().filter(|it| it.rule().takes_request(target)) {
+            let (id, key) = (rule.id.to_string(), rule.policy.key());
+            if item.finished.contains(&id) {
+                continue;
+            }
+            if let Some(hold) = self.holds.hold(Job::Triggered(key)) {
+                if let Hold::Unknown(_) = hold {
+                    failures.push(format!("{id}: kubegate cannot tell yet whether it may run"));
+                    unfinished.push(key.clone());
+                } else {
+                    is_held = true;
+                }
+                continue;
+            }
             let mut firing = Firing::new(rule, &trigger, Occasion::Write);
             firing.resource = Some(&resource);
+            firing.patched = item.patched.remove(&id).unwrap_or_default();
             let evaluation = context.evaluator.evaluate(rule, request);
             let done = context
                 .perform(&mut firing, request, evaluation, &mut Index::default())
                 .await;
-            failures.extend(done.error.map(|error| format!("{}: {error}", rule.id)));
+            if let Some(error) = done.error {
+                failures.push(format!("{id}: {error}"));
+                unfinished.push(key.clone());
+                item.patched.insert(id, firing.patched);
+            } else {
+                item.finished.insert(id);
+            }
         }
+        unfinished.dedup();
+        item.policies = unfinished;
         match failures.is_empty() {
-            true => Ok(()),
+            true => Ok(is_held),
             false => Err(ReconcileError::Other(failures.join("; "))),
         }
     }

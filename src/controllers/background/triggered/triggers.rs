@@ -7,7 +7,6 @@ use serde_json::Value;
 use super::super::writer::MANAGERS;
 use super::content::content_digest;
 use super::controller::{FeedKey, Session};
-use super::downstream::is_terminating;
 use super::feed::Purpose;
 use super::firing::Context;
 use super::lifecycle::{Attempt, Event};
@@ -18,7 +17,7 @@ use crate::admission::policies::resource_version;
 use crate::k8s::attributes::Operation;
 use crate::k8s::managed_fields::{writers, written_at};
 use crate::k8s::pointer::{remove, text};
-use crate::k8s::reference::ObjectReference;
+use crate::k8s::reference::{ObjectReference, is_terminating};
 
 /// What is kept of each object of a resource that holds triggers.
 pub(super) struct KnownTrigger {

@@ -13,10 +13,10 @@ use tracing::debug;
 use super::{Labelled, TtlState, labelled_pages, labelled_path};
 use crate::cluster::api::ApiError;
 use crate::cluster::watch::{Watch, WatchError, WatchEvent};
-use crate::controllers::cleanup::is_terminating;
 use crate::controllers::runtime::{FailureLog, ReconcileError};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
+use crate::k8s::reference::is_terminating;
 use crate::policy::ttl;
 
 /// For a kind that is not watched, or whose objects did not all fit in the queue.

@@ -9,7 +9,9 @@ use crate::cluster::access::is_allowed;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::{Catalog, ListableResource};
 use crate::cluster::owned::{CLUSTER_ROLES, may_have_owner, name_prefix};
+use crate::k8s::admission::VALIDATING;
 use crate::k8s::pointer::items;
+use crate::k8s::rbac::Permission;
 use crate::policy::PolicyKind;
 
 const REVIEWS: &str = "/apis/authorization.k8s.io/v1";
@@ -18,7 +20,7 @@ const VERBS: [&str; 3] = ["list", "watch", "delete"];
 const COMMON: &str = "configmaps deployments jobs namespaces pods secrets";
 
 /// The rules of a role.
-pub(super) struct Grants(Vec<Value>);
+pub(super) struct Grants(Value);
 
 impl Grants {
     pub(super) async fn read(api: &Api, namespace: &str) -> Result<Self, ApiError> {
@@ -36,7 +38,7 @@ impl Grants {
         rules.extend(exceptions.map(
             |kind| json!({"apiGroups": [kind.group()], "resources": [kind.plural()], "verbs": VERBS}),
         ));
-        Ok(Self(rules))
+        Ok(Self(rules.into()))
     }
 
     async fn of_identity(api: &Api) -> Result<Self, ApiError> {
@@ -51,7 +53,7 @@ impl Grants {
             let everything = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]});
             rules.extend(is_allowed(&review).then_some(everything));
         }
-        Ok(Self(rules))
+        Ok(Self(rules.into()))
     }
 
     /// Each with whether it is worth a watch before any of its objects is seen to have the label.
@@ -75,24 +77,19 @@ impl Grants {
     }
 
     fn covers(&self, group: &str, resource: &str) -> Option<bool> {
-        let allow = |verb: &str, resources: &[&str]| {
-            self.0.iter().any(|rule| {
-                let has = |list, any: &[&str]| {
-                    items(rule, list)
-                        .iter()
-                        .any(|it| any.iter().any(|name| it == name))
-                };
-                has("/verbs", &[verb, "*"])
-                    && has("/apiGroups", &[group, "*"])
-                    && has("/resources", resources)
-                    && items(rule, "/resourceNames").is_empty()
-            })
-        };
-        let is_named = allow("delete", &[resource]);
+        // The API server runs no admission policy on these, so nothing guards their label.
+        if group == VALIDATING.group {
+            return None;
+        }
+        let on = |verb: &str| Permission::new(verb, group, resource, "");
+        let is_named = items(&self.0, "").iter().any(|rule| {
+            items(rule, "/resources").iter().any(|it| it == resource)
+                && on("delete").is_in(Some(&json!([rule])))
+        });
         let is_common =
             resource == "policyexceptions" || COMMON.split(' ').any(|it| it == resource);
         // Events expire by themselves, and no cache spares etcd a list of them.
-        (VERBS.iter().all(|verb| allow(verb, &[resource, "*"]))
+        (VERBS.iter().all(|verb| on(verb).is_in(Some(&self.0)))
             && (is_named || resource != "events"))
             .then_some(is_named || is_common)
     }
@@ -107,17 +104,19 @@ mod tests {
         let rule = |group, resource, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "verbs": verbs});
         let mut by_name = rule("", "secrets", &VERBS);
         by_name["resourceNames"] = json!(["a"]);
-        let grants = Grants(vec![
+        let grants = Grants(json!([
             rule("", "services", &["list", "watch"]),
             rule("", "services", &["delete"]),
             rule("", "pods", &["list", "delete"]),
             rule("apps", "*", &["*"]),
             rule("events.k8s.io", "*", &["*"]),
+            rule(VALIDATING.group, "validatingadmissionpolicies", &VERBS),
             by_name,
-        ]);
+        ]));
         for (group, resource, expected) in [
             ("", "services", Some(true)),
             ("", "pods", None),
+            (VALIDATING.group, "validatingadmissionpolicies", None),
             ("", "secrets", None),
             ("apps", "deployments", Some(true)),
             ("apps", "daemonsets", Some(false)),
