@@ -288,6 +288,7 @@ fn an_identity_of_its_own_goes_by_its_rights_and_need_not_read_cleanup_policies(
         {"apiGroups": ["kyverno.io"], "resources": ["clusterpolicies", "policies", "policyexceptions", "globalcontextentries"], "verbs": ["list", "watch"]},
         {"apiGroups": ["rbac.authorization.k8s.io"], "resources": ["clusterroles"], "verbs": ["get"]},
         {"apiGroups": [""], "resources": ["serviceaccounts"], "verbs": ["*"]},
+        {"apiGroups": [""], "resources": ["configmaps", "namespaces"], "verbs": ["get", "create"]},
     ]);
     (lab.direct.create(&with(
         named(RBAC, "ClusterRole", &own.name),
