@@ -21,6 +21,8 @@ pub(crate) struct Background {
     /// Whether a filter or a variable depends on who wrote the trigger.
     pub(crate) reads_user: bool,
     pub(crate) reads_old_object: bool,
+    /// Whether it may draw a random value or read the clock.
+    pub(crate) varies: bool,
     /// Of everything in the document that bears on this rule. It is the same in every process.
     pub(crate) digest: String,
     /// The kinds that it reads and writes, as far as the document spells them out.
@@ -39,6 +41,11 @@ pub(crate) struct Access {
     pub(crate) verbs: Vec<&'static str>,
     /// The place in the document, for a message.
     pub(crate) field: String,
+}
+
+/// Goes by the names of the functions, in JMESPath and in CEL, so it errs towards yes.
+pub(super) fn may_vary(document: &str) -> bool {
+    (["random(", "now(", "time_now_utc(", "time_since("].iter()).any(|call| document.contains(call))
 }
 
 /// What the `spec` of a ClusterPolicy or Policy says to its generate and mutate-existing rules.
@@ -86,6 +93,7 @@ impl PolicyReader {
                 || conditions.contains("userInfo")
                 || conditions.contains("authorizer"),
             reads_old_object: noted.reads_old_object || conditions.contains("oldObject"),
+            varies: may_vary(&whole),
             digest: hex::encode(Sha256::digest(&whole)),
             ..noted
         };

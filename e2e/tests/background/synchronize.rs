@@ -17,7 +17,10 @@ fn downstreams_follow_their_trigger_their_source_and_their_rule() {
                 "clone",
                 "synchronize: true, clone: {namespace: '{ns}', name: source}",
             ),
-            rule("list", &format!("generate: {{{list}}}")),
+            rule(
+                "list",
+                &format!("reportProperties: {{edition: {color}}}, generate: {{{list}}}"),
+            ),
         ];
         lab.policy(&rules.concat())
     };
@@ -57,8 +60,6 @@ fn downstreams_follow_their_trigger_their_source_and_their_rule() {
     }
     recolor(&lab, "source", "lime");
     becomes(&lab, "c-made", "lime");
-    lab.direct.delete(&format!("{sources}/one")).ok();
-    goes(&lab, "one");
 
     // Edits are undone in place, even one that takes every mark away.
     recolor(&lab, "a", "pink");
@@ -85,6 +86,8 @@ fn downstreams_follow_their_trigger_their_source_and_their_rule() {
     becomes(&lab, "b-made", "red");
     lab.direct.apply(&rules("navy")).ok();
     becomes(&lab, "f-made", "navy");
+    lab.direct.delete(&format!("{sources}/one")).ok();
+    goes(&lab, "one");
 
     // Neither a dry run nor a refused write is a trigger.
     let developer = proxy.client(&lab.plane.tom);
@@ -131,10 +134,12 @@ fn downstreams_follow_their_trigger_their_source_and_their_rule() {
 #[test]
 fn rules_do_not_run_on_for_ever_or_undo_their_own_work() {
     let lab = Lab::new().firewalled();
-    let _proxy = lab.serve().start();
+    let proxy = lab.serve().start();
     let again = |name: &str| {
         format!("data: {{metadata: {{labels: {{trigger: {name}}}}}, data: {{color: red}}}}")
     };
+    let listing = "context: [{name: all, apiCall: {urlPath: '/api/v1/namespaces/{ns}/configmaps?labelSelector=drawn', jmesPath: 'items[0].kind || `\"\"`'}}]";
+    let drawn = r#"synchronize: true, data: {metadata: {labels: {drawn: 'yes'}}, data: {color: red, password: "{{all}}{{random('[a-z]{20}')}}"}}"#;
     let absent = "context: [{name: made, apiCall: {urlPath: '/api/v1/namespaces/{ns}/limitranges', jmesPath: 'length(items)'}}],
         preconditions: {all: [{key: '{{made}}', operator: Equals, value: 0}]},
         generate: {apiVersion: v1, kind: LimitRange, namespace: '{ns}', name: only, synchronize: true, data: {spec: {limits: []}}}";
@@ -147,9 +152,10 @@ fn rules_do_not_run_on_for_ever_or_undo_their_own_work() {
             1,
         ),
         rule("absent", absent),
+        generating("drawn", drawn).replacen("match:", &format!("{listing}, match:"), 1),
     ];
     let policy = lab.direct.create(&lab.policy(&rules.concat())).ok();
-    for name in ["stops", "loops", "absent"] {
+    for name in ["drawn", "stops", "loops", "absent"] {
         lab.direct.create(&trigger(name, name)).ok();
     }
     eventually("the chain is cut", || {
@@ -161,8 +167,44 @@ fn rules_do_not_run_on_for_ever_or_undo_their_own_work() {
     };
     assert!(made("stops", 1) && !made("stops", 2));
     assert!(made("loops", 10) && !made("loops", 11));
+    let drawn = becomes(&lab, "drawn-made", "red");
     recolor(&lab, "absent", "blue");
     catch_up(&lab);
+    assert_eq!(becomes(&lab, "drawn-made", "red"), drawn);
+    assert!(
+        lab.direct
+            .exists("/api/v1/namespaces/{ns}/limitranges/only")
+    );
+
+    // What a policy said last counts, even if it was said during a pause.
+    let until = jiff::Timestamp::now() + jiff::SignedDuration::from_mins(10);
+    let data = json!({"data": {"until": until.to_string(), "reason": "test"}});
+    let pause = with(named("v1", "ConfigMap", "kubegate-pause"), data);
+    let own = format!("/api/v1/namespaces/{}/configmaps", proxy.home);
+    let is_running = || proxy.count(r#"kubegate_controller_running{controller="background"}"#) > 0;
+    lab.direct.post(&own, &pause).ok();
+    eventually("it has stopped", || !is_running());
+    let orphaning = json!([{"op": "add", "path": "/spec/rules/3/generate/orphanDownstreamOnPolicyDelete", "value": true}]);
+    (lab.direct.send(
+        "PATCH",
+        &path(&policy),
+        "application/json-patch+json",
+        orphaning.to_string(),
+    ))
+    .ok();
+    lab.direct.delete(&path(&policy)).ok();
+    eventually("the policy is gone", || {
+        proxy.count(r#"kubegate_policies{ready="true"}"#) == 0
+    });
+    lab.direct.delete(&format!("{own}/kubegate-pause")).ok();
+    goes(&lab, "drawn-made");
+    eventually("the rules are forgotten", || {
+        let progress = lab
+            .direct
+            .get(&format!("{own}/kubegate-background-progress"))
+            .ok();
+        !progress["data"].to_string().contains("/absent")
+    });
     assert!(
         lab.direct
             .exists("/api/v1/namespaces/{ns}/limitranges/only")

@@ -10,7 +10,7 @@ mod rollout;
 mod selector;
 mod settle;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -27,6 +27,8 @@ use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
 use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 pub(crate) use selector::PolicySelector;
+
+const MAX_RETIRED: usize = 128;
 
 pub(crate) type Fingerprint = [u8; 32];
 
@@ -117,6 +119,8 @@ pub(crate) struct Policies {
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) state: Mutex<PolicyStore>,
     current: ArcSwapOption<Snapshot>,
+    /// The latest policies with generate rules to have been replaced or deleted, newest first.
+    pub(crate) retired: Mutex<VecDeque<Arc<Policy>>>,
     /// Ticks on any change to `state`, a status included.
     touched: Sender<()>,
     pub(crate) relists: BTreeMap<PolicyKind, Sender<u64>>,
@@ -132,6 +136,7 @@ impl Policies {
             metrics,
             state: Mutex::default(),
             current: ArcSwapOption::empty(),
+            retired: Mutex::default(),
             touched: Sender::new(()),
             relists: PolicyKind::ALL
                 .iter()
@@ -313,6 +318,18 @@ impl Policies {
         self.touched.send_replace(());
     }
 
+    /// A policy's last version says what becomes of its downstreams, and a pause would hide it.
+    fn retire(&self, next: &BTreeMap<&Key, &Compiled>) {
+        let (current, mut retired) = (self.current(), locked(&self.retired));
+        for policy in current.iter().flat_map(|it| it.set.policies()) {
+            let stays = matches!(next.get(policy.key()), Some(Compiled::Policy(it)) if Arc::ptr_eq(it, policy));
+            if !stays && (policy.rules().iter()).any(|it| it.body.generation().is_some()) {
+                retired.push_front(Arc::clone(policy));
+            }
+        }
+        retired.truncate(MAX_RETIRED);
+    }
+
     fn publish(&self, state: &PolicyStore) {
         // A file is the operator's word, so nobody in the cluster can replace it.
         let mut all: BTreeMap<&Key, &Compiled> = state
@@ -343,6 +360,7 @@ impl Policies {
             .values()
             .for_each(|stored| hash.update(stored.fingerprint));
         let digest = hex::encode(hash.finalize());
+        self.retire(&all);
         self.current.store(Some(Arc::new(Snapshot { set, digest })));
     }
 }

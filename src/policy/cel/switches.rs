@@ -21,6 +21,7 @@ impl PolicyReader {
     pub(super) fn cel_background(&mut self, spec: &Node, needs: Background) -> Background {
         Background {
             skips_background_requests: self.skips_background_requests(spec),
+            varies: crate::policy::background::may_vary(&spec.value.to_string()),
             digest: hex::encode(Sha256::digest(spec.value.to_string())),
             ..needs
         }

@@ -102,6 +102,7 @@ pub(super) struct Followed {
     pub(super) known: HashMap<String, KnownTrigger>,
     /// The latest time that an object was written at.
     pub(super) time: i64,
+    pub(super) saved: Instant,
 }
 
 pub(super) struct Session {

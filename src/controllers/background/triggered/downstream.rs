@@ -57,7 +57,9 @@ impl Context<'_> {
             let digests = entry.origin.record().map(|record| record.digests);
             digests.is_some_and(|it| it.input == input && it.output != output) && !entry.is_edited
         };
-        if owned.iter().filter(|it| is_redrawn(it)).count() >= downstreams.len() {
+        if firing.rule.rule().background.varies
+            && owned.iter().filter(|it| is_redrawn(it)).count() >= downstreams.len()
+        {
             wanted.extend(owned.into_iter().map(|entry| entry.object));
             return None;
         }
@@ -108,7 +110,8 @@ impl Context<'_> {
             && known.is_settled
             && (!updates
                 || rule.synchronizes()
-                    && (had.digests.object, &had.source) == (record.digests.object, &record.source))
+                    && had.digests.are_current(record.digests)
+                    && had.source == record.source)
         {
             return Ok(Some((known.object.clone(), Change::Unchanged)));
         }
@@ -175,7 +178,7 @@ impl Context<'_> {
         let had = marks.as_ref().and_then(Origin::record);
         let is_current = had.is_some_and(|had| {
             let is_same =
-                had.digests.object == record.digests.object || !self.evaluator.signer.has_key();
+                had.digests.are_current(record.digests) || !self.evaluator.signer.has_key();
             let expected = Record {
                 digests: had.digests,
                 ..record.clone()

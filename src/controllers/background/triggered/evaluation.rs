@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::content::without_bookkeeping;
-use super::ownership::Signer;
+use super::ownership::{POLICY_LABEL, Signer};
 use super::rules::{Resource, TriggeredRule};
 use crate::admission::rights::reads::AuthorCheck;
 use crate::cluster::Cluster;
@@ -109,6 +109,7 @@ impl Evaluator<'_> {
                 rule: &rule.rule().name,
             },
             evaluator: self,
+            policy: &rule.policy.key().name,
             paths: RefCell::default(),
             answers: Cell::new(0),
             namespace: Cell::new(None),
@@ -146,6 +147,7 @@ struct Noted<'a> {
     scope: LookupScope<'a>,
     author: AuthorCheck<'a>,
     evaluator: Evaluator<'a>,
+    policy: &'a str,
     paths: RefCell<Vec<String>>,
     /// A digest, which is never 0 once something has been asked.
     answers: Cell<u64>,
@@ -156,7 +158,18 @@ impl Noted<'_> {
     fn note<T: std::borrow::Borrow<Value>>(&self, answer: &Result<T, LookupError>) {
         let answer = answer.as_ref().map_or(&Value::Null, T::borrow);
         // A list's own resourceVersion changes with every write in the cluster.
-        let content = (self.answers.get(), answer.get("items").unwrap_or(answer));
+        let listed = answer.get("items").and_then(Value::as_array);
+        let objects = listed
+            .map_or(std::slice::from_ref(answer), Vec::as_slice)
+            .iter();
+        // Or each write of a downstream would be a reason for the next.
+        let is_input = |it: &&Value| {
+            let maker = it
+                .pointer("/metadata/labels")
+                .and_then(|it| it.get(POLICY_LABEL));
+            !it.is_null() && maker.is_none_or(|it| *it != self.policy)
+        };
+        let content = (self.answers.get(), Vec::from_iter(objects.filter(is_input)));
         self.answers.set(self.evaluator.signer.digest(&content) | 1);
     }
 }

@@ -127,10 +127,10 @@ impl Source {
         pages.exact_version = past;
         let mut page = pages.next().await?;
         let resource_version = pages.resource_version.parse().unwrap_or(0);
+        sender.send(Item::Listing).await;
         if self.needs_deletions && (1..resource_version).contains(&self.since) {
             self.replay_deletions(resource_version, sender).await;
         }
-        sender.send(Item::Listing).await;
         while let Some(objects) = page {
             for object in objects {
                 sender.send(Item::Listed(self.typed(object))).await;

@@ -129,10 +129,26 @@ impl WriteError {
             Self::Api(error) if is_secret && matches!(error.code(), Some(400 | 422 | 500)) => {
                 format!("the API server finds it invalid ({WITHHELD})")
             }
+            // A policy's message can quote them too.
+            Self::Api(ApiError::Refused { code: 403, message })
+                if is_secret && !is_about_rights(message) =>
+            {
+                format!("it is denied ({WITHHELD})")
+            }
             other => other.to_string(),
         };
         format!("cannot {verb} {} {}: {cause}", object.kind, object.path())
     }
+}
+
+fn is_about_rights(message: &str) -> bool {
+    let starts = [
+        "a namespaced policy may",
+        "a policy may not",
+        "kubegate did not see who",
+    ];
+    starts.iter().any(|it| message.starts_with(it))
+        || message.contains("\" cannot ") && message.contains(" is forbidden: User \"")
 }
 
 impl Context<'_> {

@@ -87,15 +87,19 @@ impl Session {
     }
 
     /// What Kyverno has dealt with is not done again, once it hands over.
-    fn follow_kyverno(&mut self) {
-        self.left_to_kyverno
-            .retain(|id| self.view.rules.contains_key(id));
+    pub(super) fn follow_kyverno(&mut self) {
+        let before = std::mem::take(&mut self.left_to_kyverno);
         for (id, rule) in &self.view.rules {
-            if (self.reconciler.holds).is_left_to_kyverno(Job::Triggered(rule.policy.key())) {
+            let is_left =
+                (self.reconciler.holds).is_left_to_kyverno(Job::Triggered(rule.policy.key()));
+            if is_left {
                 self.left_to_kyverno.insert(id.clone());
-            } else if self.view.active.contains_key(id)
-                && self.left_to_kyverno.remove(id)
-                && let Some(progress) = self.progress.rules.get_mut(id)
+            }
+            if let Some(progress) = self
+                .progress
+                .rules
+                .get_mut(id)
+                .filter(|_| is_left || before.contains(id))
             {
                 progress.skip_to(jiff::Timestamp::now().as_second() - HANDOVER_SECONDS);
                 self.unsaved.insert(id.clone());
@@ -143,10 +147,11 @@ impl Session {
         progress
             .generates
             .extend(generated_resources(rule, catalog));
-        let orphans = rule.generation().and_then(|it| it.orphans_downstream);
-        progress.deletes_data = rule.synchronizes() && orphans != Some(true);
-        progress.deletes_clones = rule.synchronizes() && orphans == Some(false);
-        if self.progress.rules.get(&rule.id) != Some(&progress) {
+        progress.follow(rule.generation());
+        // Writes that the old rule passed over must not count as missed by the new one.
+        let is_edited = (self.view.rules.get(&rule.id))
+            .is_some_and(|old| old.rule().background.digest != rule.rule().background.digest);
+        if is_edited || self.progress.rules.get(&rule.id) != Some(&progress) {
             self.progress.rules.insert(rule.id.clone(), progress);
             self.unsaved.insert(rule.id.clone());
         }
@@ -336,6 +341,7 @@ impl Session {
                 .map(|it| it.known)
                 .unwrap_or_default(),
             time: 0,
+            saved: Instant::now(),
         };
         self.feeds.insert(key, followed);
     }

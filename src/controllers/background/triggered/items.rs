@@ -74,11 +74,14 @@ impl Session {
         let Some(followed) = self.feeds.get_mut(key) else {
             return;
         };
-        if let (Item::Listed(object), Some(listed)) = (&item, &mut followed.listed) {
-            listed.insert(text(object, "/metadata/uid").to_owned());
+        // A pass that outlasts its list's token starts again, and skips what it has done.
+        if let (Item::Listed(object), Some(listed)) = (&item, &mut followed.listed)
+            && !listed.insert(text(object, "/metadata/uid").to_owned())
+        {
+            return;
         }
         match (key.0, item) {
-            (Purpose::Pass, Item::Listing) => {}
+            (Purpose::Pass, Item::Listing) => _ = followed.listed.get_or_insert_default(),
             (_, Item::Listing) => followed.listed = Some(HashSet::new()),
             (_, Item::Failed(error)) => {
                 (followed.has_started, followed.error) = (true, Some(error.clone()));
@@ -234,7 +237,9 @@ impl Session {
             }
             Purpose::Triggers => {
                 let is_gone = |uid: &String, it: &mut KnownTrigger| {
-                    it.resource_version <= resource_version && !listed.contains(uid)
+                    // The watch is about to bring again what is newer than a list of the past.
+                    (!is_current || it.resource_version <= resource_version)
+                        && !listed.contains(uid)
                 };
                 let gone = Vec::from_iter(followed.known.extract_if(is_gone));
                 for (uid, known) in gone {

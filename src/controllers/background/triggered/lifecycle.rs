@@ -304,7 +304,7 @@ impl Visit<'_> {
         let wanted = BTreeSet::from_iter(done.wanted.iter().map(address));
         for entry in self.index.owned(rule, self.firing.trigger) {
             let is_wanted = wanted.contains(&address(&entry.object));
-            if !is_wanted || done.is_complete {
+            if done.is_complete && !entry.is_edited {
                 self.index.settle(&entry.object);
             }
             let Some(record) = entry.origin.record().filter(|_| !is_wanted) else {
@@ -312,18 +312,25 @@ impl Visit<'_> {
             };
             let is_outdated = record.digests.rule != context.rule_digest(rule)
                 && context.evaluator.signer.has_key();
-            let outcome = match &record.source {
-                _ if done.is_complete && rule.is_cel() => {
+            // A repair only poses as a write, so what it leaves out proves nothing by itself.
+            let is_dropped = done.is_complete
+                && match self.firing.occasion {
+                    Occasion::Write => rule.is_cel() || is_outdated,
+                    Occasion::Repair | Occasion::Pass => {
+                        is_outdated && !rule.rule().background.reads_old_object
+                    }
+                };
+            let source = match &record.source {
+                Some(source) => context.read(source).await.map(|it| it.is_some()),
+                None => Ok(true),
+            };
+            let outcome = match source {
+                Ok(false) => context.delete(cause, &entry, self.index).await,
+                Ok(true) if is_dropped && rule.is_cel() => {
                     context.delete(cause, &entry, self.index).await
                 }
-                _ if done.is_complete && is_outdated => {
-                    context.release(cause, &entry, self.index).await
-                }
-                Some(source) => match context.read(source).await {
-                    Ok(None) => context.delete(cause, &entry, self.index).await,
-                    found => found.map(drop),
-                },
-                None => Ok(()),
+                Ok(true) if is_dropped => context.release(cause, &entry, self.index).await,
+                other => other.map(drop),
             };
             if let Err(error) = outcome {
                 done.error = Some(error.shown("remove", &entry.object, false));

@@ -50,6 +50,13 @@ pub(super) struct Digests {
     pub(super) object: u64,
 }
 
+impl Digests {
+    /// Other inputs that give the same object are no reason to write.
+    pub(super) fn are_current(self, wanted: Self) -> bool {
+        (self.rule, self.object) == (wanted.rule, wanted.object)
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum Origin {
     Signed(Record),

@@ -12,6 +12,7 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::config_maps::{CONFIG_MAPS, merge_data};
 use crate::k8s::managed_fields::{created_at, written_at};
 use crate::k8s::reference::ObjectReference;
+use crate::policy::Generation;
 
 const NAME: &str = "kubegate-background-progress";
 const STARTED: &str = "started";
@@ -73,6 +74,12 @@ pub(super) struct RuleProgress {
 }
 
 impl RuleProgress {
+    pub(super) fn follow(&mut self, generation: Option<&Generation>) {
+        let synchronized = generation.filter(|it| it.synchronize);
+        self.deletes_data = synchronized.is_some_and(|it| it.orphans_downstream != Some(true));
+        self.deletes_clones = synchronized.is_some_and(|it| it.orphans_downstream == Some(false));
+    }
+
     /// Writes before `time` no longer count as missed.
     pub(super) fn skip_to(&mut self, time: i64) {
         for seen in self.seen.values_mut().filter(|it| it.time < time) {

@@ -16,6 +16,7 @@ use crate::controllers::runtime::{ReconcileError, Reconciled};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::reference::is_terminating;
+use crate::k8s::support::locked;
 use crate::policy::PolicySet;
 use crate::policy::{Key, PolicyKind};
 use std::sync::Arc;
@@ -111,6 +112,21 @@ impl Session {
     /// Deletes some of what a removed rule made, and forgets the rule once nothing is left.
     pub(super) async fn remove(&mut self, id: &RuleId) -> Reconciled {
         let (view, reconciler) = (Arc::clone(&self.view), Arc::clone(&self.reconciler));
+        if let Some(progress) = self
+            .progress
+            .rules
+            .get_mut(id)
+            .filter(|_| !view.rules.contains_key(id))
+        {
+            let retired = locked(&self.policies.retired);
+            let mut rules = retired
+                .iter()
+                .flat_map(|it| it.rules().iter().map(|rule| (it.key(), rule)));
+            let last = rules.find(|(key, rule)| {
+                rule.body.has_triggers() && RuleId::new(key, &rule.name) == *id
+            });
+            last.inspect(|(_, rule)| progress.follow(rule.body.generation()));
+        }
         let gone = self
             .progress
             .rules

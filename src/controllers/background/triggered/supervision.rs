@@ -19,7 +19,7 @@ pub(super) const PASS_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long progress and status may lag. A crash repeats the work of that long.
 const SAVE_DELAY: Duration = Duration::from_secs(1);
 /// With more failing triggers than this, a rule's stored progress waits for them.
-const MAX_STORED_FAILURES: usize = 16;
+const MAX_STORED_FAILURES: usize = 64;
 
 impl Session {
     pub(super) fn supervise_soon(&self) {
@@ -31,6 +31,7 @@ impl Session {
         if self.next_pass <= Instant::now() {
             self.next_pass = Instant::now() + PASS_INTERVAL;
             self.alarms.clear();
+            self.follow_kyverno();
             let feeds = self
                 .feeds
                 .iter()
@@ -51,20 +52,23 @@ impl Session {
     pub(super) async fn save(&mut self) -> Result<(), ApiError> {
         let mut due = BTreeMap::new();
         for id in &self.unsaved {
+            // The first pass of a synchronizing rule finds its failures again.
+            let is_found_again = (self.view.rules.get(id))
+                .is_some_and(|it| it.synchronizes() && !it.rule().background.reads_old_object);
             let needs_retry = |event: &Event| {
-                matches!(
-                    event,
-                    Event::Created | Event::Updated(_) | Event::Missed { .. }
-                )
+                !is_found_again
+                    && matches!(
+                        event,
+                        Event::Created | Event::Updated(_) | Event::Missed { .. }
+                    )
             };
-            let failed = self
-                .failures
-                .of(id)
-                .filter(|(_, it)| needs_retry(&it.attempt.event));
+            let has_deletion =
+                (self.failures.of(id)).any(|(_, it)| matches!(it.attempt.event, Event::Deleted(_)));
+            let failed = (self.failures.of(id)).filter(|(_, it)| needs_retry(&it.attempt.event));
             let mut failed =
                 Vec::from_iter(failed.map(|it| it.0.clone()).take(MAX_STORED_FAILURES + 1));
             failed.sort_by(|a, b| a.uid.cmp(&b.uid));
-            let is_held_back = failed.len() > MAX_STORED_FAILURES;
+            let is_held_back = has_deletion || failed.len() > MAX_STORED_FAILURES;
             if let Some(progress) = self
                 .progress
                 .rules

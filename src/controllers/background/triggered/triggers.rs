@@ -1,8 +1,10 @@
 //! Turns what the feeds show into visits of triggers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::super::writer::MANAGERS;
 use super::content::content_digest;
@@ -18,6 +20,9 @@ use crate::k8s::attributes::Operation;
 use crate::k8s::managed_fields::{writers, written_at};
 use crate::k8s::pointer::{remove, text};
 use crate::k8s::reference::{ObjectReference, is_terminating};
+
+/// Progress is stored this often even if nothing matches, to stay within the history that etcd keeps.
+const HISTORY: Duration = Duration::from_secs(120);
 
 /// What is kept of each object of a resource that holds triggers.
 pub(super) struct KnownTrigger {
@@ -180,7 +185,18 @@ impl Session {
         let attempt = |session: &Self, rule: &TriggeredRule| {
             let seen = session.seen(&rule.id, &key.1);
             if is_deletion.is_none() {
-                let mut attempt = missed(context, seen, object)?;
+                // Only its version shows that a label was removed, and synchronizing twice does no harm.
+                let may_have_changed = rule.synchronizes()
+                    && !is_ending
+                    && !seen.is_of_policy
+                    && seen.precedes_write(object)
+                    && !session.index.owned(rule, &trigger).is_empty();
+                let event = Event::Missed { is_new: false };
+                let doubtful = may_have_changed.then(|| Attempt {
+                    event,
+                    ..Attempt::default()
+                });
+                let mut attempt = missed(context, seen, object).or(doubtful)?;
                 if let (Some(before), false, true) = (&before, is_ending, is_news) {
                     attempt.event = Event::Updated(before.object());
                 }
@@ -214,6 +230,16 @@ impl Session {
             self.is_ahead.insert(Arc::clone(&key.1));
         }
         self.keep_as_old(&key.1, &trigger, object);
+        let needs_history = |rule: &TriggeredRule| {
+            rule.watches(Operation::Delete) || rule.rule().background.reads_old_object
+        };
+        if let Some(followed) = self.feeds.get_mut(key)
+            && followed.saved.elapsed() > HISTORY
+            && (followed.rules.iter()).any(|id| context.rules.get(id).is_some_and(needs_history))
+        {
+            followed.saved = Instant::now();
+            self.is_ahead.insert(Arc::clone(&key.1));
+        }
         if is_in_order {
             self.advance(key, version, false);
         }
