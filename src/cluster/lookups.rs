@@ -1,7 +1,6 @@
 //! Fetches what rules look up, and caches what can be watched. Rules ask through a `LookupScope`.
 
-use std::any::Any;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use serde_json::Value;
@@ -40,8 +39,6 @@ pub(crate) struct ClusterLookups {
     pub(crate) roles: RoleRules,
     /// Our own namespace, where we serve.
     pub(crate) home: Option<String>,
-    /// What checks the authors of background rules, where we run those. A higher layer has its type.
-    pub(crate) rights: OnceLock<Weak<dyn Any + Send + Sync>>,
     /// From `--allow-api-call`.
     pub(crate) allowed_calls: Vec<ApiResource>,
     /// Outranks `allowed_calls`.
@@ -59,7 +56,6 @@ impl ClusterLookups {
             global: GlobalContext::default(),
             roles: RoleRules::new(api.clone()),
             home: None,
-            rights: OnceLock::new(),
             allowed_calls: Vec::new(),
             only_reads: false,
             overrides: None,

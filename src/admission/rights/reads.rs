@@ -1,12 +1,9 @@
 //! Asks whether the author of a namespaced background rule may make a call, before it is made.
 //! Afterwards is too late: the answer may have shaped a result, or left in a service call.
 
-use std::sync::Arc;
-
 use serde_json::Value;
 
-use super::{Rights, forbidden};
-use crate::cluster::Cluster;
+use super::Rights;
 use crate::cluster::api::ApiError;
 use crate::cluster::discovery::DEFINITIONS;
 use crate::cluster::lookups::wait;
@@ -16,7 +13,8 @@ use crate::policy::Key;
 
 #[derive(Clone, Copy)]
 pub(crate) struct AuthorCheck<'a> {
-    pub(crate) cluster: &'a Cluster,
+    /// A plan has none, since it reads with the rights of the person who asks for it.
+    pub(crate) rights: Option<&'a Rights>,
     pub(crate) policy: &'a Key,
     pub(crate) rule: &'a str,
 }
@@ -33,16 +31,11 @@ impl AuthorCheck<'_> {
     }
 
     fn require(self, permission: Option<Permission>) -> Result<(), LookupError> {
-        let rights = self.cluster.lookups.rights.get();
-        // A plan has none, since it reads with the rights of the person who asks for it.
-        let Some(rights) = rights.filter(|_| self.policy.namespace.is_some()) else {
+        let Some(rights) = self.rights.filter(|_| self.policy.namespace.is_some()) else {
             return Ok(());
         };
-        let checked = match rights.upgrade().and_then(|it| it.downcast::<Rights>().ok()) {
-            Some(it) => wait(it.require_reads(self.policy, self.rule, Vec::from_iter(permission))),
-            None => Err(forbidden("kubegate is stopping".to_owned())),
-        };
-        checked.map_err(|error| LookupError::OutsideNamespace(error.to_string()))
+        wait(rights.require_reads(self.policy, self.rule, Vec::from_iter(permission)))
+            .map_err(|error| LookupError::OutsideNamespace(error.to_string()))
     }
 }
 
@@ -58,12 +51,6 @@ pub(crate) fn needed(policy: &Key, path: &str, is_post: bool) -> Option<Permissi
 }
 
 impl Rights {
-    /// Has every [`AuthorCheck`] on our cluster ask us from now on.
-    pub(crate) fn guard_lookups(self: &Arc<Self>) {
-        let this = Arc::downgrade(self);
-        self.cluster.lookups.rights.get_or_init(|| this as _);
-    }
-
     /// Refuses a namespaced policy whose author may not read the rule's triggers, or lacks one of these.
     pub(crate) async fn require_reads(
         &self,

@@ -73,12 +73,18 @@ struct Write<'a> {
 
 impl Writer {
     pub(crate) fn new(pipeline: BackgroundWrites, rights: Arc<Rights>) -> Self {
-        rights.guard_lookups();
         Self(Mode::Live(pipeline, rights))
     }
 
     pub(crate) fn dry_run() -> Self {
         Self(Mode::DryRun(Mutex::default()))
+    }
+
+    pub(crate) fn rights(&self) -> Option<&Rights> {
+        match &self.0 {
+            Mode::Live(_, rights) => Some(rights),
+            Mode::DryRun(_) => None,
+        }
     }
 
     pub(crate) fn take_planned(&self) -> Vec<PlannedWrite> {

@@ -343,7 +343,7 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
         });
         let paths = Default::default();
         let author = AuthorCheck {
-            cluster: self.cluster,
+            rights: self.writer.rights(),
             policy: self.policy.key(),
             rule: "",
         };

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::content::without_bookkeeping;
 use super::ownership::{POLICY_LABEL, Signer};
 use super::rules::{Resource, TriggeredRule};
+use crate::admission::rights::Rights;
 use crate::admission::rights::reads::AuthorCheck;
 use crate::cluster::Cluster;
 use crate::cluster::catalog::Catalog;
@@ -94,6 +95,7 @@ pub(super) struct Evaluator<'a> {
     pub(super) catalog: &'a Catalog,
     pub(super) set: &'a PolicySet,
     pub(super) exclusions: &'a Exclusions,
+    pub(super) rights: Option<&'a Rights>,
     pub(super) signer: &'a Signer,
 }
 
@@ -104,7 +106,7 @@ impl Evaluator<'_> {
         let lookups = Noted {
             scope: LookupScope::new(&self.cluster.lookups, Authorization::Confirmed),
             author: AuthorCheck {
-                cluster: self.cluster,
+                rights: self.rights,
                 policy: rule.policy.key(),
                 rule: &rule.rule().name,
             },

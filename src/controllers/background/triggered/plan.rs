@@ -65,6 +65,7 @@ async fn run(
             cluster,
             catalog: &catalog,
             set,
+            rights: None,
             signer: &signer,
             exclusions,
         },

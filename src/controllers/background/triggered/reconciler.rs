@@ -108,6 +108,7 @@ impl Reconciler {
                 cluster: &self.cluster,
                 catalog,
                 set,
+                rights: self.writer.rights(),
                 signer,
                 exclusions: &self.exclusions,
             },
