@@ -56,6 +56,8 @@ fn what_kyverno_made_is_taken_over_and_nothing_else_is_touched() {
     eventually("the clash is shown", || {
         trouble(&lab, &policy).contains("no policy generated it")
     });
+    lab.kubegate("doctor", &proxy.home)
+        .fails_with("no policy generated it");
     for name in ["taken", "recent"] {
         lab.direct.delete(&at(name)).ok();
     }

@@ -11,6 +11,14 @@ use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
 use crate::policy::{self, Compiled, GlobalEntry, Options, Policy, PolicyKind};
 
+/// The conditions in which the leader says that background rules fail.
+const BACKGROUND: [&str; 4] = [
+    "Reconciled",
+    "Executed",
+    "RBACPermissionsGranted",
+    "RequestsSeen",
+];
+
 pub(super) const REPORTS: [Collection<'static>; 2] = [
     Collection::new("wgpolicyk8s.io", "v1alpha2", "policyreports"),
     Collection::new("wgpolicyk8s.io", "v1alpha2", "clusterpolicyreports"),
@@ -68,6 +76,15 @@ pub(super) async fn read(
                 ),
             };
             results.add("policies", health, format!("{summary}: {problem}"));
+        }
+        let conditions = ["/status/conditions", "/status/conditionStatus/conditions"];
+        for condition in conditions.iter().flat_map(|it| items(document, it)) {
+            if BACKGROUND.contains(&text(condition, "/type"))
+                && text(condition, "/status") == "False"
+            {
+                let message = format!("{}: {}", compiled.key(), text(condition, "/message"));
+                results.add("background", Health::Warning, message);
+            }
         }
         if let Compiled::Policy(policy) = compiled {
             policies.push(policy);
