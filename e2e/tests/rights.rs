@@ -144,6 +144,8 @@ mutations: [{{patchType: ApplyConfiguration, applyConfiguration: {{expression: '
     );
     await_object(&lab, &named("v1", "Secret", "s"));
     assert!(!await_status(&lab, &quoted, "no-quoting").contains("aHVzaA"));
+    // A rule that does not synchronize needs no list of its downstreams.
+    assert!(!(lab.direct.get(&path(&allowed)).ok().to_string()).contains("cannot follow"));
 
     // Only a known author's policy may write a role, and the webhook saw this one's.
     let role_of_tom = generating(

@@ -129,9 +129,11 @@ impl WriteError {
             Self::Api(error) if is_secret && matches!(error.code(), Some(400 | 422 | 500)) => {
                 format!("the API server finds it invalid ({WITHHELD})")
             }
-            // A policy's message can quote them too.
+            // A denial can quote them too. Ours of a Secret, which has an id, is redacted already.
             Self::Api(ApiError::Refused { code: 403, message })
-                if is_secret && !is_about_rights(message) =>
+                if is_secret
+                    && !is_about_rights(message)
+                    && !(credential::in_kind(&object.kind) && message.contains("(id ")) =>
             {
                 format!("it is denied ({WITHHELD})")
             }

@@ -85,6 +85,17 @@ impl Session {
             (_, Item::Listing) => followed.listed = Some(HashSet::new()),
             (_, Item::Failed(error)) => {
                 (followed.has_started, followed.error) = (true, Some(error.clone()));
+                // Nothing would tell of their deletion, so such downstreams are read each time.
+                let synchronizes = |it: &Entry| {
+                    self.view
+                        .rules
+                        .get(it.origin.rule())
+                        .is_some_and(|it| it.synchronizes())
+                };
+                if key.0 == Purpose::Downstreams && followed.resource_version == 0 {
+                    self.index
+                        .retain(|it| !key.1.holds(&it.object) || synchronizes(it));
+                }
                 self.log.failed(
                     &format!("follow {}", key.1.title()),
                     &ReconcileError::Other(error),

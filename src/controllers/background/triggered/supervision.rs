@@ -95,7 +95,9 @@ impl Session {
             let Some(rule) = self.view.rules.get(id) else {
                 continue;
             };
-            let generates = self.progress.rules.get(id).map(|it| &it.generates);
+            // Any other rule reads a downstream when it needs to.
+            let progress = self.progress.rules.get(id).filter(|_| rule.synchronizes());
+            let generates = progress.map(|it| &it.generates);
             let is_used = |resource: &Resource| {
                 resources.contains(resource) || generates.is_some_and(|it| it.contains(resource))
             };
