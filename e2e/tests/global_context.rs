@@ -169,3 +169,23 @@ fn entries_are_kept_apart_and_missing_or_stale_data_is_an_error() {
     let reply = attempt(&second.client(&lab.plane.tom), "other", "pink");
     reply.denied_by("globalcontextentries.kyverno.io \"other\" is forbidden");
 }
+
+#[test]
+fn an_entry_is_watched_again_after_its_watch_breaks() {
+    let lab = Lab::new().proxy_only();
+    let mut relay = Relay::to(lab.server.port);
+    let proxy = lab.serve().rules(RULES).through(relay.port).start();
+    let tom = proxy.client(&lab.plane.tom);
+    let maps = entry("again", watching(&lab, "configmaps"), "[].data.color");
+    proxy.client(&lab.plane.admin).post(ENTRIES, &maps).ok();
+    attempt(&tom, "again", "pink").ok();
+
+    relay.cut();
+    lab.direct.create(&config_map("unseen", "pink")).ok();
+    relay.restore();
+    eventually("what it missed is seen", || {
+        let reply = attempt(&tom, "again", "pink");
+        reply.body.to_string().contains("one of")
+    });
+    lab.direct.delete(&format!("{ENTRIES}/again")).ok();
+}

@@ -356,6 +356,14 @@ fn an_observer_leaves_the_cluster_and_an_enforcer_alone() {
     let admin = observer.client(&plane.admin);
     let policy = with(lab.policy(NO_PINK), json!({"spec": {"background": true}}));
     admin.create(&policy).ok();
+    let generating = lab.policy(
+        "[{name: g, match: {any: [{resources: {kinds: [ConfigMap], names: [stored]}}]},
+          generate: {apiVersion: v1, kind: ConfigMap, namespace: '{ns}', name: made,
+            generateExisting: true, data: {data: {color: blue}}}}]",
+    );
+    let generating = with(generating, json!({"metadata": {"name": "generating"}}));
+    lab.direct.create(&generating).ok();
+    let is_generated = || lab.direct.exists(&format!("{CONFIG_MAPS}/made"));
     let invalid = lab.policy(&deny_when("r", "{kinds: [Secret]}", "no_such(@)"));
     let invalid = with(invalid, json!({"metadata": {"name": "invalid"}}));
     warned(admin.create(&invalid), &[WOULD_DENY, "no_such"]);
@@ -378,6 +386,8 @@ fn an_observer_leaves_the_cluster_and_an_enforcer_alone() {
         assert_eq!(listed(collection), json!([]), "{collection}");
     }
 
+    assert!(!is_generated());
+
     // An enforcer leads beside it, and what that leaves behind outlasts a new observer.
     let address = format!("127.0.0.1:{}", free_port());
     let at_address = || {
@@ -390,6 +400,7 @@ fn an_observer_leaves_the_cluster_and_an_enforcer_alone() {
     eventually("its webhook judges", || {
         lab.direct.post(&dry, &pink).to_string().contains("(id ")
     });
+    eventually("it generates", is_generated);
     drop((observer, enforcer));
     let _observer = at_address().flag("--observe").start();
     let allowed = lab.direct.post(&dry, &pink);
