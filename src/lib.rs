@@ -8,6 +8,7 @@ mod cluster;
 mod controllers;
 mod engine;
 mod expr;
+mod images;
 mod k8s;
 mod net;
 mod policy;

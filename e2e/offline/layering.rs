@@ -7,26 +7,30 @@ use proc_macro2::{TokenStream, TokenTree};
 use walkdir::WalkDir;
 
 /// Each module, and what it may use: a module, or one item of it.
-const LAYERS: [(&str, &str); 10] = [
+const LAYERS: [(&str, &str); 11] = [
     ("k8s", ""),
     ("expr", "k8s"),
     ("policy", "k8s expr"),
     ("engine", "k8s expr policy"),
     ("net", "k8s"),
+    ("images", "k8s net"),
     (
         "cluster",
         "k8s net engine::Lookups engine::LookupError engine::Roles engine::ServiceCall engine::Explainer \
          engine::GlobalValue policy::GlobalEntry policy::GlobalSource",
     ),
-    ("admission", "k8s expr policy engine net cluster"),
+    ("admission", "k8s expr policy engine net images cluster"),
     (
         "controllers",
-        "k8s expr policy engine net cluster admission",
+        "k8s expr policy engine net images cluster admission",
     ),
-    ("proxy", "k8s expr policy engine net cluster admission"),
+    (
+        "proxy",
+        "k8s expr policy engine net images cluster admission",
+    ),
     (
         "cli",
-        "k8s expr policy engine net cluster admission controllers proxy",
+        "k8s expr policy engine net images cluster admission controllers proxy",
     ),
 ];
 

@@ -6,8 +6,6 @@ use crate::expr::cel::value::{Val, ValResult, error};
 use crate::k8s::image::Image;
 
 const IMAGE: &[T] = &[T::Image];
-/// How this library spells Docker Hub, unlike the `images` variable of a ClusterPolicy.
-const DOCKER_HUB: &str = "index.docker.io";
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
@@ -22,14 +20,9 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 fn parse<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {
-    let mut image = Image::parse(a.text(0)?).map_err(|cause| error(cause.to_string()))?;
-    if matches!(image.registry.as_str(), "docker.io" | DOCKER_HUB) {
-        DOCKER_HUB.clone_into(&mut image.registry);
-        if !image.path.contains('/') {
-            image.path.insert_str(0, "library/");
-        }
-    }
-    Ok(Val::opaque(Opaque::Image(image)))
+    let image = Image::parse(a.text(0)?).map_err(|cause| error(cause.to_string()))?;
+    // Unlike the `images` variable of a ClusterPolicy.
+    Ok(Val::opaque(Opaque::Image(image.canonical())))
 }
 
 fn identifier<'a>(a: &Arguments<'_, 'a>) -> ValResult<'a> {

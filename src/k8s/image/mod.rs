@@ -1,11 +1,16 @@
 //! Container image references, with Kyverno's defaults.
 
+pub(crate) mod registries;
+pub(crate) mod signatures;
+
 use crate::k8s::support::excerpt;
 
 pub(crate) const DEFAULT_REGISTRY: &str = "docker.io";
+/// How registry clients spell it.
+pub(crate) const DOCKER_HUB: &str = "index.docker.io";
 
 /// The parts of a reference. `tag` and `digest` are empty when absent.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Image {
     pub(crate) registry: String,
     /// Without the `library/` that Docker would add.
@@ -67,6 +72,17 @@ impl Image {
 
     pub(crate) fn reference_with_tag(&self) -> String {
         format!("{}/{}:{}", self.registry, self.path, self.tag)
+    }
+
+    /// The same image as a registry client names it, with Docker Hub's host and `library/`.
+    pub(crate) fn canonical(mut self) -> Self {
+        if matches!(self.registry.as_str(), DEFAULT_REGISTRY | DOCKER_HUB) {
+            DOCKER_HUB.clone_into(&mut self.registry);
+            if !self.path.contains('/') {
+                self.path.insert_str(0, "library/");
+            }
+        }
+        self
     }
 }
 

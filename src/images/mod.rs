@@ -1,0 +1,1 @@
+//! Reads images from registries, and verifies their signatures and attestations.
