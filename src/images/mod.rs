@@ -1,1 +1,4 @@
 //! Reads images from registries, and verifies their signatures and attestations.
+
+mod cosign;
+mod notary;
