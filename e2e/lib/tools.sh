@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Finds the control plane's programs, or installs them. Source common.sh first.
+# Finds the programs that tests run, or installs them. Source common.sh first.
 #
 #   KUBEGATE_TOOLS    where to install (default: .tools in the checkout)
 #   KUBEGATE_MIRROR   a base URL that serves the makers' downloads as BASE/HOST/PATH
@@ -7,6 +7,10 @@
 kubernetes_version=1.34.3
 etcd_version=3.6.5
 helm_version=4.0.0
+cosign_version=3.0.4
+crane_version=0.20.6
+notation_version=1.3.2
+registry_version=2.8.3
 programs=(etcd kube-apiserver kube-controller-manager kubectl helm)
 tools=${KUBEGATE_TOOLS:-${root:?}/.tools}
 
@@ -17,6 +21,10 @@ suits() {
     etcd) [[ $("$2" --version) =~ Version:\ 3\.([4-9]|[1-9][0-9])\. ]] ;;
     helm) [[ $("$2" version --short) == v4.* ]] ;;
     kubectl) [[ $("$2" version --client) == *"Client Version: v${kubernetes_version%.*}."* ]] ;;
+    cosign) [[ $("$2" version) == *" v${cosign_version%.*}."* ]] ;;
+    crane) "$2" version >/dev/null ;;
+    notation) [[ $("$2" version) =~ Version:\ +v?1\. ]] ;;
+    docker-registry) [[ $("$2" --version) =~ \ v?2\.8\. ]] ;;
     *) [[ $("$2" --version) == "Kubernetes v${kubernetes_version%.*}."* ]] ;;
   esac 2>/dev/null
 }
@@ -29,7 +37,7 @@ link_programs() {
   mkdir -p "${scratch:?}/bin"
   for name in "${programs[@]}"; do
     [[ -e $scratch/bin/$name ]] && continue
-    for folder in "${folders[@]}" "$tools/conda/bin" "$tools/downloads"; do
+    for folder in "${folders[@]}" "$tools"/{conda,cosign,crane}/bin "$tools/downloads"; do
       if suits "$name" "$folder/$name"; then
         ln -s "$(cd "$folder" && pwd)/$name" "$scratch/bin/$name"
         continue 2
@@ -39,17 +47,58 @@ link_programs() {
   done
 }
 
+# is_missing NAME...: whether any of them is.
+is_missing() {
+  local name
+  for name in "$@"; do [[ " ${missing[*]-} " != *" $name "* ]] || return 0; done
+  return 1
+}
+
+# install_from_conda FOLDER PACKAGE...
 install_from_conda() {
   local manager
   for manager in micromamba mamba conda; do
     command -v "$manager" >/dev/null || continue
-    say "Installing ${missing[*]} from conda-forge with $manager, into $tools"
-    rm -rf "$tools/conda" # What an interrupted run left would be refused as a prefix.
-    "$manager" create --yes --quiet --prefix "$tools/conda" --override-channels --channel conda-forge \
-      "kubernetes-server=$kubernetes_version" "kubernetes-client=$kubernetes_version" \
-      "kubernetes-helm=${helm_version%%.*}" etcd >&2 && return
+    say "Installing ${*:2} from conda-forge with $manager, into $tools"
+    rm -rf "${tools:?}/$1" # What an interrupted run left would be refused as a prefix.
+    "$manager" create --yes --quiet --prefix "$tools/$1" --override-channels --channel conda-forge "${@:2}" >&2 && return
     say "$manager failed"
   done
+}
+
+# keep NAME: moves $scratch/program to the downloads.
+keep() {
+  chmod +x "$scratch/program"
+  mkdir -p "$tools/downloads"
+  mv "$scratch/program" "$tools/downloads/$1"
+}
+
+# install_from_debian NAME SUITE: needs no root, and leaves the system's own lists and packages alone.
+install_from_debian() {
+  local keyring=/usr/share/keyrings/debian-archive-keyring.gpg folder=$scratch/apt-$1
+  [[ -f $keyring ]] && command -v apt-get >/dev/null || return 0
+  say "Taking $1 from Debian $2, into $tools"
+  mkdir -p "$folder/lists/partial"
+  echo "deb [signed-by=$keyring target=Packages] http://deb.debian.org/debian $2 main" >"$folder/sources.list"
+  local apt=(apt-get -qq -o "Dir::Etc::sourcelist=$folder/sources.list" -o Dir::Etc::sourceparts=-
+    -o "Dir::State::lists=$folder/lists" -o "Dir::Cache=$folder" -o "APT::Sandbox::User=$(id -un)")
+  if (cd "$folder" && "${apt[@]}" update && "${apt[@]}" download "$1") >&2 &&
+    dpkg --fsys-tarfile "$folder/$1"_*.deb | tar -xO "./usr/bin/$1" >"$scratch/program"; then
+    keep "$1"
+  else
+    say "apt-get failed"
+  fi
+}
+
+install_packages() {
+  if is_missing etcd kube-apiserver kube-controller-manager kubectl helm; then
+    install_from_conda conda "kubernetes-server=$kubernetes_version" "kubernetes-client=$kubernetes_version" \
+      "kubernetes-helm=${helm_version%%.*}" etcd
+  fi
+  if is_missing cosign; then install_from_conda cosign "cosign=$cosign_version"; fi
+  if is_missing crane; then install_from_conda crane crane; fi
+  if is_missing docker-registry; then install_from_debian docker-registry bookworm; fi
+  if is_missing notation; then install_from_debian notation sid; fi
 }
 
 fetch() {
@@ -93,15 +142,34 @@ download() {
       fetch_verified "$release" "$release.sha256sum"
       tar -xzOf "$scratch/download" "linux-$architecture/helm" >"$scratch/program"
       ;;
+    cosign)
+      release=github.com/sigstore/cosign/releases/download/v$cosign_version
+      fetch_verified "$release/cosign-linux-$architecture" "$release/cosign_checksums.txt"
+      mv "$scratch/download" "$scratch/program"
+      ;;
+    crane)
+      release=github.com/google/go-containerregistry/releases/download/v$crane_version
+      fetch_verified "$release/go-containerregistry_Linux_${architecture/amd64/x86_64}.tar.gz" "$release/checksums.txt"
+      tar -xzOf "$scratch/download" crane >"$scratch/program"
+      ;;
+    notation)
+      release=github.com/notaryproject/notation/releases/download/v$notation_version/notation_$notation_version
+      fetch_verified "${release}_linux_$architecture.tar.gz" "${release}_checksums.txt"
+      tar -xzOf "$scratch/download" notation >"$scratch/program"
+      ;;
+    docker-registry)
+      release=github.com/distribution/distribution/releases/download/v$registry_version
+      release+=/registry_${registry_version}_linux_$architecture.tar.gz
+      fetch_verified "$release" "$release.sha256"
+      tar -xzOf "$scratch/download" registry >"$scratch/program"
+      ;;
     *)
       release=dl.k8s.io/release/v$kubernetes_version/bin/linux/$architecture/$name
       fetch_verified "$release" "$release.sha256"
       mv "$scratch/download" "$scratch/program"
       ;;
   esac
-  chmod +x "$scratch/program"
-  mkdir -p "$tools/downloads"
-  mv "$scratch/program" "$tools/downloads/$name"
+  keep "$name"
 }
 
 # Puts the programs first on PATH, ahead of any other kubectl or Helm.
@@ -109,7 +177,7 @@ use_tools() {
   local name
   link_programs
   if ((${#missing[@]})); then
-    install_from_conda || true
+    install_packages || true
     link_programs
   fi
   if ((${#missing[@]})); then
@@ -118,4 +186,10 @@ use_tools() {
   fi
   ((${#missing[@]} == 0)) || die "${missing[*]}: installed into $tools, but does not run here"
   export PATH=$scratch/bin:$PATH
+}
+
+# The same, with a registry and the programs that sign images.
+use_image_tools() {
+  programs+=(cosign docker-registry notation)
+  use_tools
 }
