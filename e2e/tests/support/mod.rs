@@ -14,7 +14,9 @@ mod plane;
 mod pool;
 pub(crate) mod process;
 mod proxy;
+mod registry;
 mod relay;
+mod signers;
 mod stub;
 
 use std::net::TcpListener;
@@ -33,7 +35,9 @@ pub(crate) use pki::{Authority, DAY, Pair, User};
 pub(crate) use plane::Plane;
 pub(crate) use process::Scratch;
 pub(crate) use proxy::{Proxy, Serve};
+pub(crate) use registry::{Image, Registry};
 pub(crate) use relay::Relay;
+pub(crate) use signers::{Cosign, Format, Notation};
 pub(crate) use stub::{Answer, Stub};
 
 /// Generous, because it only decides how long a failing test takes on a busy machine.
