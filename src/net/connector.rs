@@ -1,5 +1,6 @@
 //! Opens connections to one server: TCP, then a forward proxy if there is one, then TLS.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use hyper_rustls::{
     ResolveServerName,
 };
 use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::dns::GaiResolver;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
@@ -32,6 +34,10 @@ const KEEPALIVE_RETRIES: u32 = 4;
 
 /// The stream under the server's TLS. It has TLS of its own if the forward proxy is `https`.
 type Transport = MaybeHttpsStream<TokioIo<TcpStream>>;
+
+/// Judges each address that the server's name resolves to. It sees neither a host that is written
+/// as an address, nor a name that a forward proxy resolves.
+pub(crate) type Guard = Arc<dyn Fn(IpAddr) -> Result<(), String> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct ClientTls {
@@ -57,6 +63,7 @@ pub(crate) struct Connector {
     host: HeaderValue,
     tls: ClientTls,
     proxy: Option<Arc<ForwardProxy>>,
+    guard: Option<Guard>,
 }
 
 impl Connector {
@@ -80,7 +87,13 @@ impl Connector {
             host: host.map_err(|error| invalid(&error))?,
             tls,
             proxy: proxy.map(Arc::new),
+            guard: None,
         })
+    }
+
+    pub(crate) fn guarded(mut self, guard: Guard) -> Self {
+        self.guard = Some(guard);
+        self
     }
 
     /// A copy that uses `config` for the server. The TLS settings for the forward proxy stay.
@@ -93,13 +106,13 @@ impl Connector {
     pub(super) fn connect(
         &self,
     ) -> BoxFuture<'static, Result<MaybeHttpsStream<Transport>, BoxError>> {
-        let proxy = self.proxy.clone();
+        let (proxy, guard) = (self.proxy.clone(), self.guard.clone());
         let transport = BoxCloneSyncService::new(service_fn(move |server: Uri| {
-            let proxy = proxy.clone();
+            let (proxy, guard) = (proxy.clone(), guard.clone());
             async move {
                 match proxy {
                     Some(proxy) => proxy.reach(server).await,
-                    None => Ok(Transport::Http(tcp().oneshot(server).await?)),
+                    None => Ok(Transport::Http(direct(server, guard).await?)),
                 }
             }
         }));
@@ -121,8 +134,27 @@ impl Connector {
     }
 }
 
+/// The addresses that are judged are the ones connected to, so a name cannot change in between.
+fn direct(
+    server: Uri,
+    guard: Option<Guard>,
+) -> BoxFuture<'static, Result<TokioIo<TcpStream>, BoxError>> {
+    let resolver = GaiResolver::new().map_result(move |found| {
+        let addresses = Vec::from_iter(found?);
+        if let Some(guard) = &guard {
+            addresses.iter().try_for_each(|found| guard(found.ip()))?;
+        }
+        Ok::<_, BoxError>(addresses.into_iter())
+    });
+    Box::pin(tcp_with(resolver).map_err(BoxError::from).oneshot(server))
+}
+
 fn tcp() -> HttpConnector {
-    let mut tcp = HttpConnector::new();
+    tcp_with(GaiResolver::new())
+}
+
+fn tcp_with<R>(resolver: R) -> HttpConnector<R> {
+    let mut tcp = HttpConnector::new_with_resolver(resolver);
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     tcp.set_keepalive(Some(KEEPALIVE));

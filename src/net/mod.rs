@@ -28,7 +28,7 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
 }
 
 /// The host, if it is an IP address.
-fn address(url: &Url) -> Option<std::net::IpAddr> {
+pub(crate) fn address(url: &Url) -> Option<std::net::IpAddr> {
     match url.host()? {
         Host::Domain(_) => None,
         Host::Ipv4(address) => Some(address.into()),

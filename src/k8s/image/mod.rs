@@ -123,7 +123,7 @@ fn is_path_segment(text: &str) -> bool {
     text.starts_with(plain) && text.ends_with(plain) && text.split(plain).all(separator)
 }
 
-fn is_tag(text: &str) -> bool {
+pub(crate) fn is_tag(text: &str) -> bool {
     text.len() <= 128
         && !text.starts_with(['.', '-'])
         && made_of(text, |byte| {
@@ -131,7 +131,7 @@ fn is_tag(text: &str) -> bool {
         })
 }
 
-fn is_digest(text: &str) -> bool {
+pub(crate) fn is_digest(text: &str) -> bool {
     let Some((algorithm, hex)) = text.split_once(':') else {
         return false;
     };

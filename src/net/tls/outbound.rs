@@ -31,7 +31,13 @@ impl Trust {
 
     /// The system's CAs. A container image may have none, which is no error until TLS is used.
     pub(crate) fn system() -> Arc<Self> {
-        Self::of(rustls_native_certs::load_native_certs().certs)
+        Self::system_and(&[])
+    }
+
+    pub(crate) fn system_and(others: &[CertificateDer<'static>]) -> Arc<Self> {
+        let mut certificates = rustls_native_certs::load_native_certs().certs;
+        certificates.extend_from_slice(others);
+        Self::of(certificates)
     }
 
     fn of(certificates: Vec<CertificateDer<'static>>) -> Arc<Self> {
