@@ -6,16 +6,20 @@
 
 pub(super) mod certificate;
 pub(super) mod encoding;
+#[cfg(test)]
+pub(super) mod fixtures;
 mod formats;
 pub(super) mod key;
 mod rekor;
 mod root;
 mod sct;
+#[cfg(test)]
+mod tests;
 pub(super) mod timestamp;
 
 use jiff::Timestamp;
 
-use self::certificate::{Authority, Certificate, NOT_VALID_NOW, NOT_VALID_THEN, Usage};
+use self::certificate::{Authority, Certificate, NOT_VALID_NOW, NOT_VALID_THEN, UNTRUSTED, Usage};
 use self::key::{Message, PublicKey};
 use self::rekor::Entry;
 pub(crate) use self::root::SigstoreRoot;
@@ -24,6 +28,9 @@ use crate::k8s::image::signatures::{self, CosignTrust, HashAlgorithm, Identity};
 
 /// Why a signature does not count. Being static, it cannot quote what a registry sent.
 pub(super) type Refusal = &'static str;
+
+const UNREADABLE_KEY: &str =
+    "the public key cannot be read as PEM of an ECDSA, Ed25519 or RSA (2048 to 8192 bits) key";
 
 /// A `CosignTrust`, parsed.
 pub(super) struct Cosign {
@@ -77,9 +84,7 @@ impl Cosign {
             signatures::Signer::Key(text) => match PublicKey::all_from_pem(text).as_deref() {
                 Some([key]) => (Signer::Key(key.clone()), None),
                 Some(_) => return Err("the public key holds several keys".into()),
-                None => {
-                    return Err("the public key cannot be read as PEM of an ECDSA, Ed25519 or RSA (2048 to 8192 bits) key".into());
-                }
+                None => return Err(UNREADABLE_KEY.into()),
             },
             signatures::Signer::Certificate { cert, chain } => {
                 let own = Certificate::all_from_pem(cert, "cert")?.swap_remove(0);
@@ -209,14 +214,18 @@ impl Cosign {
         material: &Material,
         times: &[Timestamp],
     ) -> Result<(), Refusal> {
-        let carried = material.certificates.iter().flatten().skip(1);
-        let intermediates: Vec<_> = carried.chain(&self.intermediates).collect();
+        let carried: Vec<_> = material.certificates.iter().flatten().skip(1).collect();
+        let intermediates: Vec<_> = carried.iter().copied().chain(&self.intermediates).collect();
         let now = times.is_empty().then(Timestamp::now);
         for &time in times.iter().chain(&now) {
             let authorities = self.root.certificate_authorities.iter();
             let roots: Vec<_> = authorities.flat_map(|it| it.at(time)).collect();
             let path = match own.path(&roots, &intermediates, time, Usage::CodeSigning) {
                 Err(NOT_VALID_THEN) if now.is_some() => Err(NOT_VALID_NOW),
+                Err(UNTRUSTED) if carried.is_empty() => Err(
+                    "its certificate does not chain to the trusted roots; it came with no \
+                     intermediates, so the roots must include its issuer",
+                ),
                 path => path,
             }?;
             if self.needs_sct {

@@ -2,6 +2,8 @@
 
 mod envelope;
 mod revocation;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
@@ -116,11 +118,9 @@ impl Notary {
             (Err(NOT_VALID_THEN), ..) => Err(NOT_VALID_NOW),
             (path, ..) => path,
         }?;
-        path.iter()
-            .copied()
-            .any(trusted)
-            .then_some(path)
-            .ok_or(UNTRUSTED)
+        // What lies above the trusted one is the sender's word, and so are the addresses in it.
+        let last = path.iter().copied().rposition(trusted).ok_or(UNTRUSTED)?;
+        Ok(path.into_iter().take(last + 2).collect())
     }
 }
 

@@ -1,6 +1,9 @@
 //! Whether a certificate is on its issuer's revocation list.
 
 use jiff::Timestamp;
+use x509_parser::oid_registry::{
+    OID_PKIX_AUTHORITY_INFO_ACCESS, OID_X509_EXT_CRL_DISTRIBUTION_POINTS,
+};
 use x509_parser::prelude::{
     CertificateRevocationList, DistributionPointName, FromDer as _, GeneralName, ParsedExtension,
 };
@@ -45,7 +48,13 @@ impl Revocation {
                         "its certificate names an OCSP responder and no revocation list, and only lists are checked",
                     );
                 }
-                ParsedExtension::ParseError { .. } => {
+                ParsedExtension::ParseError { .. }
+                    if [
+                        OID_X509_EXT_CRL_DISTRIBUTION_POINTS,
+                        OID_PKIX_AUTHORITY_INFO_ACCESS,
+                    ]
+                    .contains(&extension.oid) =>
+                {
                     unchecked.get_or_insert("its certificate has an extension that cannot be read");
                 }
                 _ => {}
