@@ -139,3 +139,18 @@ items:
       policyName: keep-kubegate-generating-policies
       paramRef: *any
       validationActions: [Deny]
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: keep-kubegate-image-policies}
+    spec:
+      paramKind: {apiVersion: policies.kyverno.io/v1beta1, kind: NamespacedImageValidatingPolicy}
+      failurePolicy: Ignore
+      matchConstraints: *deletion
+      validations: *refusal
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: keep-kubegate-image-policies}
+    spec:
+      policyName: keep-kubegate-image-policies
+      paramRef: *any
+      validationActions: [Deny]

@@ -17,7 +17,7 @@ const LAYERS: [(&str, &str); 11] = [
     (
         "cluster",
         "k8s net engine::Lookups engine::LookupError engine::Roles engine::ServiceCall engine::Explainer \
-         engine::GlobalValue policy::GlobalEntry policy::GlobalSource",
+         engine::GlobalValue engine::ImageLookups engine::RegistryDefaults policy::GlobalEntry policy::GlobalSource",
     ),
     ("admission", "k8s expr policy engine net images cluster"),
     (

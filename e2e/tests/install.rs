@@ -62,6 +62,7 @@ fn the_chart_and_the_kustomization_render_the_same_objects() {
         ("network-policy", "networkPolicy.enabled=true"),
         ("accept-unrunnable", "acceptUnrunnable=true"),
         ("client-certificates", "clientCertificates=true"),
+        ("read-pull-secrets", "readPullSecrets=true"),
         ("given-certificate", "tls.secretName=kubegate-serving"),
         (
             "internal-load-balancer",

@@ -20,6 +20,8 @@ approveBackground: []
 backstop: true
 # Accept the client certificates that the API server accepts. This lets kubegate impersonate anybody.
 clientCertificates: false
+# Let image rules use the imagePullSecrets of Pods. This lets kubegate get any Secret by its name.
+readPullSecrets: false
 
 crds:
   # Create the policy and report CRDs that the cluster lacks. None is ever replaced or deleted.
@@ -47,6 +49,10 @@ service:
 
 # Further flags for `kubegate serve`.
 extraArgs: []
+# Further variables, volumes and mounts, as for HTTPS_PROXY or the file of --registry-ca.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
 # Further ClusterRole rules, such as get and list on Secrets or custom resources that policies scan or look up.
 extraRules: []
 

@@ -147,6 +147,15 @@ metadata: {name: "kubegate:view"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: view}
 subjects: [{kind: ServiceAccount, name: kubegate, namespace: kubegate}]
 ---
+# Bound to nobody. Bind it where image rules are to use the imagePullSecrets of Pods.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: "kubegate:pull-secrets"}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: kubegate, namespace: kubegate}
@@ -170,7 +179,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [kubegate-tls]
-    verbs: [get, update]
+    verbs: [update]
+  # Read it, and the public keys and pull Secrets that image rules name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

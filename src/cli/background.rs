@@ -114,7 +114,7 @@ impl PlanCommand {
         let mut waiting = Vec::from_iter(keys.filter(is_held).map(full_name));
         waiting.dedup();
         waiting.extend(upgrade.holds_ttl(None).then(|| TTL.to_owned()));
-        let plan = Plan::of(&api, &self.judging, namespace, &set, Extent::Installation).await;
+        let plan = Plan::of(&api, &self.judging, namespace, &set, Extent::Installation).await?;
         console::print(&match self.output.as_str() {
             "json" => format!("{:#}\n", json!({"waiting": waiting, "plan": plan})),
             _ if waiting.is_empty() => format!("Nothing waits for approval.\n\n{}", plan.text()),

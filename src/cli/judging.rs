@@ -1,11 +1,13 @@
 //! The flags that bear on a verdict, wherever a proxy runs.
 
+use super::registry::RegistryArgs;
 use crate::admission::policies::PolicySelector;
 use crate::cluster::Cluster;
 use crate::cluster::api::Api;
 use crate::cluster::service_calls::AllowedUrl;
 use crate::engine::{Exclusions, ResourceFilter};
 use crate::k8s::allowed_calls::ApiResource;
+use crate::k8s::documents::InputError;
 use crate::policy::{Controller, Options};
 
 #[derive(clap::Args)]
@@ -37,6 +39,8 @@ pub(super) struct JudgingArgs {
     /// Preview every judged write, even where the verdict is certain without
     #[arg(long)]
     always_preview: bool,
+    #[command(flatten)]
+    pub(super) registry: RegistryArgs,
 }
 
 impl JudgingArgs {
@@ -78,13 +82,16 @@ impl JudgingArgs {
                 && self.allow_service_url.is_empty())
     }
 
-    pub(super) fn cluster(&self, api: Api) -> Cluster {
-        let mut cluster = Cluster::new(api, self.allow_service_url.clone());
+    /// `home` is our own namespace, where we serve.
+    pub(super) fn cluster(&self, api: Api, home: Option<&str>) -> Result<Cluster, InputError> {
+        let images = self.registry.source(home)?;
+        let mut cluster = Cluster::new(api, self.allow_service_url.clone(), images);
+        cluster.lookups.home = home.map(str::to_owned);
         cluster
             .lookups
             .allowed_calls
             .clone_from(&self.allow_api_call);
         cluster.mutators.take_if(|_| self.always_preview);
-        cluster
+        Ok(cluster)
     }
 }

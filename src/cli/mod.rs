@@ -26,6 +26,7 @@ mod pause;
 mod personal;
 mod plan;
 mod progress;
+mod registry;
 mod reporting;
 mod serve;
 mod serve_flags;
@@ -98,7 +99,7 @@ pub fn run() -> ExitCode {
         Command::Exec(exec) => return exec.run(),
         Command::Kubeconfig(kubeconfig) => block_on(kubeconfig.run(&mut notes)),
         Command::Apply(apply) => apply.run(&mut notes),
-        Command::Test(test) => test.run(&mut notes),
+        Command::Test(test) => block_on(async { test.run(&mut notes) }),
         Command::Compare(compare) => block_on(compare.run(&mut notes)),
         Command::Backstop(backstop) => backstop.run(&mut notes),
         Command::Background(background) => block_on(background.run(&mut notes)),

@@ -25,7 +25,7 @@ pub(super) fn proxy_parts(
     let policies = Policies::fixed(judging.options(), policies, Arc::clone(&metrics));
     let recorder = Recorder::new(Arc::clone(&metrics), links, Vec::new(), false);
     Ok(Arc::new(Parts {
-        cluster: Arc::new(judging.cluster(api).for_a_person(overrides)),
+        cluster: Arc::new(judging.cluster(api, None)?.for_a_person(overrides)),
         policies: Arc::new(policies),
         exclusions: Arc::new(judging.exclusions("")),
         recorder: Arc::new(recorder),

@@ -11,6 +11,7 @@ use crate::cluster::api::Api;
 use crate::controllers::background::hold::upgrade::{TTL, full_name};
 use crate::controllers::background::writer::{Verb, Writer};
 use crate::controllers::{background, cleanup};
+use crate::k8s::documents::InputError;
 use crate::k8s::reference::ObjectReference;
 use crate::policy::PolicySet;
 
@@ -46,8 +47,8 @@ impl Plan {
         namespace: &str,
         set: &PolicySet,
         extent: Extent,
-    ) -> Self {
-        let cluster = Arc::new(judging.cluster(api.clone()).for_a_person(None));
+    ) -> Result<Self, InputError> {
+        let cluster = Arc::new(judging.cluster(api.clone(), None)?.for_a_person(None));
         let (exclusions, writer) = (judging.exclusions(namespace), Writer::dry_run());
         let mut errors = background::plan(&cluster, set, &exclusions, namespace, &writer).await;
         errors.extend(cleanup::plan(&cluster, set, &exclusions, &writer).await);
@@ -70,10 +71,10 @@ impl Plan {
             policy: write.policy.as_ref().map_or(TTL.to_owned(), full_name),
             rule: write.rule,
         });
-        Self {
+        Ok(Self {
             writes: writes.collect(),
             errors,
-        }
+        })
     }
 
     pub(super) fn text(&self) -> String {

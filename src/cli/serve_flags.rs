@@ -151,9 +151,8 @@ impl PolicyArgs {
         let options = self.judging.options();
         let exceptions = self.exception_namespace.unwrap_or(ExceptionScope::Nowhere);
         let policies = Policies::new(options, exceptions, Arc::clone(&metrics));
-        let mut cluster = self.judging.cluster(api).observing(self.observe);
-        cluster.lookups.home = Some(own_namespace.to_owned());
-        let cluster = Arc::new(cluster);
+        let cluster = self.judging.cluster(api, Some(own_namespace))?;
+        let cluster = Arc::new(cluster.observing(self.observe));
         let policies = policies.of_cluster(Arc::clone(&cluster));
         let policies = Arc::new(policies.selecting(self.judging.selector()));
         let exclusions = Arc::new(self.judging.exclusions(own_namespace));

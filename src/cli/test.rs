@@ -1,9 +1,12 @@
 //! `kubegate test`: runs the tests that are written for Kyverno's CLI.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::console::{self, CommandResult};
 use super::offline::{Report, ReportFormat, ReportSection, Suite, TestCaseSelector};
+use super::registry::RegistryArgs;
+use crate::cluster::image_scope::ImageSource;
 use crate::k8s::documents::{self, InputError};
 use crate::policy::{Controller, Options};
 
@@ -42,6 +45,9 @@ pub(super) struct TestCommand {
     /// A further controller that Pod rules apply to, as in argoproj.io/Rollout=spec.template
     #[arg(long = "pod-controller", value_name = "GROUP/KIND=PATH")]
     controllers: Vec<Controller>,
+
+    #[command(flatten)]
+    registry: RegistryArgs,
 }
 
 impl TestCommand {
@@ -49,8 +55,9 @@ impl TestCommand {
         let mut report = Report::of_tests();
         // One broken test file does not hide the results of the others.
         let mut problems = Vec::new();
+        let images = Arc::new(self.registry.source(None)?);
         for file in self.files()? {
-            if let Err(problem) = self.run_file(&file, &mut report, notes) {
+            if let Err(problem) = self.run_file(&file, &images, &mut report, notes) {
                 problems.push(problem.0);
             }
         }
@@ -83,6 +90,7 @@ impl TestCommand {
     fn run_file(
         &self,
         file: &Path,
+        images: &Arc<ImageSource>,
         report: &mut Report,
         notes: &mut Vec<String>,
     ) -> Result<(), InputError> {
@@ -96,7 +104,7 @@ impl TestCommand {
         }
         let folder = file.parent().unwrap_or(file);
         for test in tests {
-            let mut rows = Suite::read(&test, folder, &options, notes)?.run();
+            let mut rows = Suite::read(&test, folder, &options, images, notes)?.run();
             if let Some(selector) = &self.test_case_selector {
                 rows.retain(|row| selector.keeps(row));
             }

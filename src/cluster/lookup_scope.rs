@@ -13,9 +13,12 @@ use futures::FutureExt;
 use serde_json::Value;
 use tokio::time::Instant;
 
+use super::image_scope::ImageScope;
 use super::lookups::{ClusterLookups, wait};
 use super::roles::Bindings;
-use crate::engine::{Explainer, GlobalValue, LookupError, Lookups, Roles, ServiceCall};
+use crate::engine::{
+    Explainer, GlobalValue, ImageLookups, LookupError, Lookups, Roles, ServiceCall,
+};
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::support::locked;
 
@@ -46,6 +49,7 @@ pub(crate) struct LookupScope<'a> {
     bindings: OnceLock<Result<Arc<Bindings>, LookupError>>,
     /// By entry and projection. The data is shared, so it does not count as remembered.
     global: Mutex<HashMap<[String; 2], GlobalAnswer>>,
+    images: OnceLock<Box<ImageScope>>,
 }
 
 impl<'a> LookupScope<'a> {
@@ -55,6 +59,7 @@ impl<'a> LookupScope<'a> {
             ledger: Ledger::default(),
             bindings: OnceLock::new(),
             global: Mutex::default(),
+            images: OnceLock::new(),
         };
         scope.authorize(authorization);
         scope
@@ -108,6 +113,13 @@ impl Lookups for LookupScope<'_> {
         let question = Question::ServiceCall(call.clone());
         resolve(self.ledger.answer(question, self.source.service_call(call)))
             .map(Arc::unwrap_or_clone)
+    }
+
+    fn images(&self) -> Result<&dyn ImageLookups, LookupError> {
+        self.ledger.require(Authorization::Confirmed)?;
+        Ok(&**self
+            .images
+            .get_or_init(|| Box::new(ImageScope::new(&self.source.images))))
     }
 
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {

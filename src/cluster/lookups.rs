@@ -10,6 +10,7 @@ use super::api::{Api, ApiError};
 use super::cache::{Stale, WatchedCache, object_key};
 use super::config_maps::{CONFIG_MAPS, PAUSE};
 use super::global_context::GlobalContext;
+use super::image_scope::ImageSource;
 use super::overrides::Overrides;
 use super::roles::{BINDINGS, Bindings, RoleRules};
 use super::service_calls::{AllowedUrl, Services};
@@ -35,6 +36,7 @@ pub(crate) struct ClusterLookups {
     config_maps: WatchedCache<Arc<Value>>,
     bindings: WatchedCache<Arc<Bindings>>,
     pub(super) services: Arc<Services>,
+    pub(crate) images: Arc<ImageSource>,
     pub(crate) global: GlobalContext,
     pub(crate) roles: RoleRules,
     /// Our own namespace, where we serve.
@@ -47,12 +49,13 @@ pub(crate) struct ClusterLookups {
 }
 
 impl ClusterLookups {
-    pub(super) fn new(api: Api, allowed_services: Vec<AllowedUrl>) -> Self {
+    pub(super) fn new(api: Api, allowed_services: Vec<AllowedUrl>, images: ImageSource) -> Self {
         Self {
             namespaces: WatchedCache::new(api.clone(), &[NAMESPACES], Stale::ItsEntry, 4096),
             config_maps: WatchedCache::new(api.clone(), &[CONFIG_MAPS], Stale::ItsEntry, 128),
             bindings: WatchedCache::new(api.clone(), BINDINGS, Stale::Everything, 4),
             services: Arc::new(Services::new(allowed_services)),
+            images: Arc::new(images),
             global: GlobalContext::default(),
             roles: RoleRules::new(api.clone()),
             home: None,
@@ -159,10 +162,10 @@ impl ClusterLookups {
         let (Some(home), Some(read)) = (&self.home, Permission::to_read(path)) else {
             return Ok(());
         };
-        match self.is_only_aggregated(home, &read).await {
+        match self.is_only_reserved(home, &read).await {
             Ok(true) => Err(LookupError::Failed(format!(
-                "kubegate may {read} only by a role with Kyverno's aggregation label, which a \
-                 namespaced policy may not use in admission or a scan; bind a role to kubegate instead"
+                "kubegate may {read} only by a role with Kyverno's aggregation label or its role for pull \
+                 Secrets, which a namespaced policy may not use in admission or a scan; bind a role to kubegate instead"
             ))),
             // Only an identity other than the chart's may not read roles.
             Err(error) if error.code() != Some(403) => Err(error.into()),

@@ -10,6 +10,7 @@ pub(crate) mod discovery;
 pub(crate) mod events;
 pub(crate) mod global_context;
 pub(crate) mod heartbeat;
+pub(crate) mod image_scope;
 pub(crate) mod impersonation;
 pub(crate) mod kubeconfig;
 pub(crate) mod leader;
@@ -33,6 +34,7 @@ use crate::k8s::collection::Collection;
 use api::Api;
 use catalog::SharedCatalog;
 use discovery::Discovery;
+use image_scope::ImageSource;
 use lookups::ClusterLookups;
 use mutators::Mutators;
 use overrides::Overrides;
@@ -51,12 +53,12 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    pub(crate) fn new(api: Api, allowed_services: Vec<AllowedUrl>) -> Self {
+    pub(crate) fn new(api: Api, allowed_services: Vec<AllowedUrl>, images: ImageSource) -> Self {
         Self {
             discovery: Discovery::new(api.clone()),
             catalog: SharedCatalog::new(api.clone()),
             schemas: Schemas::new(api.clone()),
-            lookups: ClusterLookups::new(api.clone(), allowed_services),
+            lookups: ClusterLookups::new(api.clone(), allowed_services, images),
             mutators: Some(Mutators::new(api.clone())),
             api,
         }

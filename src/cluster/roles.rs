@@ -15,8 +15,10 @@ use crate::k8s::pointer::items;
 use crate::k8s::rbac::{Permission, RoleBinding};
 
 const ROLES: Collection<'static> = Collection::new(CLUSTER_ROLES.group, "v1", "roles");
-/// After our name, in those of the chart's roles that Kubernetes fills by Kyverno's labels.
-const AGGREGATED: [&str; 3] = [
+/// After our name, in the chart's roles that are not for a tenant's lookups: the one for pull
+/// Secrets, and those that Kubernetes fills by Kyverno's labels.
+const RESERVED: [&str; 4] = [
+    ":pull-secrets",
     ":background-controller",
     ":cleanup-controller",
     ":admission-controller",
@@ -109,18 +111,18 @@ impl ClusterLookups {
         Ok(all.0.iter().filter(applies).cloned().collect())
     }
 
-    /// Whether the installation in `home` has `read` only by way of Kyverno's aggregation labels.
-    pub(super) async fn is_only_aggregated(
+    /// Whether the installation in `home` has `read` only by way of a reserved role.
+    pub(super) async fn is_only_reserved(
         &self,
         home: &str,
         read: &Permission,
     ) -> Result<bool, ApiError> {
-        let aggregated = AGGREGATED.map(|suffix| name_prefix(home) + suffix);
-        let mut is_aggregated = false;
-        for name in &aggregated {
-            is_aggregated |= read.is_in(Some(&*self.roles.of("", name).await?));
+        let reserved = RESERVED.map(|suffix| name_prefix(home) + suffix);
+        let mut is_reserved = false;
+        for name in &reserved {
+            is_reserved |= read.is_in(Some(&*self.roles.of("", name).await?));
         }
-        if !is_aggregated || read.is_in(Some(&*self.roles.of("", "view").await?)) {
+        if !is_reserved || read.is_in(Some(&*self.roles.of("", "view").await?)) {
             return Ok(false);
         }
         let own = UserInfo {
@@ -132,15 +134,16 @@ impl ClusterLookups {
             .concat(),
             ..UserInfo::default()
         };
+        let mut is_granted = false;
         for binding in self.bindings_in(&read.namespace).await? {
-            if binding.names(&own)
-                && !aggregated.contains(&binding.role)
-                && read.is_in(Some(&*self.roles.of_binding(&binding).await?))
-            {
-                return Ok(false);
+            if binding.names(&own) && read.is_in(Some(&*self.roles.of_binding(&binding).await?)) {
+                if !reserved.contains(&binding.role) {
+                    return Ok(false);
+                }
+                is_granted = true;
             }
         }
-        Ok(true)
+        Ok(is_granted)
     }
 }
 

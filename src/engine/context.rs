@@ -6,10 +6,13 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::images::{self, Registry};
 use super::lookups::{Confined, LookupError, ServiceCall};
 use super::scope::View;
 use crate::expr::EvalError;
-use crate::policy::{ApiCall, Endpoint, Entry, EntrySource, Query, Text, Tree, Variable};
+use crate::policy::{
+    ApiCall, Endpoint, Entry, EntrySource, Query, SecretName, Text, Tree, Variable,
+};
 
 /// Starts the error of an entry that could not be loaded.
 pub(super) const LOAD_FAILURE: &str = "failed to load context entry";
@@ -84,6 +87,13 @@ impl View<'_> {
             EntrySource::ConfigMap { name, namespace } => self.config_map(name, namespace.as_ref()),
             EntrySource::ApiCall(call) => self.api_call(call).map(Arc::new),
             EntrySource::Global { name, query } => self.global(name, query.as_ref()),
+            EntrySource::ImageRegistry {
+                reference,
+                query,
+                secrets,
+            } => self
+                .image_data(reference, query.as_ref(), secrets)
+                .map(Arc::new),
         };
         (self.run()).explain(|scribe| scribe.entry(self, entry, &loaded));
         // Even a missing key is a failed load from here on, which `||` must not hide.
@@ -160,6 +170,22 @@ impl View<'_> {
         match query {
             Some(query) => self.search(query, &value).map(Arc::new),
             None => Ok(value),
+        }
+    }
+
+    fn image_data(
+        &self,
+        reference: &Text,
+        query: Option<&Query>,
+        secrets: &[SecretName],
+    ) -> Result<Value, EvalError> {
+        count(&self.run().meter.calls, MAX_CALLS, "API calls")?;
+        let data =
+            images::for_context(&Registry::new(self.run(), secrets), &self.text(reference)?)?;
+        self.run().budget.spend_copy(&data)?;
+        match query {
+            Some(query) => self.search(query, &data),
+            None => Ok(data),
         }
     }
 

@@ -39,7 +39,10 @@ pub(crate) use self::background::background;
 pub(crate) use self::effect::{Downstream, Effect};
 pub(crate) use self::exclusions::{Exclusions, ResourceFilter};
 pub(crate) use self::explain::{Explainer, Explanation};
-pub(crate) use self::lookups::{GlobalValue, LookupError, Lookups, Roles, ServedKind, ServiceCall};
+pub(crate) use self::lookups::{
+    GlobalValue, ImageLookups, LookupError, Lookups, RegistryDefaults, Roles, ServedKind,
+    ServiceCall,
+};
 pub(crate) use self::mutate::mutate;
 pub(crate) use self::request::{Request, RequestParts};
 pub(crate) use self::result::{RuleResult, Status, denial, failed_conditions, warnings};

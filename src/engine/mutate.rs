@@ -43,7 +43,7 @@ pub(crate) fn mutate(
     for rules in by_policy(selection, Phase::Mutate) {
         // Under `failurePolicy: Ignore`, one rule's error undoes the whole policy.
         let (first_result, mut original, mut must_undo) = (results.len(), None, false);
-        for selected in rules {
+        for selected in rules.filter(|it| it.rule.body.image_pinning().is_none()) {
             let (policy, rule) = (selected.policy, selected.rule);
             let Some((mut result, patched)) = attempt(selected, request) else {
                 continue;
@@ -103,6 +103,15 @@ pub(crate) fn mutate(
             if let Some(object) = patched {
                 request.set_object(object);
             }
+        }
+    }
+    // Last, so that what is pinned is what the other rules have left.
+    for selected in selection.rules() {
+        if selected.rule.body.image_pinning().is_some()
+            && let Some((result, Some(pinned))) = attempt(*selected, request)
+        {
+            request.set_object(pinned);
+            results.push(result);
         }
     }
     facts.explainer.inspect(|each| each.end_mutation(request));

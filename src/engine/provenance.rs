@@ -78,6 +78,8 @@ impl View<'_> {
                     let all = variable.reads().map(|reads| view.provenance(reads));
                     return all.fold(Provenance::default(), Provenance::and);
                 }
+                // Whoever chooses the image chooses what it says.
+                EntrySource::ImageRegistry { .. } => Provenance::UNKNOWN,
                 EntrySource::ConfigMap { .. }
                 | EntrySource::ApiCall(_)
                 | EntrySource::Global { .. } => return authored,

@@ -235,7 +235,7 @@ impl Request {
     /// The variable `images` for a Pod or a built-in controller.
     pub(super) fn images(&self) -> Result<Option<&Value>, EvalError> {
         let extract = || match pod_path(self.object_kind()) {
-            Some(path) => images::of_pod(self.object(), path),
+            Some(path) => images::variable(images::of_pod(self.object(), path)),
             None => Ok(None),
         };
         let images = self.images.get_or_init(extract).as_ref();

@@ -52,6 +52,12 @@ pub(crate) struct RuleResult {
 }
 
 impl RuleResult {
+    /// Whether it only says that tags were pinned. The rule's verdict is another result.
+    pub(crate) fn is_pinning(&self) -> bool {
+        let pins = |rule: &Rule| rule.name == self.rule && rule.body.image_pinning().is_some();
+        self.phase == Phase::Mutate && self.policy.rules().iter().any(pins)
+    }
+
     /// Whether the rule may have put a credential at any place in the object.
     pub(crate) fn may_have_copied_credential(&self) -> bool {
         let is_fixed = |rule: &Rule| {

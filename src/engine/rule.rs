@@ -10,7 +10,9 @@ use super::request::Request;
 use super::result::{RuleResult, Status};
 use super::run::Run;
 use super::scope::Frame;
-use super::{action, cel, cleanup, generate, hidden_old_object, mutate, mutate_existing, validate};
+use super::{
+    action, cel, cleanup, generate, hidden_old_object, images, mutate, mutate_existing, validate,
+};
 use crate::k8s::reference::ObjectReference;
 use crate::policy::{
     Check, ConditionUse, Conditions, Enforcement, Exception, FailurePolicy, FilterRole, Key, Phase,
@@ -134,6 +136,7 @@ impl<'a> Invocation<'a> {
             return Some(self.result(hidden_old_object::error()));
         }
         let mut run = Run::new(self.request, self.facts, policy, rule);
+        run.is_scan = self.is_scan;
         run.reads_roles |= self.selected.exceptions.iter().any(|it| it.reads_roles);
         match cel::match_conditions_hold(&run) {
             Ok(true) => {}
@@ -180,8 +183,10 @@ impl<'a> Invocation<'a> {
         };
         let check = rule.body.validation().map(|validation| &validation.check);
         let is_pod_security = matches!(check, Some(Check::PodSecurity(_)));
+        let is_about_images =
+            (rule.body.image_verification().or(rule.body.image_pinning())).is_some();
         let is_total = |exception: &&Exception| match &exception.exemption {
-            Some(exemption) => exemption.is_total(),
+            Some(exemption) => exemption.is_total() || is_about_images,
             None => !is_pod_security || exception.pod_security.is_empty(),
         };
         if exceptions.iter().any(is_total) {
@@ -196,9 +201,16 @@ impl<'a> Invocation<'a> {
             RuleBody::Unrunnable { reason, .. } => {
                 Response::error("the rule cannot be run", reason)
             }
-            RuleBody::Validate(_) | RuleBody::Mutate { .. } if lacks_old_object => {
+            RuleBody::Validate(_)
+            | RuleBody::Mutate { .. }
+            | RuleBody::VerifyImages(_)
+            | RuleBody::PinImages(_)
+                if lacks_old_object =>
+            {
                 hidden_old_object::error()
             }
+            RuleBody::VerifyImages(verification) => images::verify(verification, frame)?,
+            RuleBody::PinImages(verification) => images::pin(verification, frame)?,
             RuleBody::Validate(validation) => validate::evaluate(validation, frame, &exceptions)?,
             RuleBody::Mutate {
                 mutation,

@@ -5,7 +5,7 @@ use std::cell::{Cell, OnceCell};
 use serde_json::{Value, json};
 
 use super::context::{LOAD_FAILURE, Meter};
-use super::images;
+use super::images::{self, FoundImage};
 use super::lookups::Facts;
 use super::request::Request;
 use super::scope::Frame;
@@ -13,7 +13,7 @@ use crate::expr::{Budget, EvalError};
 use crate::k8s::credential;
 use crate::k8s::patch::merge::deep_merge;
 use crate::k8s::pod_controllers::pod_path;
-use crate::policy::{Phase, Policy, Rule};
+use crate::policy::{ImageExtractor, Phase, Policy, Rule};
 
 /// What each target adds to a rule's budget, so that many ordinary targets do not use it up.
 const STEPS_PER_TARGET: u64 = 100_000;
@@ -30,6 +30,7 @@ pub(super) struct Run<'a> {
     pub(super) images_of: &'a Request,
     /// Whether `request` must carry the roles, which cost a lookup.
     pub(super) reads_roles: bool,
+    pub(super) is_scan: bool,
     pub(super) budget: Budget,
     pub(super) meter: Meter,
     /// Whether a Secret's data or a token is among the variables.
@@ -54,6 +55,7 @@ impl<'a> Run<'a> {
             rule,
             images_of: request,
             reads_roles: rule.reads_roles,
+            is_scan: false,
             budget: Budget::default(),
             meter: Meter::default(),
             holds_credential: Cell::new(request.holds_credential()),
@@ -112,29 +114,38 @@ impl<'a> Run<'a> {
         })
     }
 
+    /// Where the request's object keeps a Pod, if it does.
+    pub(super) fn pod_path(&self) -> Option<Vec<&'a str>> {
+        let of_rule = Vec::from_iter(self.rule.pod_template.iter().map(String::as_str));
+        let built_in = pod_path(self.images_of.object_kind()).map(<[_]>::to_vec);
+        built_in.or(Some(of_rule).filter(|it| !it.is_empty()))
+    }
+
+    fn extractors(&self) -> impl Iterator<Item = &'a ImageExtractor> {
+        let kind = self.images_of.object_kind();
+        (self.rule.image_extractors.iter()).filter(move |extractor| extractor.kind == kind)
+    }
+
+    /// What the rule's extractors find, or without any the Pod's images.
+    pub(super) fn found_images(&self) -> Result<Vec<FoundImage<'a>>, EvalError> {
+        let object = self.images_of.object();
+        if self.extractors().next().is_some() {
+            return images::extract(object, self.extractors(), &Frame::root(self));
+        }
+        Ok((self.pod_path().map(|path| images::of_pod(object, &path))).unwrap_or_default())
+    }
+
     pub(super) fn images(&self) -> Result<Option<&Value>, EvalError> {
-        let (request, rule, preset) = (self.images_of, self.rule, self.preset("images"));
-        let kind = request.object_kind();
-        let extractors = || {
-            rule.image_extractors
-                .iter()
-                .filter(|extractor| extractor.kind == kind)
-        };
-        let has_extractors = extractors().next().is_some();
-        let is_further_controller = !rule.pod_template.is_empty() && pod_path(kind).is_none();
-        if !has_extractors && !is_further_controller && preset.is_none() {
+        let (request, preset) = (self.images_of, self.preset("images"));
+        let is_further_controller =
+            !self.rule.pod_template.is_empty() && pod_path(request.object_kind()).is_none();
+        if self.extractors().next().is_none() && !is_further_controller && preset.is_none() {
             return request.images();
         }
         // An extractor's expression must not read the variable that it is building.
         let _depth = self.meter.descend()?;
         let images = cached(&self.own_images, || {
-            let mut images = if has_extractors {
-                images::extract(request.object(), extractors(), &Frame::root(self))?
-            } else if is_further_controller {
-                images::of_pod(request.object(), &rule.pod_template)?
-            } else {
-                request.images()?.cloned()
-            };
+            let mut images = images::variable(self.found_images()?)?;
             preset.inspect(|preset| deep_merge(images.get_or_insert_default(), preset));
             Ok(images)
         });

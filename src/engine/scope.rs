@@ -22,6 +22,8 @@ pub(super) struct Frame<'a> {
     element: Option<Element<'a>>,
     /// The variable `target`.
     target: Option<&'a Value>,
+    /// What an attestation says. Every other variable outranks these, and the first of a name counts.
+    data: Vec<(&'a str, &'a Value)>,
     /// The object as patched so far, and `request` made anew around it.
     patched: Option<(&'a Value, Cached<Value>)>,
 }
@@ -59,6 +61,7 @@ impl<'a> Frame<'a> {
             values: entries.iter().map(|_| OnceCell::new()).collect(),
             element: None,
             target: None,
+            data: Vec::new(),
             patched: None,
         }
     }
@@ -95,6 +98,20 @@ impl<'a> Frame<'a> {
             target: Some(target),
             ..Self::new(self.run, Some(self), entries)
         }
+    }
+
+    pub(super) fn with_data(&'a self, data: Vec<(&'a str, &'a Value)>) -> Self {
+        Self {
+            data,
+            ..Self::new(self.run, Some(self), &[])
+        }
+    }
+
+    fn datum(&self, name: &str) -> Option<&'a Value> {
+        let found = self.data.iter().find(|(own, _)| *own == name);
+        found
+            .filter(|_| !BUILT_IN.contains(&name))
+            .map(|(_, value)| *value)
     }
 
     pub(super) fn target(&self) -> Option<&'a Value> {
@@ -191,13 +208,16 @@ impl<'a> View<'a> {
             }
             visible = usize::MAX;
         }
-        preset
-            .map(VariableRef::Given)
-            .or_else(|| BUILT_IN.contains(&name).then_some(VariableRef::BuiltIn))
+        // A signer writes a predicate, so its text counts as the request's too.
+        let is_sent = || BUILT_IN.contains(&name) || self.frame.datum(name).is_some();
+        (preset.map(VariableRef::Given)).or_else(|| is_sent().then_some(VariableRef::BuiltIn))
     }
 
     fn built_in(&self, name: &str) -> Result<Option<&'a Value>, EvalError> {
         let run = self.run();
+        if let Some(value) = self.frame.datum(name) {
+            return Ok(Some(value));
+        }
         match name {
             "images" => run.images(),
             "target" => Ok(self.frame.target()),
@@ -333,6 +353,7 @@ impl Scope for View<'_> {
             .chain(["element", "elementIndex", "target"]);
         let bound = built_in
             .chain(loaded)
+            .chain(self.frame.data.iter().map(|(name, _)| *name))
             .filter(|name| self.binding(name).is_some());
         bound.map(str::to_owned).collect()
     }

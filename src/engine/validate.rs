@@ -12,7 +12,7 @@ use super::result::{RuleResult, Status};
 use super::rule::{Invocation, Response, SUBSTITUTION, by_policy, unmet_preconditions};
 use super::run::Run;
 use super::scope::{Frame, elements};
-use super::{cel, pod_security};
+use super::{cel, images, pod_security};
 use crate::expr::EvalError;
 use crate::expr::assertion::Mismatch;
 use crate::k8s::attributes::Operation;
@@ -34,6 +34,7 @@ pub(crate) fn validate(
 ) -> Vec<RuleResult> {
     let facts = Facts::new(lookups);
     let mut results = Vec::with_capacity(selection.rules().len());
+    let mut unsigned = Vec::new();
     for rules in by_policy(selection, Phase::Validate) {
         // Under `applyRules: One`, Enforce and Audit rules each have their own first.
         let (mut enforced, mut audited) = (false, false);
@@ -47,8 +48,19 @@ pub(crate) fn validate(
             };
             if let Some(result) = (!*is_done).then(|| invocation.run()).flatten() {
                 *is_done = stops && matches!(result.status, Status::Pass | Status::Fail);
+                if facts.take_unsigned() {
+                    unsigned.push((results.len(), invocation));
+                }
                 results.push(result);
             }
+        }
+    }
+    // A later policy may have checked the image that an earlier one only requires to be signed.
+    for (position, invocation) in unsigned {
+        if position + 1 < results.len()
+            && let Some((result, again)) = results.get_mut(position).zip(invocation.run())
+        {
+            *result = again;
         }
     }
     results
@@ -132,6 +144,7 @@ impl Validator<'_> {
             Check::PodSecurity(standard) => self.pod_security(standard, frame),
             Check::ForEach(loops) => return self.for_each(loops, frame, element),
             Check::Assert(assert) => self.assert(assert, frame),
+            Check::Manifests(manifest) => images::verify_manifest(manifest, frame),
         })
     }
 

@@ -101,20 +101,22 @@ const OPERATORS: [(&str, Operator); 18] = [
 
 impl PolicyReader {
     pub(super) fn conditions(&mut self, parent: &Node, key: &str) -> Conditions {
-        let Some(node) = parent.get(key) else {
-            return Conditions::default();
-        };
+        (parent.get(key).map(|node| self.as_conditions(&node))).unwrap_or_default()
+    }
+
+    pub(super) fn as_conditions(&mut self, node: &Node) -> Conditions {
         if node.value.is_array() {
-            let all = self.each(parent, key, Self::as_condition);
+            let items = self.as_list(node).into_iter();
+            let all = items.filter_map(|it| self.as_condition(&it)).collect();
             return Conditions {
                 any: Vec::new(),
                 all,
             };
         }
-        self.fields(&node, &["any", "all"]);
+        self.fields(node, &["any", "all"]);
         Conditions {
-            any: self.each(&node, "any", Self::as_condition),
-            all: self.each(&node, "all", Self::as_condition),
+            any: self.each(node, "any", Self::as_condition),
+            all: self.each(node, "all", Self::as_condition),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::images::SecretName;
 use super::reader::{Node, PolicyReader};
 use super::variables::{BUILT_IN, Input, Query, Sources, Text, Tree};
 use crate::k8s::pointer::items;
@@ -18,6 +19,11 @@ pub(crate) enum EntrySource {
         namespace: Option<Text>,
     },
     ApiCall(ApiCall),
+    ImageRegistry {
+        reference: Text,
+        query: Option<Query>,
+        secrets: Vec<SecretName>,
+    },
     /// A GlobalContextEntry, named as `<entry>` or `<entry>.<projection>`.
     Global {
         name: Text,
@@ -128,12 +134,17 @@ impl PolicyReader {
                     query: self.query(found, Input::Value),
                 }
             }
-            [(other, found)] => {
-                self.unsupported(found, &format!("`{other}` context entries"));
-                return None;
+            [("imageRegistry", found)] => {
+                let credentials = "imageRegistryCredentials";
+                self.fields(found, &["reference", "jmesPath", credentials]);
+                EntrySource::ImageRegistry {
+                    query: self.query(found, Input::Value),
+                    secrets: self.registry_credentials(found, credentials),
+                    reference: self.required_template(found, "reference")?,
+                }
             }
             _ => {
-                let message = "a context entry needs exactly one of variable, configMap, apiCall and globalReference";
+                let message = "a context entry needs exactly one of variable, configMap, apiCall, imageRegistry and globalReference";
                 return self.invalid(node, message);
             }
         };

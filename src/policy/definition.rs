@@ -36,7 +36,7 @@ pub(crate) struct Policy {
     key: Key,
     annotations: BTreeMap<String, String>,
     settings: PolicySettings,
-    /// The written rules, then the generated ones.
+    /// The written rules, then the generated ones, and last those that pin images.
     rules: Box<[Rule]>,
     /// Kept as text, which is a fraction of the size of the tree.
     status: Box<str>,
@@ -73,12 +73,20 @@ impl Policy {
         );
         let is_replaced =
             |rule: &Node| !plan.copies.is_empty() && autogen::is_generated(rule.value);
-        let mut rules: Vec<Rule> = (written.iter().filter(|rule| !is_replaced(rule)))
-            .map(|rule| reader.as_rule(rule, &[], &inherited))
-            .collect();
+        let (mut rules, mut pinning) = (Vec::new(), Vec::new());
+        for node in written.iter().filter(|rule| !is_replaced(rule)) {
+            let read = |it: &mut PolicyReader| it.as_rule(node, &[], &inherited);
+            let rule = read(&mut reader);
+            reader.check_pinning(node, &rule, &settings.actions);
+            pinning.extend(rule.pinning(|| reader.generated(read)));
+            rules.push(rule);
+        }
         for copy in &plan.copies {
             let node = copy.original.with(&copy.rule);
-            rules.push(reader.generated(|it| it.as_rule(&node, &copy.template, &inherited)));
+            let mut read = || reader.generated(|it| it.as_rule(&node, &copy.template, &inherited));
+            let rule = read();
+            pinning.extend(rule.pinning(read));
+            rules.push(rule);
         }
         for (field, reason) in &plan.omissions {
             reader.warn(field, reason);
@@ -90,6 +98,7 @@ impl Policy {
             );
         }
         reader.check_triggered(spec, &mut rules);
+        rules.extend(pinning);
         settings.background = reader.background;
         Self::assemble(reader, root, settings, rules, &status(&written, &plan))
     }

@@ -24,7 +24,6 @@ pub(crate) enum PolicyKind {
     NamespacedDeletingPolicy,
     GeneratingPolicy,
     NamespacedGeneratingPolicy,
-    // These are read only to say that they cannot be run.
     ImageValidatingPolicy,
     NamespacedImageValidatingPolicy,
 }
@@ -123,19 +122,6 @@ impl PolicyKind {
 
     pub(super) fn purpose(self) -> Purpose {
         self.describe().2
-    }
-
-    /// An unsupported kind is watched if the cluster has it, but kubegate does not install its CRD.
-    pub(crate) fn is_supported(self) -> bool {
-        match self.purpose() {
-            Purpose::Any
-            | Purpose::Exempt
-            | Purpose::Generate
-            | Purpose::Delete
-            | Purpose::Mutate
-            | Purpose::Validate => true,
-            Purpose::VerifyImages => false,
-        }
     }
 
     pub(crate) fn is_exception(self) -> bool {

@@ -12,6 +12,7 @@ use super::cleanup::Cleanup;
 use super::condition::ConditionUse;
 use super::foreach::Loop;
 use super::generate::Generation;
+use super::images::ImageVerification;
 use super::mutate_existing::ExistingMutation;
 use super::mutation::Mutation;
 use super::validation::Validation;
@@ -26,6 +27,9 @@ pub(crate) enum RuleBody {
         /// preconditions must resolve even where nothing uses it.
         expanded_first: Option<Tree>,
     },
+    VerifyImages(ImageVerification),
+    /// The `mutateDigest` of the rule with the same name. It runs after every other mutation.
+    PinImages(ImageVerification),
     Generate(Generation),
     MutateExisting(ExistingMutation),
     Cleanup(Cleanup),
@@ -62,8 +66,8 @@ pub(crate) enum Enforcement {
 impl RuleBody {
     pub(super) fn phase(&self) -> Phase {
         match self {
-            Self::Validate(_) => Phase::Validate,
-            Self::Mutate { .. } => Phase::Mutate,
+            Self::Validate(_) | Self::VerifyImages(_) => Phase::Validate,
+            Self::Mutate { .. } | Self::PinImages(_) => Phase::Mutate,
             Self::Generate(_) | Self::MutateExisting(_) | Self::Cleanup(_) => Phase::Background,
             Self::Unrunnable { phase, .. } => *phase,
         }
@@ -71,8 +75,8 @@ impl RuleBody {
 
     pub(crate) fn enforcement(&self) -> Enforcement {
         match self {
-            Self::Validate(_) => Enforcement::ByAction,
-            Self::Mutate { .. } => Enforcement::Always,
+            Self::Validate(_) | Self::VerifyImages(_) => Enforcement::ByAction,
+            Self::Mutate { .. } | Self::PinImages(_) => Enforcement::Always,
             Self::Generate(_) | Self::MutateExisting(_) | Self::Cleanup(_) => Enforcement::Never,
             Self::Unrunnable {
                 may_block, phase, ..
@@ -88,7 +92,7 @@ impl RuleBody {
     pub(crate) fn ignores_deletion(&self) -> bool {
         match self {
             Self::Validate(validation) => validation.check.ignores_deletion(),
-            Self::Mutate { .. } => true,
+            Self::Mutate { .. } | Self::VerifyImages(_) | Self::PinImages(_) => true,
             Self::Generate(_) | Self::MutateExisting(_) | Self::Cleanup(_) => false,
             Self::Unrunnable {
                 ignores_deletion, ..
@@ -99,7 +103,9 @@ impl RuleBody {
     /// What the rule's preconditions decide. `None` if they must not be evaluated.
     pub(crate) fn precondition_use(&self) -> Option<ConditionUse> {
         match self {
-            Self::Validate(_) => Some(ConditionUse::Restrict),
+            Self::Validate(_) | Self::VerifyImages(_) | Self::PinImages(_) => {
+                Some(ConditionUse::Restrict)
+            }
             Self::Mutate { .. }
             | Self::Generate(_)
             | Self::MutateExisting(_)
@@ -115,6 +121,8 @@ impl RuleBody {
             | Self::Mutate { .. }
             | Self::Generate(_)
             | Self::MutateExisting(_)
+            | Self::VerifyImages(_)
+            | Self::PinImages(_)
             | Self::Cleanup(_) => None,
             Self::Unrunnable { reason, .. } => Some(reason),
         }
@@ -128,6 +136,8 @@ impl RuleBody {
             | Self::Generate(_)
             | Self::MutateExisting(_)
             | Self::Cleanup(_)
+            | Self::VerifyImages(_)
+            | Self::PinImages(_)
             | Self::Unrunnable { .. } => None,
         }
     }
@@ -137,6 +147,48 @@ impl RuleBody {
         match self {
             Self::Mutate { mutation, .. } => Some(mutation),
             Self::Validate(_)
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_)
+            | Self::VerifyImages(_)
+            | Self::PinImages(_)
+            | Self::Unrunnable { .. } => None,
+        }
+    }
+
+    pub(crate) fn image_verification(&self) -> Option<&ImageVerification> {
+        match self {
+            Self::VerifyImages(verification) => Some(verification),
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::PinImages(_)
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => None,
+        }
+    }
+
+    pub(crate) fn image_pinning(&self) -> Option<&ImageVerification> {
+        match self {
+            Self::PinImages(verification) => Some(verification),
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::VerifyImages(_)
+            | Self::Generate(_)
+            | Self::MutateExisting(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => None,
+        }
+    }
+
+    /// What pins the images that this verifies.
+    pub(super) fn into_pinning(self) -> Option<Self> {
+        match self {
+            Self::VerifyImages(verification) => Some(Self::PinImages(verification)),
+            Self::Validate(_)
+            | Self::Mutate { .. }
+            | Self::PinImages(_)
             | Self::Generate(_)
             | Self::MutateExisting(_)
             | Self::Cleanup(_)
@@ -151,6 +203,8 @@ impl RuleBody {
             | Self::Mutate { .. }
             | Self::MutateExisting(_)
             | Self::Cleanup(_)
+            | Self::VerifyImages(_)
+            | Self::PinImages(_)
             | Self::Unrunnable { .. } => None,
         }
     }
@@ -162,6 +216,8 @@ impl RuleBody {
             | Self::Mutate { .. }
             | Self::Generate(_)
             | Self::Cleanup(_)
+            | Self::VerifyImages(_)
+            | Self::PinImages(_)
             | Self::Unrunnable { .. } => None,
         }
     }
@@ -173,6 +229,8 @@ impl RuleBody {
             | Self::Mutate { .. }
             | Self::Generate(_)
             | Self::MutateExisting(_)
+            | Self::VerifyImages(_)
+            | Self::PinImages(_)
             | Self::Unrunnable { .. } => None,
         }
     }
@@ -184,6 +242,8 @@ impl RuleBody {
             Self::Validate(_)
             | Self::Mutate { .. }
             | Self::Cleanup(_)
+            | Self::VerifyImages(_)
+            | Self::PinImages(_)
             | Self::Unrunnable { .. } => false,
         }
     }
@@ -195,7 +255,10 @@ impl RuleBody {
             Self::Mutate { mutation, .. } => mutation.loops(0),
             Self::Generate(generation) => generation.loops(),
             Self::MutateExisting(existing) => existing.loops(),
-            Self::Cleanup(_) | Self::Unrunnable { .. } => Vec::new(),
+            Self::VerifyImages(_)
+            | Self::PinImages(_)
+            | Self::Cleanup(_)
+            | Self::Unrunnable { .. } => Vec::new(),
         }
     }
 }

@@ -20,6 +20,7 @@ mod foreach;
 mod generate;
 mod generate_review;
 mod global_context;
+mod images;
 mod json_patch;
 mod key;
 mod kind;
@@ -53,8 +54,8 @@ pub(crate) use self::assertion::AssertionTree;
 pub(crate) use self::autogen::{Controller, is_in_pod_template};
 pub(crate) use self::background::Access;
 pub(crate) use self::cel::{
-    CelCheck, CelEntry, CelGeneration, CelMutation, CelTargets, CelTemplate, CelValidation,
-    Exemption, Params, PatchType, Program,
+    AttestationType, CelCheck, CelEntry, CelGeneration, CelMutation, CelTargets, CelTemplate,
+    CelValidation, Exemption, ImagePolicy, ImageReference, Params, PatchType, Program,
 };
 pub(crate) use self::cleanup::{Cleanup, CleanupConditions};
 pub(crate) use self::condition::{Condition, ConditionUse, Conditions, Operator};
@@ -69,6 +70,10 @@ pub(crate) use self::generate::{
 };
 pub(crate) use self::generate_review::{KindScope, check_scopes, check_update};
 pub(crate) use self::global_context::{GlobalEntry, GlobalSource};
+pub(crate) use self::images::{
+    Attestation, Attestor, AttestorEntry, AttestorSet, Comparison, DigestChecks, Expected,
+    ImageEntry, ImageVerification, SecretName, Setting, SignedManifest, SignerSpec,
+};
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};
 pub(crate) use self::kind::{Enforcement, Phase, RuleBody};

@@ -392,6 +392,23 @@ impl PolicyReader {
         self.as_choice(&found, choices)
     }
 
+    /// The one of `keys` that `node` has, beside any of its `other` fields.
+    pub(super) fn one_of<'v, 'k>(
+        &mut self,
+        node: &Node<'v>,
+        keys: &[&'k str],
+        other: &[&str],
+    ) -> Option<(&'k str, Node<'v>)> {
+        self.fields(node, &[keys, other].concat());
+        let mut present = keys
+            .iter()
+            .filter_map(|key| Some((*key, node.filled(key)?)));
+        match (present.next(), present.next()) {
+            (Some(found), None) => Some(found),
+            _ => self.missing(node, format!("give exactly one of {}", keys.join(", "))),
+        }
+    }
+
     /// Notes a part of the language that this version does not run.
     pub(super) fn unsupported(&mut self, node: &Node, what: &str) {
         let fix = "remove it, or leave this policy to Kyverno";

@@ -9,6 +9,7 @@ use super::background::Background;
 use super::condition::Conditions;
 use super::context::{Entry, ImageExtractor, declared_names};
 use super::filter::{FilterRole, Filters};
+use super::images::ImageVerification;
 use super::kind::{Phase, RuleBody};
 use super::mutation::Mutation;
 use super::reader::{Node, PolicyReader, RuleNotes};
@@ -124,6 +125,18 @@ impl Rule {
             || self.body.validation().is_some() && !self.preconditions.is_empty()
     }
 
+    /// The rule for its `mutateDigest`, if it has that. `read` compiles this rule once more.
+    pub(super) fn pinning(&self, read: impl FnOnce() -> Self) -> Option<Self> {
+        self.body.image_verification().filter(|it| it.pins())?;
+        let copy = read();
+        Some(Self {
+            phase: Phase::Mutate,
+            body: copy.body.into_pinning()?,
+            report_properties: Vec::new(),
+            ..copy
+        })
+    }
+
     /// A rule with no context or preconditions. A CEL policy keeps those in its body.
     pub(super) fn new(name: &str, matches: Filters, excludes: Filters, body: RuleBody) -> Self {
         Self {
@@ -235,10 +248,11 @@ impl PolicyReader {
         let read = |validate| self.actions(&validate, "failureAction");
         let mut actions = rule.get("validate").map(read).unwrap_or_default();
         let verified = self.each(rule, "verifyImages", |reader, item| {
-            reader.action(item, "failureAction")
+            Some(reader.action(item, "failureAction"))
         });
-        let strictest = verified.into_iter().max_by_key(|it| *it == Action::Enforce);
-        actions.action = actions.action.or(strictest);
+        // An entry with no action has its policy's, which may be Enforce.
+        let rank = |it: &Option<Action>| (*it == Some(Action::Enforce), it.is_none());
+        actions.action = (actions.action).or(verified.into_iter().max_by_key(rank).flatten());
         actions
     }
 
@@ -250,9 +264,6 @@ impl PolicyReader {
     }
 
     fn body(&mut self, rule: &Node) -> Option<RuleBody> {
-        if let Some(found) = rule.filled("verifyImages") {
-            self.unsupported(&found, "rules with `verifyImages`");
-        }
         if let Some(found) = rule.filled("celPreconditions")
             && rule.value.pointer("/validate/cel").is_none()
         {
@@ -265,6 +276,18 @@ impl PolicyReader {
             fields.is_none_or(|all| all.keys().any(|key| key != "allowExistingViolations"))
         };
         let validate = rule.get("validate").filter(is_written);
+        if rule.filled("verifyImages").is_some() {
+            if (validate
+                .or(rule.filled("mutate"))
+                .or(rule.filled("generate")))
+            .is_some()
+            {
+                let message = "a rule does one thing; give `verifyImages` a rule of its own";
+                return self.invalid(rule, message);
+            }
+            let entries = self.each(rule, "verifyImages", Self::as_image_entry);
+            return Some(RuleBody::VerifyImages(ImageVerification::Entries(entries)));
+        }
         if let Some(generate) = rule.filled("generate") {
             if validate.is_some() || rule.filled("mutate").is_some() {
                 let message = "a rule does one thing; give `generate` a rule of its own";
@@ -295,7 +318,7 @@ impl PolicyReader {
             ),
             (None, None) => self.missing(
                 rule,
-                "no operation defined in the rule; add `validate`, `mutate` or `generate`",
+                "no operation defined in the rule; add `validate`, `mutate`, `generate` or `verifyImages`",
             ),
         }
     }
@@ -349,6 +372,7 @@ fn mentioned_kinds(value: &Value, kinds: &mut Vec<KindSelector>) {
 fn pass_message(name: &str, body: &RuleBody) -> String {
     match body.validation().map(|validation| &validation.check) {
         Some(Check::ForEach(_)) => "rule passed".to_owned(),
+        Some(Check::Manifests(_)) => "manifest verification succeeded".to_owned(),
         Some(Check::PodSecurity(_) | Check::Cel(_) | Check::Assert(_)) => {
             format!("Validation rule '{name}' passed.")
         }

@@ -131,6 +131,7 @@ impl PolicySet {
         let selection = self.select_where(target, |policy, rule| {
             policy.background()
                 && rule.phase != Phase::Background
+                && rule.body.image_pinning().is_none()
                 && rule.matches.kinds().any(|kind| kind.selects(target))
         });
         Selection {
@@ -198,6 +199,7 @@ impl PolicySet {
 fn is_called_for(rule: &Rule, target: &Target) -> bool {
     let lists_operation = |filter: &Filter| filter.operations.contains(&target.operation);
     match target.operation {
+        Operation::Connect if rule.body.image_verification().is_some() => false,
         Operation::Connect if rule.phase == Phase::Mutate => {
             rule.matches.filters.iter().any(lists_operation)
         }

@@ -6,12 +6,13 @@ use super::assertion::AssertionTree;
 use super::cel::CelCheck;
 use super::condition::Conditions;
 use super::foreach::Loop;
+use super::images::SignedManifest;
 use super::pattern::Pattern;
 use super::pod_security::PodSecurity;
 use super::reader::{Node, PolicyReader};
 use super::variables::Message;
 
-const CHECKS: [&str; 7] = [
+const CHECKS: [&str; 8] = [
     "podSecurity",
     "cel",
     "deny",
@@ -19,6 +20,7 @@ const CHECKS: [&str; 7] = [
     "anyPattern",
     "foreach",
     "assert",
+    "manifests",
 ];
 
 pub(crate) struct Validation {
@@ -35,6 +37,7 @@ pub(crate) enum Check {
     AnyPattern(Vec<Pattern>),
     ForEach(Vec<CheckLoop>),
     Assert(AssertionTree),
+    Manifests(SignedManifest),
 }
 
 pub(crate) struct CheckLoop {
@@ -59,7 +62,9 @@ impl Check {
     /// Whether this looks at the new object only, and so has nothing to say about a deletion.
     pub(crate) fn ignores_deletion(&self) -> bool {
         match self {
-            Self::PodSecurity(_) | Self::Pattern(_) | Self::AnyPattern(_) => true,
+            Self::PodSecurity(_) | Self::Pattern(_) | Self::AnyPattern(_) | Self::Manifests(_) => {
+                true
+            }
             Self::Cel(_) | Self::Deny(_) | Self::ForEach(_) => false,
             Self::Assert(assert) => assert.branches(true).next().is_none(),
         }
@@ -68,26 +73,22 @@ impl Check {
 
 impl PolicyReader {
     pub(super) fn as_validation(&mut self, rule: &Node, node: &Node) -> Option<Validation> {
-        const SETTINGS: [&str; 5] = [
+        const SETTINGS: [&str; 4] = [
             "message",
             "failureAction",
             "failureActionOverrides",
             "allowExistingViolations",
-            "manifests",
         ];
         self.fields(node, &[SETTINGS.as_slice(), &CHECKS].concat());
-        if let Some(found) = node.filled("manifests") {
-            self.unsupported(&found, "`validate.manifests` rules");
-            return None;
-        }
         let check = self.check(rule, node);
         // A CEL rule's message is plain text, and it never excuses an existing violation.
         let is_cel = matches!(check, Some(Check::Cel(_)));
         let message = (!is_cel).then(|| self.message(node, "message")).flatten();
         let allows = self.flag(node, "allowExistingViolations");
+        let is_signed = matches!(check, Some(Check::Manifests(_)));
         Some(Validation {
             message,
-            allows_existing_violations: allows.unwrap_or(true) && !is_cel,
+            allows_existing_violations: allows.unwrap_or(true) && !is_cel && !is_signed,
             check: check?,
         })
     }
@@ -95,7 +96,7 @@ impl PolicyReader {
     /// `parent` is the `validate` block of `owner`, or both are one `foreach` entry.
     fn check(&mut self, owner: &Node, parent: &Node) -> Option<Check> {
         let is_set = |key: &str, node: &Node| match key {
-            "cel" => parent.filled(key).is_some(),
+            "cel" | "manifests" => parent.filled(key).is_some(),
             "foreach" => parent.filled(key).is_some() || !node.value.is_array(),
             "assert" => node.value.as_object().is_none_or(|tree| !tree.is_empty()),
             _ => true,
@@ -123,6 +124,7 @@ impl PolicyReader {
                 Check::Deny(self.conditions(&node, "conditions"))
             }
             "assert" => Check::Assert(self.as_assertion_tree(&node)?),
+            "manifests" => Check::Manifests(self.as_signed_manifest(&node)?),
             "pattern" => Check::Pattern(self.as_pattern(&node)),
             "anyPattern" => {
                 Check::AnyPattern(self.each(parent, key, |r, item| Some(r.as_pattern(item))))

@@ -65,7 +65,7 @@ fn helm_creates_the_missing_definitions_and_never_touches_them_again() {
     assert!(definitions(&lab).is_empty());
     run(HELM_UNINSTALL);
     run(HELM_INSTALL);
-    assert_eq!(definitions(&lab).len(), 17);
+    assert_eq!(definitions(&lab).len(), 19);
     let pink = store(&lab, &policy(&lab, "pink", NO_PINK));
     run(&format!("{KYVERNO} --take-ownership --force-conflicts"));
     let theirs = definitions(&lab);
@@ -90,7 +90,7 @@ fn under_kustomize_a_start_creates_the_missing_definitions_and_a_delete_keeps_ev
     };
     run("kubectl apply -k manifests");
     let proxy = start(&[]);
-    assert_eq!(definitions(&lab).len(), 17);
+    assert_eq!(definitions(&lab).len(), 19);
     let (client, pink) = (
         proxy.trusting(&lab.published_authority("kubegate", "")),
         policy(&lab, "pink", NO_PINK),
@@ -113,9 +113,9 @@ fn under_kustomize_a_start_creates_the_missing_definitions_and_a_delete_keeps_ev
     drop(proxy);
     run("kubectl delete customresourcedefinition policyexceptions.kyverno.io");
     drop(start(&["--observe"]));
-    assert_eq!(definitions(&lab).len(), 16);
+    assert_eq!(definitions(&lab).len(), 18);
     drop(start(&[]));
-    assert_eq!(definitions(&lab).len(), 17);
+    assert_eq!(definitions(&lab).len(), 19);
     await_alarm(
         &lab,
         "kubegate",

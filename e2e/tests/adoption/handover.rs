@@ -41,7 +41,7 @@ fn the_documented_handover_keeps_the_definitions_and_every_policy() {
     run(&format!("{UPGRADE} {KEEP}"));
     let kept =
         run("helm get manifest kyverno --namespace kyverno | grep -c 'resource-policy: keep'");
-    assert_eq!(kept.trim(), "17");
+    assert_eq!(kept.trim(), "19");
     assert_mentions(&run(UNINSTALL), &["kept", "clusterpolicies.kyverno.io"]);
     let advice = run("kubegate doctor");
     assert_mentions(&advice, &["can still block writes"]);

@@ -20,7 +20,7 @@ rules:
   - {level: Metadata}
 ";
 
-pub(super) const POLICY_COLLECTIONS: [&str; 15] = [
+pub(super) const POLICY_COLLECTIONS: [&str; 17] = [
     "kyverno.io/v2/globalcontextentries",
     "kyverno.io/v1/clusterpolicies",
     "kyverno.io/v1/policies",
@@ -31,6 +31,8 @@ pub(super) const POLICY_COLLECTIONS: [&str; 15] = [
     "policies.kyverno.io/v1/namespaceddeletingpolicies",
     "policies.kyverno.io/v1/validatingpolicies",
     "policies.kyverno.io/v1/namespacedvalidatingpolicies",
+    "policies.kyverno.io/v1/imagevalidatingpolicies",
+    "policies.kyverno.io/v1/namespacedimagevalidatingpolicies",
     "policies.kyverno.io/v1/mutatingpolicies",
     "policies.kyverno.io/v1/namespacedmutatingpolicies",
     "policies.kyverno.io/v1/generatingpolicies",

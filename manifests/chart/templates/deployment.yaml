@@ -1,5 +1,11 @@
 {{- if and .Values.tls.secretName .Values.tls.names }}
 {{- fail "tls.names is for the generated certificate: put the names in the one in tls.secretName" }}
+{{- end }}
+{{- $volumes := .Values.extraVolumes | default list }}
+{{- $mounts := .Values.extraVolumeMounts | default list }}
+{{- with .Values.tls.secretName }}
+{{- $volumes = append $volumes (dict "name" "tls" "secret" (dict "secretName" .)) }}
+{{- $mounts = append $mounts (dict "name" "tls" "mountPath" "/etc/kubegate/tls" "readOnly" true) }}
 {{- end -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -89,6 +95,9 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with .Values.extraEnv }}
+          env: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: https, containerPort: 8443}
             - {name: webhook, containerPort: 10250}
@@ -109,12 +118,11 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-      {{- with .Values.tls.secretName }}
-          volumeMounts: [{name: tls, mountPath: /etc/kubegate/tls, readOnly: true}]
-      volumes:
-        - name: tls
-          secret:
-            secretName: {{ quote . }}
+          {{- with $mounts }}
+          volumeMounts: {{ toJson . }}
+          {{- end }}
+      {{- with $volumes }}
+      volumes: {{ toJson . }}
       {{- end }}
 ---
 apiVersion: policy/v1

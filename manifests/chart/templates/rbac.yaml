@@ -159,6 +159,29 @@ subjects:
     namespace: {{ .Release.Namespace | quote }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}:pull-secrets
+  labels: {{ include "kubegate.labels" . }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+{{- if .Values.readPullSecrets }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}:pull-secrets
+  labels: {{ include "kubegate.labels" . }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "{{ $name }}:pull-secrets"}
+subjects:
+  - kind: ServiceAccount
+    name: kubegate
+    namespace: {{ .Release.Namespace | quote }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: kubegate
@@ -182,8 +205,11 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [kubegate-tls]
-    verbs: [get, update]
+    verbs: [update]
   {{- end }}
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

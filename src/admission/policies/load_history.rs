@@ -42,10 +42,9 @@ impl PolicyStore {
         self.load_history.has_had_policies |= has_policies;
     }
 
-    /// The kinds that we cannot run go with Kyverno, and are not missed.
     pub(crate) fn note_definition(&mut self, kind: PolicyKind, is_defined: bool) {
         let load_history = &mut self.load_history;
-        if is_defined && kind.is_supported() {
+        if is_defined {
             load_history.defined.insert(kind);
             load_history.undefined.remove(&kind);
         } else if load_history.defined.contains(&kind) {

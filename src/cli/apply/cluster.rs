@@ -90,7 +90,8 @@ impl Apply {
             &set,
             Extent::Policies,
         );
-        Ok((results, OptionFuture::from(has_work.then_some(plan)).await))
+        let plan = OptionFuture::from(has_work.then_some(plan)).await;
+        Ok((results, plan.transpose()?))
     }
 
     fn probe(&self, manifests: &[FileResource]) -> Result<Probe, InputError> {

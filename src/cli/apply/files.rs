@@ -1,5 +1,7 @@
 //! `apply` with files in place of a cluster.
 
+use std::sync::Arc;
+
 use super::{Apply, ManifestResult};
 use crate::cli::input::{self, nothing_in};
 use crate::cli::offline::{Defaults, FileCluster, FileResource, OfflineJudge, PolicyList, Values};
@@ -70,6 +72,7 @@ impl Apply {
             cluster,
             stored: targets.into_iter().map(|target| (None, target)).collect(),
             defaults: Some(defaults),
+            images: Arc::new(self.judging.registry.source(None)?),
         };
         Ok((judge, resources))
     }

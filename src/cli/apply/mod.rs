@@ -153,7 +153,7 @@ impl Apply {
         }
         let (results, plan) = match self.cluster {
             true => block_on(self.judge_live(notes))?,
-            false => (self.judge_offline(notes)?, None),
+            false => (block_on(async { self.judge_offline(notes) })?, None),
         };
         let mut report = Report::default();
         // Each object's YAML, with the name of the file that it goes to.

@@ -123,7 +123,6 @@ async fn served_kinds(
     let others = REPORTS.into_iter().chain([GlobalEntry::ALL]);
     for (group, plural, kind) in policies.chain(others.map(|it| (it.group, it.resource, None))) {
         match version(group, plural).await? {
-            None if kind.is_some_and(|kind| !kind.is_supported()) => {}
             None => missing.push(format!("{plural}.{group}")),
             Some(version) => served.extend(kind.map(|kind| (kind, version))),
         }

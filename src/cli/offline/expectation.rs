@@ -230,8 +230,10 @@ impl Expectation {
     ) -> Result<(), Mismatch> {
         let own = Vec::from_iter(self.results(verdict));
         if let Some(expected) = &self.patched {
+            let mut rules = shown.policy.rules().iter();
+            let pins = rules.any(|it| it.name == shown.rule && it.body.image_pinning().is_some());
             let mutated = verdict.mutated_by.get(shown.policy.key());
-            if let Some(mutated) = mutated.filter(|_| shown.phase == Phase::Mutate) {
+            if let Some(mutated) = mutated.filter(|_| shown.phase == Phase::Mutate || pins) {
                 let resource = ObjectReference::to(&resource.object);
                 expected.compare_mutated(&resource, mutated, verdict.is_tainted())?;
             }

@@ -8,10 +8,11 @@ use super::manifest::mutated_manifest;
 use super::redacted::redact;
 use super::values::{names_policy, namespace_object};
 use super::{Defaults, FileCluster, FileResource, RedactedResults, User, Values};
+use crate::cluster::image_scope::{ImageScope, ImageSource};
 use crate::cluster::overrides::NamespaceLabel;
 use crate::engine::{
-    self, Explainer, GlobalValue, LookupError, Lookups, Request, RequestParts, Roles, RuleResult,
-    ServedKind, ServiceCall, Status,
+    self, Explainer, GlobalValue, ImageLookups, LookupError, Lookups, Request, RequestParts, Roles,
+    RuleResult, ServedKind, ServiceCall, Status,
 };
 use crate::k8s::attributes::{Gvk, Operation, UserInfo};
 use crate::k8s::documents::{Document, InputError};
@@ -139,6 +140,7 @@ pub(crate) struct OfflineJudge {
     pub(crate) stored: Vec<(Option<String>, FileResource)>,
     /// If `None`, a manifest is judged as it is written, as Kyverno's tests expect.
     pub(crate) defaults: Option<Defaults>,
+    pub(crate) images: Arc<ImageSource>,
 }
 
 pub(crate) struct OfflineVerdict {
@@ -232,18 +234,29 @@ impl OfflineJudge {
             object: resource.object.clone(),
             mutated_by: BTreeMap::new(),
         };
-        let run = |loaded| PolicyRun::new(self, loaded, resource, operation, explainer);
+        let images = ImageScope::new(&self.images);
+        let run = |loaded| PolicyRun {
+            images: Some(&images),
+            ..PolicyRun::new(self, loaded, resource, operation, explainer)
+        };
         let mut runs = Vec::from_iter(self.policies.iter().map(run));
         let mutates =
             |run: &&PolicyRun| run.selection.mutates() && run.operation != Operation::Delete;
-        for run in runs.iter().filter(mutates) {
-            let mut request = run.request(&verdict.object);
-            let results = engine::mutate(&run.selection, &mut request, run);
-            if !results.is_empty() {
-                verdict.object = request.into_object();
-                let key = run.policy.key().clone();
-                verdict.mutated_by.insert(key, verdict.object.clone());
-                verdict.results.extend(results);
+        // Images are pinned after every policy's other mutations, and their verdict comes later.
+        for pins in [false, true] {
+            for run in runs.iter().filter(mutates) {
+                let selection = (run.selection.clone())
+                    .only(|it| it.rule.body.image_pinning().is_some() == pins);
+                let mut request = run.request(&verdict.object);
+                let results = engine::mutate(&selection, &mut request, run);
+                if !results.is_empty() {
+                    verdict.object = request.into_object();
+                    let key = run.policy.key().clone();
+                    verdict.mutated_by.insert(key, verdict.object.clone());
+                    verdict
+                        .results
+                        .extend(results.into_iter().filter(|_| !pins));
+                }
             }
         }
         let mut mutated = verdict.object.clone();
@@ -280,6 +293,8 @@ struct PolicyRun<'j> {
     presets: BTreeMap<&'j str, (Value, Vec<Value>)>,
     /// This policy's share of the judge's `stored`, once the resource is a trigger.
     stored: Option<Vec<&'j FileResource>>,
+    /// Shared by all the policies, for one resource.
+    images: Option<&'j dyn ImageLookups>,
 }
 
 impl<'j> PolicyRun<'j> {
@@ -314,6 +329,7 @@ impl<'j> PolicyRun<'j> {
             selection,
             objects,
             stored: None,
+            images: None,
         }
     }
 
@@ -404,6 +420,10 @@ impl Lookups for PolicyRun<'_> {
 
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
         self.judge.cluster.call(&call.url, call.body.is_some())
+    }
+
+    fn images(&self) -> Result<&dyn ImageLookups, LookupError> {
+        (self.images).ok_or_else(|| LookupError::Failed("nothing is being judged".to_owned()))
     }
 
     fn roles(&self, _: &UserInfo, _: &str) -> Result<Roles, LookupError> {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::json;
 
@@ -13,6 +14,7 @@ use super::judge::OfflineVerdict;
 use super::{
     FileCluster, FileResource, OfflineJudge, PolicyList, ReportRow, RuleOutcome, User, Values,
 };
+use crate::cluster::image_scope::ImageSource;
 use crate::engine::{Phase, RuleResult};
 use crate::k8s::attributes::Operation;
 use crate::k8s::documents::{self, Document, InputError};
@@ -53,6 +55,7 @@ impl Suite {
         test: &Document,
         folder: &Path,
         options: &Options,
+        images: &Arc<ImageSource>,
         notes: &mut Vec<String>,
     ) -> Result<Self, InputError> {
         let fields = Fields::root(test, &[FIELDS.as_slice(), &UNSUPPORTED].concat())?;
@@ -119,6 +122,7 @@ impl Suite {
                 cluster,
                 stored,
                 defaults: None,
+                images: Arc::clone(images),
             },
             resources,
             expectations: results

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::admission::rights::reads::AuthorCheck;
 use crate::cluster::config_maps::CONFIG_MAPS;
-use crate::engine::{GlobalValue, LookupError, Lookups, Roles, ServiceCall};
+use crate::engine::{GlobalValue, ImageLookups, LookupError, Lookups, Roles, ServiceCall};
 use crate::k8s::attributes::UserInfo;
 
 pub(super) struct NotedLookups<'a> {
@@ -37,6 +37,10 @@ impl Lookups for NotedLookups<'_> {
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
         self.author.service_call()?;
         self.source.service_call(call)
+    }
+
+    fn images(&self) -> Result<&dyn ImageLookups, LookupError> {
+        self.source.images()
     }
 
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {

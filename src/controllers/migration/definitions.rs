@@ -21,7 +21,7 @@ use crate::policy::PolicyKind;
 
 /// A cluster that has this one has had Kyverno's or ours installed, so it is created last.
 const CLUSTER_POLICIES: &str = "clusterpolicies.kyverno.io";
-const MANIFESTS: [&str; 17] = [
+const MANIFESTS: [&str; 19] = [
     include_str!("../../../manifests/crds/globalcontextentries.yaml"),
     include_str!("../../../manifests/crds/clusterpolicyreports.yaml"),
     include_str!("../../../manifests/crds/policyreports.yaml"),
@@ -33,6 +33,8 @@ const MANIFESTS: [&str; 17] = [
     include_str!("../../../manifests/crds/namespacedmutatingpolicies.yaml"),
     include_str!("../../../manifests/crds/validatingpolicies.yaml"),
     include_str!("../../../manifests/crds/namespacedvalidatingpolicies.yaml"),
+    include_str!("../../../manifests/crds/imagevalidatingpolicies.yaml"),
+    include_str!("../../../manifests/crds/namespacedimagevalidatingpolicies.yaml"),
     include_str!("../../../manifests/crds/clustercleanuppolicies.yaml"),
     include_str!("../../../manifests/crds/cleanuppolicies.yaml"),
     include_str!("../../../manifests/crds/deletingpolicies.yaml"),

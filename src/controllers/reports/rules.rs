@@ -58,7 +58,10 @@ impl<'a> ReportScope<'a> {
         let mut found: Vec<(Target, Selection<'a>)> = Vec::new();
         for target in self.targets(served, namespace, name).filter(|_| self.scans) {
             let all = self.set.select_for_scan(&target).only(is_scannable);
-            let rest = found.iter().fold(all, |rest, (_, seen)| rest.without(seen));
+            let rest = found
+                .iter()
+                .fold(all, |rest, (_, seen)| rest.without(seen))
+                .only(|it| it.rule.body.image_pinning().is_none());
             if !rest.is_empty() {
                 found.push((target, rest));
             }
@@ -165,7 +168,7 @@ impl ObjectRules<'_> {
                 || !result.exceptions.is_empty()
                 || result.policy.key().kind.is_cel()
         };
-        let results = write.results.iter().filter(is_news);
+        let results = (write.results.iter().filter(is_news)).filter(|it| !it.is_pinning());
         let fresh: Vec<ReportEntry> = results
             .map(|result| ReportEntry::new(result, Process::Admission))
             .collect();

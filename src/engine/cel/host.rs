@@ -7,17 +7,20 @@ use serde_json::{Value, json};
 use typed_arena::Arena;
 
 use crate::engine::effect::Downstream;
+use crate::engine::images::{self, Registry};
 use crate::engine::lookups::{Confined, LookupError, ServiceCall};
 use crate::engine::request::Request;
 use crate::engine::run::Run;
 use crate::expr::EvalError;
-use crate::expr::cel::{Evaluator, Global, Host, HttpCall, ResourceCall};
+use crate::expr::cel::{Evaluator, Global, Host, HttpCall, ImageCall, ResourceCall};
 use crate::policy::{Exception, Exemption, Program};
 
 pub(super) struct RuleHost<'a> {
     pub(super) run: &'a Run<'a>,
     pub(super) lookups: Confined<'a>,
     pub(super) params: &'a Value,
+    /// The variable `images` or `ref`.
+    pub(super) offered: &'a Value,
     /// The variable `request`, which is the trigger's where the rule runs on a target.
     pub(super) request: &'a Request,
     pub(super) generated: RefCell<Vec<Downstream>>,
@@ -43,6 +46,7 @@ impl<'a> RuleHost<'a> {
             run,
             lookups: Confined::to(namespace, run),
             params: &Value::Null,
+            offered: &Value::Null,
             request: run.request,
             generated: RefCell::default(),
             failure: RefCell::default(),
@@ -91,6 +95,7 @@ impl Host for RuleHost<'_> {
                 self.noted(self.run.facts.namespace(request).map_err(EvalError::Other))?
             }
             Global::Params => self.params,
+            Global::Images | Global::Ref => self.offered,
             Global::Exceptions => self.allowed.get_or_init(|| self.allowed()),
         })
     }
@@ -123,6 +128,13 @@ impl Host for RuleHost<'_> {
                 None => &Value::Null,
             },
         )
+    }
+
+    /// Only an ImageValidatingPolicy compiles with the other calls.
+    fn image(&self, image: &str, _: ImageCall<'_>) -> Result<&Value, EvalError> {
+        let data = self.noted(images::for_cel(&Registry::new(self.run, &[]), image))?;
+        self.run.budget.spend_copy(&data)?;
+        Ok(self.keep(data))
     }
 
     fn generate(&self, namespace: &str, objects: Value) -> Result<(), EvalError> {

@@ -3,6 +3,7 @@
 mod existing;
 mod generate;
 mod host;
+mod images;
 mod mutate;
 mod params;
 mod validate;
@@ -14,6 +15,7 @@ use serde_json::Value;
 pub(super) use self::existing::mutate_existing;
 pub(super) use self::generate::generate;
 use self::host::RuleHost;
+pub(super) use self::images::{image_pins, verify_images};
 pub(super) use self::mutate::mutate;
 pub(super) use self::validate::validate;
 use super::result::Status;
@@ -40,6 +42,14 @@ impl ExpressionError {
         let error = run.censor(error);
         let message = format!("expression '{source}' resulted in error: {error}");
         Self { message, is_limit }
+    }
+
+    /// In a CEL policy, as in Kyverno, it denies whatever the failure policy. A limit does not.
+    fn response(self) -> Response {
+        Response {
+            ignores_failure_policy: !self.is_limit,
+            ..Response::new(Status::Error, self.message)
+        }
     }
 }
 

@@ -47,11 +47,7 @@ pub(in crate::engine) fn validate(
 fn validating_policy(check: &CelCheck, host: &RuleHost) -> Response {
     let evaluator = host.evaluator(&check.program);
     unmatched(host.run, &check.program, &evaluator).unwrap_or_else(|| {
-        // As in Kyverno, an expression's error denies whatever the failure policy. A limit does not.
-        run_validations(check, host.run, &evaluator).unwrap_or_else(|failure| Response {
-            ignores_failure_policy: !failure.is_limit,
-            ..Response::new(Status::Error, failure.message)
-        })
+        run_validations(check, host.run, &evaluator).unwrap_or_else(ExpressionError::response)
     })
 }
 
@@ -69,7 +65,7 @@ fn rule(check: &CelCheck, host: &RuleHost) -> Response {
     })
 }
 
-fn run_validations<'a>(
+pub(super) fn run_validations<'a>(
     check: &'a CelCheck,
     run: &Run,
     evaluator: &Evaluator<'a>,

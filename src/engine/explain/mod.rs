@@ -7,6 +7,7 @@ mod assertion;
 mod background;
 mod cel;
 mod classic;
+mod images;
 mod matching;
 mod pattern;
 mod redaction;
@@ -221,6 +222,7 @@ impl Explainer {
             // A CEL policy's exception takes the place of its rule's name.
             let is_own = |result: &&RuleResult| {
                 Arc::ptr_eq(&result.policy, policy)
+                    && result.phase == rule.phase
                     && (result.rule == rule.name
                         || matched && policy.key().kind.is_cel() && !result.exceptions.is_empty())
             };

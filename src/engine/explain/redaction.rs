@@ -114,7 +114,9 @@ impl StepWriter<'_> {
             }
             EntrySource::ConfigMap { name, namespace } => (namespace.iter().chain([name]))
                 .all(|text| self.are_public(view, &text.reads.paths, visits)),
-            EntrySource::ApiCall(_) | EntrySource::Global { .. } => false,
+            EntrySource::ApiCall(_)
+            | EntrySource::Global { .. }
+            | EntrySource::ImageRegistry { .. } => false,
         }
     }
 }

@@ -5,13 +5,17 @@
 
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::paths::{is_within, label_query, resource_path};
-use super::{LookupError, Lookups, ServedKind, ServiceCall};
+use super::{ImageLookups, LookupError, Lookups, ServedKind, ServiceCall};
 use crate::engine::run::Run;
 use crate::expr::cel::ResourceCall;
+use crate::k8s::collection::Collection;
 use crate::k8s::credential;
+use crate::k8s::names::{is_dns_label, is_dns_subdomain};
+use crate::k8s::support::one_line;
 use crate::policy::Phase;
 
 const ACCESS_REVIEWS: &str = "/apis/authorization.k8s.io/v1/subjectaccessreviews";
@@ -66,6 +70,47 @@ impl<'a> Confined<'a> {
             }
             _ => self.source.config_map(namespace, name),
         }
+    }
+
+    /// The first of `keys` that a Secret has. No rule is shown it, and no error quotes it.
+    pub(in crate::engine) fn secret(
+        self,
+        namespace: &str,
+        name: &str,
+        keys: &[&str],
+    ) -> Result<Vec<u8>, LookupError> {
+        self.require_within(Some(namespace))?;
+        let shown = format!("Secret {}", one_line(&format!("{namespace}/{name}"), 320));
+        let absent = |cause: &str| LookupError::NotFound(format!("{shown} {cause}"));
+        // Such a name would address a list or another object.
+        if !is_dns_label(namespace) || !is_dns_subdomain(name) {
+            return Err(absent("is not a valid name"));
+        }
+        let path = Collection::new("", "v1", "secrets")
+            .within(namespace)
+            .item(name);
+        let secret = self
+            .source
+            .api_call(&path, None)
+            .map_err(|error| match error {
+                LookupError::NotFound(_) => absent("does not exist"),
+                LookupError::Failed(cause) => {
+                    LookupError::Failed(format!("cannot read {shown}: {cause}"))
+                }
+                refused @ LookupError::OutsideNamespace(_) => refused,
+            })?;
+        let field = |map: &str, key: &str| secret.get(map)?.get(key)?.as_str();
+        let value = |key: &&str| match field("stringData", key) {
+            // Only a file has this.
+            Some(text) => Some(text.into()),
+            None => BASE64_STANDARD.decode(field("data", key)?).ok(),
+        };
+        let missing = || absent(&format!("has no {}", keys.join(" or ")));
+        keys.iter().find_map(value).ok_or_else(missing)
+    }
+
+    pub(in crate::engine) fn images(self) -> Result<&'a dyn ImageLookups, LookupError> {
+        self.source.images()
     }
 
     pub(in crate::engine) fn api_call(

@@ -1,16 +1,18 @@
 //! What the engine asks of the world outside the request.
 
 mod confined;
+mod images;
 mod paths;
 mod resources;
 mod stored;
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 
 use serde_json::Value;
 
 pub(super) use self::confined::Confined;
+pub(crate) use self::images::{ImageLookups, RegistryDefaults};
 use self::paths::version_path;
 pub(super) use self::stored::{MAX_LISTED, StoredKind};
 use super::explain::Explainer;
@@ -19,7 +21,7 @@ use crate::expr::EvalError;
 use crate::k8s::attributes::{Target, UserInfo};
 use crate::k8s::kinds::{group_of, group_version};
 use crate::k8s::pointer::{items, text};
-use crate::policy::Key;
+use crate::policy::{Key, Policy};
 
 /// Answers synchronously. An implementation bounds the time and size of each answer.
 pub(crate) trait Lookups {
@@ -38,6 +40,12 @@ pub(crate) trait Lookups {
     }
 
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError>;
+
+    fn images(&self) -> Result<&dyn ImageLookups, LookupError> {
+        Err(LookupError::Failed(
+            "no registry can be asked here".to_owned(),
+        ))
+    }
 
     /// Asked only when a rule needs the answer.
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError>;
@@ -191,6 +199,9 @@ pub(super) struct Facts<'a> {
     pub(super) explainer: Option<&'a Explainer>,
     namespace: OnceCell<Result<Arc<Value>, LookupError>>,
     roles: OnceCell<Result<Roles, LookupError>>,
+    /// The images that have passed a signature check, each with its policy's namespace.
+    signed: RefCell<Vec<(Option<String>, String)>>,
+    has_unsigned: Cell<bool>,
 }
 
 impl<'a> Facts<'a> {
@@ -200,6 +211,8 @@ impl<'a> Facts<'a> {
             explainer: lookups.explainer().inspect(|each| each.begin_round()),
             namespace: OnceCell::new(),
             roles: OnceCell::new(),
+            signed: RefCell::default(),
+            has_unsigned: Cell::new(false),
         }
     }
 
@@ -208,8 +221,30 @@ impl<'a> Facts<'a> {
         Self {
             namespace: OnceCell::new(),
             roles: OnceCell::new(),
+            signed: RefCell::default(),
+            has_unsigned: Cell::new(false),
             ..*self
         }
+    }
+
+    pub(super) fn note_signed(&self, policy: &Policy, images: impl Iterator<Item = String>) {
+        let by = |image| (policy.key().namespace.clone(), image);
+        self.signed.borrow_mut().extend(images.map(by));
+    }
+
+    /// A tenant's policy cannot vouch for an image to a cluster-wide one.
+    pub(super) fn is_signed_for(&self, policy: &Policy, image: &str) -> bool {
+        let counts = |(by, signed): &(Option<String>, String)| {
+            signed == image && (by.is_none() || *by == policy.key().namespace)
+        };
+        let is_signed = self.signed.borrow().iter().any(counts);
+        self.has_unsigned.update(|it| it || !is_signed);
+        is_signed
+    }
+
+    /// Whether [`Facts::is_signed_for`] has said no since the last call.
+    pub(super) fn take_unsigned(&self) -> bool {
+        self.has_unsigned.take()
     }
 
     pub(super) fn is_excluded(&self, request: &Request) -> bool {

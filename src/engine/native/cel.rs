@@ -495,6 +495,7 @@ fn global(name: Global) -> TermResult {
             Value::literal(&json!({"allowedImages": [], "allowedValues": []})).code,
             FALSE,
         ),
+        Global::Images | Global::Ref => return Err("it verifies images".into()),
         Global::Params => return Err("it takes `params`".into()),
         Global::Request | Global::NamespaceObject => {
             return Err("it reads a part of `request` or `namespaceObject` that the API server shows otherwise".into());

@@ -94,6 +94,7 @@ impl Scope<'_> {
                 Ok(all)
             }
             Check::PodSecurity(standard) => self.pod_security(standard, &Excuses::NONE),
+            Check::Manifests(_) => Err("it verifies a signed manifest".into()),
             Check::Assert(_) => Err("it uses `assert`".into()),
             // It is no part of a `foreach`, and a rule translates its own.
             Check::Cel(_) => Ok(CheckResult::nothing()),

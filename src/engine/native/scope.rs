@@ -303,7 +303,7 @@ impl<'a> Scope<'a> {
                     self.config_map(name, namespace.as_ref())
                 }
                 EntrySource::ApiCall(call) => self.namespace_call(call).unwrap_or_else(looks_up),
-                EntrySource::Global { .. } => looks_up(),
+                EntrySource::Global { .. } | EntrySource::ImageRegistry { .. } => looks_up(),
             };
             self.bind(name.clone(), found, origins);
         }

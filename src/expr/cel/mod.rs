@@ -47,6 +47,9 @@ pub(crate) enum Global {
     NamespaceObject,
     Params,
     Exceptions,
+    /// These two are an ImageValidatingPolicy's.
+    Images,
+    Ref,
 }
 
 impl Global {
@@ -58,6 +61,8 @@ impl Global {
             Self::NamespaceObject => "namespaceObject",
             Self::Params => "params",
             Self::Exceptions => "exceptions",
+            Self::Images => "images",
+            Self::Ref => "ref",
         }
     }
 }
@@ -83,6 +88,20 @@ pub(crate) struct HttpCall {
     pub(crate) body: Option<Value>,
 }
 
+/// A question about one image. Attestors and attestations go by their names.
+#[derive(Debug)]
+pub(crate) enum ImageCall<'a> {
+    Metadata,
+    /// How many of `attestors` signed it, or that attestation of it.
+    Verify {
+        attestation: Option<&'a str>,
+        attestors: Vec<String>,
+    },
+    Payload {
+        attestation: &'a str,
+    },
+}
+
 /// Everything outside an expression. The implementor bounds the time and size of each lookup.
 pub(crate) trait Host {
     /// May load on first use. An absent value is null.
@@ -101,6 +120,10 @@ pub(crate) trait Host {
     /// The status of a SubjectAccessReview with this spec.
     fn authorize(&self, spec: &Value) -> Result<Value, EvalError>;
 
+    fn image(&self, _image: &str, _call: ImageCall<'_>) -> Result<&Value, EvalError> {
+        Err(value::error("no registry can be asked here"))
+    }
+
     /// Takes a list of objects that are to exist. The namespace is empty where none is given.
     fn generate(&self, _namespace: &str, _objects: Value) -> Result<(), EvalError> {
         Err(value::error("nothing can be generated here"))
@@ -113,6 +136,8 @@ pub(crate) struct Environment {
     dialect: Dialect,
     regexes: re2::RegexBudget,
     has_generator: bool,
+    offered: Option<Global>,
+    constants: Vec<(&'static str, Value)>,
     variables: Vec<(String, tree::Typed)>,
 }
 
@@ -122,6 +147,8 @@ impl Environment {
             dialect,
             regexes: re2::RegexBudget::default(),
             has_generator: false,
+            offered: None,
+            constants: Vec::new(),
             variables: Vec::new(),
         }
     }
@@ -134,6 +161,16 @@ impl Environment {
     /// Lets the expressions that are compiled from now on call `generator`.
     pub(crate) fn allow_generator(&mut self) {
         self.has_generator = true;
+    }
+
+    /// Gives the expressions that are compiled from now on one more variable, in place of the last.
+    /// With `images` come the functions that verify them.
+    pub(crate) fn offer(&mut self, global: Global) {
+        self.offered = Some(global);
+    }
+
+    pub(crate) fn define(&mut self, name: &'static str, value: Value) {
+        self.constants.push((name, value));
     }
 
     /// Adds `variables.<name>`. A broken one is still declared, so its users add no second error.

@@ -70,6 +70,11 @@ impl PolicyReader {
     pub(super) fn validating_policy(&mut self, spec: &Node) -> CelCheck {
         let mut program = self.kyverno_program();
         self.cel_conditions(&mut program, spec, "matchConditions");
+        self.check_in(program, spec)
+    }
+
+    /// `program` has the policy's match conditions.
+    pub(super) fn check_in(&mut self, mut program: Program, spec: &Node) -> CelCheck {
         self.cel_variables(&mut program, spec);
         let validations = self.validations(&program, spec, "validations", |index, _| {
             format!("CEL expression validation failed at index {index}")

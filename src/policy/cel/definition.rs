@@ -7,6 +7,7 @@ use crate::policy::background::Background;
 use crate::policy::definition::{Policy, PolicySettings};
 use crate::policy::filter::Filters;
 use crate::policy::generate::{Generation, GenerationBody};
+use crate::policy::images::ImageVerification;
 use crate::policy::key::Purpose;
 use crate::policy::kind::{Phase, RuleBody};
 use crate::policy::mutate_existing::ExistingMutation;
@@ -65,10 +66,9 @@ impl Policy {
             Purpose::Mutate => &MUTATING,
             Purpose::Validate => &VALIDATING,
             Purpose::Generate => return Self::generating(reader, root, spec),
-            // The last two are never the purpose of a CEL policy.
-            Purpose::Delete | Purpose::VerifyImages | Purpose::Any | Purpose::Exempt => {
-                return Self::unsupported(reader, root, spec);
-            }
+            Purpose::VerifyImages => &super::images::FIELDS,
+            // None of these comes here.
+            Purpose::Delete | Purpose::Any | Purpose::Exempt => &[],
         };
         reader.fields(spec, &[own, &SHARED].concat());
         let (settings, mode) = reader.cel_settings(spec);
@@ -80,9 +80,12 @@ impl Policy {
         let mut copies = reader.cel_copies(spec);
         copies.retain(|_| !has_targets);
         let inherited = std::mem::take(&mut reader.rule.faults);
-        let mut rules = Vec::new();
+        let (mut rules, mut pinning) = (Vec::new(), Vec::new());
         if !has_targets {
-            rules.push(reader.as_cel_rule(spec, "", mode, &inherited));
+            let read = |it: &mut PolicyReader| it.as_cel_rule(spec, "", mode, &inherited);
+            let rule = read(&mut reader);
+            pinning.extend(rule.pinning(|| reader.generated(read)));
+            rules.push(rule);
         }
         if mutates_existing || has_targets {
             let read = |it: &mut PolicyReader| it.as_existing_rule(spec, false, &inherited);
@@ -105,13 +108,18 @@ impl Policy {
         reader.generated(|reader| {
             for copy in copies.into_iter().filter(|_| mode == EvalMode::Kubernetes) {
                 let node = spec.with(&copy.spec);
-                let mut rule = reader.as_cel_rule(&node, copy.rule, mode, &inherited);
-                rule.pod_template = copy.template.iter().map(|&step| step.to_owned()).collect();
+                let mut read = || Rule {
+                    pod_template: copy.template.iter().map(|&step| step.to_owned()).collect(),
+                    ..reader.as_cel_rule(&node, copy.rule, mode, &inherited)
+                };
+                let rule = read();
+                pinning.extend(rule.pinning(read));
                 rules.push(rule);
                 let config = json!({"spec": copy.spec, "targets": copy.targets});
                 configs.insert(copy.family.to_owned(), config);
             }
         });
+        rules.extend(pinning);
         let autogen = if configs.is_empty() {
             json!({})
         } else {
@@ -153,28 +161,6 @@ impl Policy {
             ..reader.triggered_rule(spec, "", filters, body, needs, &[])
         };
         Self::assemble(reader, root, settings, vec![rule], &json!({}))
-    }
-
-    /// A kind that this version cannot run. Only one that would have checked writes denies them.
-    fn unsupported(mut reader: PolicyReader, root: &Node, spec: &Node) -> Self {
-        let kind = reader.key.kind;
-        let (settings, mode) = reader.cel_settings(spec);
-        let (matches, excludes) = reader.constraints(spec);
-        // Its kind is the only problem worth reporting.
-        reader.problems.clear();
-        reader.warnings.clear();
-        reader.rule.faults.clear();
-        let what = format!("{} of {}", kind.kind(), kind.group());
-        reader.unsupported(&root.child("kind", root.value), &what);
-        let body = RuleBody::Unrunnable {
-            reason: reader.rule.faults.join("; "),
-            phase: Phase::Validate,
-            may_block: kind.purpose() == Purpose::VerifyImages,
-            ignores_deletion: true,
-        };
-        let is_at_admission = kind.purpose() != Purpose::Delete && mode == EvalMode::Kubernetes;
-        let rule = is_at_admission.then(|| Rule::new("", matches, excludes, body));
-        Self::assemble(reader, root, settings, Vec::from_iter(rule), &json!({}))
     }
 }
 
@@ -269,8 +255,11 @@ impl PolicyReader {
                 allows_existing_violations: false,
                 check: Check::Cel(self.validating_policy(spec)),
             })),
-            Purpose::Generate | Purpose::Delete | Purpose::VerifyImages => None,
-            Purpose::Any | Purpose::Exempt => None,
+            Purpose::VerifyImages => {
+                let policy = Box::new(self.image_policy(spec));
+                Some(RuleBody::VerifyImages(ImageVerification::Cel(policy)))
+            }
+            Purpose::Generate | Purpose::Delete | Purpose::Any | Purpose::Exempt => None,
         };
         let background = Background {
             skips_background_requests: mutates && self.skips_background_requests(spec),
@@ -286,7 +275,7 @@ impl PolicyReader {
                     Phase::Validate
                 },
                 may_block: true,
-                ignores_deletion: mutates,
+                ignores_deletion: mutates || purpose == Purpose::VerifyImages,
             },
         };
         Rule {

@@ -9,6 +9,7 @@ mod deleting;
 mod exemption;
 mod existing;
 mod generation;
+mod images;
 mod mutation;
 mod needs;
 mod switches;
@@ -21,13 +22,19 @@ pub(crate) use self::check::{CelCheck, CelValidation, Params};
 pub(crate) use self::exemption::Exemption;
 pub(crate) use self::existing::CelTargets;
 pub(crate) use self::generation::{CelEntry, CelGeneration};
+pub(crate) use self::images::{AttestationType, ImagePolicy, ImageReference};
 pub(crate) use self::mutation::{CelMutation, PatchType};
 pub(crate) use self::template::CelTemplate;
 use super::reader::{Node, PolicyReader};
 use crate::expr::cel::{Dialect, Environment, Expression, Type};
 
 /// The fields that hold CEL.
-const EXPRESSION_KEYS: [&str; 3] = ["expression", "messageExpression", "valueExpression"];
+const EXPRESSION_KEYS: [&str; 4] = [
+    "expression",
+    "messageExpression",
+    "valueExpression",
+    "subjectExpression",
+];
 /// The limit on all the expressions of one document together, since parsing them is slow.
 const MAX_SOURCE_BYTES: usize = 256 << 10;
 /// What even the shortest expression counts as.

@@ -11,7 +11,14 @@ use crate::policy::background::{Access, Background};
 use crate::policy::reader::Node as Place;
 
 /// The start of the name of each function whose result its arguments do not settle.
-const OUTSIDE: [&str; 5] = ["resource.", "http.", "globalContext.", "time.now", "random"];
+const OUTSIDE: [&str; 6] = [
+    "image.",
+    "resource.",
+    "http.",
+    "globalContext.",
+    "time.now",
+    "random",
+];
 
 pub(super) struct Needs<'p> {
     program: &'p Program,

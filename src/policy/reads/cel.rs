@@ -115,6 +115,8 @@ impl CelTracer<'_> {
             Global::Request => return Flow::request(),
             Global::OldObject => return Flow::old_object(),
             Global::NamespaceObject | Global::Params | Global::Exceptions => {}
+            // The rule reads all of its images anyway.
+            Global::Images | Global::Ref => {}
         }
         Flow::default()
     }
@@ -225,6 +227,8 @@ fn is_scalar(node: &Node) -> bool {
 
 fn looks_up(function: &str) -> bool {
     let library = function.split_once('.').map(|(library, _)| library);
-    matches!(library, Some("resource" | "http" | "globalContext"))
-        || matches!(function, "Get" | "Post" | "check")
+    matches!(
+        library,
+        Some("image" | "resource" | "http" | "globalContext")
+    ) || matches!(function, "Get" | "Post" | "check")
 }

@@ -12,6 +12,7 @@
 
 mod cel;
 mod family;
+mod images;
 mod jmespath;
 mod merge;
 mod old_object;

@@ -17,7 +17,7 @@ const HANDLERS: [&[&str]; 5] = [
 
 impl Analysis<'_> {
     /// The engine finds the Pod by the name of the kind, which a custom resource may share.
-    fn pod(&mut self) -> Flow {
+    pub(super) fn pod(&mut self) -> Flow {
         let (tracer, object) = (&mut self.tracer, Flow::object());
         if let Some(path) = tracer.family.pod_path() {
             return tracer.path(&object, path);

@@ -78,6 +78,9 @@ impl<'a> Analysis<'a> {
                 }
                 self.mutation(mutation);
             }
+            RuleBody::VerifyImages(verification) | RuleBody::PinImages(verification) => {
+                self.image_verification(verification);
+            }
             // They bear on no verdict.
             RuleBody::Generate(_) | RuleBody::MutateExisting(_) | RuleBody::Cleanup(_) => {}
             // It reads the name to let a write to its own policy through.
@@ -126,6 +129,10 @@ impl<'a> Analysis<'a> {
         match check {
             Check::PodSecurity(standard) => return self.pod_security(standard),
             Check::Cel(check) => return cel::check(&mut self.tracer, check),
+            Check::Manifests(manifest) => {
+                self.attestors(&manifest.attestors);
+                self.tracer.whole(subject);
+            }
             Check::ForEach(loops) => {
                 return loops.iter().for_each(|it| self.check_loop(it, subject));
             }
@@ -245,7 +252,7 @@ impl Tracer {
         }
     }
 
-    fn metadata(&mut self, field: &str) -> Flow {
+    pub(super) fn metadata(&mut self, field: &str) -> Flow {
         self.path(&Flow::object(), &["metadata", field])
     }
 

@@ -154,7 +154,12 @@ impl<'a> Analysis<'a> {
                     Flow::default()
                 }
                 EntrySource::ApiCall(call) => self.api_call(call),
-                EntrySource::Global { name, query } => {
+                EntrySource::Global { name, query }
+                | EntrySource::ImageRegistry {
+                    reference: name,
+                    query,
+                    secrets: _,
+                } => {
                     self.text(name);
                     self.lookup_result(query.as_ref())
                 }

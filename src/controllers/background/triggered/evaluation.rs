@@ -15,8 +15,8 @@ use crate::cluster::catalog::Catalog;
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{
-    self, Exclusions, GlobalValue, LookupError, Lookups, Request, RequestParts, Roles, RuleResult,
-    ServedKind, ServiceCall, Status,
+    self, Exclusions, GlobalValue, ImageLookups, LookupError, Lookups, Request, RequestParts,
+    Roles, RuleResult, ServedKind, ServiceCall, Status,
 };
 use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
 use crate::k8s::collection::api_version;
@@ -206,6 +206,10 @@ impl Lookups for Noted<'_> {
         let answer = (self.author.service_call()).and_then(|()| self.scope.service_call(call));
         self.note(&answer);
         answer
+    }
+
+    fn images(&self) -> Result<&dyn ImageLookups, LookupError> {
+        self.scope.images()
     }
 
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {

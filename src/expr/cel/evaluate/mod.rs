@@ -66,6 +66,14 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Another one like it, for an expression that lives less long.
+    pub(crate) fn fresh<'s>(&self) -> Evaluator<'s>
+    where
+        'a: 's,
+    {
+        Evaluator::new(self.environment, self.host, self.budget)
+    }
+
     /// Makes this `object` from now on. Variables that were already evaluated keep their values.
     pub(crate) fn set_object(&self, object: &'a Value) {
         self.object.set(Some(object));

@@ -14,6 +14,7 @@ mod operators;
 mod ordered;
 mod printf;
 mod regexes;
+mod registry;
 mod strings;
 mod time;
 mod url;
@@ -50,6 +51,8 @@ const COMMON: &[&[Function]] = &[
 const KUBERNETES: &[&[Function]] = &[authorizer::FUNCTIONS];
 const KYVERNO: &[&[Function]] = &[
     image::FUNCTIONS,
+    registry::METADATA,
+    registry::VERIFYING,
     encodings::KYVERNO,
     lists::KYVERNO,
     math::KYVERNO,
@@ -75,6 +78,7 @@ const ALIASES: &[(&str, &str)] = &[
     ("http.client", "http.Client"),
     ("http.get", "http.Get"),
     ("http.post", "http.Post"),
+    ("image.getMetadata", "image.GetMetadata"),
     ("get", "Get"),
     ("post", "Post"),
     ("parseImageReference", "image"),
@@ -85,7 +89,6 @@ const ALIASES: &[(&str, &str)] = &[
     ("transform.listObjToMap", "listObjToMap"),
     ("user.parseServiceAccount", "parseServiceAccount"),
 ];
-const NEEDS_REGISTRY: [&str; 2] = ["image.GetMetadata", "image.getMetadata"];
 
 type Implementation = for<'a> fn(&Arguments<'_, 'a>) -> ValResult<'a>;
 
@@ -183,14 +186,17 @@ fn has(dialect: Dialect, name: &str) -> bool {
 
 /// Whether any dialect has such a function.
 pub(super) fn is_known(name: &str) -> bool {
-    has(Dialect::Kyverno, name) || has(Dialect::Kubernetes, name) || NEEDS_REGISTRY.contains(&name)
+    has(Dialect::Kyverno, name) || has(Dialect::Kubernetes, name)
+}
+
+pub(super) fn verifies(name: &str) -> bool {
+    registry::VERIFYING.iter().any(|it| it.name == name)
 }
 
 /// Why a known function cannot be used in `dialect`.
 pub(super) fn refusal(name: &str, dialect: Dialect) -> Option<String> {
     let reason = match dialect {
         _ if has(dialect, name) || !is_known(name) => return None,
-        _ if NEEDS_REGISTRY.contains(&name) => "not supported: kubegate does not call registries",
         Dialect::Kubernetes => "available only in a ValidatingPolicy or MutatingPolicy",
         _ if has(Dialect::Kyverno, name) => "not available in a namespaced policy",
         _ => "available only in validate.cel",

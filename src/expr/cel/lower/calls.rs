@@ -5,6 +5,7 @@ use cel::common::ast::{CallExpr, Expr, LiteralValue, operators};
 use serde_json::Value;
 
 use super::{LocalName, Lowered, Lowering, combine, depth_above, selected, suggestion};
+use crate::expr::cel::Global;
 use crate::expr::cel::library::{self, CompiledRegex, Function};
 use crate::expr::cel::macros::{Macro, MacroKind};
 use crate::expr::cel::reads::plain_path;
@@ -110,6 +111,11 @@ impl<'t> Lowering<'t> {
         let name = qualified.as_deref().unwrap_or(name);
         if name.starts_with("generator.") && !self.environment.has_generator {
             let cause = format!("'{name}' is available only in a GeneratingPolicy's generate");
+            return Err(self.error(at, cause));
+        }
+        if library::verifies(name) && self.environment.offered != Some(Global::Images) {
+            let cause =
+                format!("'{name}' is available only in an ImageValidatingPolicy's validations");
             return Err(self.error(at, cause));
         }
         if let Some(cause) = library::refusal(name, self.environment.dialect) {

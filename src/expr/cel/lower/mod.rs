@@ -89,8 +89,17 @@ impl<'t> Lowering<'t> {
         let is_kubernetes = self.environment.dialect == Dialect::Kubernetes;
         let common = [Object, OldObject, Request, NamespaceObject];
         let own = if is_kubernetes { Params } else { Exceptions };
-        if let Some(global) = common.into_iter().chain([own]).find(|it| it.name() == name) {
+        let mut globals = (common.into_iter().chain([own])).chain(self.environment.offered);
+        if let Some(global) = globals.find(|it| it.name() == name) {
             return Ok(Typed::leaf(Node::Global(global), Type::Dyn));
+        }
+        if let Some((_, value)) = self
+            .environment
+            .constants
+            .iter()
+            .find(|(it, _)| *it == name)
+        {
+            return Ok(Typed::leaf(Node::Constant(value.clone()), Type::Map));
         }
         let cause = match name {
             "authorizer" if is_kubernetes => {
