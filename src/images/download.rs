@@ -209,7 +209,7 @@ impl<'a> Download<'a> {
             })
         };
         let attestations = self.of_image(&|it| it == kind).await?.found;
-        try_join_all(attestations.into_iter().map(|stored| artifact(stored))).await
+        try_join_all(attestations.into_iter().map(artifact)).await
     }
 
     async fn of_image(

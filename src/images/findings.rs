@@ -136,7 +136,7 @@ impl Check {
                 (layer.name.clone(), layer.bytes.clone().and_then(check))
             })))
         };
-        let (mut findings, mut outage) = (Vec::new(), None);
+        let (mut findings, mut undecided) = (Vec::new(), None);
         let mut checked = self.compute(work).await?;
         // One good signature is enough, so those that need no list go first.
         checked.sort_by_key(|(_, outcome)| outcome.as_ref().map_or(0, |(_, lists)| lists.len()));
@@ -145,27 +145,26 @@ impl Check {
             let outcome = match outcome {
                 Ok((_, revocations)) if has_passed && !revocations.is_empty() => continue,
                 Ok((signed, revocations)) => match self.unrevoked(revocations, lists).await {
-                    Ok(()) => Ok(signed),
-                    Err(Unavailable(cause)) => Err(outage.insert(cause).clone()),
-                    Err(error) => Err(error.to_string()),
+                    Ok(verdict) => verdict.map(|()| signed),
+                    Err(error) => Err(undecided.insert(error).to_string()),
                 },
                 Err(cause) => Err(cause),
             };
             has_passed |= outcome.is_ok();
             findings.push(Finding { name, outcome });
         }
-        match outage {
-            Some(cause) if !has_passed => Err(Unavailable(cause)),
+        match undecided {
+            Some(error) if !has_passed => Err(error),
             _ => Ok(findings),
         }
     }
 
-    /// For each certificate, the first list that can be had decides.
+    /// For each certificate, the first list that can be had decides. With none, nothing is decided.
     async fn unrevoked(
         &self,
         revocations: Vec<Revocation>,
         lists: &mut Lists,
-    ) -> Result<(), RegistryError> {
+    ) -> Result<Result<(), String>, RegistryError> {
         for revocation in revocations {
             let mut list = Err(Failed("it names none".to_owned()));
             for url in &revocation.urls {
@@ -187,9 +186,12 @@ impl Check {
                 other => Failed(unread(other.to_string())),
             })?;
             let is_small = self.repository.budget.is_small();
-            compute(is_small, move || revocation.check(&list).map_err(Failed)).await?;
+            let verdict = compute(is_small, move || Ok(revocation.check(&list))).await?;
+            if verdict.is_err() {
+                return Ok(verdict);
+            }
         }
-        Ok(())
+        Ok(Ok(()))
     }
 
     async fn attested(

@@ -121,7 +121,7 @@ impl Repository {
                 if !is_refusal(reply.status) {
                     if is_realm_stale {
                         client.challenges.remove(&origin);
-                    } else if index != accepted {
+                    } else if index != accepted && reply.status.is_success() {
                         client.accepted.insert(self.key, index);
                     }
                     return Ok(reply);
@@ -176,7 +176,7 @@ impl Repository {
             return Ok(Some(token));
         }
         let (call, client) = (self.token_call(realm, login), Arc::clone(&self.client));
-        let registry = shown(&self.base);
+        let (registry, origin) = (shown(&self.base), self.base.origin());
         // Other operations share this fetch, so it has a budget and a deadline of its own.
         let fetch = move |read_at| async move {
             let (host, budget) = (shown(&call.url), client.transport.budget());
@@ -188,7 +188,11 @@ impl Repository {
             let of_realm = |cause| format!("the token realm of {registry}: {cause}");
             (reply.await.and_then(|reply| token(&reply, read_at))).map_err(|error| match error {
                 Failed(cause) => Failed(of_realm(cause)),
-                Unavailable(cause) => Unavailable(of_realm(cause)),
+                Unavailable(cause) => {
+                    // A realm that never answers leaves no time to learn that it has moved.
+                    client.challenges.remove(&origin);
+                    Unavailable(of_realm(cause))
+                }
                 refusal => refusal,
             })
         };
@@ -219,7 +223,7 @@ impl Repository {
 }
 
 /// GitLab's realm is on another port of the registry's host. On loopback that is another service.
-pub(super) fn realm_scope(registry: &Url, scope: Scope, realm: &Url) -> Scope {
+fn realm_scope(registry: &Url, scope: Scope, realm: &Url) -> Scope {
     if realm.origin() == registry.origin() {
         Scope::Loopback
     } else if realm.host() == registry.host() {
@@ -254,4 +258,24 @@ fn bearer(token: &str) -> Option<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
     value.set_sensitive(true);
     Some(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_registrys_own_host_may_be_a_private_realm() {
+        let registry = Url::parse("https://r.example:5050/v2/").unwrap();
+        for (realm, scope, expected) in [
+            ("r.example:5050", Scope::Public, Scope::Loopback),
+            ("r.example", Scope::Private, Scope::Private),
+            ("r.example", Scope::Loopback, Scope::Private),
+            ("r.example", Scope::Public, Scope::Public),
+            ("auth.r.example", Scope::Private, Scope::Public),
+        ] {
+            let realm = Url::parse(&format!("https://{realm}/token")).unwrap();
+            assert_eq!(realm_scope(&registry, scope, &realm), expected, "{realm}");
+        }
+    }
 }

@@ -65,6 +65,14 @@ fn is_telling(artifact_type: &&str) -> bool {
 }
 
 impl Manifest {
+    /// As in containerd, an entry that names no platform is the last resort.
+    pub(in crate::images) fn linux_amd64(&self) -> Option<&Descriptor> {
+        let fits = |it: &Platform| it.os == "linux" && it.architecture == "amd64";
+        (self.manifests.iter())
+            .filter(|entry| entry.platform.as_ref().is_none_or(fits))
+            .min_by_key(|entry| entry.platform.is_none())
+    }
+
     /// Registries and clients of different ages keep it in different places.
     pub(in crate::images) fn artifact_type(&self) -> &str {
         let others = self.config.iter().chain(self.layers.first());
@@ -79,10 +87,5 @@ impl Descriptor {
     /// `None` if only the manifest can tell.
     pub(in crate::images) fn artifact_type(&self) -> Option<&str> {
         Some(self.artifact_type.as_str()).filter(is_telling)
-    }
-
-    /// As in crane, an entry that names no platform counts.
-    pub(in crate::images) fn is_linux_amd64(&self) -> bool {
-        (self.platform.as_ref()).is_none_or(|it| it.os == "linux" && it.architecture == "amd64")
     }
 }

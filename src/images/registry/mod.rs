@@ -2,6 +2,7 @@
 
 mod addresses;
 mod auth;
+mod budget;
 mod logins;
 mod manifest;
 mod transport;
@@ -25,9 +26,9 @@ use crate::k8s::image::{Image, is_digest, is_tag};
 pub(crate) use addresses::InsecureRegistry;
 use addresses::Scope;
 use auth::Challenge;
+pub(super) use budget::Budget;
 use logins::Keyring;
 pub(super) use manifest::{Descriptor, Manifest};
-pub(super) use transport::Budget;
 use transport::{Call, Reply, Transport, shown};
 
 /// For one operation, so that it ends within a webhook's default of 10 s.

@@ -1,10 +1,11 @@
 //! One exchange with a host that may be hostile: where it may lead, and how much it may send.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body::Body;
@@ -16,6 +17,7 @@ use tokio::sync::Semaphore;
 use url::{Origin, Position, Url};
 
 use super::addresses::{InsecureRegistry, REFUSED, Scope, host_and_port};
+use super::budget::{Budget, SMALL_REPLY};
 use crate::k8s::image::registries::RegistryError::{self, Failed, Unavailable};
 use crate::k8s::support::{clipped, locked};
 use crate::net::connector::{ClientTls, Connector};
@@ -27,14 +29,10 @@ use crate::net::{self, root_cause};
 
 const MAX_HOSTS: usize = 256;
 const CONNECTIONS_TO_A_HOST: usize = 16;
+/// For requests that have waited too long, so that a stuck repository does not block its host.
+const SPARE_CONNECTIONS: usize = 128;
+const WAIT_FOR_A_CONNECTION: Duration = Duration::from_millis(500);
 const MAX_REDIRECTS: usize = 5;
-/// These two hold for one operation.
-const MAX_REQUESTS: usize = 1000;
-const MAX_BYTES: usize = 48 << 20;
-const MAX_BYTES_OF_ALL: usize = 96 << 20;
-/// Large replies cannot crowd out a reply or an operation that is as small as a signature's.
-const SMALL_REPLY: usize = 32 << 10;
-const SMALL_OPERATION: usize = 256 << 10;
 /// The body of a refusal is read only to keep the connection.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -49,45 +47,9 @@ pub(super) struct Transport {
 struct Host {
     pool: Pool,
     turns: Semaphore,
+    spare_turns: Semaphore,
     /// The outermost scope that its name has resolved to.
     scope: Arc<Mutex<Option<Scope>>>,
-}
-
-/// What one operation has used. Its bytes count against all others until it is dropped.
-pub(in crate::images) struct Budget {
-    requests: AtomicUsize,
-    bytes: AtomicUsize,
-    bytes_of_all: Arc<AtomicUsize>,
-}
-
-impl Budget {
-    pub(in crate::images) fn bytes(&self) -> usize {
-        self.bytes.load(Relaxed)
-    }
-
-    pub(in crate::images) fn is_small(&self) -> bool {
-        self.bytes() <= SMALL_OPERATION
-    }
-
-    fn charge(&self, bytes: usize, reply_so_far: usize) -> Result<(), RegistryError> {
-        let own = self.bytes.fetch_add(bytes, Relaxed) + bytes;
-        let all = self.bytes_of_all.fetch_add(bytes, Relaxed) + bytes;
-        if own > MAX_BYTES && reply_so_far > SMALL_REPLY {
-            let limit = MAX_BYTES >> 20;
-            Err(Failed(format!("over {limit} MiB were sent for one image")))
-        } else if all > MAX_BYTES_OF_ALL && !self.is_small() {
-            let cause = "kubegate is reading too many large replies from registries; try again";
-            Err(Unavailable(cause.to_owned()))
-        } else {
-            Ok(())
-        }
-    }
-}
-
-impl Drop for Budget {
-    fn drop(&mut self) {
-        self.bytes_of_all.fetch_sub(self.bytes(), Relaxed);
-    }
 }
 
 #[derive(Clone)]
@@ -172,11 +134,7 @@ impl Transport {
     }
 
     pub(super) fn budget(&self) -> Budget {
-        Budget {
-            requests: AtomicUsize::new(0),
-            bytes: AtomicUsize::new(0),
-            bytes_of_all: Arc::clone(&self.bytes_held),
-        }
+        Budget::new(&self.bytes_held)
     }
 
     pub(super) fn is_insecure(&self, url: &Url) -> bool {
@@ -227,11 +185,6 @@ impl Transport {
         let url = &call.url;
         let failed = |cause: String| Failed(format!("{}: {cause}", shown(url)));
         let host = self.host(call).map_err(failed)?;
-        if budget.requests.fetch_add(1, Relaxed) >= MAX_REQUESTS {
-            return Err(failed(format!(
-                "one image took over {MAX_REQUESTS} requests"
-            )));
-        }
         let mut request = Request::builder()
             .uri(&url[Position::BeforePath..Position::AfterQuery])
             .header(ACCEPT, call.accept)
@@ -245,7 +198,12 @@ impl Transport {
         }
         let request = request.body(full(call.form.clone().unwrap_or_default()));
         let request = request.map_err(|error| failed(error.to_string()))?;
-        let _turn = host.turns.acquire().await;
+        let _own_turn = budget.request().await.map_err(failed)?;
+        let spare = tokio::time::sleep(WAIT_FOR_A_CONNECTION).then(|()| host.spare_turns.acquire());
+        let _turn = tokio::select! {
+            turn = host.turns.acquire() => turn,
+            turn = spare => turn,
+        };
         let response = host.pool.send(request).await;
         let (head, body) = response.map_err(|error| unsent(url, error))?.into_parts();
         let body = if head.status == StatusCode::OK {
@@ -312,6 +270,7 @@ impl Transport {
             Ok(Arc::new(Host {
                 pool: Pool::new(Connector::new(url, tls, proxy)?.guarded(Arc::new(guard))),
                 turns: Semaphore::new(CONNECTIONS_TO_A_HOST),
+                spare_turns: Semaphore::new(SPARE_CONNECTIONS),
                 scope: seen,
             }))
         })

@@ -239,11 +239,7 @@ async fn read_contents(repository: &Repository, digest: &str) -> Result<Contents
         } else if stored.manifest.config.is_some() {
             return Err(Failed(format!("{digest} is both an index and an image")));
         }
-        let chosen = stored
-            .manifest
-            .manifests
-            .iter()
-            .find(|it| it.is_linux_amd64());
+        let chosen = stored.manifest.linux_amd64();
         let chosen =
             chosen.ok_or_else(|| repository.absent(&format!("linux/amd64 image in {digest}")))?;
         let next = repository.manifest(&chosen.digest).await?;

@@ -85,7 +85,8 @@ async fn only_the_bytes_decide_a_digest() {
 async fn an_outage_is_told_from_a_refusal_and_no_reply_is_quoted() {
     let (stub, image, _) = with_tag().await;
     let (verifier, none) = (verifier(&[&stub]), Logins::default());
-    let cases: [(fn() -> Response<Body>, _); 10] = [
+    type Reply = fn() -> Response<Body>;
+    let cases: [(Reply, _); 10] = [
         (|| status(503), ("Unavailable", "503")),
         (|| status(429), ("Unavailable", "429")),
         (|| status(404), ("Failed", "has no tag v1")),
@@ -246,16 +247,24 @@ async fn a_silent_registry_holds_few_callers_and_not_for_long() {
     let (verifier, none) = (verifier(&[&silent, &other]), Logins::default());
     let paused = silent.pause.write().await;
     let images = Vec::from_iter((0..MAX_WAITING_ON_A_HOST).map(|n| silent.image(&format!(":{n}"))));
-    let meanwhile = async {
-        while locked(&silent.seen).len() < 16 {
+    let hears = async |count| {
+        while locked(&silent.seen).len() < count {
             tokio::task::yield_now().await;
         }
+        assert_eq!(silent.take().len(), count);
+    };
+    tokio::time::pause();
+    let meanwhile = async {
+        hears(16).await;
         assert_error(
             verifier.resolve(&image, &none).await,
             ("Unavailable", "already waiting"),
         );
+        // Stuck requests do not keep the others from being sent.
+        tokio::time::advance(Duration::from_secs(1)).await;
+        hears(MAX_WAITING_ON_A_HOST - 16).await;
+        tokio::time::resume();
         verifier.resolve(&elsewhere, &none).await.unwrap();
-        assert_eq!(silent.take().len(), 16);
         tokio::time::pause();
     };
     let held = join_all(images.iter().map(|image| verifier.resolve(image, &none)));

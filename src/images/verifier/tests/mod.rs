@@ -1,6 +1,7 @@
 //! Replies that no real registry would give, from a stub on loopback.
 
 mod client;
+mod notary;
 mod signatures;
 
 use std::convert::Infallible;
@@ -127,6 +128,10 @@ fn endless() -> Response<Body> {
     let frames =
         futures::stream::repeat_with(|| Ok(http_body::Frame::data(vec![0; 1 << 16].into())));
     Response::new(StreamBody::new(frames).boxed_unsync())
+}
+
+fn passes(findings: &Findings) -> Vec<bool> {
+    Vec::from_iter(findings.signatures.iter().map(|it| it.outcome.is_ok()))
 }
 
 fn verifier(insecure: &[&Stub]) -> Verifier {

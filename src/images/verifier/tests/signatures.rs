@@ -4,6 +4,7 @@ use futures::future::join_all;
 use rcgen::{KeyPair, SigningKey};
 
 use super::*;
+use crate::images::cosign::fixtures::new_key;
 use crate::k8s::image::signatures::{CosignFormat, HashAlgorithm, Signer};
 
 const SCAN: &str = "https://example.com/scan";
@@ -14,14 +15,6 @@ struct Case {
     verifier: Verifier,
     key: KeyPair,
     digest: String,
-}
-
-fn new_key() -> KeyPair {
-    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
-}
-
-fn passes(findings: &Findings) -> Vec<bool> {
-    Vec::from_iter(findings.signatures.iter().map(|it| it.outcome.is_ok()))
 }
 
 impl Case {
