@@ -5,6 +5,7 @@
 
 mod caller;
 mod generate;
+mod images;
 mod latency;
 mod memory;
 mod routes;
@@ -74,6 +75,8 @@ enum Section {
     Memory,
     /// New namespaces under three generate rules, across a kill of the leader
     Generate,
+    /// Registry requests and time for a signed image, beside `cosign verify`
+    Images,
 }
 
 impl Settings {
@@ -94,6 +97,9 @@ fn main() {
     let settings = Settings::parse();
     if settings.wants(Section::Generate) {
         generate::run(&settings);
+    }
+    if settings.wants(Section::Images) {
+        images::run(&settings);
     }
     // The tests' audit log would add to every request, and so flatter each ratio.
     let plane = Plane::start(&["--audit-log-path="]);

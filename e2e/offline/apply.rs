@@ -301,8 +301,8 @@ fn a_cel_policy_that_cannot_run_is_bad_input() {
         ),
         (
             "ImageValidatingPolicy",
-            "attestors: []",
-            "cannot run ImageValidatingPolicy",
+            "attestors: [{name: a, cosign: {key: {kms: 'gcpkms://a'}}}]",
+            "cannot run a key in a KMS (`gcpkms`)",
         ),
     ] {
         folder.write(

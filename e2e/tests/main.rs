@@ -24,6 +24,7 @@ mod exec;
 mod faults;
 mod global_context;
 mod identity;
+mod images;
 mod install;
 mod json_patches;
 mod kubeconfig;

@@ -154,7 +154,7 @@ fn a_rule_that_cannot_run_is_refused_or_else_fails_closed_and_says_so() {
         "
 - name: signed
   match: {any: [{resources: {kinds: [Pod], namespaces: ['{ns}']}}]}
-  verifyImages: [{imageReferences: ['*'], failureAction: Enforce}]",
+  verifyImages: [{imageReferences: ['*'], failureAction: Enforce, attestors: [{entries: [{keys: {kms: 'awskms:///alias/ci'}}]}]}]",
     );
     let refusal = client.create(&policy);
     assert_mentions(refusal.failed(refusal.code), &["signed", "verifyImages"]);

@@ -6,16 +6,23 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::lookups::wait;
+use tokio::time::timeout;
+
+use super::lookup_scope::resolve;
 use crate::engine::{ImageLookups, RegistryDefaults};
 use crate::k8s::image::Image;
 use crate::k8s::image::registries::{Answer, Contents, Logins, Registries, RegistryError};
 use crate::k8s::image::signatures::{Findings, Verification};
 use crate::k8s::support::locked;
+use crate::net::limits::Held;
 
 /// For all registries together. It is apart from the deadline of other lookups, which a registry
 /// of the sender's choice could otherwise use up.
 const DEADLINE: Duration = Duration::from_secs(20);
+
+/// After this a request gives up its turn, so that a slow registry holds up no other writes. The
+/// verifier bounds how many wait.
+const PATIENCE: Duration = Duration::from_millis(250);
 
 pub(crate) struct ImageSource {
     pub(crate) registries: Arc<dyn Registries>,
@@ -25,12 +32,14 @@ pub(crate) struct ImageSource {
 pub(crate) struct ImageScope {
     source: Arc<ImageSource>,
     started: Instant,
+    end: Option<Instant>,
     memory: Mutex<Memory>,
 }
 
 #[derive(Default)]
 struct Memory {
     waited: Duration,
+    turn: Option<Held>,
     digests: HashMap<Image, String>,
     findings: HashMap<(Verification, Logins), Arc<Findings>>,
     /// By registry. One that is down is waited for once.
@@ -43,32 +52,43 @@ impl ImageScope {
         Self {
             source: Arc::clone(source),
             started: Instant::now(),
+            end: None,
             memory: Mutex::default(),
         }
     }
 
-    fn ask<T>(&self, registry: &str, mut answer: Answer<'_, T>) -> Result<T, RegistryError> {
-        let (left, outage) = {
-            let memory = locked(&self.memory);
-            (
-                DEADLINE.saturating_sub(memory.waited),
-                memory.outages.get(registry).cloned(),
-            )
+    /// For a caller who stops listening at `end`, and holds a `turn` to be judged.
+    pub(super) fn within(self, end: Option<Instant>, turn: Option<Held>) -> Self {
+        locked(&self.memory).turn = turn;
+        Self { end, ..self }
+    }
+
+    /// `answer` is not polled unless it may be waited for, since that would start a fetch.
+    fn ask<T>(&self, registry: &str, answer: Answer<'_, T>) -> Result<T, RegistryError> {
+        let (started, memory) = (Instant::now(), locked(&self.memory));
+        if let Some(outage) = memory.outages.get(registry) {
+            return Err(outage.clone());
+        }
+        let allowed = self.end.map(|end| end.saturating_duration_since(started));
+        let left = (DEADLINE.saturating_sub(memory.waited)).min(allowed.unwrap_or(DEADLINE));
+        drop(memory);
+        let late = || {
+            RegistryError::Unavailable(format!(
+                "{registry} has not answered in the time that this request has for registries"
+            ))
         };
-        // What is cached still answers, and does not park the thread.
-        if let Some(ready) = futures::FutureExt::now_or_never(&mut answer) {
-            return ready;
+        if left.is_zero() {
+            return Err(late());
         }
-        if let Some(outage) = outage {
-            return Err(outage);
-        }
-        let started = Instant::now();
-        let outcome =
-            wait(async { tokio::time::timeout(left, answer).await }).unwrap_or_else(|_| {
-                Err(RegistryError::Unavailable(format!(
-                    "the registries of this request need more than the limit of {DEADLINE:?}"
-                )))
-            });
+        let patiently = async {
+            let mut answer = answer;
+            match timeout(PATIENCE, &mut answer).await {
+                Ok(outcome) => return outcome,
+                Err(_) => locked(&self.memory).turn = None,
+            }
+            answer.await
+        };
+        let outcome = resolve(timeout(left, patiently)).unwrap_or_else(|_| Err(late()));
         let mut memory = locked(&self.memory);
         memory.waited += started.elapsed();
         if let Err(outage @ RegistryError::Unavailable(_)) = &outcome {
@@ -118,10 +138,13 @@ impl ImageLookups for ImageScope {
             .as_ref()
             .and_then(|it| it.split('/').next());
         let registry = elsewhere.unwrap_or(&verification.image.registry);
-        let found = self.ask(
-            registry,
-            self.registries().verify(verification, logins, since),
-        )?;
+        let found = match self.registries().cached(verification, logins, since) {
+            Some(cached) => cached,
+            None => self.ask(
+                registry,
+                self.registries().verify(verification, logins, since),
+            )?,
+        };
         locked(&self.memory)
             .findings
             .insert(key, Arc::clone(&found));

@@ -21,6 +21,7 @@ use crate::engine::{
 };
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::support::locked;
+use crate::net::limits::Held;
 
 /// The longest that Kubernetes lets a webhook take. One call has only 10 s, so that a service which
 /// hangs does not fail the lookups of other policies too.
@@ -50,6 +51,9 @@ pub(crate) struct LookupScope<'a> {
     /// By entry and projection. The data is shared, so it does not count as remembered.
     global: Mutex<HashMap<[String; 2], GlobalAnswer>>,
     images: OnceLock<Box<ImageScope>>,
+    turn: Mutex<Option<Held>>,
+    /// When a webhook must stop waiting for registries.
+    pub(crate) images_until: Option<std::time::Instant>,
 }
 
 impl<'a> LookupScope<'a> {
@@ -60,6 +64,8 @@ impl<'a> LookupScope<'a> {
             bindings: OnceLock::new(),
             global: Mutex::default(),
             images: OnceLock::new(),
+            turn: Mutex::default(),
+            images_until: None,
         };
         scope.authorize(authorization);
         scope
@@ -68,6 +74,11 @@ impl<'a> LookupScope<'a> {
     pub(crate) fn authorize(&self, authorization: Authorization) {
         let mut state = locked(&self.ledger.0);
         state.authorization = state.authorization.max(authorization);
+    }
+
+    /// Keeps the request's turn to be judged, until it ends or a registry keeps it waiting.
+    pub(crate) fn hold(&self, turn: Held) {
+        *locked(&self.turn) = Some(turn);
     }
 
     /// Fails if a lookup since the last check came too early. What the rules made of that must be
@@ -117,9 +128,12 @@ impl Lookups for LookupScope<'_> {
 
     fn images(&self) -> Result<&dyn ImageLookups, LookupError> {
         self.ledger.require(Authorization::Confirmed)?;
-        Ok(&**self
-            .images
-            .get_or_init(|| Box::new(ImageScope::new(&self.source.images))))
+        Ok(&**self.images.get_or_init(|| {
+            Box::new(
+                ImageScope::new(&self.source.images)
+                    .within(self.images_until, locked(&self.turn).take()),
+            )
+        }))
     }
 
     fn roles(&self, user: &UserInfo, namespace: &str) -> Result<Roles, LookupError> {
@@ -156,7 +170,7 @@ impl Lookups for LookupScope<'_> {
 }
 
 /// Parks the thread only for an answer that is not at hand.
-fn resolve<T>(future: impl Future<Output = T>) -> T {
+pub(super) fn resolve<T>(future: impl Future<Output = T>) -> T {
     let mut future = pin!(future);
     (future.as_mut().now_or_never()).unwrap_or_else(|| wait(future))
 }

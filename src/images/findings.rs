@@ -12,9 +12,14 @@ use super::cache::interrupted;
 use super::cosign::{Cosign, SigstoreRoot};
 use super::download::{Artifact, Downloaded, Layer, name};
 use super::notary::{Notary, Revocation};
-use super::registry::Repository;
+use super::registry::{Repository, parsed_size};
 use crate::k8s::image::registries::RegistryError::{self, Failed, Unavailable};
 use crate::k8s::image::signatures::{Finding, Signed, Trust, Verification};
+
+/// How many of a certificate's addresses for its revocation list are tried.
+const MAX_LISTS: usize = 4;
+/// For one statement once it is parsed.
+const MAX_PARSED: usize = 256 << 20;
 
 /// Parsed JSON takes many times the memory of its text.
 static LARGE_TURNS: Semaphore = Semaphore::const_new(1);
@@ -33,6 +38,15 @@ pub(super) async fn compute<T: Send + 'static>(
         work()
     });
     done.await.map_err(|_| interrupted())?
+}
+
+const NOT_JSON: &str = "it is not one piece of JSON";
+
+pub(super) fn parse_statement(json: &[u8]) -> Result<Value, &'static str> {
+    if parsed_size(json) > MAX_PARSED {
+        return Err("it would take more than the limit of 256 MiB to read");
+    }
+    serde_json::from_slice(json).map_err(|_| NOT_JSON)
 }
 
 pub(super) struct Check {
@@ -165,12 +179,13 @@ impl Check {
         revocations: Vec<Revocation>,
         lists: &mut Lists,
     ) -> Result<Result<(), String>, RegistryError> {
+        let is_tenants = matches!(&self.verification.trust, Trust::Notary(it) if it.is_tenants);
         for revocation in revocations {
             let mut list = Err(Failed("it names none".to_owned()));
-            for url in &revocation.urls {
+            for url in revocation.urls.iter().take(MAX_LISTS) {
                 let fetched = match lists.get(url) {
                     Some(fetched) => fetched.clone(),
-                    None => self.repository.revocation_list(url).await,
+                    None => self.repository.revocation_list(url, is_tenants).await,
                 };
                 lists.insert(url.clone(), fetched.clone());
                 if fetched.is_ok() || !matches!(list, Err(Unavailable(_))) {
@@ -215,8 +230,10 @@ impl Check {
             name("attestation", &artifact.stored.digest),
         );
         let parse = move |_: &Self| {
-            let payload = bytes.and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
-            payload.ok_or_else(|| Failed(format!("the {name} is not one layer of JSON")))
+            let payload = bytes
+                .ok_or(NOT_JSON)
+                .and_then(|bytes| parse_statement(&bytes));
+            payload.map_err(|cause| Failed(format!("the {name}: {cause}")))
         };
         let payload = self.compute(parse).await?;
         Ok(Ok(Signed { payload, ..signed }))

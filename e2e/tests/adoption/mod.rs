@@ -18,7 +18,7 @@ const STAND_IN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/e2e/tests/adoption/
 const SIGNED: &str = "
 - name: signed
   match: {any: [{resources: {kinds: [Pod], namespaces: ['{ns}']}}]}
-  verifyImages: [{imageReferences: ['*'], attestors: [{entries: [{keyless: {subject: ci}}]}]}]
+  verifyImages: [{imageReferences: ['*'], attestors: [{entries: [{keys: {kms: 'awskms:///alias/ci'}}]}]}]
 ";
 
 fn plane() -> Plane {

@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::registry::unique;
 use super::{Image, Output, Scratch};
@@ -82,6 +82,43 @@ impl Cosign {
         let file = self.home.write(&unique(), predicate.to_string());
         let mut command = self.signing("attest", image, format);
         Output::of(command.args(["--type", kind, "--predicate", &file])).ok();
+    }
+
+    pub(crate) fn verify(&self, image: &Image, format: Format) {
+        let mut command = command("cosign", &self.home, Some(image));
+        command.args([
+            "verify",
+            &image.tagged(),
+            "--key=cosign.pub",
+            "--insecure-ignore-tlog",
+        ]);
+        Output::of(command.arg(format!("--new-bundle-format={}", format == Format::Bundle))).ok();
+    }
+
+    /// In base64.
+    pub(crate) fn sign_blob(&self, blob: &str) -> String {
+        let [file, signature] = [self.home.write(&unique(), blob), self.home.path(&unique())];
+        let mut command = command("cosign", &self.home, None);
+        command.args([
+            "sign-blob",
+            &file,
+            "--yes",
+            "--key=cosign.key",
+            "--output-signature",
+            &signature,
+        ]);
+        command.args([
+            "--use-signing-config=false",
+            "--tlog-upload=false",
+            "--new-bundle-format=false",
+        ]);
+        Output::of(&mut command).ok();
+        fs::read_to_string(signature).unwrap()
+    }
+
+    /// An attestor entry that needs no transparency log.
+    pub(crate) fn attestor(&self) -> Value {
+        json!({"keys": {"publicKeys": self.public_key, "rekor": {"ignoreTlog": true}}})
     }
 
     fn signing(&self, verb: &str, image: &Image, format: Format) -> Command {

@@ -113,7 +113,7 @@ async fn respond(
     let route = target.map(|target| target.route);
     // A task of its own, since a rule blocks the one that runs it.
     let answering =
-        tokio::spawn(async move { answer(&reviewer, &capacity, received, route).await });
+        tokio::spawn(async move { answer(&reviewer, &capacity, received, route, deadline).await });
     let answered = match timeout_at(deadline, AbortOnDropHandle::new(answering)).await {
         Ok(Ok(answered)) => answered,
         Ok(Err(_)) | Err(_) => Err(ReviewError::Timeout),
@@ -137,6 +137,7 @@ async fn answer(
     capacity: &Capacity,
     Received { request, peer }: Received,
     route: Option<&'static str>,
+    deadline: Instant,
 ) -> Result<Response<Body>, ReviewError> {
     let route = route.ok_or(ReviewError::Path)?;
     if request.method() != Method::POST {
@@ -162,9 +163,14 @@ async fn answer(
     let answer = match unenforced.or(refusal) {
         Some(answer) => answer,
         None => match serde_json::from_slice::<Review<AdmissionRequest>>(&bytes) {
-            Ok(review) => Box::pin(review::answer(reviewer, route, review.request))
-                .await
-                .map_err(ReviewError::Unjudged)?,
+            Ok(review) => Box::pin(review::answer(
+                reviewer,
+                route,
+                review.request,
+                (deadline.into_std(), turn.and_then(Result::ok)),
+            ))
+            .await
+            .map_err(ReviewError::Unjudged)?,
             Err(error) if route == TRIGGERS => return Err(error.into()),
             // A denial and not an HTTP error, which `failurePolicy: Ignore` would turn into an admission.
             Err(error) => {

@@ -26,7 +26,7 @@ use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::Exclusions;
 use crate::k8s::attributes::{Operation, UserInfo};
 use crate::k8s::collection::Collection;
-use crate::net::limits::BusyError;
+use crate::net::limits::{BusyError, Held};
 
 const OBSERVING: &str = "kubegate only observes, and does not judge writes at its webhook";
 
@@ -160,11 +160,15 @@ pub(super) fn unenforced(reviewer: &Reviewer, route: &str) -> Option<AdmissionRe
     Some(AdmissionResponse::allow(vec![warning]))
 }
 
+/// When the API server stops listening, and the review's turn to be judged.
+type Limits = (Instant, Option<Held>);
+
 /// An error means that nothing was judged, and leaves the write to its policies' `failurePolicy`.
 pub(super) async fn answer(
     reviewer: &Reviewer,
     route: &str,
     request: AdmissionRequest,
+    limits: Limits,
 ) -> Result<AdmissionResponse, String> {
     match route {
         CANARY => Ok(AdmissionResponse::deny(canary::REPLY.to_owned())),
@@ -179,7 +183,7 @@ pub(super) async fn answer(
                 .policies
                 .current()
                 .ok_or("kubegate has not loaded its policies yet")?;
-            judge(reviewer, &snapshot, route, request).await
+            judge(reviewer, &snapshot, route, request, limits).await
         }
     }
 }
@@ -205,6 +209,7 @@ async fn judge(
     snapshot: &Snapshot,
     route: &str,
     request: AdmissionRequest,
+    (deadline, turn): Limits,
 ) -> Result<AdmissionResponse, String> {
     let started = Instant::now();
     let Some(operation) = Operation::parse(&request.operation) else {
@@ -242,7 +247,10 @@ async fn judge(
         )
     };
     // The API server authorizes a write before it calls a webhook.
-    let lookups = LookupScope::new(&reviewer.cluster.lookups, Authorization::Confirmed);
+    let mut lookups = LookupScope::new(&reviewer.cluster.lookups, Authorization::Confirmed);
+    // A timeout would hand every rule to `failurePolicy`, and not only the one that waits.
+    lookups.images_until = deadline.checked_sub(std::time::Duration::from_millis(250));
+    turn.into_iter().for_each(|it| lookups.hold(it));
     let judge = Judge {
         scope,
         lookups: &lookups,

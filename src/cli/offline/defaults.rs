@@ -48,7 +48,16 @@ impl OfflineJudge {
             return Vec::new();
         };
         let selections = self.selections(resource);
-        let rules = (selections.iter()).flat_map(|each| each.rules().iter().zip(each.footprints()));
+        let rules = (selections.iter())
+            .flat_map(|each| each.rules().iter().zip(each.footprints()))
+            // Their own messages say when a login is missing.
+            .filter(|(it, _)| {
+                it.rule
+                    .body
+                    .image_verification()
+                    .or(it.rule.body.image_pinning())
+                    .is_none()
+            });
         let mut caveats = Vec::new();
         for (Selected { policy, rule, .. }, footprint) in rules {
             let is_own = |result: &RuleResult| {

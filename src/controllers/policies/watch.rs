@@ -98,8 +98,13 @@ impl Controller for PolicyWatcher {
         // Awaited, so that no old event lands on top of the new list.
         if let Some(watching) = self.watching.take() {
             watching.abort();
-            if let Ok(Some(error)) = watching.await {
-                return Err(failure(error.to_string()));
+            match watching.await {
+                // A lost connection is the same for every kind.
+                Ok(Some(WatchError::Interrupted(cause))) => {
+                    return Err(ReconcileError::Other(cause));
+                }
+                Ok(Some(error)) => return Err(failure(error.to_string())),
+                Ok(None) | Err(_) => {}
             }
         }
         let began = Instant::now();
@@ -117,7 +122,10 @@ impl Controller for PolicyWatcher {
         }
         outcome.map_err(|error| {
             self.source.policies.metrics.policy_source_lost(kind, began);
-            failure(error.to_string())
+            match error {
+                ApiError::Unreachable(_) => error.into(),
+                _ => failure(error.to_string()),
+            }
         })
     }
 }

@@ -9,6 +9,7 @@ mod failure_log;
 mod tests;
 pub(crate) mod triggers;
 
+use std::collections::HashMap;
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::sync::Arc;
@@ -118,6 +119,8 @@ impl Role {
 pub(crate) struct Runtime {
     metrics: Arc<Metrics>,
     role: Role,
+    /// By name, so that the copies of a controller tell of one outage once.
+    logs: HashMap<&'static str, Arc<FailureLog>>,
     until_exit: JoinSet<()>,
     until_sigterm: JoinSet<()>,
 }
@@ -131,6 +134,7 @@ impl Runtime {
         Self {
             metrics,
             role: Role { leadership, pause },
+            logs: HashMap::new(),
             until_exit: JoinSet::new(),
             until_sigterm: JoinSet::new(),
         }
@@ -148,7 +152,8 @@ impl Runtime {
         controller: C,
     ) {
         let metrics = self.metrics.controller(C::NAME);
-        self.until_exit.spawn(run(controller, queue, metrics));
+        let log = Arc::clone(self.logs.entry(C::NAME).or_default());
+        self.until_exit.spawn(run(controller, queue, metrics, log));
     }
 
     /// Runs a fresh copy of `controller` for each stretch of time in which `when` holds.
@@ -167,7 +172,12 @@ impl Runtime {
         self.until_sigterm.spawn(async move {
             loop {
                 role.until(when, true).await;
-                let mut running = pin!(run(controller.clone(), queue(), metrics.clone()));
+                let mut running = pin!(run(
+                    controller.clone(),
+                    queue(),
+                    metrics.clone(),
+                    Arc::default()
+                ));
                 // Asked before every step, since a Lease can run out while the process is frozen.
                 let current = role.clone();
                 let guarded = poll_fn(|context| match current.allows(when) {
@@ -208,6 +218,7 @@ async fn run<K: QueueKey, V, C: Controller<K, V>>(
     mut controller: C,
     queue: Arc<Queue<K, V>>,
     metrics: ControllerMetrics,
+    log: Arc<FailureLog>,
 ) {
     let _running = metrics.running();
     queue.report_depth(metrics.queue_depth.clone());
@@ -216,7 +227,6 @@ async fn run<K: QueueKey, V, C: Controller<K, V>>(
         std::future::ready(())
     });
     let reconcile = async {
-        let log = FailureLog::default();
         loop {
             let mut work = queue.next().await;
             let began = Instant::now();

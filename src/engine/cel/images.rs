@@ -112,6 +112,12 @@ fn matching<'p>(
             for reference in &policy.references {
                 let holds = match reference {
                     ImageReference::Glob(glob) => glob.is_match(&spelling),
+                    // `repository:` is for a glob, and no image.
+                    ImageReference::Expression(_)
+                        if spelling.ends_with(':') && spelling != written =>
+                    {
+                        false
+                    }
                     ImageReference::Expression(expression) => {
                         let (mut host, value) = (RuleHost::new(run, &[]), spelling.as_str().into());
                         host.offered = &value;
@@ -172,7 +178,7 @@ struct ImageHost<'a> {
     attested: RefCell<BTreeMap<[String; 2], Accepted>>,
     signed: RefCell<BTreeSet<String>>,
     /// Why attestors did not count.
-    causes: RefCell<Vec<String>>,
+    causes: RefCell<BTreeSet<String>>,
     is_unavailable: Cell<bool>,
 }
 
@@ -226,8 +232,7 @@ impl<'a> ImageHost<'a> {
                 response = Response::new(Status::Fail, message);
             }
         }
-        let mut causes = self.causes.take();
-        causes.truncate(MAX_CAUSES);
+        let causes = Vec::from_iter(self.causes.take().into_iter().take(MAX_CAUSES));
         if response.status == Status::Fail && !causes.is_empty() {
             response.message = format!("{} ({})", response.message, causes.join("; ")).into();
         }
@@ -299,7 +304,7 @@ impl<'a> ImageHost<'a> {
                     let key = attestation.map(|it| [written.to_owned(), it.name.clone()]);
                     (self.attested.borrow_mut()).extend(key.map(|key| (key, accepted)));
                 }
-                Err(Refusal::Failed(cause)) => self.causes.borrow_mut().push(cause),
+                Err(Refusal::Failed(cause)) => drop(self.causes.borrow_mut().insert(cause)),
                 Err(Refusal::Unknown(cause)) => {
                     self.is_unavailable.set(true);
                     return Err(EvalError::Other(cause));
@@ -358,7 +363,11 @@ impl Host for ImageHost<'_> {
             ImageCall::Verify {
                 attestation,
                 attestors,
-            } => Ok(self.keep(self.count(image, attestation, &attestors)?.into())),
+            } => {
+                // A policy may pass on 0, as for a recall, so that is never taken from the cache.
+                let count = || self.count(image, attestation, &attestors);
+                Ok(self.keep(self.registry.judge(true, count, |it| *it != Ok(0))?.into()))
+            }
             ImageCall::Payload { attestation } => self.payload(image, attestation),
         }
     }

@@ -260,7 +260,12 @@ fn trusts(spec: &Attestor, settings: &dyn Settings, run: &Run) -> Result<Vec<Tru
         SignerSpec::Notary { certs, tsa_certs } => {
             let certs: Result<Vec<_>, _> = certs.iter().map(|it| settings.text(it)).collect();
             let (certs, tsa_certs) = (certs?.join("\n"), optional(tsa_certs)?);
-            return Ok(vec![Trust::Notary(NotaryTrust { certs, tsa_certs })]);
+            let is_tenants = run.policy.key().namespace.is_some();
+            return Ok(vec![Trust::Notary(NotaryTrust {
+                certs,
+                tsa_certs,
+                is_tenants,
+            })]);
         }
     };
     let log = &spec.log;

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::read::GzDecoder;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::attestors::satisfy;
 use super::{Refusal, Registry};
@@ -239,7 +239,10 @@ fn drop_admitted(pod: &mut Value) {
     let Some(spec) = pod.get_mut("spec").filter(|_| is_pod) else {
         return;
     };
-    let is_token = |it: &Value| text(it, "/name").starts_with(TOKEN_VOLUME);
+    let has_token = spec
+        .get("automountServiceAccountToken")
+        .is_none_or(|it| *it != false);
+    let is_token = |it: &Value| has_token && text(it, "/name").starts_with(TOKEN_VOLUME);
     retain(spec, "volumes", |it| {
         let is_usual = |source: &Value| {
             source.as_object().is_some_and(|it| it.len() == 1)
@@ -275,10 +278,33 @@ fn drop_admitted(pod: &mut Value) {
     }
 }
 
-/// An absent field equals an empty map or list.
+/// Whether `{}` at `path` says no more than its absence. Elsewhere it may select everything.
+fn may_be_empty(path: &str) -> bool {
+    let plain = [
+        "metadata",
+        "annotations",
+        "labels",
+        "spec",
+        "resources",
+        "securityContext",
+    ];
+    path == "spec.podSelector"
+        || path
+            .rsplit('.')
+            .next()
+            .is_some_and(|it| plain.contains(&it))
+}
+
+/// An absent field equals an empty list.
 fn compare(left: &Value, right: &Value, path: &str, ignored: &[Glob], found: &mut Vec<String>) {
     if left == right || ignored.iter().any(|it| it.matches(path)) {
         return;
+    }
+    let is_empty = |value: &Value| value.as_object().is_some_and(Map::is_empty);
+    if (left.is_null() && is_empty(right) || is_empty(left) && right.is_null())
+        && !may_be_empty(path)
+    {
+        return found.push(path.to_owned());
     }
     let mut child = |step: &str, left: Option<&Value>, right: Option<&Value>| {
         let [left, right] = [left, right].map(|it| it.unwrap_or(&Value::Null));
@@ -302,5 +328,50 @@ fn compare(left: &Value, right: &Value, path: &str, ignored: &[Glob], found: &mu
             }
         }
         _ => found.push(path.to_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn defaults_are_no_difference_but_an_empty_selector_is() {
+        let policy = |rest: &str| {
+            format!(
+                "{{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, spec: {{policyTypes: [Ingress], {rest}}}}}"
+            )
+        };
+        let pod = |rest: &str| {
+            format!(
+                "{{apiVersion: v1, kind: Pod, spec: {{containers: [{{name: a, image: 'a:1'}}], {rest}}}}}"
+            )
+        };
+        let token = "volumes: [{name: kube-api-access-abcde, projected: {sources: [{serviceAccountToken: {path: token}}]}}]";
+        let unmounted = "automountServiceAccountToken: false";
+        for (signed, object, differs) in [
+            (policy(""), policy("podSelector: {}"), false),
+            (policy(""), policy("ingress: [{}]"), true),
+            (
+                policy("ingress: [{from: [{podSelector: {}}]}]"),
+                policy("ingress: [{from: [{podSelector: {}, namespaceSelector: {}}]}]"),
+                true,
+            ),
+            (
+                pod(""),
+                pod(&format!("dnsPolicy: ClusterFirst, {token}")),
+                false,
+            ),
+            (
+                pod(""),
+                pod("volumes: [{name: kube-api-access-abcde, hostPath: {path: /}}]"),
+                true,
+            ),
+            (pod(unmounted), pod(&format!("{unmounted}, {token}")), true),
+        ] {
+            let [left, right] = [&signed, &object].map(|it| yaml::parse(it).unwrap());
+            let found = differences(&left, &right, &[]);
+            assert_eq!(!found.is_empty(), differs, "{object}: {found:?}");
+        }
     }
 }

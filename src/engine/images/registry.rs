@@ -102,19 +102,19 @@ impl<'a> Registry<'a> {
         attempt: impl Fn() -> T,
         passes: impl Fn(&T) -> bool,
     ) -> T {
-        if self.run.is_scan {
+        if self.max_age.get().is_some() {
             return attempt();
         }
-        self.has_used_cache.set(false);
-        if uses_cache {
-            self.max_age.set(None);
-            let outcome = attempt();
-            if passes(&outcome) || !self.has_used_cache.get() {
-                return outcome;
-            }
-        }
-        self.max_age.set(Some(Duration::ZERO));
-        attempt()
+        let earlier = self.has_used_cache.replace(false);
+        let first = uses_cache.then(&attempt);
+        let is_final = |outcome: &T| passes(outcome) || !self.has_used_cache.get();
+        let outcome = first.filter(is_final).unwrap_or_else(|| {
+            self.max_age.set(Some(Duration::ZERO));
+            let _restored = scopeguard::guard((), |()| self.max_age.set(None));
+            attempt()
+        });
+        self.has_used_cache.update(|it| it || earlier);
+        outcome
     }
 
     pub(super) fn lookups(&self) -> Result<&'a dyn ImageLookups, Refusal> {
@@ -184,6 +184,11 @@ impl<'a> Registry<'a> {
             let namespace = namespace.unwrap_or(&lookups.defaults().namespace);
             match confined.secret(namespace, name, &[".dockerconfigjson", ".dockercfg"]) {
                 Ok(config) => logins.push(config.into()),
+                Err(LookupError::Failed(cause)) if namespace != lookups.defaults().namespace => {
+                    unread.push(format!(
+                        "{cause} (the ClusterRole kubegate:pull-secrets allows it)"
+                    ));
+                }
                 Err(error) => unread.push(error.to_string()),
             }
         }

@@ -214,7 +214,7 @@ fn a_rule_that_cannot_run_is_an_error_on_what_it_matches() {
         ),
         (
             "{validationFailureAction: Audit}",
-            "verifyImages: [{imageReferences: ['*']}]",
+            "verifyImages: [{imageReferences: ['*'], key: 'awskms://a'}]",
             false,
         ),
         (
@@ -264,7 +264,7 @@ fn a_broken_rule_leaves_the_rest_alone() {
         )),
         "fail"
     );
-    let images = policy("verifyImages: [{imageReferences: ['*']}]");
+    let images = policy("verifyImages: [{imageReferences: ['*'], key: 'awskms://a'}]");
     assert!(despite_problems(&images, &delete("Pod", "{}")).is_empty());
     let own_deletion = delete("kyverno.io/ClusterPolicy", "{metadata: {name: p}}");
     assert!(!despite_problems(&policy("validate: {dney: {}}"), &own_deletion)[0].blocks);

@@ -7,7 +7,7 @@ const ANY: &str = "apiGroups: ['*'], apiVersions: ['*'], operations: ['*']";
 const PODS: &str = "matchConstraints: {resourceRules: [{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [pods]}]}";
 
 /// Named `p`, and in `team` if namespaced. A policy matches every resource unless it says otherwise.
-fn document(kind: &str, spec: &str) -> Value {
+pub(super) fn document(kind: &str, spec: &str) -> Value {
     let mut spec = parse(&format!("{{{spec}}}"));
     if kind != "PolicyException" && spec.get("matchConstraints").is_none() {
         spec["matchConstraints"] = parse(&format!("resourceRules: [{{{ANY}, resources: ['*']}}]"));
@@ -331,7 +331,10 @@ fn a_stored_policy_that_cannot_run_denies_only_if_it_would_have_guarded() {
             validating("true &&", "validationActions: [Audit]"),
             vec![false],
         ),
-        (document("ImageValidatingPolicy", ""), vec![true]),
+        (
+            document("ImageValidatingPolicy", "attestors: [{}]"),
+            vec![true],
+        ),
         (document("GeneratingPolicy", "generate: [{}]"), vec![]),
         (document("DeletingPolicy", ""), vec![]),
     ] {

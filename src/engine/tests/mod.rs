@@ -12,6 +12,7 @@ mod context;
 mod effects;
 mod explain;
 mod filters;
+mod images;
 mod mutation;
 mod patterns;
 mod properties;
@@ -142,6 +143,7 @@ struct World {
     preset: Option<Value>,
     element_presets: Vec<Value>,
     explainer: Option<Explainer>,
+    registry: images::Shelf,
 }
 
 impl World {
@@ -157,6 +159,9 @@ impl World {
             "configmap team/empty" => "{metadata: {name: empty}}",
             "/api/v1/namespaces/team/pods" => "{items: [{name: a}, {name: b}]}",
             "/api/v1/namespaces/team/secrets/s" => "{data: {key: hunter2}}",
+            "/api/v1/namespaces/team/secrets/pull" => "{stringData: {.dockerconfigjson: team}}",
+            "/api/v1/namespaces/home/secrets/pull" => "{stringData: {.dockerconfigjson: home}}",
+            "/api/v1/namespaces/home/secrets/key" => "{stringData: {cosign.pub: '-----BEGIN a'}}",
             "/api/v1" => {
                 "{resources: [{name: configmaps, kind: ConfigMap, namespaced: true}, {name: nodes, kind: Node, namespaced: false}]}"
             }
@@ -187,6 +192,10 @@ impl Lookups for World {
 
     fn service_call(&self, call: &ServiceCall) -> Result<Value, LookupError> {
         Ok(json!([call.url, call.ca_bundle, call.headers, call.body]))
+    }
+
+    fn images(&self) -> Result<&dyn ImageLookups, LookupError> {
+        Ok(&self.registry)
     }
 
     fn roles(&self, _: &UserInfo, _: &str) -> Result<Roles, LookupError> {

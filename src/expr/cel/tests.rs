@@ -348,9 +348,9 @@ fn a_refusal_gives_the_place_and_the_cause() {
         ),
         (
             Kyverno,
-            "image.GetMetadata('a').b",
+            "getImageData('a').b",
             "line 1",
-            "does not call registries",
+            "only in an ImageValidatingPolicy",
         ),
         (Kyverno, " ", "line 1", "empty"),
         (

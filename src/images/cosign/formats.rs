@@ -14,6 +14,7 @@ use super::encoding::{base64, pem};
 use super::key::Message;
 use super::rekor::Entry;
 use super::{Cosign, Material, Refusal, Signature};
+use crate::images::findings::parse_statement;
 use crate::k8s::image::signatures::{DetachedSignature, Identity, Signed};
 
 const ANOTHER_IMAGE: Refusal = "it signs another image";
@@ -37,7 +38,7 @@ impl Cosign {
             Some(signed) if signed == digest => Ok(Signed {
                 identity,
                 annotations: as_text(payload.get("optional")),
-                payload: Value::Null,
+                ..Signed::default()
             }),
             Some(_) => Err(ANOTHER_IMAGE.into()),
             None => Err("its payload names no image".into()),
@@ -135,7 +136,7 @@ impl Cosign {
                 envelope: layer,
             };
             let identity = self.verify(&signature, material)?;
-            let statement: Value = serde_json::from_slice(payload).map_err(|_| NO_STATEMENT)?;
+            let statement = parse_statement(payload)?;
             let (algorithm, hex) = digest.split_once(':').ok_or(ANOTHER_IMAGE)?;
             let subjects = statement.get("subject").and_then(Value::as_array);
             let subject = subjects.into_iter().flatten().find(|subject| {
@@ -146,6 +147,7 @@ impl Cosign {
                 identity,
                 annotations: as_text(subject.ok_or(ANOTHER_IMAGE)?.get("annotations")),
                 payload: wanted.map_or(Value::Null, |_| statement),
+                expires: None,
             })
         })
     }

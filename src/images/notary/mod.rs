@@ -75,7 +75,10 @@ impl Notary {
         let revocations = (path.iter().zip(path.iter().skip(1)))
             .filter_map(|(certificate, issuer)| Revocation::of(certificate, issuer).transpose())
             .collect::<Result<_, _>>()?;
+        let ends = Timestamp::from_second(own.parsed()?.validity().not_after.timestamp()).ok();
+        let ends = ends.filter(|_| self.timestamp_authority.is_none());
         let signed = Signed {
+            expires: envelope.protected.expiry()?.into_iter().chain(ends).min(),
             identity: own.identity()?,
             annotations: named.annotations.unwrap_or_default(),
             ..Signed::default()
@@ -106,17 +109,16 @@ impl Notary {
         }
         let intermediates: Vec<_> = chain.iter().skip(1).collect();
         let at = |time| own.path(&[root], &intermediates, time, Usage::CodeSigning);
-        let path = match (
-            at(Timestamp::now()),
-            &envelope.timestamp,
-            &self.timestamp_authority,
-        ) {
-            (Err(NOT_VALID_THEN), Some(token), Some(authority)) => {
+        let path = match (&self.timestamp_authority, &envelope.timestamp) {
+            (Some(authority), Some(token)) => {
                 let authorities = std::slice::from_ref(authority);
                 at(timestamp::verify(token, &envelope.signature, authorities)?)
             }
-            (Err(NOT_VALID_THEN), ..) => Err(NOT_VALID_NOW),
-            (path, ..) => path,
+            (Some(_), None) => Err("it has no timestamp, which `tsaCerts` demands"),
+            (None, _) => at(Timestamp::now()).map_err(|cause| match cause {
+                NOT_VALID_THEN => NOT_VALID_NOW,
+                other => other,
+            }),
         }?;
         // What lies above the trusted one is the sender's word, and so are the addresses in it.
         let last = path.iter().copied().rposition(trusted).ok_or(UNTRUSTED)?;

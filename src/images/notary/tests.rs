@@ -107,6 +107,7 @@ fn notary(trusted: &Holder, clock: Option<&Holder>) -> Notary {
     Notary::new(&NotaryTrust {
         certs: trusted.pem(),
         tsa_certs: clock.map(Holder::pem),
+        is_tenants: false,
     })
     .unwrap()
 }

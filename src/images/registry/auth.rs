@@ -15,7 +15,7 @@ use super::{Repository, TIMEOUT, within};
 use crate::images::cache::{Fetched, Key};
 use crate::k8s::image::registries::RegistryError::{self, Failed, Unauthorized, Unavailable};
 
-const MAX_TOKEN_REPLY: usize = 1 << 20;
+const MAX_TOKEN_REPLY: usize = 128 << 10;
 const MAX_CHALLENGE: usize = 4096;
 /// In seconds. The first is the specification's.
 const DEFAULT_TOKEN_LIFETIME: u64 = 60;

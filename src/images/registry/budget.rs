@@ -49,12 +49,22 @@ impl Budget {
         self.bytes() <= SMALL_OPERATION
     }
 
+    /// For a manifest or a configuration, before it is parsed. A usual one costs nothing more.
+    pub(in crate::images) fn charge_parsing(&self, json: &[u8]) -> Result<(), RegistryError> {
+        match parsed_size(json) {
+            ..=SMALL_REPLY => Ok(()),
+            size => self.charge(size, size),
+        }
+    }
+
     pub(super) fn charge(&self, bytes: usize, reply_so_far: usize) -> Result<(), RegistryError> {
         let own = self.bytes.fetch_add(bytes, Relaxed) + bytes;
         let all = self.bytes_of_all.fetch_add(bytes, Relaxed) + bytes;
         if own > MAX_BYTES && reply_so_far > SMALL_REPLY {
             let limit = MAX_BYTES >> 20;
-            Err(Failed(format!("over {limit} MiB were sent for one image")))
+            Err(Failed(format!(
+                "over {limit} MiB are needed to read one image"
+            )))
         } else if all > MAX_BYTES_OF_ALL && !self.is_small() {
             let cause = "kubegate is reading too many large replies from registries; try again";
             Err(Unavailable(cause.to_owned()))
@@ -62,6 +72,16 @@ impl Budget {
             Ok(())
         }
     }
+}
+
+/// At least the memory that `json` takes once parsed, beyond its text. A map costs the most.
+pub(in crate::images) fn parsed_size(json: &[u8]) -> usize {
+    let cost = |byte: &u8| match byte {
+        b'{' => 640,
+        b'[' | b',' => 64,
+        _ => 0,
+    };
+    json.iter().map(cost).sum()
 }
 
 impl Drop for Budget {
@@ -88,5 +108,7 @@ mod tests {
         third.charge(SMALL_OPERATION, SMALL_OPERATION).unwrap();
         drop((first, second));
         assert_eq!(all.load(Relaxed), SMALL_OPERATION);
+        let dense = third.charge_parsing("{},".repeat(100_000).as_bytes());
+        assert!(matches!(dense, Err(Failed(_))));
     }
 }

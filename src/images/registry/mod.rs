@@ -26,7 +26,7 @@ use crate::k8s::image::{Image, is_digest, is_tag};
 pub(crate) use addresses::InsecureRegistry;
 use addresses::Scope;
 use auth::Challenge;
-pub(super) use budget::Budget;
+pub(super) use budget::{Budget, parsed_size};
 use logins::Keyring;
 pub(super) use manifest::{Descriptor, Manifest};
 use transport::{Call, Reply, Transport, shown};
@@ -191,6 +191,7 @@ impl Repository {
     }
 
     fn stored(&self, reply: Reply, digest: String) -> Result<Stored, RegistryError> {
+        self.budget.charge_parsing(&reply.body)?;
         let manifest = serde_json::from_slice::<Manifest>(&reply.body).ok();
         let manifest = manifest.filter(|manifest| manifest.schema_version == 2);
         let manifest = manifest.ok_or_else(|| self.sent("no OCI or Docker schema 2 manifest"))?;
@@ -232,6 +233,7 @@ impl Repository {
                     listed.extend(index.into_iter().flat_map(|it| it.manifest.manifests));
                 }
                 (200, ..) => {
+                    self.budget.charge_parsing(&reply.body)?;
                     let index = serde_json::from_slice::<Manifest>(&reply.body);
                     let index = index.map_err(|_| self.sent("an unreadable list of referrers"))?;
                     listed.extend(index.manifests);
@@ -264,11 +266,19 @@ impl Repository {
         }
     }
 
-    /// From where a trusted certificate says. A company's lists are on its private network.
-    pub(super) async fn revocation_list(&self, url: &str) -> Result<Bytes, RegistryError> {
+    /// From where a trusted certificate says. A company's lists are on its private network, but
+    /// a tenant who picks the certificate must not pick an address there.
+    pub(super) async fn revocation_list(
+        &self,
+        url: &str,
+        is_tenants: bool,
+    ) -> Result<Bytes, RegistryError> {
         let url = Url::parse(url).map_err(|_| Failed("its address is invalid".to_owned()))?;
         let transport = &self.client.transport;
-        let scope = transport.scope_of(&self.base).max(Scope::Private);
+        let scope = match is_tenants {
+            true => Scope::Public,
+            false => transport.scope_of(&self.base).max(Scope::Private),
+        };
         let call = Call {
             scope,
             redirect_scope: Some(scope),

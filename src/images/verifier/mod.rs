@@ -86,20 +86,33 @@ impl Verifier {
         within(Instant::now() + TIMEOUT, &host, work).await
     }
 
-    async fn find(
+    /// The key of the findings, the image's repository, and that of its signatures.
+    fn locate(
         &self,
         verification: &Verification,
         logins: &Logins,
-        since: Option<Instant>,
-    ) -> Result<Arc<Findings>, RegistryError> {
+    ) -> Result<(Key, Repository, Repository), RegistryError> {
         let home = self.client.repository(&verification.image, logins)?;
         let repository = match verification.repository.as_deref().map(Image::parse) {
             Some(Ok(other)) => self.client.repository(&other.canonical(), logins)?,
             Some(Err(error)) => return Err(Failed(format!("the signature repository: {error}"))),
             None => home.clone(),
         };
+        Ok((
+            Key::of((verification, home.key, repository.key)),
+            home,
+            repository,
+        ))
+    }
+
+    async fn find(
+        &self,
+        verification: &Verification,
+        logins: &Logins,
+        since: Option<Instant>,
+    ) -> Result<Arc<Findings>, RegistryError> {
+        let (key, home, repository) = self.locate(verification, logins)?;
         let places = (home.key, repository.key);
-        let key = Key::of((verification, places));
         if let Some(findings) = self.findings.kept(key, since) {
             return Ok(findings);
         }
@@ -140,7 +153,13 @@ impl Verifier {
             let check = move |read_at| async move {
                 let who = "a certificate's revocation list, or the check of the signatures,";
                 let signatures = within(deadline, who, check.run()).await?;
+                let ends = signatures
+                    .iter()
+                    .filter_map(|it| it.outcome.as_ref().ok()?.expires);
+                let left = ends.map(|end| jiff::Timestamp::now().duration_until(end));
+                let left = left.map(|it| Duration::try_from(it).unwrap_or_default());
                 Ok(Fetched {
+                    lifetime: left.fold(LIFETIME, Duration::min),
                     weight: signatures.iter().map(weigh_finding).sum(),
                     value: Arc::new(Findings {
                         read_at,
@@ -148,7 +167,6 @@ impl Verifier {
                         hint,
                     }),
                     read_at,
-                    lifetime: LIFETIME,
                 })
             };
             let read_at = Some(fetched.read_at);
@@ -216,6 +234,15 @@ impl Registries for Verifier {
         Box::pin(self.find(verification, logins, since))
     }
 
+    fn cached(
+        &self,
+        verification: &Verification,
+        logins: &Logins,
+        since: Option<Instant>,
+    ) -> Option<Arc<Findings>> {
+        (self.findings).kept(self.locate(verification, logins).ok()?.0, since)
+    }
+
     fn verify_blob(
         &self,
         blob: &[u8],
@@ -251,6 +278,7 @@ async fn read_contents(repository: &Repository, digest: &str) -> Result<Contents
         .filter(|_| stored.manifest.manifests.is_empty());
     let config = config.ok_or_else(|| repository.absent(&format!("configuration for {digest}")))?;
     let config = repository.blob(&config.digest, MAX_MANIFEST).await?;
+    repository.budget.charge_parsing(&config)?;
     let unreadable = Failed(format!("the configuration of {digest} is not JSON"));
     let parse = move |bytes: Bytes| serde_json::from_slice(&bytes).map_err(|_| unreadable.clone());
     let work = move || {

@@ -27,6 +27,14 @@ pub(crate) trait Registries: Send + Sync {
         since: Option<Instant>,
     ) -> Answer<'a, Arc<Findings>>;
 
+    /// What `verify` would answer with no request.
+    fn cached(
+        &self,
+        verification: &Verification,
+        logins: &Logins,
+        since: Option<Instant>,
+    ) -> Option<Arc<Findings>>;
+
     /// Asks no registry. The error says why the signature does not count.
     fn verify_blob(
         &self,

@@ -81,7 +81,10 @@ pub(crate) enum HashAlgorithm {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct NotaryTrust {
     pub(crate) certs: String,
+    /// With these, a signature needs a timestamp.
     pub(crate) tsa_certs: Option<String>,
+    /// Whether a namespaced policy chose the certificates, and so the addresses in them.
+    pub(crate) is_tenants: bool,
 }
 
 /// Every signature, or attestation of the wanted type, that the registry held.
@@ -110,6 +113,8 @@ pub(crate) struct Signed {
     pub(crate) annotations: BTreeMap<String, String>,
     /// Only where an attestation was asked for: the in-toto statement, or Notary's JSON layer.
     pub(crate) payload: Value,
+    /// When it stops counting, if it says so.
+    pub(crate) expires: Option<jiff::Timestamp>,
 }
 
 #[derive(Debug, Default)]

@@ -301,7 +301,12 @@ impl PolicyReader {
             attestor
                 .annotations
                 .extend(self.setting_map(holder, "annotations"));
-            if matches!(attestor.signer, SignerSpec::Keyless { .. }) {
+            if matches!(
+                attestor.signer,
+                SignerSpec::Keyless { .. }
+                    | SignerSpec::Certificate { .. }
+                    | SignerSpec::Notary { .. }
+            ) {
                 attestor.extensions.extend(self.extensions(holder));
             }
         }

@@ -44,7 +44,11 @@ fn each_problem_is_told_once_with_its_place() {
         GeneratingPolicy ; generate: [{template: {interpolate: cel, value: '(( 1 )): b'}}] ; spec.generate[0].template.value ; has a placeholder
         NamespacedGeneratingPolicy ; generate: [{expression: 'generator.Apply(\"a\", [])'}] ; spec.generate[0].expression ; no such overload
         NamespacedDeletingPolicy ; schedule: daily ; spec.schedule ; it needs five fields
-        ImageValidatingPolicy ; attestors: [] ; kind ; cannot run ImageValidatingPolicy";
+        ImageValidatingPolicy ; attestors: [{name: a, cosign: {key: {data: 'k8s://a/b'}, tuf: {mirror: a}}}] ; spec.attestors[0].cosign.tuf ; `trustedRoot`
+        ImageValidatingPolicy ; attestors: [{name: a, cosign: {keyless: {identities: [{issuer: a}]}}}] ; spec.attestors[0].cosign.keyless.identities[0] ; a subject and an issuer
+        ImageValidatingPolicy ; validations: [{expression: 'images.container.all(i, true)'}] ; spec.validations[0].expression ; did you mean `containers`?
+        ImageValidatingPolicy ; validations: [{expression: 'verifyImageSignatures(\"a\", [attestors.a]) > 0'}] ; spec.validations[0].expression ; `a` is not declared
+        NamespacedImageValidatingPolicy ; credentials: {secrets: [kubegate/pull]} ; spec.credentials.secrets[0] ; its own namespace";
     for row in table.trim().lines() {
         let [kind, fields, place, cause] = row.trim().split(" ; ").collect::<Vec<_>>()[..] else {
             panic!("{row}");

@@ -62,9 +62,9 @@ fn problems_in_a_rule() {
         context: [{name: request, variable: {value: 1}}] ; .context[0].name ; built-in variable
         context: [{name: a}] ; .context[0] ; exactly one of
         context: [{name: a, apiCall: {method: GET}}] ; .context[0].apiCall ; `urlPath` and `service`
-        context: [{name: a, imageRegistry: {reference: b}}] ; .context[0].imageRegistry ; cannot run
+        context: [{name: a, imageRegistry: {reference: b, imageRegistryCredentials: {providers: [amazon]}}}] ; .context[0].imageRegistry.imageRegistryCredentials.providers[0] ; credential helper `amazon`
         validate: {cel: {expressions: [{expression: b}]}} ; .validate.cel.expressions[0].expression ; line 1, column 1
-        validate: {manifests: {attestors: []}} ; .validate.manifests ; cannot run
+        validate: {manifests: {annotationDomain: a}} ; .validate.manifests ; no signer
         validate: {message: m} ; .validate ; nothing is checked
         validate: {} ; . ; no operation
         validate: {pattern: {^(a): b}} ; .validate.pattern.^(a) ; expected a list

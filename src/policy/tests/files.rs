@@ -64,10 +64,6 @@ fn every_problem_is_listed_with_its_origin() {
             typed(Some("kyverno.io/v1"), "Clusterpolicy"),
             "did you mean `ClusterPolicy`?",
         ),
-        (
-            typed(Some("policies.kyverno.io/v1"), "ImageValidatingPolicy"),
-            "cannot run ImageValidatingPolicy",
-        ),
     ];
     let error = load(&documents.clone().map(|(document, _)| document))
         .err()

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::*;
 
 /// Setting one of these is a problem of the policy.
-const REFUSED: [&str; 3] = ["verifyImages", "manifests", "imageRegistry"];
+const REFUSED: [&str; 2] = ["tuf", "repository"];
 const UNKNOWN: &str = "zzzzzzzzzzzz";
 
 /// The last part of each name in the first column of the docs' table.
@@ -69,12 +69,7 @@ impl Place<'_> {
     }
 
     fn refuses(&self, field: &str) -> bool {
-        let mut document = self.0.clone();
-        let map = document.pointer_mut(&self.1).unwrap();
-        // A context entry has one source.
-        map.as_object_mut().unwrap().remove("variable");
-        let problems =
-            Place(&document, self.1.clone()).problems_with(field, json!({"enabled": true}));
+        let problems = self.problems_with(field, json!({"enabled": true}));
         problems
             .iter()
             .any(|it| it.message.starts_with("kubegate cannot"))

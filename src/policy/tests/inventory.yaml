@@ -203,3 +203,75 @@
         mutateExistingOnPolicyUpdate: true
         targets: [{apiVersion: v1, kind: Secret, namespace: a, name: a, selector: {}, context: [], preconditions: []}]
         patchStrategicMerge: {a: b}
+- apiVersion: kyverno.io/v1
+  kind: ClusterPolicy
+  metadata: {name: p}
+  spec:
+    rules:
+    - name: images
+      match: {resources: {kinds: [Service]}}
+      context: [{name: a, imageRegistry: {reference: a, jmesPath: a, imageRegistryCredentials: {secrets: [a], providers: [default], allowInsecureRegistry: false}}}]
+      verifyImages:
+      - imageReferences: [a]
+        skipImageReferences: [b]
+        type: Cosign
+        failureAction: Enforce
+        repository: a
+        cosignOCI11: true
+        imageRegistryCredentials: {}
+        useCache: true
+        mutateDigest: true
+        verifyDigest: true
+        required: true
+        attestors: &attestors
+        - count: 1
+          entries:
+          - {keys: {publicKeys: 'k8s://a/b', signatureAlgorithm: sha256, rekor: {pubkey: a, ignoreTlog: true}, ctlog: {pubkey: a, ignoreSCT: true, tsaCertChain: a}}}
+          - {keys: {secret: {namespace: a, name: a}}, annotations: {a: b}, repository: a, signatureAlgorithm: sha512}
+          - {keys: {kms: 'k8s://a/b'}}
+          - {certificates: {cert: a, certChain: a, rekor: {}, ctlog: {}}}
+          - {keyless: {roots: a, subject: a, issuer: a, subjectRegExp: a, issuerRegExp: a, additionalExtensions: {oidcIssuer: a}, rekor: {}, ctlog: {}}}
+          - {attestor: {entries: [{certificates: {cert: a}}]}}
+        attestations: [{name: a, type: a, attestors: *attestors, conditions: []}, {predicateType: a, attestors: *attestors}]
+        validate: {message: a, deny: {conditions: []}}
+      - {image: a, key: 'k8s://a/b', annotations: {a: b}}
+      - {image: a, issuer: a, subject: a, roots: a, additionalExtensions: {oidcIssuer: a}}
+    - name: manifests
+      match: {resources: {kinds: [Service]}}
+      validate:
+        manifests:
+          attestors: *attestors
+          annotationDomain: a
+          dryRun: {}
+          ignoreFields: [{objects: [{group: a, version: a, kind: a, namespace: a, name: a}], fields: [a]}]
+- apiVersion: policies.kyverno.io/v1
+  kind: ImageValidatingPolicy
+  metadata: {name: p}
+  spec:
+    matchConstraints: {resourceRules: [{apiGroups: [''], apiVersions: [v1], resources: [pods], operations: [CREATE]}]}
+    matchConditions: []
+    variables: []
+    auditAnnotations: []
+    failurePolicy: Fail
+    evaluation: {}
+    autogen: {}
+    webhookConfiguration: {}
+    validationActions: [Deny]
+    validations: [{expression: 'true'}]
+    images: [{name: a, expression: '[]'}]
+    matchImageReferences: [{glob: a}, {expression: 'ref == ""'}]
+    credentials: {}
+    validationConfigurations: {mutateDigest: true, verifyDigest: true, required: true}
+    attestations: [{name: a, intoto: {type: a}}, {name: b, referrer: {type: a}}]
+    attestors:
+    - {name: a, notary: {certs: {value: a}, tsaCerts: {expression: '""'}}}
+    - {name: b, cosign: {key: {data: 'k8s://a/b', hashAlgorithm: sha256}, annotations: {a: b}, trustedRoot: {value: a}}}
+    - {name: c, cosign: {key: {expression: '""'}, source: {repository: a, tagPrefix: a, PullSecrets: [{name: a}]}}}
+    - {name: d, cosign: {key: {kms: 'k8s://a/b'}, ctlog: {rekorPubKey: a, ctLogPubKey: a, tsaCertChain: a, insecureIgnoreTlog: true, insecureIgnoreSCT: true}}}
+    - {name: e, cosign: {certificate: {cert: {value: a}, certChain: {value: a}}}}
+    - name: f
+      cosign:
+        keyless:
+          roots: a
+          additionalExtensions: {oidcIssuer: a}
+          identities: [{subject: a, issuer: a, subjectRegExp: a, issuerRegExp: a, subjectExpression: '""'}]

@@ -83,7 +83,7 @@ struct Delete<'a> {
 impl<'a> Delete<'a> {
     async fn read(exchange: &'a Exchange<'a>, body: Body) -> Result<(Self, Permits), Refusal> {
         let sender = &exchange.sender;
-        let (query, bytes, permits) = sender.read(body).await?;
+        let (query, bytes, permits) = sender.read(body, &exchange.lookups).await?;
         let options = if bytes.is_empty() {
             options_from(&query)
         } else {

@@ -10,6 +10,7 @@ use super::preview::Preview;
 use super::write::{PreparedWrite, Write};
 use crate::cluster::lookup_scope::Authorization;
 use crate::k8s::attributes::Operation;
+use crate::k8s::image::Image;
 use crate::k8s::openapi::Schema;
 use crate::k8s::patch::carry::{self, Carried, Mode};
 use crate::k8s::patch::retain;
@@ -93,7 +94,8 @@ impl Write<'_> {
     }
 
     /// The webhook mutates, but cannot tell that an apply drops what a CREATE-only rule once added
-    /// here. Only that is put into the body, so each rule still has its effect once.
+    /// here. Only that is put into the body, so each rule still has its effect once. So are the
+    /// digests that the webhook pinned, or it would resolve their tags again for the commit.
     async fn left_to_webhook<'p>(
         &self,
         payload: &'p Payload,
@@ -108,12 +110,14 @@ impl Write<'_> {
             })
         };
         let is_reapply = payload.is_apply() && stored.is_some();
-        if !is_reapply || !self.has_mutate_rules(Operation::Create) {
+        let rules = self.exchange.rules(self.operation(stored));
+        let has_pinned = first.is_ok() && !rules.all(|it| it.rule.body.image_pinning().is_none());
+        if !(has_pinned || is_reapply && self.has_mutate_rules(Operation::Create)) {
             return Ok(candidate(Cow::Borrowed(payload), first?));
         }
         let schema = self.schema().await?;
         let mutation = MutationAttempt::new(self, payload, stored, &schema);
-        let (previewed, before) = match &first {
+        let (previewed, mut before) = match &first {
             Ok(object) => (object.clone(), object.clone()),
             // What the apply drops may be the very thing refused.
             Err(refusal) if self.may_repair(refusal, stored).await => {
@@ -125,6 +129,9 @@ impl Write<'_> {
         };
         let mut after = before.clone();
         mutation.retain_created(&previewed, &mut after)?;
+        if has_pinned && let Ok(sent) = self.as_sent(payload, stored, &schema) {
+            unpin(&mut before, &sent);
+        }
         if before == after {
             return Ok(candidate(Cow::Borrowed(payload), first?));
         }
@@ -166,6 +173,32 @@ impl Write<'_> {
             exchange.lookups.authorize(Authorization::Confirmed);
         }
         is_about_object
+    }
+}
+
+/// Puts back each image of `sent` to which `previewed` only adds a digest.
+fn unpin(previewed: &mut Value, sent: &Value) {
+    match (previewed, sent) {
+        (Value::String(pinned), Value::String(tagged)) => {
+            let bare = pinned
+                .split_once('@')
+                .and_then(|(bare, _)| Image::parse(bare).ok());
+            if bare.is_some() && bare == Image::parse(tagged).ok() {
+                pinned.clone_from(tagged);
+            }
+        }
+        (Value::Object(fields), Value::Object(_)) => {
+            for (key, field) in fields {
+                unpin(field, sent.get(key).unwrap_or(&Value::Null));
+            }
+        }
+        // Where another webhook has added an item in front, the rest is left to ours.
+        (Value::Array(items), Value::Array(own)) => {
+            let pairs = items.iter_mut().zip(own);
+            let same = pairs.filter(|(item, own)| item.get("name") == own.get("name"));
+            same.for_each(|(item, own)| unpin(item, own));
+        }
+        _ => {}
     }
 }
 

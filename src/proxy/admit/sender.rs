@@ -10,6 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Admitted, Shared};
 use crate::admission::webhook::handover::JUDGED;
+use crate::cluster::lookup_scope::LookupScope;
 use crate::k8s::attributes::{ANONYMOUS, Target, UserInfo};
 use crate::net::limits::{BusyError, Held};
 use crate::net::server::{Body, read_body};
@@ -36,7 +37,7 @@ pub(super) struct Sender<'a> {
 
 /// The share of the limits that a request holds while it is judged.
 pub(super) struct Permits {
-    _held: [Held; 2],
+    _room: Held,
     _turn: Option<OwnedSemaphorePermit>,
 }
 
@@ -160,7 +161,11 @@ impl<'a> Sender<'a> {
     }
 
     /// Reads the body, and waits until this request may be judged.
-    pub(super) async fn read(&self, body: Body) -> Result<(Query, Bytes, Permits), Refusal> {
+    pub(super) async fn read(
+        &self,
+        body: Body,
+        lookups: &LookupScope<'_>,
+    ) -> Result<(Query, Bytes, Permits), Refusal> {
         let (shared, name) = (self.shared, &self.user.username);
         // Anonymous callers without the right get no body buffered and no place in a queue.
         if name == ANONYMOUS {
@@ -176,11 +181,12 @@ impl<'a> Sender<'a> {
             _ => None,
         };
         let judging = shared.capacity.turn_to_judge(name).await?;
+        lookups.hold(judging);
         Ok((
             query,
             bytes,
             Permits {
-                _held: [room, judging],
+                _room: room,
                 _turn: turn,
             },
         ))

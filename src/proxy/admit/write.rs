@@ -72,7 +72,7 @@ impl<'a> Write<'a> {
         body: Body,
     ) -> Result<(Self, Permits), Refusal> {
         let (sender, route) = (&exchange.sender, exchange.route);
-        let (query, bytes, permits) = sender.read(body).await?;
+        let (query, bytes, permits) = sender.read(body, &exchange.lookups).await?;
         let body_size = bytes.len();
         let payload = Payload::read(route.action, body::media_type(&sender.head.headers), bytes);
         let write = Self {

@@ -53,6 +53,7 @@ async fn ask(
         tag_prefix: String::new(),
         attestation: attestation.map(str::to_owned),
         trust: Trust::Notary(NotaryTrust {
+            is_tenants: false,
             certs: root.pem(),
             tsa_certs: None,
         }),
@@ -135,6 +136,6 @@ async fn every_attestation_that_is_signed_and_is_about_the_image_counts() {
     assert_eq!(findings.signatures[1].outcome.as_ref().unwrap().payload, 2);
     assert_error(
         ask(&stub, &image, &root, Some("sbom")).await,
-        ("Failed", "not one layer of JSON"),
+        ("Failed", "not one piece of JSON"),
     );
 }
