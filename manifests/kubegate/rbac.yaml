@@ -140,7 +140,8 @@ metadata: {name: kubegate}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: kubegate}
 subjects: [{kind: ServiceAccount, name: kubegate, namespace: kubegate}]
 ---
-# The same reads for workloads, and for each custom resource whose maker adds it to `view`.
+# The same reads for workloads, and for each custom resource whose maker adds it to `view`. The lists of
+# verified images also follow what workloads and their ControllerRevisions name.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata: {name: "kubegate:view"}

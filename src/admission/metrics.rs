@@ -15,7 +15,7 @@ use prometheus_client::registry::{Metric, Registry};
 use crate::admission::report::{Decision, EnforcementPath};
 use crate::engine::RuleResult;
 use crate::k8s::support::locked;
-use crate::policy::{PolicyKind, PolicySet};
+use crate::policy::{Key, PolicyKind, PolicySet};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
@@ -82,6 +82,9 @@ pub(crate) struct Metrics {
     webhook_reachable: Family<Labels<0>, Gauge>,
     /// Has no series where there is no backstop, nor on a follower.
     backstop_denies: Family<Labels<0>, Gauge>,
+    /// These have series only on the leader.
+    verified_images: Family<NativeRuleLabels, Gauge>,
+    full_image_lists: Family<NativeRuleLabels, Gauge>,
     delegated_writes: Counter,
     background_results: Family<RuleLabels, Counter>,
     background_changes: Family<Labels<1>, Counter>,
@@ -184,6 +187,10 @@ impl Metrics {
         add(r, &this.webhook_reachable, "webhook_reachable", help);
         let help = "1 while the native policies deny, rather than stand by for the webhook";
         add(r, &this.backstop_denies, "backstop_active", help);
+        let help = "Digests that the API server admits under an image rule";
+        add(r, &this.verified_images, "verified_images", help);
+        let help = "1 while that list has no room for a namespace that holds many";
+        add(r, &this.full_image_lists, "verified_images_full", help);
         let help = "Writes that the proxy left to the API server to judge";
         add(r, &this.delegated_writes, "delegated_writes", help);
         let help = "Results of generate and mutate-existing rules";
@@ -388,6 +395,22 @@ impl Metrics {
         self.backstop_denies
             .get_or_create(&[])
             .set(i64::from(denies));
+    }
+
+    /// For each list: its policy and rule, its length, and whether it is full.
+    pub(crate) fn verified_images<'l>(
+        &self,
+        lists: impl IntoIterator<Item = (&'l Key, &'l str, usize, bool)>,
+    ) {
+        self.verified_images.clear();
+        self.full_image_lists.clear();
+        for (policy, rule, length, is_full) in lists {
+            let (policy, rule) = (policy.to_string(), rule.to_owned());
+            let labels = NativeRuleLabels { policy, rule };
+            (self.verified_images.get_or_create(&labels))
+                .set(length.try_into().unwrap_or(i64::MAX));
+            (self.full_image_lists.get_or_create(&labels)).set(is_full.into());
+        }
     }
 
     pub(crate) fn trigger_request(&self, outcome: &'static str) {

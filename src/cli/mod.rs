@@ -33,6 +33,7 @@ mod serve_flags;
 mod test;
 mod text;
 mod unregister;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -65,6 +66,7 @@ enum Command {
     Apply(Box<apply::Apply>),
     Test(test::TestCommand),
     Compare(compare::Compare),
+    Verify(verify::Verify),
     Backstop(backstop::BackstopCommand),
     Background(background::BackgroundCommand),
     Doctor(doctor::Doctor),
@@ -101,6 +103,7 @@ pub fn run() -> ExitCode {
         Command::Apply(apply) => apply.run(&mut notes),
         Command::Test(test) => block_on(async { test.run(&mut notes) }),
         Command::Compare(compare) => block_on(compare.run(&mut notes)),
+        Command::Verify(verify) => block_on(verify.run(&mut notes)),
         Command::Backstop(backstop) => backstop.run(&mut notes),
         Command::Background(background) => block_on(background.run(&mut notes)),
         Command::Doctor(doctor) => block_on(doctor.run(&mut notes)),

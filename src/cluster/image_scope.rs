@@ -57,6 +57,10 @@ impl ImageScope {
         }
     }
 
+    pub(super) fn give_up_turn(&self) {
+        locked(&self.memory).turn = None;
+    }
+
     /// For a caller who stops listening at `end`, and holds a `turn` to be judged.
     pub(super) fn within(self, end: Option<Instant>, turn: Option<Held>) -> Self {
         locked(&self.memory).turn = turn;
@@ -84,7 +88,7 @@ impl ImageScope {
             let mut answer = answer;
             match timeout(PATIENCE, &mut answer).await {
                 Ok(outcome) => return outcome,
-                Err(_) => locked(&self.memory).turn = None,
+                Err(_) => self.give_up_turn(),
             }
             answer.await
         };

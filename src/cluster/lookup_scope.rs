@@ -81,6 +81,12 @@ impl<'a> LookupScope<'a> {
         *locked(&self.turn) = Some(turn);
     }
 
+    /// For a request that is about to wait for something else than a registry.
+    pub(crate) fn give_up_turn(&self) {
+        *locked(&self.turn) = None;
+        self.images.get().inspect(|it| it.give_up_turn());
+    }
+
     /// Fails if a lookup since the last check came too early. What the rules made of that must be
     /// thrown away, or `failurePolicy: Ignore` would let the write past them.
     pub(crate) fn check_authorized(&self) -> Result<(), UnauthorizedLookup> {

@@ -16,7 +16,9 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::ApiResource;
 use crate::cluster::config_maps::{CONFIG_MAPS, merge_data};
 use crate::cluster::owned::{CLUSTER_ROLES, name_prefix};
-use crate::controllers::native_policies::conditions::{ActivePaths, Judges, shortfall};
+use crate::controllers::native_policies::conditions::{
+    ActivePaths, Judges, shortfall, unpinned_note,
+};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
@@ -62,6 +64,9 @@ pub(crate) struct Rule {
     pub(crate) outage: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) notes: Vec<String>,
+    /// Why its list of verified images may deny good ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) list_problem: Option<String>,
 }
 
 impl Rule {
@@ -142,9 +147,22 @@ impl Coverage {
                 }
                 None => Some("it matches nothing that this server serves".to_owned()),
             };
-            row.notes.extend(note);
+            let pins = rule.body.image_pinning();
+            row.notes
+                .extend(note.or(pins.map(|_| "it pins tags to digests".to_owned())));
             if row.at_admission {
-                let judges = Judges::of(selected, plan, paths);
+                let (judges, problem) = (
+                    Judges::of(selected, plan, paths),
+                    paths.list_problem(selected, plan),
+                );
+                let notes = problem
+                    .iter()
+                    .map(|(_, it)| it.as_str())
+                    .chain(unpinned_note(selected, plan));
+                row.notes.extend(notes.map(|it| format!("backstop: {it}")));
+                row.list_problem = problem
+                    .filter(|(reason, _)| *reason != "Verifying")
+                    .map(|it| it.1);
                 row.native = plan.native_of(selected).map(str::to_owned);
                 row.direct = judges.map(|it| it.now.to_owned());
                 row.outage = judges.map(|it| it.outage.to_owned());
@@ -229,6 +247,11 @@ impl Controller for CoveragePublisher {
         if let Some(backstop) = &self.backstop {
             all.push(triggers::changes(backstop.replanned.subscribe()));
             all.push(triggers::changes(backstop.duty.changes()));
+            let (ticks, backstop) = (
+                triggers::changes(backstop.images.kept.subscribe()),
+                Arc::clone(backstop),
+            );
+            all.push(triggers::distinct(ticks, move || backstop.images.states()));
         }
         all
     }
@@ -249,6 +272,11 @@ impl Controller for CoveragePublisher {
             webhook: self.webhook.as_deref().is_some_and(Webhook::is_live),
             natives: duty.natives_since.is_some(),
             unconditional: duty.unconditional,
+            lists: self
+                .backstop
+                .iter()
+                .flat_map(|it| it.images.states())
+                .collect(),
         };
         let coverage = Coverage {
             observes: self.observes,

@@ -16,3 +16,4 @@ pub(crate) mod registration;
 pub(crate) mod relay;
 pub(crate) mod reports;
 pub(crate) mod runtime;
+pub(crate) mod verified_images;

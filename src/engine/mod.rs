@@ -39,6 +39,7 @@ pub(crate) use self::background::background;
 pub(crate) use self::effect::{Downstream, Effect};
 pub(crate) use self::exclusions::{Exclusions, ResourceFilter};
 pub(crate) use self::explain::{Explainer, Explanation};
+pub(crate) use self::images::{ImageRule, ResolvedTrust};
 pub(crate) use self::lookups::{
     GlobalValue, ImageLookups, LookupError, Lookups, RegistryDefaults, Roles, ServedKind,
     ServiceCall,

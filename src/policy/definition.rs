@@ -84,7 +84,11 @@ impl Policy {
         for copy in &plan.copies {
             let node = copy.original.with(&copy.rule);
             let mut read = || reader.generated(|it| it.as_rule(&node, &copy.template, &inherited));
-            let rule = read();
+            let original = copy.original.value.get("name").and_then(Value::as_str);
+            let rule = Rule {
+                original: original.unwrap_or_default().into(),
+                ..read()
+            };
             pinning.extend(rule.pinning(read));
             rules.push(rule);
         }

@@ -72,7 +72,8 @@ pub(crate) use self::generate_review::{KindScope, check_scopes, check_update};
 pub(crate) use self::global_context::{GlobalEntry, GlobalSource};
 pub(crate) use self::images::{
     Attestation, Attestor, AttestorEntry, AttestorSet, Comparison, DigestChecks, Expected,
-    ImageEntry, ImageVerification, SecretName, Setting, SignedManifest, SignerSpec,
+    ImageEntry, ImageVerification, PerImage, SecretName, Setting, SignedManifest, SignerSpec,
+    may_match_by_tag,
 };
 pub(crate) use self::json_patch::{JsonPatch, PatchOperation, PointerPart};
 pub(crate) use self::key::{Key, PolicyKind};

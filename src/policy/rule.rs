@@ -1,6 +1,6 @@
 //! One compiled rule.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
@@ -9,7 +9,7 @@ use super::background::Background;
 use super::condition::Conditions;
 use super::context::{Entry, ImageExtractor, declared_names};
 use super::filter::{FilterRole, Filters};
-use super::images::ImageVerification;
+use super::images::{ImageVerification, PerImage, source_digest};
 use super::kind::{Phase, RuleBody};
 use super::mutation::Mutation;
 use super::reader::{Node, PolicyReader, RuleNotes};
@@ -39,6 +39,8 @@ const MAX_FAULTS_SHOWN: usize = 3;
 
 pub(crate) struct Rule {
     pub(crate) name: Arc<str>,
+    /// The name of the rule that it is a copy of, or else its own.
+    pub(crate) original: Arc<str>,
     /// A copy of `body.phase()`.
     pub(crate) phase: Phase,
     pub(crate) matches: Filters,
@@ -58,6 +60,9 @@ pub(crate) struct Rule {
     pub(crate) barred_call: Option<String>,
     /// Made once, so that a pass allocates nothing.
     pub(crate) pass_message: Arc<str>,
+    /// Of a rule that verifies images: a digest of the text that says how.
+    pub(crate) image_source: Box<str>,
+    pub(super) per_image: OnceLock<Result<Box<PerImage>, &'static str>>,
 }
 
 impl Rule {
@@ -141,6 +146,7 @@ impl Rule {
     pub(super) fn new(name: &str, matches: Filters, excludes: Filters, body: RuleBody) -> Self {
         Self {
             name: name.into(),
+            original: name.into(),
             phase: body.phase(),
             matches,
             excludes,
@@ -155,6 +161,8 @@ impl Rule {
             reads_roles: false,
             barred_call: None,
             pass_message: "success".into(),
+            image_source: Box::default(),
+            per_image: OnceLock::new(),
         }
     }
 }
@@ -215,6 +223,7 @@ impl PolicyReader {
             reads_roles: notes.reads_roles,
             barred_call: notes.barred_call,
             pass_message: pass_message(name, &body).into(),
+            image_source: source_digest(&body, node.value),
             ..Rule::new(name, matches, excludes, body)
         }
     }

@@ -52,6 +52,9 @@ pub(crate) enum Refusal {
     NoVerdict(std::time::Duration),
     #[error("kubegate's webhook is running other policies than its proxy; try again in a moment")]
     WebhookLags,
+    /// The API server would deny a digest that has passed.
+    #[error("{0}")]
+    Unlisted(String),
     /// Nothing was stored.
     #[error("kubegate cannot reach the API server: {0}")]
     Unreachable(String),
@@ -100,6 +103,7 @@ impl Refusal {
             Self::PoliciesNotLoaded
             | Self::NoVerdict(_)
             | Self::WebhookLags
+            | Self::Unlisted(_)
             | Self::Unreachable(_)
             | Self::Interrupted(_)
             | Self::OwnRequest { .. } => (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable"),

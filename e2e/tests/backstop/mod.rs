@@ -10,6 +10,7 @@ mod mutation;
 mod paths;
 mod pod_templates;
 mod pods;
+mod verified_images;
 
 use std::process::Command;
 

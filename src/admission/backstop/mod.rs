@@ -2,6 +2,7 @@
 //! that reach neither the proxy nor the webhook.
 
 pub(crate) mod duty;
+pub(crate) mod images;
 pub(crate) mod plan;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use self::duty::SharedDuty;
+use self::images::VerifiedImages;
 pub(crate) use self::plan::{Plan, ServerFacts};
 use self::verified::{TranslatedRules, VerifiedRules};
 use crate::admission::policies::Snapshot;
@@ -45,6 +47,7 @@ pub(crate) struct Backstop {
     /// Ticks when the same policies would give another plan.
     pub(crate) replanned: watch::Sender<()>,
     pub(crate) duty: SharedDuty,
+    pub(crate) images: VerifiedImages,
     pub(crate) translated: ArcSwapOption<TranslatedRules>,
     pub(crate) verified: ArcSwapOption<VerifiedRules>,
 }
@@ -67,6 +70,7 @@ impl Backstop {
             installing: tokio::sync::Mutex::default(),
             replanned: watch::Sender::default(),
             duty: SharedDuty::default(),
+            images: VerifiedImages::default(),
             translated: ArcSwapOption::empty(),
             verified: ArcSwapOption::empty(),
         }

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use super::images::ListId;
 use crate::admission::webhook::handover::{NOT_A_PREVIEW, not_marked};
 use crate::cluster::owned::name_prefix;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
 use crate::engine::native::inputs::Inputs;
 use crate::engine::native::match_conditions::is_translated;
+use crate::engine::native::verified_images::has_list;
 use crate::engine::native::{Plurals, Setting, Translation};
 use crate::k8s::admission::GROUP;
 use crate::k8s::attributes::Target;
@@ -20,7 +22,7 @@ use crate::policy::{Key, Phase, PolicySet, Selected};
 
 const SOURCE: &str = "kubegate.io/policy";
 /// Of the `spec`, which the server's defaults rule out comparing.
-pub(super) const DIGEST: &str = "kubegate.io/digest";
+pub(crate) const DIGEST: &str = "kubegate.io/digest";
 const MAX_NAME: usize = 253;
 
 /// What is known of the API server. The default is for printing, with no server to ask.
@@ -55,6 +57,8 @@ pub(crate) struct Plan {
     /// It has coverage even where the server would not run it, and then no natives.
     pub(crate) mutating: PhasePlan,
     pub(crate) facts: ServerFacts,
+    /// The lists of verified images, each with the name of the native policy that holds it.
+    pub(crate) image_lists: BTreeMap<ListId, String>,
     /// The validate rules, Audit ones too, for which a write that passes calls no webhook.
     translated: BTreeSet<RuleId>,
 }
@@ -82,18 +86,33 @@ impl Plan {
             mutates: facts.mutation_version.is_some(),
         };
         let (mutating, validating) = setting.translate(set);
-        let translated = set.rules().filter(|it| {
-            it.policy.admission() && it.rule.phase == Phase::Validate && is_translated(*it, &inputs)
-        });
-        Self {
+        let mut plan = Self {
             validating: PhasePlan::new(validating, Phase::Validate, Some("v1"), namespace),
             mutating: PhasePlan::new(mutating, Phase::Mutate, facts.mutation_version, namespace),
-            translated: translated.map(rule_id).collect(),
+            translated: BTreeSet::new(),
+            image_lists: BTreeMap::new(),
             facts: ServerFacts {
                 inputs: Arc::clone(&inputs),
                 ..facts.clone()
             },
-        }
+        };
+        let list = |it: Selected| Some((ListId::of(it)?, plan.native_of(it)?.to_owned()));
+        plan.image_lists = set
+            .rules()
+            .filter(|it| has_list(it.rule))
+            .filter_map(list)
+            .collect();
+        let translated = set.rules().filter(|it| {
+            (it.policy.admission() && it.rule.phase == Phase::Validate)
+                && (!has_list(it.rule) || plan.list_of(*it).is_some())
+                && is_translated(*it, &inputs)
+        });
+        plan.translated = translated.map(rule_id).collect();
+        plan
+    }
+
+    pub(crate) fn list_of(&self, selected: Selected) -> Option<ListId> {
+        ListId::of(selected).filter(|it| self.image_lists.contains_key(it))
     }
 
     pub(crate) fn of_phase(&self, phase: Phase) -> &PhasePlan {
@@ -120,6 +139,7 @@ impl Plan {
     /// harmless to run twice.
     pub(crate) fn is_translated(&self, selected: Selected) -> bool {
         match selected.rule.phase {
+            Phase::Mutate if selected.rule.body.image_pinning().is_some() => true,
             Phase::Mutate => self.cover(selected).is_some_and(RuleCover::is_complete),
             Phase::Validate | Phase::Background => self.translated.contains(&rule_id(selected)),
         }

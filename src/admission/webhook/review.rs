@@ -12,6 +12,8 @@ use tracing::info;
 use super::canary;
 use super::handover::{Proof, is_preview};
 use super::route::{CANARY, CHECK_POLICY, LINKS, MUTATE, TRIGGERS, VALIDATE};
+use crate::admission::backstop::Backstop;
+use crate::admission::backstop::images::requests::Wanted;
 use crate::admission::judge::{Attributes, Judge, JudgeError, Judged, RequestScope};
 use crate::admission::metrics::Metrics;
 use crate::admission::pause::PauseSwitch;
@@ -41,6 +43,7 @@ pub(crate) struct Reviewer {
     /// `None` in an observer.
     pub(crate) rights: Option<Arc<Rights>>,
     pub(crate) triggers: Option<Arc<Triggers>>,
+    pub(crate) backstop: Option<Arc<Backstop>>,
     pub(crate) observes: bool,
 }
 
@@ -304,6 +307,12 @@ async fn judge(
             }
         }
         (None, false) => {
+            if let Some(backstop) =
+                (reviewer.backstop.as_ref()).filter(|_| !judged.request.dry_run())
+            {
+                let wanted = backstop.outstanding(snapshot, Wanted::of(&judged));
+                backstop.ask_aside(&reviewer.cluster.api, wanted);
+            }
             let decision = decision(&judged, Outcome::Allowed, started);
             // Registration is coarser than matching, so many calls meet no rule at all.
             if !judged.results.is_empty() {

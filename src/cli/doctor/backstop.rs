@@ -78,6 +78,15 @@ pub(super) async fn check(
         }
     };
     results.add("backstop", health, message);
+    let problems = plan.into_iter().flat_map(|plan| &plan.rules);
+    let problems = problems.filter_map(|it| Some((&it.policy, it.list_problem.as_ref()?)));
+    for (policy, problem) in BTreeSet::from_iter(problems) {
+        results.add(
+            "backstop",
+            Health::Broken,
+            format!("policy {policy}: {problem}"),
+        );
+    }
     natives
 }
 

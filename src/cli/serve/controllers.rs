@@ -34,6 +34,8 @@ use crate::controllers::registration::readers::FailureReader;
 use crate::controllers::relay::Relay;
 use crate::controllers::reports::{ReportSettings, Reports};
 use crate::controllers::runtime::{Runtime, When};
+use crate::controllers::verified_images::ListKeeper;
+use crate::controllers::verified_images::reader::ListReader;
 use crate::net::tls::Certificates;
 use crate::proxy::Parts;
 
@@ -261,6 +263,13 @@ pub(super) async fn start(
             metrics: metrics(),
         };
         relay.start(runtime);
+        runtime.spawn(ListReader {
+            cluster: cluster(),
+            policies: policies(),
+            backstop: Arc::clone(&backstop),
+        });
+        let keeper = ListKeeper::new(cluster(), policies(), exclusions(), Arc::clone(&backstop));
+        runtime.spawn_while(When::Enforcing, keeper);
         let natives = NativePolicies::new(cluster(), policies(), backstop, webhook());
         runtime.spawn_while(When::Enforcing, natives);
         runtime.spawn_while(When::Paused, suspender(Registration::Backstop));

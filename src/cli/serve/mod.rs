@@ -175,6 +175,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
             pause: Arc::clone(&parts.pause),
             rights: parts.rights.clone(),
             triggers: parts.triggers.clone(),
+            backstop: parts.backstop.clone(),
             observes: parts.observes,
         };
         let handler = webhook::endpoint::handler(Arc::new(reviewer), callers);

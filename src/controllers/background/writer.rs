@@ -17,7 +17,8 @@ use crate::admission::rights::{
     reads,
 };
 use crate::cluster::api::{self, ApiError};
-use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours};
+use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours, name_prefix};
+use crate::k8s::admission;
 use crate::k8s::attributes::{AUTHENTICATED, UserInfo, service_account_groups};
 use crate::k8s::collection::{Collection, escape};
 use crate::k8s::pointer::text;
@@ -296,7 +297,10 @@ impl Write<'_> {
     ) -> Result<BackgroundWriter, ApiError> {
         let Collection { namespace, .. } = self.collection;
         // The pause, the keys and the records of authors are among these.
-        if namespace == rights.namespace && may_be_ours(self.name()) {
+        // So are the native policies, which hold the verified images.
+        let is_native = self.collection.group == admission::GROUP
+            && (self.name()).starts_with(&format!("{}.", name_prefix(&rights.namespace)));
+        if namespace == rights.namespace && may_be_ours(self.name()) || is_native {
             return Err(forbidden(format!(
                 "a policy may not write kubegate's own {}",
                 self.name()

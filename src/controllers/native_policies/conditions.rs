@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::admission::backstop::Plan;
+use crate::admission::backstop::images::ListStates;
 use crate::admission::backstop::plan::{RuleId, rule_id};
 use crate::admission::policies::Condition;
 use crate::engine::native::coverage::RuleCover;
@@ -22,6 +23,38 @@ pub(crate) struct ActivePaths {
     pub(crate) natives: bool,
     /// The rules that call the webhook even for a write that passes them.
     pub(crate) unconditional: Arc<BTreeSet<RuleId>>,
+    pub(crate) lists: ListStates,
+}
+
+impl ActivePaths {
+    /// Whether the rule's native form waits for what is running to be verified.
+    fn is_verifying(&self, selected: Selected, plan: &Plan) -> bool {
+        (plan.list_of(selected)).is_some_and(|id| !self.lists.get(&id).is_some_and(|it| it.0))
+    }
+
+    /// What is amiss with the rule's list of verified images, as a reason and a message.
+    pub(crate) fn list_problem(
+        &self,
+        selected: Selected,
+        plan: &Plan,
+    ) -> Option<(&'static str, String)> {
+        if self.is_verifying(selected, plan) {
+            let message = "it does not deny yet, since what is running is being verified";
+            return Some(("Verifying", message.to_owned()));
+        }
+        self.lists.get(&plan.list_of(selected)?)?.1.clone()
+    }
+}
+
+/// For an image rule that the API server runs: what becomes of an image that it cannot judge.
+pub(crate) fn unpinned_note(selected: Selected, plan: &Plan) -> Option<&'static str> {
+    (selected.rule.body.image_verification()).and(plan.native_of(selected))?;
+    Some(match selected.policy.failure_policy() {
+        FailurePolicy::Fail => "it denies an image without a digest, under failurePolicy: Fail",
+        FailurePolicy::Ignore => {
+            "it admits an image without a digest unverified, under failurePolicy: Ignore"
+        }
+    })
 }
 
 /// Who judges one rule for a writer that goes around the proxy.
@@ -35,16 +68,18 @@ pub(crate) struct Judges {
 impl Judges {
     const NOBODY: &str = "nobody";
 
-    /// `None` for a rule that only reports.
+    /// `None` for a rule that only reports, or only pins images for another to verify.
     pub(crate) fn of(selected: Selected, plan: &Plan, paths: &ActivePaths) -> Option<Self> {
         let Selected { policy, rule, .. } = selected;
-        let is_native =
-            plan.native_of(selected).is_some() && (paths.natives || rule.phase == Phase::Mutate);
+        let is_native = plan.native_of(selected).is_some()
+            && (paths.natives || rule.phase == Phase::Mutate)
+            && !paths.is_verifying(selected, plan);
         let is_complete = plan.cover(selected).is_some_and(RuleCover::is_complete);
         let fails_closed = policy.failure_policy() == FailurePolicy::Fail;
         let calls_always = paths.unconditional.contains(&rule_id(selected));
-        let is_conditional =
-            rule.phase == Phase::Validate && plan.is_translated(selected) && !calls_always;
+        let is_conditional = rule.phase == Phase::Validate && plan.is_translated(selected) && !calls_always
+            // The webhook is called for a digest that is not listed, and may then fail open.
+            && (fails_closed || rule.body.image_verification().is_none());
         let (now, outage) = match (is_native, paths.webhook) {
             (true, true) if fails_closed && calls_always => ("webhook", "fails writes"),
             (true, _) if is_complete => ("backstop", "holds"),
@@ -54,7 +89,8 @@ impl Judges {
             _ if fails_closed => ("webhook", "fails writes"),
             _ => ("webhook", "is not enforced"),
         };
-        (policy.admission() && policy.can_intervene(rule)).then_some(Self { now, outage })
+        (policy.admission() && policy.can_intervene(rule) && rule.body.image_pinning().is_none())
+            .then_some(Self { now, outage })
     }
 }
 
@@ -97,17 +133,23 @@ fn by_policy<'s>(
 pub(super) fn backstop(
     set: &PolicySet,
     plan: &Plan,
+    paths: &ActivePaths,
     failures: &BTreeMap<Key, String>,
 ) -> BTreeMap<Key, Condition> {
     let condition = |key: &Key, rules: Vec<Selected>| {
+        let problem = rules.iter().find_map(|it| {
+            let (reason, message) = paths.list_problem(*it, plan)?;
+            Some((reason, format!("{}: {message}", title(*it))))
+        });
         let lacking = (rules.iter())
             .filter_map(|it| Some(format!("{} is {}", title(*it), shortfall(*it, plan)?)));
         let lacking = Vec::from_iter(lacking).join("; ");
-        let (reason, message) = match failures.get(key) {
+        let (reason, mut message) = match failures.get(key) {
             Some(cause) => (
                 "NotInstalled",
                 format!("the native policy cannot be written: {cause}"),
             ),
+            None if let Some(problem) = problem => problem,
             None if lacking.is_empty() => (
                 "Enforced",
                 "The API server enforces every enforcing rule by itself".to_owned(),
@@ -117,6 +159,11 @@ pub(super) fn backstop(
             }
             None => ("NotTranslated", lacking),
         };
+        if let Some(note) = rules.iter().find_map(|it| unpinned_note(*it, plan)) {
+            message += &format!(
+                ". By itself it admits only digests that kubegate has verified, and {note}"
+            );
+        }
         Condition {
             kind: BACKSTOP,
             holds: reason == "Enforced",

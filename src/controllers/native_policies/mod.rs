@@ -1,6 +1,7 @@
 //! Keeps the cluster's native policies in step with ours.
 
 pub(crate) mod conditions;
+mod image_lists;
 mod inputs;
 mod standby;
 pub(crate) mod verifier;
@@ -79,6 +80,7 @@ impl Controller for NativePolicies {
             triggers::changes(self.cluster.catalog.changes()),
             triggers::changes(self.inputs.changed.subscribe()),
             triggers::changes(self.backstop.duty.changes()),
+            triggers::changes(self.backstop.images.kept.subscribe()),
             triggers::objects(&self.cluster.api, POLICIES, may_be_ours),
             triggers::objects(&self.cluster.api, BINDINGS, may_be_ours),
         ];
@@ -114,11 +116,22 @@ impl Controller for NativePolicies {
             failures = self.install_mutating(&plan).await;
         }
         let (stands_by, may_change) = self.decide_standby().await?;
+        let kept = (backstop.images.kept_for(&snapshot.set, &plan.image_lists)).await;
+        let with_lists = |name: &str, policy: &Value, stored: Option<&Value>| {
+            image_lists::filled(name, policy, stored, &plan, &kept)
+        };
+        let api = &self.cluster.api;
         failures.extend(
-            self.validating
-                .install(&self.cluster.api, &plan.validating, stands_by)
-                .await,
+            (self
+                .validating
+                .install(api, &plan.validating, stands_by, with_lists))
+            .await,
         );
+        let lists = backstop.images.states();
+        // A rule does not deny until what is running has been verified.
+        let waiting =
+            (plan.image_lists.keys()).filter(|id| !kept.get(id).is_some_and(|it| it.list.denies));
+        let is_catching_up = kept.values().any(|it| it.is_catching_up);
         let key_of = |name| {
             let mut phases = [&plan.validating, &plan.mutating].into_iter();
             phases.find_map(|it| Some(it.natives.get(name)?.key.clone()))
@@ -127,21 +140,26 @@ impl Controller for NativePolicies {
             .filter_map(|(name, why)| Some((key_of(name)?, why.to_string())))
             .collect();
         if !stands_by {
-            backstop.duty.bound(failed.keys().cloned().collect());
+            let keys = failed.keys().chain(waiting.map(|id| &id.key));
+            backstop.duty.bound(keys.cloned().collect());
         }
         self.policies.metrics.backstop_denies(!stands_by);
         let paths = ActivePaths {
             webhook: self.health() == WebhookHealth::Live,
             natives: !stands_by,
             unconditional: backstop.duty.get().unconditional,
+            lists,
         };
-        (self.policies).set_conditions(PATH, conditions::backstop(&snapshot.set, &plan, &failed));
+        (self.policies).set_conditions(
+            PATH,
+            conditions::backstop(&snapshot.set, &plan, &paths, &failed),
+        );
         (self.policies).set_conditions(
             "direct",
             conditions::direct_writes(&snapshot.set, &plan, &paths, &failed),
         );
         let snapshot = Arc::downgrade(&snapshot);
-        let is_judged = !stands_by || paths.webhook;
+        let is_judged = !stands_by && !is_catching_up || paths.webhook;
         if is_judged
             && (self.installed.replace(snapshot.clone())).is_none_or(|last| !last.ptr_eq(&snapshot))
         {
@@ -295,7 +313,9 @@ impl NativePolicies {
         };
         let writes = |it: &Writer| it.policies.writes + it.bindings.writes;
         let (before, compiled_before) = (writes(writer), writer.policies.write_time);
-        let failures = writer.install(api, &plan.mutating, false).await;
+        let failures = writer
+            .install(api, &plan.mutating, false, |_, it, _| it.clone())
+            .await;
         if writes(writer) != before && !plan.validating.natives.is_empty() {
             tokio::time::sleep(SERVER_LAG + (writer.policies.write_time - compiled_before)).await;
         }
@@ -304,7 +324,14 @@ impl NativePolicies {
 }
 
 impl Writer {
-    async fn install(&mut self, api: &Api, plan: &PhasePlan, stands_by: bool) -> Failures {
+    /// `complete` is given each policy's name, its planned form, and the stored one.
+    async fn install(
+        &mut self,
+        api: &Api,
+        plan: &PhasePlan,
+        stands_by: bool,
+        complete: impl Fn(&str, &Value, Option<&Value>) -> Value,
+    ) -> Failures {
         let (policies, bindings) = match (self.policies.list().await, self.bindings.list().await) {
             (Ok(policies), Ok(bindings)) => (policies, bindings),
             (Err(error), _) | (_, Err(error)) => {
@@ -313,7 +340,12 @@ impl Writer {
                 return names.map(|name| (name, error.clone())).collect();
             }
         };
-        let wanted = plan.natives.values().map(|it| it.policy.clone());
+        let wanted = plan.natives.iter().map(|(name, it)| {
+            let stored = policies
+                .iter()
+                .find(|it| text(it, "/metadata/name") == name);
+            complete(name, &it.policy, stored)
+        });
         let mut failures = self.policies.sync(&policies, wanted.collect()).await;
         for (name, error) in &failures {
             // The version that a refused one was to replace may deny what is now allowed.

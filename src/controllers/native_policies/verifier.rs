@@ -143,9 +143,14 @@ impl Verifier {
     }
 }
 
-/// The validate rules that compile in no value of the cluster, which may be out of date.
+/// The validate rules that compile in no value of the cluster, which may be out of date. A list
+/// of verified images is one, and lacks a digest that is new.
 fn exact_rules(snapshot: &Snapshot) -> impl Iterator<Item = Selected<'_>> {
-    (snapshot.set.rules()).filter(|it| it.rule.phase == Phase::Validate && !reads_inputs(*it))
+    (snapshot.set.rules()).filter(|it| {
+        it.rule.phase == Phase::Validate
+            && it.rule.body.image_verification().is_none()
+            && !reads_inputs(*it)
+    })
 }
 
 impl Controller for Verifier {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::interest::{self, Interest, Rules};
 use crate::admission::backstop::Plan;
 use crate::admission::backstop::duty::Duty;
+use crate::admission::backstop::images::ListId;
 use crate::admission::backstop::plan::{RuleId, rule_id};
 use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
@@ -16,14 +17,18 @@ use crate::engine::native::coverage::RuleCover;
 use crate::engine::native::match_conditions::{
     MatchCondition, WebhookRules, compile_time, has_schema, reads_inputs,
 };
+use crate::engine::native::verified_images::has_list;
 use crate::k8s::attributes::Operation;
-use crate::policy::{Check, Phase, PolicySet, Selected};
+use crate::policy::{Check, ImageVerification, Phase, PolicySet, Selected};
 
 /// For all the conditions of one configuration. The API server compiles them before it stores one.
 /// This also keeps them to 1.2 MB, within what etcd stores as one object.
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(7);
 /// For one group of resources. The API server tests each webhook's selector on every write.
 const MAX_NAMESPACES: usize = 16;
+
+/// The lists of verified images that get webhooks of their own.
+const MAX_LISTS: usize = 32;
 
 /// Requests that meet the same rules.
 #[derive(Clone)]
@@ -32,6 +37,16 @@ pub(super) struct Group {
     pub(super) conditions: Vec<MatchCondition>,
     /// Where these requests call the webhook always, and so not under these conditions too.
     pub(super) outside: BTreeSet<String>,
+    /// Set where the conditions have yet to be given a list of verified images.
+    pub(super) listed: Option<Listed>,
+}
+
+#[derive(Clone)]
+pub(super) struct Listed {
+    pub(super) id: ListId,
+    pub(super) rules: Vec<RuleId>,
+    /// False under `useCache: false`, which asks that every write be verified anew.
+    pub(super) may_skip: bool,
 }
 
 #[derive(Clone, Default)]
@@ -85,6 +100,9 @@ impl<'a> Planner<'a> {
         // Where time is short, as many resources as possible get all of theirs.
         planned.sort_by_key(|((conditions, _), ..)| compile_time(conditions));
         let mut time = MAX_COMPILE_TIME;
+        for id in self.lists().filter(|_| phase == Phase::Validate) {
+            self.add_listed(plan, id, &mut time, &mut calls);
+        }
         for (found, rules, position) in planned {
             let (conditions, left_out) = match compile_time(&found.0) <= time {
                 true => found,
@@ -115,15 +133,84 @@ impl<'a> Planner<'a> {
         calls
     }
 
+    /// Those of cluster-wide policies come first.
+    fn lists(&self) -> impl Iterator<Item = &'a ListId> + use<'a> {
+        let mut all = Vec::from_iter(self.plan.iter().flat_map(|it| it.image_lists.keys()));
+        all.retain(|it| self.includes_namespaced || it.key.namespace.is_none());
+        all.sort_by_key(|it| it.key.namespace.is_some());
+        all.into_iter().take(MAX_LISTS)
+    }
+
+    /// A rule and its copies share conditions, so that their list is written out only once.
+    fn add_listed(&self, plan: &'a Plan, id: &ListId, time: &mut Duration, calls: &mut Calls) {
+        let is_own = |it: &Selected| ListId::of(*it).as_ref() == Some(id) && self.is_needed(it);
+        let all = interest::of(
+            self.set,
+            self.exclusions,
+            self.catalog,
+            Phase::Validate,
+            is_own,
+        );
+        for is_namespaced in [true, false] {
+            let own = all
+                .iter()
+                .filter(|(it, _)| it.is_namespaced == is_namespaced);
+            let mut rules = Rules::from_iter(own.clone().flat_map(|(_, it)| it.iter().copied()));
+            rules.sort_by_key(|(it, is_opaque)| (rule_id(*it), !is_opaque));
+            rules.dedup_by_key(|(it, _)| rule_id(*it));
+            let may_skip = |(it, _): &(Selected, bool)| match it.rule.body.image_verification() {
+                Some(ImageVerification::Entries(all)) => all.iter().all(|it| it.uses_cache),
+                _ => true,
+            };
+            let mut group = Group {
+                interests: own.map(|(it, _)| it.clone()).collect(),
+                conditions: Vec::new(),
+                outside: BTreeSet::new(),
+                listed: Some(Listed {
+                    id: id.clone(),
+                    rules: rules.iter().map(|(it, _)| rule_id(*it)).collect(),
+                    may_skip: rules.iter().all(may_skip),
+                }),
+            };
+            if !rules.is_empty() {
+                let (conditions, left_out) =
+                    self.webhook_rules(plan, &group, rules).conditions(*time);
+                *time = time.saturating_sub(compile_time(&conditions));
+                calls.note_unconditional(left_out);
+                group.conditions = conditions;
+                calls.conditional.push(group);
+            }
+        }
+    }
+
+    /// False for a rule that is left to the native policies, while the webhook is out of reach.
+    fn is_needed(&self, selected: &Selected) -> bool {
+        let Some((plan, duty)) = self.plan.zip(self.relieved_by) else {
+            return true;
+        };
+        let Selected { policy, rule, .. } = *selected;
+        let mut covers = plan
+            .validating
+            .coverage
+            .get(policy.key())
+            .into_iter()
+            .flatten();
+        let is_native = covers
+            .find(|it| *it.rule == *rule.name)
+            .is_some_and(RuleCover::is_complete)
+            && !duty.not_installed.contains(policy.key());
+        match rule.phase {
+            Phase::Validate => policy.can_intervene(rule) && !is_native,
+            // A tag then gets the native policy's answer at once.
+            _ => !(is_native && rule.body.image_pinning().is_some()),
+        }
+    }
+
     /// The requests that may have conditions. The others are added to `calls`.
     fn groups(&self, phase: Phase, calls: &mut Calls) -> Vec<(Group, Rules<'a>)> {
-        let is_needed = |it: &Selected| match self.plan.zip(self.relieved_by) {
-            Some((plan, duty)) if phase == Phase::Validate => {
-                let is_native = plan.cover(*it).is_some_and(RuleCover::is_complete)
-                    && !duty.not_installed.contains(it.policy.key());
-                it.policy.can_intervene(it.rule) && !is_native
-            }
-            _ => true,
+        let lists = BTreeSet::from_iter(self.lists());
+        let is_needed = |it: &Selected| {
+            self.is_needed(it) && !ListId::of(*it).is_some_and(|id| lists.contains(&id))
         };
         // The proxy waits to hear from the webhook of any mutate rule that is not translated.
         let is_conditional = |(it, _): &(Selected, bool)| {
@@ -136,7 +223,8 @@ impl<'a> Planner<'a> {
             interest::of(self.set, self.exclusions, self.catalog, phase, is_needed)
         {
             let (rules, always): (Rules, Rules) = rules.into_iter().partition(is_conditional);
-            calls.note_unconditional(always.iter().map(|(it, _)| *it));
+            let unlisted = rules.iter().filter(|(it, _)| has_list(it.rule));
+            calls.note_unconditional(always.iter().chain(unlisted).map(|(it, _)| *it));
             let mut namespaces = always
                 .iter()
                 .map(|(it, _)| it.namespaces().filter(|_| interest.is_namespaced));
@@ -165,6 +253,7 @@ impl<'a> Planner<'a> {
                     interests,
                     conditions,
                     outside,
+                    listed: None,
                 },
                 rules,
             ));
@@ -205,6 +294,7 @@ impl<'a> Planner<'a> {
             exclusions: self.exclusions,
             inputs: &plan.facts.inputs,
             reports_passes: self.reports_passes,
+            has_list: group.listed.is_some(),
         }
     }
 }

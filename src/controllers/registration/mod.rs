@@ -7,6 +7,7 @@
 pub(crate) mod canary;
 mod conditional;
 mod configuration;
+mod image_lists;
 mod interest;
 pub(crate) mod readers;
 
@@ -18,6 +19,7 @@ use tokio::task::block_in_place;
 use tracing::{debug, warn};
 
 use self::conditional::{Calls, Planner};
+use self::image_lists::ImageLists;
 use crate::admission::backstop::duty::{Duty, DutyGuard};
 use crate::admission::backstop::verified::{SEAL, seal};
 use crate::admission::backstop::{Backstop, Plan};
@@ -58,6 +60,7 @@ pub(crate) struct Registrar {
     backstop: Option<Arc<Backstop>>,
     term: Option<Arc<DutyGuard>>,
     planned: Option<Planned>,
+    image_lists: ImageLists,
     validating: Owned,
     mutating: Owned,
     /// With the time that it was made.
@@ -112,6 +115,7 @@ impl Controller for Registrar {
         if let Some(backstop) = &self.backstop {
             all.push(triggers::changes(backstop.replanned.subscribe()));
             all.push(triggers::changes(backstop.duty.changes()));
+            all.push(triggers::changes(backstop.images.kept.subscribe()));
         }
         all
     }
@@ -148,11 +152,12 @@ impl Controller for Registrar {
                 .planned
                 .as_ref()
                 .is_some_and(|it| it.relieved_by.is_none());
-        Ok(Some(if self.is_elsewhere || awaits_natives {
+        let wait = if self.is_elsewhere || awaits_natives {
             RETRY
         } else {
             RESYNC
-        }))
+        };
+        Ok(Some(self.image_lists.wait().unwrap_or(wait).min(wait)))
     }
 }
 
@@ -178,6 +183,7 @@ impl Registrar {
             backstop,
             term: None,
             planned: None,
+            image_lists: ImageLists::default(),
             seed: None,
             last_reach: Reachability::Unknown,
             canary_since: None,
@@ -285,7 +291,13 @@ impl Registrar {
             self.planned = None;
             return failures.pop().map_or(Ok(()), |(_, error)| Err(error));
         }
-        let planned = self.planned(snapshot, is_reachable).await?;
+        let mut planned = self.planned(snapshot, is_reachable).await?;
+        if let Some((backstop, plan)) = self.backstop.as_ref().zip(planned.plan.as_ref()) {
+            let kept = (backstop.images.kept_for(&snapshot.set, &plan.image_lists)).await;
+            self.image_lists.follow(&kept, &snapshot.set);
+            self.image_lists.fill(&mut planned.validating);
+        }
+        let written_before = self.validating.write_time;
         let catalog = &planned.catalog.served;
         let mut failures = Vec::new();
         // Mutation first, or validation would for a moment deny what a mutation would have repaired.
@@ -341,6 +353,7 @@ impl Registrar {
             }
             failures.extend(owned.sync(&found, wanted).await);
         }
+        (self.image_lists).written_in(self.validating.write_time - written_before);
         if let Some(backstop) = self.backstop.as_ref().filter(|_| is_reachable) {
             (backstop.duty).set_unconditional(
                 &planned.validating.unconditional | &planned.mutating.unconditional,

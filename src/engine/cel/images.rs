@@ -33,13 +33,30 @@ pub(in crate::engine) fn image_pins(policy: &ImagePolicy, run: &Run) -> Vec<Pin>
 }
 
 pub(in crate::engine) fn verify_images(policy: &ImagePolicy, run: &Run) -> Response {
-    let found = match candidates(policy, run) {
-        Ok(found) => found,
-        Err(response) => return *response,
-    };
+    candidates(policy, run).map_or_else(|ended| *ended, |found| judge_images(policy, run, &found))
+}
+
+pub(in crate::engine) fn attestor_fingerprints(
+    policy: &ImagePolicy,
+    run: &Run,
+) -> Vec<Result<String, Refusal>> {
+    let host = RuleHost::new(run, &[]);
+    let evaluator = host.evaluator(&policy.check.program);
+    let resolved = policy
+        .attestors
+        .iter()
+        .map(|it| ResolvedAttestor::new(it, &evaluator, run));
+    resolved.map(|it| Ok(it?.fingerprint())).collect()
+}
+
+pub(in crate::engine) fn judge_images(
+    policy: &ImagePolicy,
+    run: &Run,
+    found: &[FoundImage],
+) -> Response {
     let registry = Registry::new(run, &policy.secrets).with_pull_secrets();
     let mut resolved = BTreeMap::new();
-    for each in &found {
+    for each in found {
         let image = match each.parse() {
             Ok(image) => image,
             Err(cause) => return Response::new(Status::Fail, cause),
@@ -107,38 +124,43 @@ fn matching<'p>(
             is_computed: true,
         }));
     }
-    let is_named = |written: &str| {
-        for spelling in spellings(written) {
-            for reference in &policy.references {
-                let holds = match reference {
-                    ImageReference::Glob(glob) => glob.is_match(&spelling),
-                    // `repository:` is for a glob, and no image.
-                    ImageReference::Expression(_)
-                        if spelling.ends_with(':') && spelling != written =>
-                    {
-                        false
-                    }
-                    ImageReference::Expression(expression) => {
-                        let (mut host, value) = (RuleHost::new(run, &[]), spelling.as_str().into());
-                        host.offered = &value;
-                        let holds = host.evaluator(program).holds(expression);
-                        holds.map_err(|error| ExpressionError::new(run, expression, error))?
-                    }
-                };
-                if holds {
-                    return Ok(true);
-                }
-            }
-        }
-        Ok(policy.references.is_empty())
-    };
     let mut named = Vec::new();
     for each in found {
-        if is_named(&each.written)? {
+        if is_named(policy, run, &each.written)? {
             named.push(each);
         }
     }
     Ok(named)
+}
+
+fn is_named(policy: &ImagePolicy, run: &Run, written: &str) -> Result<bool, ExpressionError> {
+    let program = &policy.check.program;
+    for spelling in spellings(written) {
+        for reference in &policy.references {
+            let holds = match reference {
+                ImageReference::Glob(glob) => glob.is_match(&spelling),
+                // `repository:` is for a glob, and no image.
+                ImageReference::Expression(_) if spelling.ends_with(':') && spelling != written => {
+                    false
+                }
+                ImageReference::Expression(expression) => {
+                    let (mut host, value) = (RuleHost::new(run, &[]), spelling.as_str().into());
+                    host.offered = &value;
+                    let holds = host.evaluator(program).holds(expression);
+                    holds.map_err(|error| ExpressionError::new(run, expression, error))?
+                }
+            };
+            if holds {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(policy.references.is_empty())
+}
+
+/// An expression that fails may be about any image.
+pub(in crate::engine) fn names_image(policy: &ImagePolicy, run: &Run, written: &str) -> bool {
+    is_named(policy, run, written).unwrap_or(true)
 }
 
 /// What was matched before it was pinned must be matched after, and a digest must hide no tag.

@@ -15,7 +15,9 @@ use serde_json::Value;
 pub(super) use self::existing::mutate_existing;
 pub(super) use self::generate::generate;
 use self::host::RuleHost;
-pub(super) use self::images::{image_pins, verify_images};
+pub(super) use self::images::{
+    attestor_fingerprints, image_pins, judge_images, names_image, verify_images,
+};
 pub(super) use self::mutate::mutate;
 pub(super) use self::validate::validate;
 use super::result::Status;

@@ -133,6 +133,19 @@ impl<'a> ResolvedAttestor<'a> {
         Ok(resolved)
     }
 
+    /// Differs if it would accept other signatures.
+    pub(in crate::engine) fn fingerprint(&self) -> String {
+        let Self {
+            spec: _,
+            trusts,
+            repository,
+            identities,
+            extensions,
+            annotations,
+        } = self;
+        format!("{trusts:?} {repository:?} {identities:?} {extensions:?} {annotations:?}")
+    }
+
     /// One signature must satisfy all of the attestor.
     pub(super) fn check(&self, signed: &Signed) -> Result<(), String> {
         let identity = &signed.identity;

@@ -24,7 +24,7 @@ const MAX_COMBINATIONS: usize = 256;
 
 /// Both spellings count, so that adding a digest to a tag escapes nothing. With no tag, the first
 /// ends in a colon, and `repository:*` still matches.
-fn is_named(entry: &ImageEntry, image: &Image) -> bool {
+pub(super) fn is_named(entry: &ImageEntry, image: &Image) -> bool {
     let tagged = image.reference_with_tag();
     let whole = format!("{tagged}@{}", image.digest);
     let whole = Some(whole).filter(|_| !image.tag.is_empty() && !image.digest.is_empty());
@@ -33,12 +33,12 @@ fn is_named(entry: &ImageEntry, image: &Image) -> bool {
 }
 
 /// Beside a digest, a tag is only the sender's word.
-fn is_skipped(entry: &ImageEntry, image: &Image) -> bool {
+pub(super) fn is_skipped(entry: &ImageEntry, image: &Image) -> bool {
     any_matches(&entry.skipped, &image.reference())
 }
 
 /// Whether a digest would cost it its skip.
-fn is_skipped_by_tag(entry: &ImageEntry, image: &Image) -> bool {
+pub(super) fn is_skipped_by_tag(entry: &ImageEntry, image: &Image) -> bool {
     let pinned = Image {
         digest: format!("sha256:{:064}", 0),
         ..image.clone()
@@ -119,7 +119,7 @@ pub(super) fn verify(entries: &[ImageEntry], frame: &Frame) -> Option<Response> 
     })
 }
 
-fn judge(
+pub(super) fn judge(
     entry: &ImageEntry,
     found: &FoundImage,
     image: &Image,
@@ -141,7 +141,7 @@ fn judge(
         let message = format!("skipping image reference {name}");
         return Ok(Response::new(Status::Skip, message));
     }
-    if entry.attestors.is_empty() && entry.attestations.is_empty() {
+    if !entry.verifies() {
         return Ok(Response::new(
             Status::Pass,
             format!("accepted image {name}"),

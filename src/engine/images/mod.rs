@@ -4,6 +4,7 @@
 //! Validation then verifies what the object names, so the digest that passes is the one that is
 //! stored, and nothing is carried from one phase to the other.
 
+mod alone;
 mod attestors;
 mod entries;
 mod manifests;
@@ -13,6 +14,7 @@ mod variable;
 
 use serde_json::Value;
 
+pub(crate) use self::alone::{ImageRule, ResolvedTrust};
 pub(super) use self::attestors::{Accepted, ResolvedAttestor, Settings};
 pub(super) use self::manifests::verify_manifest;
 pub(super) use self::metadata::{for_cel, for_context};

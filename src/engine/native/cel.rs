@@ -41,6 +41,8 @@ pub(super) struct CelTranslator<'a> {
     reads: &'a ReadSet,
     scope: &'a Scope<'a>,
     params: Option<&'a serde_json::Value>,
+    /// The variable `ref`.
+    reference: Option<Code>,
     variables: HashMap<usize, Term>,
     locals: Vec<Term>,
 }
@@ -55,6 +57,7 @@ impl<'a> CelTranslator<'a> {
             reads: scope.reads,
             scope,
             params: None,
+            reference: None,
             variables: HashMap::new(),
             locals: Vec::new(),
         }
@@ -62,6 +65,11 @@ impl<'a> CelTranslator<'a> {
 
     pub(super) fn with_params(self, params: Option<&'a serde_json::Value>) -> Self {
         Self { params, ..self }
+    }
+
+    pub(super) fn with_reference(self, image: Code) -> Self {
+        let reference = Some(image);
+        Self { reference, ..self }
     }
 
     pub(super) fn conditions(
@@ -114,6 +122,9 @@ impl<'a> CelTranslator<'a> {
             }
             Node::Global(Global::Params) if let Some(params) = self.params => {
                 Term::new(Value::literal(params).code.part(), FALSE)
+            }
+            Node::Global(Global::Ref) if let Some(image) = &self.reference => {
+                Term::typed(image, FALSE)
             }
             Node::Global(name) => global(*name)?,
             Node::Variable(position) => self.variable(*position)?,

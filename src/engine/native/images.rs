@@ -17,13 +17,13 @@ use crate::k8s::pod_controllers::CONTAINER_LISTS;
 // The grammar of `Image::parse` as regexes, for the API server.
 pub(super) const NAMES_REGISTRY: &str = "^(localhost|[^/@]*[.:A-Z][^/@]*)/";
 /// Of a reference that names its registry, unless it is [`TOO_LONG`].
-const VALID: &str = concat!(
+pub(super) const VALID: &str = concat!(
     r"^([[:alnum:]]+(([.]|-+)[[:alnum:]]+)*|\[[0-9a-fA-F:]+\])(:[0-9]+)?",
     "/[a-z0-9]+(([._/]|__|-+)[a-z0-9]+)*",
     "(:[[:word:]][[:word:].-]{0,127})?",
     "(@sha(256:[0-9a-f]{64}|384:[0-9a-f]{96}|512:[0-9a-f]{128}))?$",
 );
-const TOO_LONG: &str = "/[^:@]{256}";
+pub(super) const TOO_LONG: &str = "/[^:@]{256}";
 
 const FIELDS: [&str; 8] = [
     "registry",
@@ -36,7 +36,7 @@ const FIELDS: [&str; 8] = [
     "jsonPointer",
 ];
 /// In one list. Each costs a long regex, and a search for its name among the others.
-const MAX_CONTAINERS: usize = 100;
+pub(super) const MAX_CONTAINERS: usize = 100;
 
 /// What is taken of each image of a group.
 #[derive(Clone, Copy)]
@@ -403,7 +403,7 @@ pub(super) fn is_valid(image: &Str) -> Test {
 }
 
 /// With its registry, so it has a `/`.
-fn full_reference(image: &Str) -> Code {
+pub(super) fn full_reference(image: &Str) -> Code {
     let start = (image.matches(NAMES_REGISTRY)).pick(code!("''"), code!("'{DEFAULT_REGISTRY}/'"));
     code!("({start} + string({}))", image.code())
 }

@@ -17,6 +17,7 @@ use super::rule::RuleTranslator;
 use super::schema::Schema;
 use super::scope::{RuleInput, Scope};
 use super::source::{Size, finish};
+use super::verified_images::has_list;
 use super::writes::MutateRule;
 use super::{Untranslatable, mutating};
 use crate::engine::Exclusions;
@@ -61,6 +62,8 @@ pub(crate) struct WebhookRules<'a> {
     pub(crate) inputs: &'a Inputs,
     /// Whether a rule that passes has something to say, as with `--events successes`.
     pub(crate) reports_passes: bool,
+    /// Whether the conditions will be given the list of verified images that the rules share.
+    pub(crate) has_list: bool,
 }
 
 /// One rule's share of the conditions.
@@ -223,7 +226,10 @@ impl<'a> WebhookRules<'a> {
 
     fn rule(&self, selected: Selected, is_opaque: bool, host: &Host) -> RuleCondition {
         let Selected { policy, rule, .. } = selected;
-        let fails_closed = policy.failure_policy() == FailurePolicy::Fail;
+        // Validation decides what becomes of an image that was not pinned.
+        let fails_closed =
+            policy.failure_policy() == FailurePolicy::Fail && rule.body.image_pinning().is_none();
+        let is_opaque = is_opaque || has_list(rule) && !self.has_list;
         let reads = ReadSet::default();
         let translator = RuleTranslator::new(selected, &reads, host).ok();
         let translator = translator.as_ref().filter(|_| !is_opaque);
@@ -290,6 +296,10 @@ pub(crate) fn has_schema(request: &Target) -> bool {
 fn objections(rule: &RuleTranslator, host: &Host) -> Result<(Test, Test), Untranslatable> {
     if let Some(mutator) = MutateRule::of(rule.selected) {
         return Ok((mutating::translate(&mutator, host)?.changes, FALSE));
+    }
+    if let Some(verification) = rule.selected.rule.body.image_pinning() {
+        let is_reached = rule.conditions()?.is_met() & !rule.is_excepted();
+        return Ok((is_reached & rule.may_pin(verification)?, FALSE));
     }
     let (applies, conditions, body) = (rule.applies()?, rule.conditions()?, rule.body()?);
     let (is_met, is_excepted) = (conditions.is_met(), rule.is_excepted());

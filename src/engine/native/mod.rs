@@ -6,10 +6,11 @@
 //! | Layer | Files |
 //! |---|---|
 //! | What the API server is given | this one, `validating`, `mutating`, `match_conditions`, `coverage` |
-//! | One rule | `rule`, `exception`, `validation`, `patch`, `cel_patch` |
+//! | One rule | `rule`, `exception`, `validation`, `verified_images`, `patch`, `cel_patch` |
 //! | The parts of a rule | `filter`, `kinds`, `check`, `pattern`, `scalar`, `condition`, `sets`, `pod_security`, `waivers`, `pod` |
 //! | Variables and JMESPath | `scope`, `lookups`, `inputs`, `images`, `jmespath`, `functions`, `arithmetic` |
 //! | CEL rules | `cel`, `term`, `cel_image`, `cel_lookups` |
+//! | The images that a rule verifies | `image_text` |
 //! | JSON values and strings as CEL | `value`, `lists`, `text`, `schema`, `long_lists` |
 //! | CEL source | `code` (drafts), `logic` (conditions), `source` (the final text) |
 //! | Whether a mutation can change what a rule reads | `reads`, `writes` |
@@ -27,6 +28,7 @@ pub(crate) mod coverage;
 mod exception;
 mod filter;
 mod functions;
+mod image_text;
 mod images;
 pub(crate) mod inputs;
 mod jmespath;
@@ -55,6 +57,7 @@ mod text;
 mod validating;
 mod validation;
 mod value;
+pub(crate) mod verified_images;
 mod waivers;
 mod writable;
 mod writes;

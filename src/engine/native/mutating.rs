@@ -22,6 +22,7 @@ use super::writes::MutateRule;
 use super::{Setting, Translation, Untranslatable, name_of};
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::Operation;
+use crate::k8s::pod_controllers::{CONTAINER_LISTS, JOB_TEMPLATE, TEMPLATE};
 use crate::policy::{Mutation, PolicySet, Selected};
 
 /// Unlike `[]`, this has the type that the API server demands.
@@ -47,6 +48,13 @@ pub(super) fn rules(set: &PolicySet) -> Vec<(MutateRule<'_>, Option<Untranslatab
             KindSet::of([own.selected.rule]),
             operations(own.selected.rule),
         );
+        let is_pinned_after = set.rules().any(|Selected { rule, .. }| {
+            rule.body.image_pinning().is_some()
+                && rule.matches.kinds().any(|it| targets.overlaps(it))
+        });
+        if is_pinned_after && own.touches(&image_fields()) {
+            return Err("a second run could take the digest off a pinned image".into());
+        }
         let mut namespaces = Vec::<Glob>::new();
         for (at, (other, theirs)) in all.iter().zip(&translated).enumerate() {
             let sees_ours = match theirs {
@@ -78,6 +86,14 @@ pub(super) fn rules(set: &PolicySet) -> Vec<(MutateRule<'_>, Option<Untranslatab
         verdict.err()
     }));
     all.into_iter().zip(reasons).collect()
+}
+
+fn image_fields() -> BTreeSet<(FieldPath, Extent)> {
+    let fields = [&[], TEMPLATE, JOB_TEMPLATE]
+        .into_iter()
+        .flat_map(|pod| CONTAINER_LISTS.map(|list| [pod, &["spec", list, "image"]].concat()));
+    let read = |keys: Vec<&str>| FieldPath(keys.into_iter().map(str::to_owned).collect());
+    fields.map(|keys| (read(keys), Extent::Content)).collect()
 }
 
 pub(super) fn translate(

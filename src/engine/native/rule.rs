@@ -12,6 +12,7 @@ use super::kinds::KindSet;
 use super::logic::{FALSE, TRUE, Test};
 use super::reads::ReadSet;
 use super::scope::{RuleInput, Scope, request_text};
+use super::verified_images::own_conditions;
 use crate::k8s::attributes::Operation;
 use crate::policy::{Check, Phase, Rule, Selected};
 
@@ -102,6 +103,7 @@ impl<'a> RuleTranslator<'a> {
             .map(|shared| CelTranslator::conditions(shared, &self.scope));
         let shared = shared
             .transpose()?
+            .or(own_conditions(rule, &self.scope)?)
             .unwrap_or(ConditionResult { holds, errs });
         let Some(usage) = rule.body.precondition_use() else {
             return Ok(shared);

@@ -13,6 +13,7 @@ use super::rule::{RuleTranslator, operations};
 use super::source::Variables;
 use super::text::Str;
 use super::validation::Violation;
+use super::verified_images::has_list;
 use super::writes::{Conflict, MutateRule};
 use super::{Setting, Translation, Untranslatable, name_of};
 use crate::k8s::pod_controllers::JOB_TEMPLATE;
@@ -20,6 +21,8 @@ use crate::policy::{FailurePolicy, Selected};
 
 /// Well within what etcd stores as one object.
 const MAX_POLICY_BYTES: usize = 600_000;
+/// Beside its lists of verified images.
+const MAX_BYTES_BESIDE_LISTS: usize = 300_000;
 /// Follows the rule's name in a denial.
 const CANNOT_TELL: &str = "the API server cannot judge this object by itself, since a list in it is \
     too long or a value has an unusual form, and the policy has failurePolicy: Fail";
@@ -94,6 +97,9 @@ fn rule(
     host: &Host,
 ) -> Result<NativeRule, Untranslatable> {
     let (reads, policy) = (ReadSet::default(), selected.policy);
+    if has_list(selected.rule) && host.served.is_empty() {
+        return Err("it needs the list of verified images that `serve` keeps".into());
+    }
     let rule = RuleTranslator::new(selected, &reads, host)?;
     let applies = rule.applies()? & rule.matcher().enforces(policy, selected.rule);
     // Under `applyRules: One` a later rule asks about this one, also where a pattern has failed.
@@ -232,7 +238,11 @@ impl PolicyExpressions {
         }
         let variables = body.variables.iter().map(|(_, source)| source.len());
         let validations = body.validations.iter().map(|it| it.to_string().len());
-        match variables.chain(validations).sum::<usize>() > MAX_POLICY_BYTES {
+        let limit = match selected.policy.rules().iter().any(has_list) {
+            true => MAX_BYTES_BESIDE_LISTS,
+            false => MAX_POLICY_BYTES,
+        };
+        match variables.chain(validations).sum::<usize>() > limit {
             true => Err("its policy is too large for one native policy".into()),
             false => Ok(body),
         }

@@ -50,6 +50,10 @@ pub(super) struct TranslatedBody {
 
 impl RuleTranslator<'_> {
     pub(super) fn body(&self) -> Result<TranslatedBody, Untranslatable> {
+        if let Some(verification) = self.selected.rule.body.image_verification() {
+            let body = self.image_body(verification)?;
+            return check_namespace_reads(self.scope.reads).map(|()| body);
+        }
         let validation = (self.selected.rule.body.validation()).ok_or("kubegate cannot run it")?;
         let body = match &validation.check {
             Check::Cel(check) => self.cel_body(check)?,

@@ -7,7 +7,7 @@ use crate::policy::background::Background;
 use crate::policy::definition::{Policy, PolicySettings};
 use crate::policy::filter::Filters;
 use crate::policy::generate::{Generation, GenerationBody};
-use crate::policy::images::ImageVerification;
+use crate::policy::images::{ImageVerification, source_digest};
 use crate::policy::key::Purpose;
 use crate::policy::kind::{Phase, RuleBody};
 use crate::policy::mutate_existing::ExistingMutation;
@@ -109,6 +109,7 @@ impl Policy {
             for copy in copies.into_iter().filter(|_| mode == EvalMode::Kubernetes) {
                 let node = spec.with(&copy.spec);
                 let mut read = || Rule {
+                    original: "".into(),
                     pod_template: copy.template.iter().map(|&step| step.to_owned()).collect(),
                     ..reader.as_cel_rule(&node, copy.rule, mode, &inherited)
                 };
@@ -281,6 +282,7 @@ impl PolicyReader {
         Rule {
             background,
             barred_call: self.rule.barred_call.take(),
+            image_source: source_digest(&body, spec.value),
             ..Rule::new(name, matches, excludes, body)
         }
     }

@@ -3,6 +3,7 @@
 mod attestors;
 mod entries;
 mod manifests;
+mod per_image;
 
 pub(crate) use self::attestors::{
     Attestor, AttestorEntry, AttestorSet, Comparison, Expected, IdentitySpec, LogSpec, Setting,
@@ -10,6 +11,8 @@ pub(crate) use self::attestors::{
 };
 pub(crate) use self::entries::{Attestation, ImageEntry};
 pub(crate) use self::manifests::SignedManifest;
+pub(super) use self::per_image::source_digest;
+pub(crate) use self::per_image::{PerImage, may_match_by_tag};
 use super::cel::ImagePolicy;
 use super::reader::{Node, PolicyReader};
 use crate::k8s::names::{is_dns_label, is_dns_subdomain};

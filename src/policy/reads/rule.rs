@@ -34,6 +34,7 @@ impl<'a> Analysis<'a> {
     pub(super) fn rule(&mut self) {
         let Rule {
             name: _,
+            original: _,
             phase: _,
             matches: _,
             excludes: _,
@@ -50,6 +51,8 @@ impl<'a> Analysis<'a> {
             reads_roles,
             barred_call: _,
             pass_message: _,
+            image_source: _,
+            per_image: _,
         } = self.rule;
         self.tracer.looks_up |= reads_roles;
         self.context(context);

@@ -19,6 +19,7 @@ mod preview;
 mod properties;
 mod sender;
 mod stored;
+mod verified_images;
 mod write;
 
 use std::sync::Arc;
@@ -206,6 +207,9 @@ impl Shared {
         route: &Route,
         snapshot: &Snapshot,
     ) -> Result<Response<Body>, Refusal> {
+        if verified_images::is_command(&request, route) {
+            return Box::pin(self.verify_images(request, caller, route, snapshot)).await;
+        }
         let mut resource = None;
         let opened = self.open(request, caller, route, snapshot, &mut resource);
         let (exchange, body) = match opened.await? {

@@ -42,6 +42,7 @@ pub(super) struct Permits {
 }
 
 /// What one upstream request has in place of the caller's query and body.
+#[derive(Clone)]
 pub(super) struct UpstreamMessage {
     pub(super) query: Query,
     pub(super) content_type: HeaderValue,

@@ -131,7 +131,7 @@ impl<'a> Write<'a> {
         let message = candidate
             .payload
             .message(self.query.clone(), is_pinned.then_some(&pin))?;
-        let mut reply = exchange.sender.commit(message, None).await?;
+        let mut reply = self.commit(&judged, message).await?;
         if is_pinned && self.lost_race(&reply) {
             return Ok(None);
         }

@@ -154,7 +154,7 @@ impl LocalDecision<'_> {
             .message(write.query.clone(), pin.as_ref())
             .map_err(|_| PreviewReason::Refusal)?;
         let is_rewritten = pin.is_some() || matches!(payload, Cow::Owned(_));
-        let mut reply = exchange.sender.commit(message, None).await?;
+        let mut reply = write.commit(&judged, message).await?;
         match reply.code {
             StatusCode::CONFLICT if pin.is_some() => Err(Self::suspect_base(&base)),
             // Perhaps the fault of our rewriting, so the caller's own request gets its answer.
