@@ -5,7 +5,8 @@ use super::{StepWriter, TraceStep};
 impl StepWriter<'_> {
     pub(in crate::engine) fn image(self, written: &str, digest: &str) {
         if self.sees_no_secret() {
-            self.write(TraceStep::new("image", written, "").with("digest", &digest.into(), true));
+            let (name, _) = written.split_once('@').unwrap_or((written, ""));
+            self.write(TraceStep::new("image", name, "").with("digest", &digest.into(), true));
         }
     }
 
