@@ -253,7 +253,9 @@ impl Explainer {
                 steps,
             }
         };
-        rules.map(explain).collect()
+        // The rule that verifies an image shows its digest.
+        let shown = rules.filter(|it| it.rule.body.image_pinning().is_none());
+        shown.map(explain).collect()
     }
 
     fn with_record(&self, change: impl FnOnce(&mut RuleTrace)) {
