@@ -61,6 +61,8 @@ fn every_format_is_verified_by_the_proxy_the_webhook_and_a_scan() {
     key.sign(&bundle, Format::Bundle);
     key.attest(&scanned, Format::Tags, SCAN, &json!({"critical": 0}));
     key.attest(&stranger, Format::Bundle, SCAN, &json!({}));
+    // What kubegate accepts, cosign does too.
+    key.verify(&bundle, Format::Bundle);
     notary.sign(&jws, "jws");
     notary.sign(&cose, "cose");
     notary.sign(

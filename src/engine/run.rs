@@ -31,6 +31,8 @@ pub(super) struct Run<'a> {
     /// Whether `request` must carry the roles, which cost a lookup.
     pub(super) reads_roles: bool,
     pub(super) is_scan: bool,
+    /// Whether a registry has refused every login.
+    pub(super) lacks_login: Cell<bool>,
     pub(super) budget: Budget,
     pub(super) meter: Meter,
     /// Whether a Secret's data or a token is among the variables.
@@ -56,6 +58,7 @@ impl<'a> Run<'a> {
             images_of: request,
             reads_roles: rule.reads_roles,
             is_scan: false,
+            lacks_login: Cell::new(false),
             budget: Budget::default(),
             meter: Meter::default(),
             holds_credential: Cell::new(request.holds_credential()),

@@ -115,6 +115,18 @@ impl Filters {
         }
     }
 
+    /// Whether this may hold, or else always holds, for what is in a namespace.
+    pub(super) fn holds_in(&self, name: &str, namespace: &Value, always: bool) -> bool {
+        self.holds(|it| {
+            let picks_more = it.selector.is_some()
+                || !(it.names.is_empty() && it.annotations.is_empty() && it.operations.is_empty())
+                || !(it.subjects.is_empty() && it.roles.is_empty() && it.cluster_roles.is_empty());
+            !(always && (picks_more || it.namespaces.is_empty() && it.namespace_selector.is_none()))
+                && (it.namespaces.is_empty() || it.namespaces.iter().any(|glob| glob.matches(name)))
+                && (it.namespace_selector.as_ref()).is_none_or(|it| it.matches(namespace))
+        })
+    }
+
     /// Whether this holds for every request to `target`, whatever its body and sender.
     pub(super) fn always_holds(&self, target: &Target) -> bool {
         self.holds(|filter| {

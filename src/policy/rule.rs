@@ -124,6 +124,12 @@ impl Rule {
         }
     }
 
+    /// Whether some object in the namespace may match it.
+    pub(crate) fn may_match_in(&self, name: &str, namespace: &Value) -> bool {
+        self.matches.holds_in(name, namespace, false)
+            && !self.excludes.holds_in(name, namespace, true)
+    }
+
     pub(crate) fn runs_on_deletion(&self) -> bool {
         // A validation's preconditions can still raise an error, which must be reported.
         !self.body.ignores_deletion()

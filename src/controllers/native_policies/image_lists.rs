@@ -18,11 +18,12 @@ pub(super) fn filled(
     let own = (plan.image_lists.iter()).filter_map(|(id, it)| (it == name).then_some(id));
     let mut policy = planned.clone();
     let digest = |it: &Value| it.pointer("/metadata/annotations")?.get(DIGEST).cloned();
-    // A changed rule may cover running images that the last did not.
+    // A changed rule may cover running images that the last did not, and a renamed one has a new list.
     if let Some(stored) = stored.filter(|it| digest(it) != digest(planned))
-        && own.clone().any(|id| {
-            kept.get(id).is_some_and(|it| it.is_catching_up)
-                && List::read(stored, &id.variable()).denies
+        && List::any_denies(stored)
+        && own.clone().any(|id| match kept.get(id) {
+            Some(kept) => kept.is_catching_up || !kept.list.denies,
+            None => !List::read(stored, &id.variable()).denies,
         })
     {
         json_patch::merge(&mut policy, &json!({"spec": null}));
@@ -37,4 +38,40 @@ pub(super) fn filled(
         }
     }
     policy
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::backstop::images::ListId;
+    use crate::policy::{Key, PolicyKind};
+
+    #[test]
+    fn a_renamed_rule_keeps_denying_until_its_new_list_does() {
+        let (kind, namespace, name) = (PolicyKind::ClusterPolicy, None, "p".to_owned());
+        let key = Key {
+            kind,
+            namespace,
+            name,
+        };
+        let [old, new] = ["old", "new"].map(|rule| ListId {
+            key: key.clone(),
+            rule: rule.into(),
+        });
+        let form = |name| json!({"metadata": {"annotations": {DIGEST: name}}, "spec": {"validations": name}});
+        let mut plan = Plan::default();
+        plan.image_lists.insert(new, "native".to_owned());
+        for (denies, expected) in [(true, "old"), (false, "new")] {
+            let (mut stored, entries) = (form("old"), Default::default());
+            List { entries, denies }.write(&mut stored, &old.variable());
+            let found = filled(
+                "native",
+                &form("new"),
+                Some(&stored),
+                &plan,
+                &KeptLists::default(),
+            );
+            assert_eq!(found["spec"]["validations"], expected);
+        }
+    }
 }

@@ -180,7 +180,7 @@ impl Keeper {
                     if is_current
                         && let Some(cause) = ledger.record(job.candidate, verdict, &mut room, now)
                     {
-                        warn!(image, list = %job.list, cause, "no longer listed as verified");
+                        warn!(image, list = %job.list, cause, "not listed as verified");
                     }
                     return;
                 };

@@ -23,6 +23,7 @@ const FIRST_SWEEP: i64 = 300;
 /// The wait after an error doubles from this, until the next sweep comes first.
 const RETRY: i64 = 4;
 const MAX_RETRIES: u32 = 7;
+const AWAITED_RETRIES: u32 = 3;
 /// The credentials that one image is tried with.
 const MAX_USES: usize = 4;
 
@@ -160,8 +161,13 @@ impl Ledger {
         })
     }
 
+    /// An image that had an error gets about half a minute more.
     pub(super) fn is_swept(&self) -> bool {
         self.due.is_empty()
+            && self
+                .retries
+                .iter()
+                .all(|(_, it)| it.errors > AWAITED_RETRIES)
     }
 
     /// Whether the image is listed under the present trust. If so, its grace begins anew.
@@ -199,7 +205,7 @@ impl Ledger {
         true
     }
 
-    /// For a candidate of [`Self::next`]. Gives why its digest was dropped, if it was.
+    /// For a candidate of [`Self::next`]. Gives why its digest is not listed, if that is news.
     pub(super) fn record(
         &mut self,
         mut candidate: Candidate,
@@ -218,20 +224,23 @@ impl Ledger {
                 cause
             }
             Verdict::Unknown(cause) => {
+                let is_first = candidate.errors == 0;
                 if candidate.errors < MAX_RETRIES {
                     let at = now + (RETRY << candidate.errors);
                     candidate.errors += 1;
                     self.retries.push((at, candidate));
                 }
-                let entry = self.list.entries.get(&image)?;
-                if entry.trust == self.trust && (now - entry.verified).abs() <= MAX_AGE {
+                let Some(entry) = self.list.entries.get(&image) else {
+                    return is_first.then_some(cause);
+                };
+                // One of another trust has until `stale_until`.
+                if entry.trust != self.trust || (now - entry.verified).abs() <= MAX_AGE {
                     return None;
                 }
                 cause
             }
         };
-        self.list.entries.get(&image)?;
-        Arc::make_mut(&mut self.list).entries.remove(&image);
+        self.keep(|other, _| other != image);
         Some(cause)
     }
 
@@ -307,12 +316,15 @@ mod tests {
         assert!(ledger.trust("new".to_owned(), 10) && !ledger.has("running", 10));
         ledger.tick(false, 10);
         assert_eq!(ledger.list.entries.len(), 3, "there is no gap");
-        assert_eq!(swept(&mut ledger, &["running"], 11), "running");
+        assert_eq!(swept(&mut ledger, &["running"], 11), "down running");
+        assert!(!ledger.is_swept(), "the registry may come back");
+        ledger.tick(false, 10 + STALE_FOR);
+        assert_eq!(Vec::from_iter(ledger.list.entries.keys()), ["running"]);
 
         // No verdict ever comes, and the trust keeps changing.
-        ledger.trust("third".to_owned(), 20);
-        ledger.trust("fourth".to_owned(), 19 + STALE_FOR);
-        ledger.tick(false, 20 + STALE_FOR);
+        ledger.trust("third".to_owned(), 200);
+        ledger.trust("fourth".to_owned(), 199 + STALE_FOR);
+        ledger.tick(false, 200 + STALE_FOR);
         assert!(ledger.list.entries.is_empty());
     }
 

@@ -119,15 +119,18 @@ impl Tasks {
     }
 }
 
-/// A failure may be that of one use's credentials, so the next is tried.
+/// An error may be that of one use's credentials, so the next is tried.
 fn verdict(rule: ImageRule, candidate: &Candidate, lookups: &dyn Lookups) -> Verdict {
-    let mut failure = None;
+    let (mut failure, mut error) = (None, None);
     for by in &candidate.uses {
         match rule.verify(&candidate.image, &by.namespace, &by.pull_secrets, lookups) {
             Ok(()) => return Verdict::Passed(by.clone()),
-            Err((Status::Error, cause)) => return Verdict::Unknown(one_line(&cause, MAX_CAUSE)),
+            Err((Status::Error, cause)) => drop(error.get_or_insert(cause)),
             Err((_, cause)) => drop(failure.get_or_insert(cause)),
         }
     }
-    Verdict::Failed(one_line(&failure.unwrap_or_default(), MAX_CAUSE))
+    match failure {
+        Some(cause) => Verdict::Failed(one_line(&cause, MAX_CAUSE)),
+        None => Verdict::Unknown(one_line(&error.unwrap_or_default(), MAX_CAUSE)),
+    }
 }

@@ -139,7 +139,7 @@ impl<'s> ImageRule<'s> {
             .ok()
             .filter(|_| self.spelling(entry).is_some());
         let image = image.ok_or_else(unnamed)?;
-        let responses = self.on(entry, namespace, pull_secrets, lookups, |run| {
+        let responses = |run: &Run| {
             let (found, frame) = (of_pod(run.request.object(), &[""; 0]), Frame::root(run));
             let (all, first) = match (self.verification, found.first()) {
                 (_, None) => return Vec::new(),
@@ -159,9 +159,13 @@ impl<'s> ImageRule<'s> {
                     .unwrap_or_else(|refusal| refusal.response(own.digests, Some(&image)))
             };
             named.map(response).collect()
-        });
+        };
+        let work = |run: &Run| (responses(run), run.lacks_login.get());
+        let (responses, lacks_login) = self.on(entry, namespace, pull_secrets, lookups, work);
         let of_status = |status| responses.iter().find(|it| it.status == status);
         match of_status(Status::Fail).or(of_status(Status::Error)) {
+            // An expired pull secret says nothing against a digest.
+            Some(refusal) if lacks_login => Err((Status::Error, refusal.message.to_string())),
             Some(refusal) => Err((refusal.status, refusal.message.to_string())),
             None => of_status(Status::Pass).map(drop).ok_or_else(unnamed),
         }

@@ -70,7 +70,7 @@ impl FoundImage<'_> {
     /// A ReplicaSet that differed from its Deployment's template would be made again, without end.
     fn may_be_pinned(&self, run: &Run) -> bool {
         let request = run.request;
-        !self.is_computed && !(request.object_kind() == "ReplicaSet" && is_owned(request.object()))
+        !(self.is_computed || request.object_kind() == "ReplicaSet" && is_owned(request.object()))
     }
 
     /// `None` if it has a digest, must not be changed, or cannot be resolved.

@@ -170,6 +170,7 @@ impl<'a> Registry<'a> {
             RegistryError::Unavailable(text) => Refusal::Unknown(text),
             RegistryError::Failed(text) => Refusal::Failed(text),
             RegistryError::Unauthorized(text) => {
+                self.run.lacks_login.set(true);
                 let notes = missing.iter().chain(unread);
                 Refusal::Failed(notes.fold(text, |text, note| format!("{text}; {note}")))
             }

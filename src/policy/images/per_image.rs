@@ -81,7 +81,7 @@ fn of_entries(entries: &[ImageEntry], context: &[Entry]) -> Result<PerImage, Rea
     found
         .lists
         .extend(CONTAINER_LISTS.iter().filter(|_| !verifying.is_empty()));
-    let mut sources = Vec::new();
+    let (mut sources, mut of_conditions) = (Vec::new(), Vec::new());
     for entry in &verifying {
         let settings = entry
             .all_attestors()
@@ -95,11 +95,23 @@ fn of_entries(entries: &[ImageEntry], context: &[Entry]) -> Result<PerImage, Rea
         let blocks = entry.attestations.iter().flat_map(|it| &it.conditions);
         let blocks = blocks.chain(entry.deny.iter().map(|(it, _)| it));
         let conditions = blocks.flat_map(|it| it.any.iter().chain(&it.all));
-        sources.extend(conditions.flat_map(|it| [&it.key.reads, &it.value.reads]));
+        of_conditions.extend(conditions.flat_map(|it| [&it.key.reads, &it.value.reads]));
         // With several, the references decide which of them judge an image.
         found.reads_tag |= verifying.len() > 1
             && (entry.references.iter()).any(|it| may_match_by_tag(it.as_str()));
     }
+    follow(sources, context, false, &mut found)?;
+    follow(of_conditions, context, true, &mut found)?;
+    Ok(found)
+}
+
+/// An attestor's values are part of the rule's trust. Of what a condition reads, only ConfigMaps are.
+fn follow<'e>(
+    mut sources: Vec<&'e Sources>,
+    context: &'e [Entry],
+    is_condition: bool,
+    found: &mut PerImage,
+) -> Result<(), Reason> {
     let mut seen = BTreeSet::new();
     while let Some(Sources { paths, .. }) = sources.pop() {
         for path in paths {
@@ -110,12 +122,20 @@ fn of_entries(entries: &[ImageEntry], context: &[Entry]) -> Result<PerImage, Rea
             found.reads_tag |= root == "image" && !path.get(1).is_some_and(is_of_digest);
             if seen.insert(root) {
                 for entry in context.iter().filter(|it| it.name == *root) {
-                    sources.extend(inputs_of(entry, &mut found)?);
+                    if is_condition
+                        && matches!(
+                            entry.source,
+                            EntrySource::ApiCall(_) | EntrySource::Global { .. }
+                        )
+                    {
+                        return Err("its verdict on an image depends on a lookup");
+                    }
+                    sources.extend(inputs_of(entry, found)?);
                 }
             }
         }
     }
-    Ok(found)
+    Ok(())
 }
 
 fn inputs_of<'e>(entry: &'e Entry, found: &mut PerImage) -> Result<Vec<&'e Sources>, Reason> {

@@ -125,9 +125,10 @@ impl Shared {
         let (head, body) = request.into_parts();
         let sender = Sender::identify(self, head, caller, route).await?;
         sender.require_access().await?;
-        // This one only holds the caller's turn. Each image has a scope, and so a deadline, of its own.
+        // Each image has a scope of its own. A slow registry must not keep the caller's turn.
         let turn = LookupScope::new(&self.parts.cluster.lookups, Authorization::Unknown);
         let (_, bytes, _permits) = sender.read(body, &turn).await?;
+        turn.give_up_turn();
         let question = serde_json::from_slice(&bytes);
         let question = question.map_err(|error| Refusal::Malformed(error.to_string()))?;
         let verification = Verification {

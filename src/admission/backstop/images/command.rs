@@ -1,6 +1,7 @@
 //! What the proxy does for `kubegate verify`: pins, verifies and lists images ahead of a write.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -21,6 +22,8 @@ use crate::k8s::pod_controllers::POD_CONTROLLERS;
 /// In the query of a create, which the command also marks as a dry run.
 pub(crate) const PARAMETER: &str = "kubegateVerify";
 pub(crate) const MAX_IMAGES: usize = 32;
+/// For the registries of all the images together.
+const DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -72,7 +75,12 @@ impl Verification<'_> {
             question.pull_secrets.iter().map(|it| &**it),
         );
         let mut each = tokio::task::block_in_place(|| {
-            let scope = || LookupScope::new(&self.cluster.lookups, Authorization::Confirmed);
+            let end = Instant::now() + DEADLINE;
+            let scope = || {
+                let mut scope = LookupScope::new(&self.cluster.lookups, Authorization::Confirmed);
+                scope.images_until = Some(end);
+                scope
+            };
             let matching = self.matching(collection, &scope());
             let images = question.images.iter();
             Vec::from_iter(images.map(|it| self.judge(it, &by, &matching, &scope())))
@@ -160,6 +168,9 @@ impl Verification<'_> {
         let enforcing = set
             .rules()
             .filter(|it| it.policy.admission() && it.policy.can_intervene(it.rule));
+        // Elsewhere the rule's credentials are not the caller's to use.
+        let namespace = lookups.namespace(&by.namespace).unwrap_or_default();
+        let enforcing = enforcing.filter(|it| it.rule.may_match_in(&by.namespace, &namespace));
         let mut is_named = false;
         for list in BTreeSet::from_iter(enforcing.filter_map(ListId::of)) {
             let reach = list.reach(set, self.exclusions);

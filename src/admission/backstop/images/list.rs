@@ -14,6 +14,8 @@ use crate::k8s::pointer::{items, text};
 /// The API server parses no expression of over 100,000 characters.
 const PART_BYTES: usize = 70_000;
 const MAX_PULL_SECRETS: usize = 16;
+/// Of their names together, which are stored with each digest.
+const MAX_NAME_BYTES: usize = 512;
 
 /// Where an image is used, which decides the credentials that it is read with.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -26,7 +28,11 @@ pub(crate) struct Use {
 impl Use {
     /// Drops the names that no Secret can have.
     pub(crate) fn new<'n>(namespace: &str, pull_secrets: impl Iterator<Item = &'n str>) -> Self {
-        let names = pull_secrets.filter(|it| is_dns_subdomain(it));
+        let mut bytes = 0;
+        let names = (pull_secrets.filter(|it| is_dns_subdomain(it))).take_while(|it| {
+            bytes += it.len();
+            bytes <= MAX_NAME_BYTES
+        });
         Self {
             namespace: namespace.to_owned(),
             pull_secrets: names.take(MAX_PULL_SECRETS).map(str::to_owned).collect(),
@@ -112,6 +118,12 @@ impl List {
             }
         }
         list
+    }
+
+    pub(crate) fn any_denies(policy: &Value) -> bool {
+        let mut variables = items(policy, "/spec/variables").iter();
+        variables
+            .any(|it| text(it, "/name").ends_with("_denies") && text(it, "/expression") == "true")
     }
 
     /// Puts it in the place of whatever `policy` holds under `name`.

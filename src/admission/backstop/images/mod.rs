@@ -127,8 +127,8 @@ pub(crate) struct VerifiedImages {
     /// Empty unless this replica leads.
     pub(crate) kept: watch::Sender<KeptLists>,
     pub(crate) stored: watch::Sender<Arc<Stored>>,
-    /// When each request was last sent, by its key.
-    asked: Mutex<HashMap<String, Instant>>,
+    /// When each request was last sent, and for which namespace, by its key.
+    asked: Mutex<HashMap<String, (Instant, String)>>,
 }
 
 impl VerifiedImages {

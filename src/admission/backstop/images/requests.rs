@@ -2,7 +2,6 @@
 //!
 //! Requests are entries of a ConfigMap. Whoever else writes one gains nothing but a verification.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +30,9 @@ const PATIENCE: Duration = Duration::from_secs(25);
 const POLL: Duration = Duration::from_millis(250);
 /// Writes of one image that are this close together share a request.
 const SHARED_FOR: Duration = Duration::from_secs(2);
+/// For one namespace in that time, so that it cannot fill the ConfigMap. Further ones wait.
+const MAX_ASKED: usize = 128;
+const COUNTED_FOR: Duration = Duration::from_secs(12);
 /// An entry's `wanted` is renewed no more often, since that rewrites its native policy.
 pub(crate) const RENEWAL_SECONDS: i64 = 3600;
 
@@ -149,10 +151,15 @@ impl Backstop {
         let mut data = Map::new();
         {
             let mut asked = locked(&self.images.asked);
-            asked.retain(|_, at| at.elapsed() < SHARED_FOR);
+            asked.retain(|_, (at, _)| at.elapsed() < COUNTED_FOR);
             for wanted in all {
-                if let Entry::Vacant(free) = asked.entry(wanted.key()) {
-                    free.insert(Instant::now());
+                let namespace = &wanted.by.namespace;
+                let is_due = match asked.get(&wanted.key()) {
+                    Some((at, _)) => at.elapsed() >= SHARED_FOR,
+                    None => asked.values().filter(|(_, it)| it == namespace).count() < MAX_ASKED,
+                };
+                if is_due {
+                    asked.insert(wanted.key(), (Instant::now(), namespace.clone()));
                     let request = Request {
                         list: wanted.list.to_string(),
                         image: wanted.image.clone(),

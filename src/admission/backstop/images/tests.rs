@@ -92,6 +92,12 @@ fn a_rule_gets_one_list_unless_its_verdict_depends_on_the_request() {
     for (document, reason) in [
         (one(verifies(KEY)), ""),
         (one(through(KEY)), ""),
+        (
+            one(format!(
+                "context: [{{name: k, apiCall: {{urlPath: /api}}}}], verifyImages: [{{imageReferences: ['*'], key: '{KEY}', attestations: [{{type: t, conditions: [{{all: [{{key: '{{{{ k }}}}', operator: Equals, value: a}}]}}]}}]}}]"
+            )),
+            "depends on a lookup",
+        ),
         (one(through("{{ request.namespace }}")), request),
         (
             one(verifies("{{ request.object.metadata.annotations.key }}")),
@@ -211,4 +217,41 @@ fn pinning_and_mutation_leave_out_no_validate_rule() {
         "it would undo the proxy's pin"
     );
     assert_eq!(plan.image_lists.len(), 1);
+}
+
+#[test]
+fn the_command_tries_only_rules_that_may_match_in_the_namespace() {
+    let namespace = json!({"metadata": {"labels": {"stage": "test"}}});
+    for (block, filter, expected) in [
+        (
+            "match",
+            "namespaceSelector: {matchLabels: {stage: live}}",
+            false,
+        ),
+        (
+            "match",
+            "namespaces: ['sh*'], selector: {matchLabels: {a: b}}",
+            true,
+        ),
+        (
+            "exclude",
+            "namespaceSelector: {matchLabels: {stage: test}}",
+            false,
+        ),
+        ("exclude", "namespaces: [shop], names: [a]", true),
+    ] {
+        let mut document = classic(&[verifies(KEY)]);
+        document["spec"]["rules"][0][block] =
+            yaml::parse(&format!("resources: {{kinds: [Pod], {filter}}}")).unwrap();
+        let set = set(&document);
+        assert_eq!(
+            set.rules()
+                .next()
+                .unwrap()
+                .rule
+                .may_match_in("shop", &namespace),
+            expected,
+            "{filter}"
+        );
+    }
 }
