@@ -21,6 +21,7 @@ mod input;
 mod judging;
 mod kubeconfig;
 mod logging;
+mod objects;
 mod offline;
 mod pause;
 mod personal;

@@ -131,9 +131,16 @@ pub(crate) struct ApiResource {
     pub(crate) kind: String,
     pub(crate) namespaced: bool,
     pub(crate) verbs: Vec<String>,
+    /// Such as `deploy`. Empty for a subresource.
+    pub(crate) short_names: Vec<String>,
 }
 
 impl ApiResource {
+    /// The whole cluster's objects.
+    pub(crate) fn collection(&self) -> Collection<'_> {
+        Collection::new(&self.group, &self.version, &self.resource)
+    }
+
     /// The operations under which admission can meet it.
     pub(crate) fn operations(&self) -> Vec<Operation> {
         if connects(&self.group, &self.resource, &self.subresource) {
@@ -177,6 +184,10 @@ impl ApiResource {
 
 /// Within a group, the preferred version comes first.
 pub(crate) async fn fetch(api: &Api) -> Result<Vec<ApiResource>, ApiError> {
+    let words = |part: &Value, pointer: &str| {
+        let words = items(part, pointer).iter().filter_map(Value::as_str);
+        Vec::from_iter(words.map(str::to_owned))
+    };
     let mut found = Vec::new();
     for root in ["/api", "/apis"] {
         let document: Value = api.get_as(root, AGGREGATED).await?;
@@ -190,11 +201,8 @@ pub(crate) async fn fetch(api: &Api) -> Result<Vec<ApiResource>, ApiError> {
                         subresource: text(part, "/subresource").to_owned(),
                         kind: text(resource, "/responseKind/kind").to_owned(),
                         namespaced: text(resource, "/scope") == "Namespaced",
-                        verbs: items(part, "/verbs")
-                            .iter()
-                            .filter_map(Value::as_str)
-                            .map(str::to_owned)
-                            .collect(),
+                        verbs: words(part, "/verbs"),
+                        short_names: words(part, "/shortNames"),
                     };
                     found.extend(
                         std::iter::once(resource)

@@ -186,6 +186,7 @@ mod tests {
             kind,
             namespaced: true,
             verbs,
+            short_names: Vec::new(),
         }
     }
 
