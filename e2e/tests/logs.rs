@@ -13,6 +13,7 @@ fn each_decision_is_one_line_that_says_who_what_and_why() {
             .serve()
             .rules(NO_PINK)
             .set("--log-format", format)
+            .flag("--no-audit-log")
             .start();
         let (refused, admitted) = (format!("refused-{format}"), format!("admitted-{format}"));
         proxy

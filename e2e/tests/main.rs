@@ -9,6 +9,7 @@ mod adoption;
 mod api_calls;
 mod apply_cluster;
 mod assertions;
+mod auditor;
 mod background;
 mod backstop;
 mod bad_input;

@@ -87,7 +87,10 @@ rules:
     verbs: [create, patch]
   - apiGroups: [wgpolicyk8s.io]
     resources: [policyreports, clusterpolicyreports]
-    verbs: [get, list, create, update, delete]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [openreports.io]
+    resources: [reports, clusterreports]
+    verbs: [get, list, watch, create, update, delete]
   # Put a denied Namespace's Event on the anchor that asked for it.
   - apiGroups: [hnc.x-k8s.io]
     resources: [subnamespaceanchors]

@@ -1,4 +1,4 @@
-//! Prometheus metrics. Labels hold only our own words and the names of loaded policies.
+//! Prometheus metrics. Labels hold only our own words and the names of policies and namespaces.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
@@ -77,6 +77,9 @@ pub(crate) struct Metrics {
     background_held: Family<Labels<1>, Gauge>,
     entries_ready: Family<[(&'static str, String); 1], Gauge>,
     entry_ages: Family<[(&'static str, String); 1], Gauge>,
+    violations: Family<[(&'static str, String); 2], Gauge>,
+    /// The series in `violations`.
+    violated: Mutex<BTreeMap<[String; 2], usize>>,
     unreported: Family<Labels<2>, Counter>,
     /// Has no series where there is no webhook.
     webhook_reachable: Family<Labels<0>, Gauge>,
@@ -181,6 +184,8 @@ impl Metrics {
         add(r, &this.entry_ages, "global_context_age_seconds", help);
         let help = "Time for which policy changes have not been followed";
         add(r, &this.sync_age, "policy_sync_age_seconds", help);
+        let help = "Workloads that fail a policy, by their reports";
+        add(r, &this.violations, "violations", help);
         let help = "Events and report updates that were given up";
         add(r, &this.unreported, "reporting_dropped", help);
         let help = "1 while the API server reaches the webhook";
@@ -378,6 +383,25 @@ impl Metrics {
             .retain(|labels| names.contains(&labels.policy) || !remove(labels));
         locked(&self.denying_native_rules)
             .retain(|labels| names.contains(&labels.policy) || !self.native_denials.remove(labels));
+    }
+
+    /// Replaces every series. Each is keyed by its policy and namespace.
+    pub(crate) fn violations(&self, counts: BTreeMap<[String; 2], usize>) {
+        let labels = |[policy, namespace]: &[String; 2]| {
+            [
+                ("policy", escaped(policy)),
+                ("namespace", escaped(namespace)),
+            ]
+        };
+        let mut known = locked(&self.violated);
+        for (series, count) in &counts {
+            let gauge = self.violations.get_or_create(&labels(series));
+            gauge.set(i64::try_from(*count).unwrap_or(i64::MAX));
+        }
+        for gone in known.keys().filter(|series| !counts.contains_key(*series)) {
+            self.violations.remove(&labels(gone));
+        }
+        *known = counts;
     }
 
     pub(crate) fn unreported(&self, output: &'static str, reason: &'static str) {

@@ -2,6 +2,7 @@
 
 mod admin;
 mod apply;
+mod audit;
 mod background;
 mod backstop;
 #[cfg(feature = "bench")]
@@ -70,6 +71,8 @@ enum Command {
     Verify(verify::Verify),
     Backstop(backstop::BackstopCommand),
     Background(background::BackgroundCommand),
+    Report(audit::ReportCommand),
+    Denials(audit::DenialsCommand),
     Doctor(doctor::Doctor),
     Pause(pause::PauseCommand),
     Resume(pause::ResumeCommand),
@@ -107,6 +110,8 @@ pub fn run() -> ExitCode {
         Command::Verify(verify) => block_on(verify.run(&mut notes)),
         Command::Backstop(backstop) => backstop.run(&mut notes),
         Command::Background(background) => block_on(background.run(&mut notes)),
+        Command::Report(report) => block_on(report.run(&mut notes)),
+        Command::Denials(denials) => block_on(denials.run(&mut notes)),
         Command::Doctor(doctor) => block_on(doctor.run(&mut notes)),
         Command::Pause(pause) => block_on(pause.run()),
         Command::Resume(resume) => block_on(resume.run()),

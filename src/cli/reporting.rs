@@ -1,4 +1,4 @@
-//! The flags of `kubegate serve` for Events and policy reports.
+//! The flags of `kubegate serve` for Events, policy reports and the audit log.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::flags::{interval, namespace};
 use crate::admission::metrics::Metrics;
+use crate::admission::report::audit_log::AuditLog;
 use crate::admission::report::{Links, Recorder, Topic};
 use crate::controllers::reports::ReportSettings;
 
@@ -39,6 +40,15 @@ pub(super) struct ReportArgs {
     /// The label app.kubernetes.io/managed-by of reports, for tools that select them by it
     #[arg(long, value_name = "NAME", default_value = "kubegate", value_parser = manager)]
     report_managed_by: String,
+    /// Keep reports in wgpolicyk8s.io even where the cluster serves openreports.io
+    #[arg(long)]
+    no_openreports: bool,
+    /// The file that takes each denial as a Kubernetes audit Event; - is standard output
+    #[arg(long, value_name = "FILE", default_value = "-")]
+    audit_log_path: PathBuf,
+    /// Write no audit Events
+    #[arg(long, conflicts_with = "audit_log_path")]
+    no_audit_log: bool,
 }
 
 fn manager(text: &str) -> Result<String, &'static str> {
@@ -47,7 +57,7 @@ fn manager(text: &str) -> Result<String, &'static str> {
 
 impl ReportArgs {
     pub(super) fn silence(&mut self) {
-        (self.no_events, self.no_reports) = (true, true);
+        (self.no_events, self.no_reports, self.no_audit_log) = (true, true, true);
     }
 
     pub(super) fn reports(&self) -> bool {
@@ -61,12 +71,15 @@ impl ReportArgs {
     pub(super) fn recorder(&self, metrics: Arc<Metrics>) -> Result<Recorder, String> {
         let links = Links::load(&self.links).map_err(|error| format!("--links: {error}"))?;
         let topics = if self.no_events { &[] } else { &*self.events };
-        Ok(Recorder::new(
-            metrics,
-            links,
-            topics.to_vec(),
-            self.reports(),
-        ))
+        let mut recorder =
+            Recorder::new(Arc::clone(&metrics), links, topics.to_vec(), self.reports());
+        recorder.denials = Some(Arc::default());
+        if !self.no_audit_log {
+            let path = &self.audit_log_path;
+            let failed = |error| format!("--audit-log-path {}: {error}", path.display());
+            recorder.audit_log = Some(AuditLog::open(path, metrics).map_err(failed)?);
+        }
+        Ok(recorder)
     }
 
     pub(super) fn report_settings(&self) -> ReportSettings {
@@ -74,6 +87,7 @@ impl ReportArgs {
             scans: !self.no_scans,
             interval: self.scan_interval,
             manager: self.report_managed_by.clone(),
+            openreports: !self.no_openreports,
         }
     }
 }

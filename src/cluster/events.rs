@@ -12,7 +12,7 @@ use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::clipped;
 
 const EVENTS: Collection<'static> = Collection::new("events.k8s.io", "v1", "events");
-const MAX_NOTE: usize = 1024;
+pub(crate) const MAX_NOTE: usize = 1024;
 const MAX_NAME_STEM: usize = 200;
 const MAX_INSTANCE: usize = 128;
 const RETRY_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];

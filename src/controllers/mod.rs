@@ -4,6 +4,7 @@ pub(crate) mod background;
 pub(crate) mod certificates;
 pub(crate) mod cleanup;
 pub(crate) mod coverage;
+pub(crate) mod denials;
 pub(crate) mod discovery;
 pub(crate) mod events;
 pub(crate) mod global_context;

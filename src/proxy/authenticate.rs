@@ -37,6 +37,10 @@ pub(super) enum Caller {
     Background(Arc<BackgroundWriter>),
 }
 
+/// An extension of a request whose certificate's holder acts as another user.
+#[derive(Clone)]
+pub(super) struct CertificateHolder(pub(super) Arc<UserInfo>);
+
 #[derive(Clone)]
 pub(super) struct Authenticate<S> {
     api: Api,
@@ -71,6 +75,11 @@ where
         let (api, owner) = (self.api.clone(), self.owner.clone());
         Box::pin(async move {
             let mut request = unread::read_to_end(request);
+            if impersonation::is_asked(request.headers())
+                && let Ok(Some(holder)) = peer.certificate.user()
+            {
+                request.extensions_mut().insert(CertificateHolder(holder));
+            }
             let caller = identify(&api, owner.as_deref(), &peer, request.headers_mut()).await?;
             inner.call(Authenticated { request, caller }).await
         })

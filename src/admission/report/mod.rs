@@ -1,13 +1,16 @@
 //! Tells people what was decided.
 
 pub(crate) mod admission_record;
+pub(crate) mod audit_log;
 pub(crate) mod backlog;
 mod denial_id;
+mod denied_request;
 pub(crate) mod events;
 #[cfg(test)]
 pub(crate) mod fixtures;
 pub(crate) mod links;
 pub(crate) mod log;
+pub(crate) mod recent_denials;
 pub(crate) mod redact;
 #[cfg(test)]
 mod tests;
@@ -20,11 +23,14 @@ use http::StatusCode;
 use crate::admission::metrics::Metrics;
 use crate::engine::{Request, RuleResult};
 use admission_record::AdmissionRecord;
+use audit_log::AuditLog;
 use backlog::Backlog;
 pub(crate) use denial_id::{DenialId, worded_denial};
+pub(crate) use denied_request::{DeniedRequest, blocking_rules};
 use events::Events;
 pub(crate) use events::{Topic, policy_and_rule};
 pub(crate) use links::Links;
+use recent_denials::PendingDenials;
 pub(crate) use redact::publishable;
 
 /// The enforcement path that decided.
@@ -90,6 +96,9 @@ pub(crate) struct Recorder {
     pub(crate) events: Arc<Events>,
     /// `None` where reports are off.
     pub(crate) reports: Option<Arc<Backlog>>,
+    pub(crate) audit_log: Option<AuditLog>,
+    /// `None` outside `serve`, where nothing stores them.
+    pub(crate) denials: Option<Arc<PendingDenials>>,
     metrics: Arc<Metrics>,
 }
 
@@ -104,6 +113,8 @@ impl Recorder {
             links,
             events: Arc::new(Events::new(topics)),
             reports: reports.then(|| Arc::new(Backlog::new())),
+            audit_log: None,
+            denials: None,
             metrics,
         }
     }
@@ -118,6 +129,16 @@ impl Recorder {
         self.metrics.decided(decision);
         self.queue(decision, || None, id);
         id
+    }
+
+    /// Follows `record_denial`, once the path has added what it knows of the request.
+    pub(crate) fn audit(&self, denied: &DeniedRequest) {
+        if let Some(log) = &self.audit_log {
+            log.offer(&denied.audit_event());
+        }
+        if let Some(denials) = self.denials.as_ref().filter(|_| !denied.is_dry_run) {
+            denials.offer(denied.entry());
+        }
     }
 
     /// For a path that has the server's reply. `created` is asked only if the answer is needed.

@@ -19,7 +19,7 @@ use crate::admission::metrics::Metrics;
 use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::{Policies, Snapshot};
 use crate::admission::report::{
-    Decision, DenialId, EnforcementPath, Outcome, Recorder, worded_denial,
+    Decision, DenialId, DeniedRequest, EnforcementPath, Outcome, Recorder, worded_denial,
 };
 use crate::admission::rights::Rights;
 use crate::admission::triggers::Triggers;
@@ -298,8 +298,9 @@ async fn judge(
             ..AdmissionResponse::allow(vec![Proof::Ran(snapshot.digest.clone()).warning()])
         },
         (Some(message), false) => {
-            let id =
-                (reviewer.recorder).record_denial(&decision(&judged, Outcome::Denied, started));
+            let decision = decision(&judged, Outcome::Denied, started);
+            let id = reviewer.recorder.record_denial(&decision);
+            reviewer.recorder.audit(&DeniedRequest::of(&decision, id));
             let (message, warnings) = worded_denial(&judged, message, id);
             AdmissionResponse {
                 warnings,

@@ -202,6 +202,7 @@ fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> V
     for reports in REPORTS.into_iter().filter(|_| replica.reports) {
         let purpose = optional("write policy reports");
         rights.add_on(purpose, "get list create update delete", reports);
+        rights.add_on(optional("count current violations"), "watch", reports);
     }
     if let Some(coverage) = coverage.filter(|_| replica.scans) {
         for (group, resource) in &coverage.lists {

@@ -25,6 +25,7 @@ use crate::cluster::connection::{self, ConfigSource};
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{Election, Leadership};
 use crate::cluster::version;
+use crate::controllers::denials::DenialWriter;
 use crate::controllers::heartbeat;
 use crate::controllers::policies::files::PolicyFiles;
 use crate::controllers::registration::readers::PathReader;
@@ -198,6 +199,11 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         Drain::default(),
     ));
     let (api, mut election) = (&parts.cluster.api, None);
+    let denials = (parts.recorder.denials.clone())
+        .map(|pending| DenialWriter::new(api.clone(), namespace, pending));
+    if let Some(writer) = denials.clone() {
+        runtime.spawn(writer);
+    }
     let wiring = Wiring {
         namespace,
         instance: &instance,
@@ -236,8 +242,11 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         warn!("the grace period is over; closing what is still open");
     }
     webhook_drain.finish(WEBHOOK_GRACE).await;
-    if let Some(triggers) = &parts.triggers {
-        triggers.finish(STOP_WITHIN).await;
-    }
+    let audit_log = parts.recorder.audit_log.as_ref();
+    tokio::join!(
+        OptionFuture::from(parts.triggers.as_ref().map(|it| it.finish(STOP_WITHIN))),
+        OptionFuture::from(denials.as_ref().map(|it| it.finish(STOP_WITHIN))),
+        OptionFuture::from(audit_log.map(|it| it.finish(STOP_WITHIN))),
+    );
     Ok(())
 }

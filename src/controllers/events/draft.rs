@@ -1,9 +1,10 @@
 //! Which Events a decision gives, and their wording.
 
 use crate::admission::report::events::{Performed, Topic, is_violation, policy_and_rule};
-use crate::cluster::events::Event;
+use crate::cluster::events::{Event, MAX_NOTE};
 use crate::engine::{Phase, RuleResult, Status};
 use crate::k8s::reference::ObjectReference;
+use crate::k8s::support::clipped;
 use crate::policy::Key;
 
 const BLOCKED: &str = "Resource Blocked";
@@ -22,6 +23,14 @@ pub(super) fn predicted(source: &ObjectReference, notes: &[String]) -> Vec<Event
     let reason = reason(Topic::Violations);
     let event = |note: &String| Event::warning(source.clone(), reason, BLOCKED, note);
     notes.iter().map(event).collect()
+}
+
+/// Puts the user last, where Kyverno's words stay whole and no message can stand in for it.
+pub(super) fn requested_by(user: &str, events: &mut [Event]) {
+    let ending = format!(" (requested by {user})");
+    for event in events {
+        event.note = clipped(&event.note, MAX_NOTE.saturating_sub(ending.len())) + &ending;
+    }
 }
 
 /// Drafts the Events about one object.

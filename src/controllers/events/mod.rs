@@ -18,7 +18,7 @@ use crate::admission::policies::Policies;
 use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::events::bucket::Buckets;
 use crate::admission::report::events::{Denial, Events, Finding, Performed, QuotedDenial, Relayed};
-use crate::admission::report::{DenialId, EnforcementPath};
+use crate::admission::report::{EnforcementPath, blocking_rules};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::SharedCatalog;
 use crate::cluster::events::Event;
@@ -31,6 +31,7 @@ use crate::policy::Key;
 use draft::Drafter;
 use series::{Occurrence, SeriesCache};
 
+const DENYING_RULES: &str = "kubegate.io/rules";
 const MAX_PER_DECISION: usize = 50;
 /// New Events from one queue: a burst, and the interval after it.
 const WRITE_RATE: (u32, Duration) = (100, Duration::from_millis(100));
@@ -58,6 +59,7 @@ impl Controller<u64, Denial> for QueueWriter {
     async fn reconcile(&mut self, work: &mut Work<u64, Denial>) -> Reconciled {
         if let Some(Denial {
             id,
+            user,
             record,
             owner,
             sources,
@@ -68,8 +70,16 @@ impl Controller<u64, Denial> for QueueWriter {
                 object: &record.object,
                 stored: &|key| self.writer.stored(key),
             };
-            let events = drafter.denied(&record.results, &owners);
-            self.publish(events, occurrence(&record), id).await;
+            let mut events = drafter.denied(&record.results, &owners);
+            draft::requested_by(&user, &mut events);
+            let annotations = json!({
+                // The id is not in the note, or no denial would ever count as a repetition.
+                "kubegate.io/denial-id": id.map(|id| id.to_string()),
+                "kubegate.io/user": user,
+                "kubegate.io/operation": record.target.operation.as_str(),
+                DENYING_RULES: blocking_rules(&record.results).join(","),
+            });
+            (self.publish(events, occurrence(&record), Some(annotations))).await;
         }
         Ok((!work.items.is_empty()).then_some(Duration::ZERO))
     }
@@ -109,13 +119,19 @@ impl Controller<u64, Relayed> for QueueWriter {
     const JOB: &str = "write Events";
 
     async fn reconcile(&mut self, work: &mut Work<u64, Relayed>) -> Reconciled {
+        let mut annotations = None;
         let events = match work.items.pop_front() {
-            Some(Relayed::Quoted(denial)) => self.writer.quoted(*denial).await,
+            Some(Relayed::Quoted(denial)) => {
+                let rules = blocking_rules(std::slice::from_ref(&denial.result)).join(",");
+                annotations =
+                    Some(json!({DENYING_RULES: rules, "kubegate.io/operation": "CREATE"}));
+                self.writer.quoted(*denial).await
+            }
             Some(Relayed::Predicted(source, notes)) => draft::predicted(&source, &notes),
             None => Vec::new(),
         };
         let events = reported_by("kubegate-backstop", events);
-        (self.publish(events, Occurrence::outside_admission(), None)).await;
+        (self.publish(events, Occurrence::outside_admission(), annotations)).await;
         Ok((!work.items.is_empty()).then_some(Duration::ZERO))
     }
 }
@@ -138,7 +154,7 @@ impl Controller<u64, Performed> for QueueWriter {
 }
 
 impl QueueWriter {
-    async fn publish(&mut self, events: Vec<Event>, seen: Occurrence, id: Option<DenialId>) {
+    async fn publish(&mut self, events: Vec<Event>, seen: Occurrence, annotations: Option<Value>) {
         let writer = &self.writer;
         if events.len() > MAX_PER_DECISION {
             writer.metrics.unreported("event", "rate_limit");
@@ -151,10 +167,10 @@ impl QueueWriter {
             while !self.rate.take(0, Instant::now()) {
                 sleep(WRITE_RATE.1).await;
             }
-            // The id is not in the note, or no denial would ever count as a repetition.
-            let annotations = id.map(|id| json!({"kubegate.io/denial-id": id.to_string()}));
             let name = event.random_name();
-            let metadata = json!({"name": name, "annotations": annotations});
+            // The merge leaves out what is null.
+            let mut metadata = json!({"name": name});
+            json_patch::merge(&mut metadata, &json!({"annotations": annotations}));
             if writer.create(&event, metadata).await {
                 locked(&writer.series).open(key, event.collection().item(&name), seen);
             }

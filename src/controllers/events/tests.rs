@@ -97,6 +97,15 @@ fn a_long_note_is_cut_to_what_the_server_takes() {
 }
 
 #[test]
+fn the_user_outlasts_a_long_message() {
+    let long = "x".repeat(2000);
+    let mut events = [Event::warning(reference("K", "k"), "", "", &long)];
+    draft::requested_by("tom", &mut events);
+    let stored = events[0].object(Value::Null);
+    assert!(text(&stored, "/note").ends_with("x... (requested by tom)"));
+}
+
+#[test]
 fn a_count_is_published_ever_less_often_until_it_is_current() {
     let (mut series, start) = (SeriesCache::default(), Instant::now());
     let seen = |seconds| Occurrence {

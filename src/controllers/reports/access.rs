@@ -1,16 +1,15 @@
-//! Whether reports can be written at all. While they cannot, one log line says why.
+//! Where reports can be written, if at all. While they cannot, one log line says why.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use super::Reports;
-use super::entry::{CLUSTER_WIDE, NAMESPACED};
+use super::{ReportApi, Reports};
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::catalog::Catalog;
 
 const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const VERBS: [&str; 5] = ["list", "get", "create", "update", "delete"];
@@ -19,35 +18,64 @@ pub(super) const RECHECK: (Duration, Duration) =
     (Duration::from_secs(20), Duration::from_secs(600));
 
 #[derive(Default)]
-pub(super) struct ReportAccess(Mutex<KnownAccess>);
+pub(super) struct ReportAccess {
+    known: Mutex<KnownAccess>,
+    /// The one that reports are written to.
+    pub(super) api: watch::Sender<ReportApi>,
+}
 
 #[derive(Default)]
 struct KnownAccess {
     /// The right that we lack, if any, and when to ask again.
-    rights: Option<(Option<String>, Instant)>,
+    rights: HashMap<ReportApi, (Option<String>, Instant)>,
     obstacle: Option<String>,
 }
 
-impl Reports {
-    pub(super) async fn is_granted(&self) -> Result<bool, ApiError> {
-        let mut state = self.state.access.0.lock().await;
-        let is_defined = are_defined(&*self.cluster.catalog.get().await?);
-        let obstacle = match &state.rights {
-            _ if !is_defined => {
-                Some("the CRDs of wgpolicyk8s.io/v1alpha2 are not installed".to_owned())
-            }
-            Some((missing, expires)) if Instant::now() < *expires => missing.clone(),
-            _ => {
-                let missing = missing_right(&self.cluster.api).await?;
-                let lifetime = if missing.is_some() {
-                    RECHECK.0
-                } else {
-                    RECHECK.1
-                };
-                state.rights = Some((missing.clone(), Instant::now() + lifetime));
-                missing
-            }
+impl KnownAccess {
+    async fn missing(&mut self, client: &Api, api: ReportApi) -> Result<Option<String>, ApiError> {
+        let known = self.rights.get(&api).cloned();
+        if let Some((missing, expires)) = &known
+            && Instant::now() < *expires
+        {
+            return Ok(missing.clone());
+        }
+        let missing = missing_right(client, api).await?;
+        if let Some(reason) = &missing
+            && api == ReportApi::OpenReports
+            && known.is_none_or(|(before, _)| before != missing)
+        {
+            warn!("policy reports do not go to openreports.io: {reason}");
+        }
+        let lifetime = if missing.is_some() {
+            RECHECK.0
+        } else {
+            RECHECK.1
         };
+        (self.rights).insert(api, (missing.clone(), Instant::now() + lifetime));
+        Ok(missing)
+    }
+}
+
+impl Reports {
+    /// As `is_granted` last chose.
+    pub(super) fn api(&self) -> ReportApi {
+        *self.state.access.api.borrow()
+    }
+
+    pub(super) async fn is_granted(&self) -> Result<bool, ApiError> {
+        let mut state = self.state.access.known.lock().await;
+        let catalog = self.cluster.catalog.get().await?;
+        let mut obstacle = Some("the CRDs of wgpolicyk8s.io/v1alpha2 are not installed".to_owned());
+        for api in ReportApi::ALL {
+            let is_wanted = api == ReportApi::WgPolicy || self.settings.openreports;
+            if obstacle.is_some() && is_wanted && api.is_served(&catalog.served) {
+                obstacle = state.missing(&self.cluster.api, api).await?;
+                if obstacle.is_none() && api != self.api() {
+                    info!("policy reports go to {}", api.api_version());
+                    self.state.access.api.send_replace(api);
+                }
+            }
+        }
         match &obstacle {
             _ if obstacle == state.obstacle => {}
             Some(reason) => warn!("policy reports are off: {reason}"),
@@ -58,20 +86,13 @@ impl Reports {
     }
 }
 
-pub(super) fn are_defined(catalog: &Catalog) -> bool {
-    [NAMESPACED, CLUSTER_WIDE].iter().all(|reports| {
-        let served = catalog.named(reports.group, reports.resource);
-        served.is_some_and(|served| served.versions.iter().any(|v| v == reports.version))
-    })
-}
-
-async fn missing_right(api: &Api) -> Result<Option<String>, ApiError> {
-    for reports in [NAMESPACED, CLUSTER_WIDE] {
+async fn missing_right(client: &Api, api: ReportApi) -> Result<Option<String>, ApiError> {
+    for reports in api.collections() {
         for verb in VERBS {
             let (group, resource) = (reports.group, reports.resource);
             let attributes = json!({"verb": verb, "group": group, "resource": resource});
             let review = json!({"spec": {"resourceAttributes": attributes}});
-            let answer = api.post(REVIEWS, &review).await?;
+            let answer = client.post(REVIEWS, &review).await?;
             if answer.pointer("/status/allowed") != Some(&Value::Bool(true)) {
                 return Ok(Some(format!("kubegate may not {verb} {resource}.{group}")));
             }

@@ -5,21 +5,17 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::ReportApi;
 use crate::admission::report::backlog::BackgroundResult;
 use crate::engine::{RuleResult, Status};
-use crate::k8s::collection::Collection;
+use crate::k8s::collection::{Collection, escape};
 use crate::k8s::pointer::items;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::digest;
 use crate::policy::{PolicyKind, PolicySet, Selected};
 
-const GROUP: &str = "wgpolicyk8s.io";
-pub(super) const NAMESPACED: Collection<'static> =
-    Collection::new(GROUP, "v1alpha2", "policyreports");
-pub(super) const CLUSTER_WIDE: Collection<'static> =
-    Collection::new(GROUP, "v1alpha2", "clusterpolicyreports");
 /// The label, with the value `true`, of every report that we may change.
-pub(super) const OWN_LABEL: &str = "kubegate.io/report";
+const OWN_LABEL: &str = "kubegate.io/report";
 const SEVERITIES: [&str; 5] = ["critical", "high", "medium", "low", "info"];
 const VERDICTS: [&str; 5] = ["pass", "fail", "warn", "error", "skip"];
 const PROCESS: &str = "process";
@@ -165,11 +161,13 @@ pub(super) fn scan_digest(entries: &[ReportEntry]) -> u64 {
     scanned.map(digest).fold(0, u64::wrapping_add)
 }
 
-pub(super) fn collection(namespace: &str) -> Collection<'_> {
-    match namespace {
-        "" => CLUSTER_WIDE,
-        namespace => NAMESPACED.within(namespace),
-    }
+/// The path that lists those of `reports` that are ours.
+pub(super) fn own_reports(reports: Collection<'_>) -> String {
+    format!(
+        "{}?labelSelector={}%3Dtrue",
+        reports.path(),
+        escape(OWN_LABEL)
+    )
 }
 
 pub(super) fn is_ours(report: &Value) -> bool {
@@ -187,6 +185,7 @@ pub(super) fn entries(report: &Value) -> Vec<ReportEntry> {
 
 /// An entry that `previous` also has keeps its time there.
 pub(super) fn report(
+    api: ReportApi,
     object: &ObjectReference,
     wanted: &[ReportEntry],
     previous: &Value,
@@ -218,8 +217,8 @@ pub(super) fn report(
     });
     json_patch::merge(&mut metadata, &own);
     json!({
-        "apiVersion": format!("{GROUP}/{}", NAMESPACED.version),
-        "kind": if object.namespace.is_empty() { "ClusterPolicyReport" } else { "PolicyReport" },
+        "apiVersion": api.api_version(),
+        "kind": api.kind(&object.namespace),
         "metadata": metadata,
         "scope": object,
         "results": Value::from_iter(wanted.iter().map(render)),

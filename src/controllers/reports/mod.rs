@@ -1,14 +1,18 @@
 //! Policy reports: one for each object, kept true by admission and by scans.
 
 mod access;
+mod api;
 mod background;
+mod carry_over;
 mod entry;
 mod rules;
 mod scan;
 mod store;
 #[cfg(test)]
 mod tests;
+mod violations;
 mod watch;
+pub(crate) mod workloads;
 mod writes;
 
 use std::sync::Arc;
@@ -23,6 +27,7 @@ use crate::cluster::Cluster;
 use crate::controllers::runtime::{FailureLog, Runtime, When};
 use crate::engine::Exclusions;
 use access::ReportAccess;
+pub(crate) use api::ReportApi;
 
 pub(crate) struct ReportSettings {
     /// Whether stored objects are judged. Stale reports are removed either way.
@@ -30,6 +35,8 @@ pub(crate) struct ReportSettings {
     pub(crate) interval: Duration,
     /// The value of the label `app.kubernetes.io/managed-by`.
     pub(crate) manager: String,
+    /// Whether reports go to openreports.io where the cluster serves that.
+    pub(crate) openreports: bool,
 }
 
 /// What the controllers that write reports share.
@@ -70,8 +77,12 @@ impl Reports {
             reports: Arc::clone(&reports),
             pause,
             retry: scan::FIRST_RETRY,
+            last_api: ReportApi::default(),
+            settled_at: tokio::time::Instant::now(),
         };
         runtime.spawn_while(When::Leading, scanner);
+        let counter = violations::ViolationCounter(Arc::clone(&reports));
+        runtime.spawn_while(When::Leading, counter);
         watch::start(runtime, reports);
     }
 }

@@ -10,18 +10,19 @@ use std::time::Duration;
 use futures::StreamExt;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
+use tokio::time::Instant;
 use tracing::debug;
 
-use super::entry::{self, CLUSTER_WIDE, NAMESPACED, OWN_LABEL, ReportEntry};
+use super::entry::{self, ReportEntry};
 use super::store::RefreshCause;
-use super::{Reports, access};
+use super::{ReportApi, Reports, access};
 use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::Snapshot;
 use crate::admission::report::is_record;
 use crate::cluster::api::ApiError;
 use crate::cluster::catalog::{Catalog, ListableResource};
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
-use crate::k8s::collection::{Collection, api_version, escape};
+use crate::k8s::collection::{Collection, api_version};
 use crate::k8s::pointer::text;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::digest;
@@ -34,6 +35,8 @@ const DISCOVERY_LAG: SignedDuration = SignedDuration::from_secs(60);
 const DEBOUNCE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 /// The time that the other replicas and the API server take to enforce again after a pause.
 const RESUME_LAG: Duration = Duration::from_secs(2);
+/// The time within which the other replicas write to the same API for reports.
+const SWITCH_LAG: Duration = Duration::from_secs(30);
 pub(super) const FIRST_RETRY: Duration = Duration::from_secs(2);
 
 /// Scans at the start, after each change of policy, after a pause, and at each interval.
@@ -43,6 +46,10 @@ pub(super) struct Scanner {
     pub(super) pause: Arc<PauseSwitch>,
     /// The wait after a scan that left something undone.
     pub(super) retry: Duration,
+    /// Where the last scan wrote.
+    pub(super) last_api: ReportApi,
+    /// Until then, another replica may still write to the API before that.
+    pub(super) settled_at: Instant,
 }
 
 impl Controller for Scanner {
@@ -53,13 +60,19 @@ impl Controller for Scanner {
     fn triggers(&self) -> Vec<Trigger> {
         let (catalog, pause) = (self.reports.cluster.catalog.changes(), self.pause.changes());
         let (catalogs, pauses) = (catalog.clone(), triggers::changes(pause.clone()));
-        let has_crds = move || catalog.borrow().as_deref().is_none_or(access::are_defined);
+        let has_crds = move || {
+            ReportApi::ALL.map(|api| match catalog.borrow().as_deref() {
+                Some(catalog) => api.is_served(&catalog.served),
+                None => api == ReportApi::default(),
+            })
+        };
         let has_resumed = move |(): &()| std::future::ready(pause.borrow().is_none());
         let pauses = triggers::debounced(pauses, RESUME_LAG, Duration::from_secs(3600));
         let policies = triggers::policy_set(&self.reports.policies);
         vec![
             triggers::debounced(policies, DEBOUNCE.0, DEBOUNCE.1),
             triggers::distinct(triggers::changes(catalogs), has_crds),
+            triggers::changes(self.reports.state.access.api.subscribe()),
             pauses.filter(has_resumed).boxed(),
         ]
     }
@@ -71,10 +84,14 @@ impl Controller for Scanner {
         if !self.reports.is_granted().await? {
             return Ok(Some(access::RECHECK.0));
         }
-        let (interval, is_complete) = (
-            self.reports.settings.interval,
-            Scan::run(&self.reports, snapshot).await?,
-        );
+        let (api, mut interval) = (self.reports.api(), self.reports.settings.interval);
+        let is_complete = Scan::run(&self.reports, snapshot).await?;
+        if std::mem::replace(&mut self.last_api, api) != api {
+            self.settled_at = Instant::now() + SWITCH_LAG;
+        }
+        if Instant::now() < self.settled_at {
+            interval = interval.min(SWITCH_LAG);
+        }
         // What failed was logged on the way, and the rest of the scan counts.
         self.retry = match is_complete {
             true => FIRST_RETRY,
@@ -109,7 +126,17 @@ impl<'a> Scan<'a> {
             reported: BTreeSet::new(),
             is_complete: true,
         };
-        scan.visit_reports(ScanPass::Index).await?;
+        let api = reports.api();
+        for old in ReportApi::ALL {
+            if old != api && old.is_served(&resources.served) {
+                match scan.visit_reports(old, ScanPass::CarryOver).await {
+                    // We have not written where we may not read.
+                    Err(error) if error.code() != Some(403) => scan.failed("move reports", error),
+                    _ => {}
+                }
+            }
+        }
+        scan.visit_reports(api, ScanPass::Index).await?;
         let served = resources.listable.iter();
         for served in served.filter(|served| !is_record(&served.group, &served.resource)) {
             if let Err(error) = scan.visit_objects(served).await {
@@ -119,7 +146,7 @@ impl<'a> Scan<'a> {
             }
         }
         if !scan.unvisited.is_empty() || !scan.is_index_whole {
-            scan.visit_reports(ScanPass::Sweep).await?;
+            scan.visit_reports(api, ScanPass::Sweep).await?;
         }
         debug!(complete = scan.is_complete, "scan finished");
         Ok(scan.is_complete)
@@ -147,17 +174,16 @@ impl<'a> Scan<'a> {
         current.unwrap_or_else(|| Arc::clone(&self.snapshot))
     }
 
-    async fn visit_reports(&mut self, pass: ScanPass) -> Result<(), ApiError> {
-        let api = &self.reports.cluster.api;
-        for reports in [NAMESPACED, CLUSTER_WIDE] {
-            let mut pages = api.pages(format!(
-                "{}?labelSelector={}%3Dtrue",
-                reports.path(),
-                escape(OWN_LABEL)
-            ));
+    async fn visit_reports(&mut self, api: ReportApi, pass: ScanPass) -> Result<(), ApiError> {
+        let client = &self.reports.cluster.api;
+        for reports in api.collections() {
+            let mut pages = client.pages(entry::own_reports(reports));
             while let Some(page) = pages.next().await? {
                 for report in &page {
                     let outcome = match pass {
+                        ScanPass::CarryOver => {
+                            self.reports.carry_over(&subject(report), report).await
+                        }
                         ScanPass::Index => self.index(report).await,
                         ScanPass::Sweep => self.sweep(report).await,
                     };
@@ -273,12 +299,13 @@ impl<'a> Scan<'a> {
 
 #[derive(Clone, Copy)]
 enum ScanPass {
+    CarryOver,
     Index,
     Sweep,
 }
 
 /// Whoever can edit a report can edit its scope, but not move it out of the report's own place.
-fn subject(report: &Value) -> ObjectReference {
+pub(super) fn subject(report: &Value) -> ObjectReference {
     let field = |pointer| text(report, pointer).to_owned();
     ObjectReference {
         api_version: field("/scope/apiVersion"),

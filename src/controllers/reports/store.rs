@@ -5,9 +5,9 @@ use std::sync::Arc;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::Reports;
 use super::entry::{self, Process, ReportEntry};
 use super::rules::{self, ObjectRules, ReportScope};
+use super::{ReportApi, Reports};
 use crate::admission::policies::Snapshot;
 use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::events::is_violation;
@@ -196,7 +196,7 @@ impl Reports {
 
     /// The object's report, or null.
     pub(super) async fn find(&self, object: &ObjectReference) -> Result<Value, ApiError> {
-        let address = entry::collection(&object.namespace).item(&object.uid);
+        let address = self.api().collection(&object.namespace).item(&object.uid);
         Ok(self.cluster.api.find(&address).await?.unwrap_or_default())
     }
 
@@ -213,8 +213,12 @@ impl Reports {
         if entry::entries(stored) == wanted {
             return Ok(());
         }
-        let report = entry::report(object, wanted, stored, &self.settings.manager);
-        let collection = entry::collection(&object.namespace);
+        let api = match stored {
+            Value::Null => self.api(),
+            stored => ReportApi::of(stored),
+        };
+        let report = entry::report(api, object, wanted, stored, &self.settings.manager);
+        let collection = api.collection(&object.namespace);
         let (method, address) = match stored {
             Value::Null => (Method::POST, collection.path()),
             _ => (Method::PUT, collection.item(&object.uid)),
@@ -236,7 +240,8 @@ impl Reports {
         if report.is_null() {
             return Ok(());
         }
-        let address = entry::collection(text(report, "/metadata/namespace"))
+        let address = ReportApi::of(report)
+            .collection(text(report, "/metadata/namespace"))
             .item(text(report, "/metadata/name"));
         let options = json!({"preconditions": {"resourceVersion": text(report, "/metadata/resourceVersion")}});
         self.cluster.api.delete(&address, Some(&options)).await

@@ -63,6 +63,7 @@ fn merged(
 
 fn report(entries: &[ReportEntry], previous: &Value) -> Value {
     entry::report(
+        ReportApi::WgPolicy,
         &ObjectReference::to(&config_map(Value::Null)),
         entries,
         previous,

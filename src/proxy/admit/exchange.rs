@@ -10,7 +10,7 @@ use super::{body, created};
 use crate::admission::judge::{Attributes, Judge, Judged, RequestScope, VersionedRules};
 use crate::admission::policies::Snapshot;
 use crate::admission::report::{
-    Created, Decision, EnforcementPath, Outcome, publishable, worded_denial,
+    Created, Decision, DeniedRequest, EnforcementPath, Outcome, publishable, worded_denial,
 };
 use crate::cluster::discovery::Origin;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
@@ -159,7 +159,11 @@ impl<'a> Exchange<'a> {
         if parts.observes {
             return Refusal::Denied(message);
         }
-        let id = (parts.recorder).record_denial(&self.decision(judged, Outcome::Denied));
+        let decision = self.decision(judged, Outcome::Denied);
+        let id = parts.recorder.record_denial(&decision);
+        if parts.recorder.denials.is_some() {
+            self.sender.audit(DeniedRequest::of(&decision, id));
+        }
         // The denial of a background write goes on to a policy's status, Events and reports.
         let message = match self.sender.is_background() {
             true => {

@@ -3,6 +3,7 @@
 //! A request that no rule can match passes unread. Nothing passes before policies are loaded,
 //! unless we only observe or are paused.
 
+mod audit;
 mod body;
 mod connect;
 mod created;

@@ -19,6 +19,10 @@ pub(super) fn is_header(name: &HeaderName) -> bool {
     name.as_str().starts_with("impersonate-")
 }
 
+pub(in crate::proxy) fn is_asked(headers: &HeaderMap) -> bool {
+    headers.contains_key(USER)
+}
+
 pub(in crate::proxy) fn has_extra(headers: &HeaderMap, key: &str) -> bool {
     let mut keys = headers
         .keys()

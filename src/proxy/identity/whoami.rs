@@ -12,6 +12,7 @@ use crate::admission::expiring_cache::ExpiringCache;
 use crate::cluster::api::{Api, ApiError};
 use crate::k8s::attributes::{ANONYMOUS, UNAUTHENTICATED, UserInfo};
 use crate::proxy::authenticate::Caller;
+use crate::proxy::headers::remove_where;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Reply, Upstream};
 
@@ -102,6 +103,17 @@ impl UserCache {
             _ => Err(Refusal::Token),
         }
     }
+}
+
+/// Who is behind a request that impersonates.
+pub(in crate::proxy) async fn token_holder(
+    upstream: &Upstream,
+    mut headers: HeaderMap,
+) -> Result<UserInfo, Refusal> {
+    remove_where(&mut headers, impersonation::is_header);
+    let (caller, body) = (Caller::Forwarded, json!({}));
+    let reply = super::review(upstream, &caller, &headers, OWN_REVIEW, &body).await?;
+    user_at(&reply.success()?.json()?, "/status/userInfo")
 }
 
 fn anonymous() -> UserInfo {

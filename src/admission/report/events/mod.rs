@@ -19,13 +19,15 @@ use crate::cluster::queue::Queue;
 use crate::engine::{RuleResult, Status};
 use crate::k8s::pointer::{items, text};
 use crate::k8s::reference::ObjectReference;
-use crate::k8s::support::{digest, locked};
+use crate::k8s::support::{digest, locked, one_line};
 use bucket::Buckets;
 
 const QUEUE: usize = 512;
 /// Each gives two Events, and only so many are written for one result.
 const MAX_CHANGED: usize = 26;
 const MAX_FIELD: usize = 320;
+/// In characters, so that it leaves room in a note.
+const MAX_USER: usize = 200;
 /// Decisions in one namespace: a burst, and the interval after it.
 const NAMESPACE_RATE: (u32, Duration) = (50, Duration::from_millis(500));
 
@@ -42,6 +44,7 @@ pub(crate) enum Topic {
 
 pub(crate) struct Denial {
     pub(crate) id: Option<DenialId>,
+    pub(crate) user: String,
     pub(crate) record: Arc<AdmissionRecord>,
     pub(crate) owner: Option<ObjectReference>,
     pub(crate) sources: Vec<Source>,
@@ -159,6 +162,8 @@ impl Events {
             };
             Denial {
                 id,
+                user: (request.user().map(|it| one_line(&it.username, MAX_USER)))
+                    .unwrap_or_default(),
                 record,
                 owner: claimed_owner(object, namespace),
                 sources: recorder.links.sources_of(request.target(), object),

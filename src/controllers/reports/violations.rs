@@ -1,0 +1,212 @@
+//! Keeps the gauge of current violations, from a watch on our reports: every replica writes those.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::Reports;
+use super::access::RECHECK;
+use super::entry::own_reports;
+use super::scan::subject;
+use super::workloads::Workloads;
+use crate::cluster::api::ApiError;
+use crate::cluster::watch::{Watch, WatchError, WatchEvent};
+use crate::controllers::runtime::{
+    Controller, ReconcileError, Reconciled, Trigger, Work, triggers,
+};
+use crate::k8s::pointer::{items, text};
+use crate::k8s::support::{clipped, digest};
+
+const MAX_SERIES: usize = 1000;
+/// Both labels of the series that sums up those past the limit. No object can have this name.
+const OTHER: &str = "(other)";
+const MAX_REPORTS: usize = 200_000;
+const MAX_LABEL: usize = 320;
+const TICK: Duration = Duration::from_secs(1);
+/// Owners can change with no change to a report.
+const RELIST: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub(super) struct ViolationCounter(pub(super) Arc<Reports>);
+
+/// Only the leader has series, so that a sum over replicas is right.
+impl Drop for ViolationCounter {
+    fn drop(&mut self) {
+        self.0.metrics.violations(BTreeMap::new());
+    }
+}
+
+impl Controller for ViolationCounter {
+    const NAME: &str = "violations";
+    const JOB: &str = "follow the reports for the gauge kubegate_violations";
+    const MIN_INTERVAL: Duration = TICK;
+    const BACK_OFF: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
+
+    fn triggers(&self) -> Vec<Trigger> {
+        vec![triggers::changes(self.0.cluster.catalog.changes())]
+    }
+
+    /// Lasts until reports move to another API, or for `RELIST`.
+    async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
+        let (reports, client) = (&*self.0, &self.0.cluster.api);
+        if !reports.is_granted().await? {
+            reports.metrics.violations(BTreeMap::new());
+            return Ok(Some(RECHECK.0));
+        }
+        let (api, end) = (reports.api(), Instant::now() + RELIST);
+        let state = Mutex::new((Violations::default(), Workloads::new(client, None)));
+        let mut watches = Vec::new();
+        for path in api.collections().map(own_reports) {
+            let mut pages = client.pages(path.clone());
+            while let Some(page) = pages.next().await? {
+                for report in &page {
+                    note(reports, &state, report).await?;
+                }
+            }
+            let watch = Watch::of_objects(client, &path, &pages.resource_version);
+            watches.push(follow(reports, &state, watch));
+        }
+        let series = state.lock().await.0.series();
+        reports.metrics.violations(series);
+        let publish = async {
+            while reports.is_granted().await? && reports.api() == api && Instant::now() < end {
+                sleep(TICK).await;
+                let violations = &mut state.lock().await.0;
+                if violations.has_changed {
+                    reports.metrics.violations(violations.series());
+                }
+            }
+            Ok::<(), ReconcileError>(())
+        };
+        tokio::select! {
+            outcome = publish => outcome?,
+            outcome = futures::future::try_join_all(watches) => drop(outcome?),
+        }
+        Ok(Some(Duration::ZERO))
+    }
+}
+
+type State<'a> = Mutex<(Violations, Workloads<'a>)>;
+
+async fn follow(
+    reports: &Reports,
+    state: &State<'_>,
+    mut watch: Watch,
+) -> Result<(), ReconcileError> {
+    loop {
+        match watch.next().await {
+            Ok(WatchEvent::Alive) => {}
+            Ok(WatchEvent::Applied(report)) => note(reports, state, &report).await?,
+            Ok(WatchEvent::Deleted(report)) => state.lock().await.0.remove(&report),
+            Err(WatchError::Interrupted(_)) => sleep(TICK).await,
+            Err(WatchError::Failed(cause)) => return Err(ReconcileError::Other(cause)),
+        }
+    }
+}
+
+async fn note(reports: &Reports, state: &State<'_>, report: &Value) -> Result<(), ApiError> {
+    let (violations, workloads) = &mut *state.lock().await;
+    violations.remove(report);
+    if failed_policies(report).next().is_some() {
+        let workload = workloads.of(subject(report)).await?;
+        if !violations.insert(report, workload) {
+            reports.metrics.unreported("violations", "queue_full");
+        }
+    }
+    Ok(())
+}
+
+fn failed_policies(report: &Value) -> impl Iterator<Item = &str> {
+    let results = items(report, "/results").iter();
+    (results.filter(|it| text(it, "/result") == "fail")).map(|it| text(it, "/policy"))
+}
+
+#[derive(Default)]
+struct Violations {
+    /// For each report with a failure: its workload, and its series.
+    reports: HashMap<u64, (u64, Vec<u64>)>,
+    /// The policy and namespace of each series.
+    labels: HashMap<u64, [String; 2]>,
+    has_changed: bool,
+}
+
+impl Violations {
+    fn remove(&mut self, report: &Value) {
+        let key = digest(text(report, "/metadata/uid"));
+        self.has_changed |= self.reports.remove(&key).is_some();
+    }
+
+    /// False if there is no room.
+    fn insert(&mut self, report: &Value, workload: u64) -> bool {
+        if self.reports.len() >= MAX_REPORTS {
+            return false;
+        }
+        let series = failed_policies(report).map(|policy| {
+            let labels = [policy, text(report, "/metadata/namespace")];
+            let key = digest(labels);
+            (self.labels.entry(key)).or_insert_with(|| labels.map(|it| clipped(it, MAX_LABEL)));
+            key
+        });
+        let key = digest(text(report, "/metadata/uid"));
+        self.reports.insert(key, (workload, series.collect()));
+        self.has_changed = true;
+        true
+    }
+
+    /// How many workloads fail, by policy and namespace. The largest keep their labels.
+    fn series(&mut self) -> BTreeMap<[String; 2], usize> {
+        let mut failing: HashMap<u64, HashSet<u64>> = HashMap::new();
+        for (workload, series) in self.reports.values() {
+            for key in series {
+                failing.entry(*key).or_default().insert(*workload);
+            }
+        }
+        self.labels.retain(|key, _| failing.contains_key(key));
+        self.has_changed = false;
+        let count = |key: &u64| failing.get(key).map_or(0, HashSet::len);
+        let mut all = Vec::from_iter((self.labels.iter()).map(|it| (Reverse(count(it.0)), it.1)));
+        all.sort();
+        let mut series = BTreeMap::new();
+        for (place, (Reverse(count), labels)) in all.into_iter().enumerate() {
+            let labels = match place < MAX_SERIES {
+                true => labels.clone(),
+                false => [OTHER, OTHER].map(str::to_owned),
+            };
+            *series.entry(labels).or_default() += count;
+        }
+        series
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_workload_counts_once_and_the_smallest_series_are_summed_up() {
+        let report = |uid: &str, namespace: &str| {
+            let results = [("p", "fail"), ("p", "fail"), ("q", "pass")]
+                .map(|(policy, result)| json!({"policy": policy, "result": result}));
+            json!({"metadata": {"uid": uid, "namespace": namespace}, "results": results})
+        };
+        let mut violations = Violations::default();
+        for (uid, workload) in [("a", 1), ("b", 1), ("c", 2), ("d", 3)] {
+            violations.insert(&report(uid, "shop"), workload);
+        }
+        violations.remove(&report("d", "shop"));
+        for name in (0..MAX_SERIES + 4).map(|number| number.to_string()) {
+            violations.insert(&report(&name, &name), 9);
+        }
+        let series = violations.series();
+        assert_eq!(series.len(), MAX_SERIES + 1);
+        assert_eq!(series[&["p", "shop"].map(str::to_owned)], 2);
+        assert_eq!(series[&[OTHER, OTHER].map(str::to_owned)], 5);
+    }
+}
