@@ -237,7 +237,7 @@ fn a_running_proxy_is_compared_with_the_servers_own_admission_and_the_clusters_p
     let compare = "kubegate compare -f manifests.json";
     laptop
         .run(compare)
-        .ends(2, &["cannot read the cluster's policies", "--policies"]);
+        .ends(0, &["could not see clusterpolicies", "you may read (0)"]);
     laptop.home.write(
         ".kube/config",
         lab.server.kubeconfig(&plane.admin).to_string(),

@@ -19,6 +19,7 @@ mod cleanup;
 mod compare;
 mod context;
 mod deletes;
+mod developer;
 mod doctor;
 mod events;
 mod exec;

@@ -6,6 +6,7 @@ labels:
 resources:
   - rbac.yaml
   - background-rbac.yaml
+  - viewer-rbac.yaml
   - ttl-guard.yaml
   - deployment.yaml
   - services.yaml

@@ -17,6 +17,7 @@ pub(super) fn with_variables(command: Command) -> Command {
 /// The process's arguments, and a flag for each line of a variable that holds a list.
 pub(super) fn arguments(command: &Command) -> Vec<OsString> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    super::plugin::put_command_first(&mut arguments);
     let given = command
         .clone()
         .ignore_errors(true)

@@ -27,15 +27,18 @@ mod offline;
 mod pause;
 mod personal;
 mod plan;
+mod plugin;
 mod progress;
 mod registry;
 mod reporting;
 mod serve;
 mod serve_flags;
+mod stored_policies;
 mod test;
 mod text;
 mod unregister;
 mod verify;
+mod why;
 
 use std::process::ExitCode;
 
@@ -69,6 +72,7 @@ enum Command {
     Test(test::TestCommand),
     Compare(compare::Compare),
     Verify(verify::Verify),
+    Why(why::Why),
     Backstop(backstop::BackstopCommand),
     Background(background::BackgroundCommand),
     Report(audit::ReportCommand),
@@ -86,7 +90,7 @@ fn command() -> clap::Command {
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    let command = command();
+    let command = plugin::named_as_called(command());
     let arguments = environment::arguments(&command);
     let matches = command.try_get_matches_from(&arguments);
     let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
@@ -108,6 +112,7 @@ pub fn run() -> ExitCode {
         Command::Test(test) => block_on(async { test.run(&mut notes) }),
         Command::Compare(compare) => block_on(compare.run(&mut notes)),
         Command::Verify(verify) => block_on(verify.run(&mut notes)),
+        Command::Why(why) => block_on(why.run(&mut notes)),
         Command::Backstop(backstop) => backstop.run(&mut notes),
         Command::Background(background) => block_on(background.run(&mut notes)),
         Command::Report(report) => block_on(report.run(&mut notes)),

@@ -19,6 +19,7 @@ mod lookups;
 mod mutate;
 mod mutate_existing;
 pub(crate) mod native;
+mod offenders;
 mod operators;
 mod patch_template;
 mod pattern;
@@ -45,8 +46,11 @@ pub(crate) use self::lookups::{
     ServiceCall,
 };
 pub(crate) use self::mutate::mutate;
+pub(crate) use self::offenders::find_offenders;
 pub(crate) use self::request::{Request, RequestParts};
-pub(crate) use self::result::{RuleResult, Status, denial, failed_conditions, warnings};
+pub(crate) use self::result::{
+    OFFENDERS_HEADING, RuleResult, Status, denial, failed_conditions, warnings,
+};
 pub(crate) use self::rule::matching;
 pub(crate) use self::scalar::matches as scalar_matches;
 pub(crate) use self::validate::validate;

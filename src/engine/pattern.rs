@@ -1,5 +1,7 @@
 //! Matches a value against a compiled pattern.
 
+mod offenders;
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
 

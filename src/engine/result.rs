@@ -6,8 +6,14 @@ use std::sync::Arc;
 use super::cel::FAILED_CONDITION;
 use super::effect::Effect;
 use super::request::Request;
+use super::validate::PRE_EXISTING;
 use crate::k8s::reference::ObjectReference;
+use crate::k8s::support::one_line;
 use crate::policy::{Key, Mutation, Phase, Policy, Rule};
+
+/// The line of a denial that ends Kyverno's words.
+pub(crate) const OFFENDERS_HEADING: &str = "What to change:";
+const MAX_OFFENDER_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Status {
@@ -36,6 +42,9 @@ pub(crate) struct RuleResult {
     pub(crate) phase: Phase,
     pub(crate) status: Status,
     pub(crate) message: Arc<str>,
+    /// A line for each place that breaks the rule, once `find_offenders` has been asked. They are
+    /// for the writer alone, and rest on more of the object than the verdict does.
+    pub(crate) offenders: Vec<String>,
     /// Whether the request must be refused.
     pub(crate) blocks: bool,
     /// The exceptions that caused a skip.
@@ -52,6 +61,11 @@ pub(crate) struct RuleResult {
 }
 
 impl RuleResult {
+    /// Whether the object got by on an exception, or because it broke the rule already.
+    pub(crate) fn is_excused(&self) -> bool {
+        !self.exceptions.is_empty() || &*self.message == PRE_EXISTING
+    }
+
     /// Whether it only says that tags were pinned. The rule's verdict is another result.
     pub(crate) fn is_pinning(&self) -> bool {
         let pins = |rule: &Rule| rule.name == self.rule && rule.body.image_pinning().is_some();
@@ -78,7 +92,7 @@ impl RuleResult {
     }
 }
 
-/// The whole message of a denial, in Kyverno's form. `None` when nothing blocks.
+/// The whole message of a denial: Kyverno's, and then any offenders. `None` when nothing blocks.
 pub(crate) fn denial(request: &Request, results: &[RuleResult]) -> Option<String> {
     if let Some(result) = failed_conditions(results).first() {
         return Some(condition_error(request, result));
@@ -90,7 +104,35 @@ pub(crate) fn denial(request: &Request, results: &[RuleResult]) -> Option<String
         return None;
     }
     let parts = [classic_denial(request, &classic), cel_denial(request, &cel)];
-    Some(Vec::from_iter(parts.into_iter().flatten()).join("\n"))
+    let message = Vec::from_iter(parts.into_iter().flatten()).join("\n");
+    Some(match offenders(classic.iter().chain(&cel).copied()) {
+        listed if listed.is_empty() => message,
+        listed => format!(
+            "{}\n\n{OFFENDERS_HEADING}\n{listed}",
+            message.trim_end_matches('\n')
+        ),
+    })
+}
+
+fn offenders<'r>(results: impl Iterator<Item = &'r RuleResult>) -> String {
+    let (mut text, mut left_out) = (String::new(), 0);
+    for result in results.filter(|result| !result.offenders.is_empty()) {
+        let name = one_line(
+            &format!("{}/{}", result.policy.key().name, result.rule),
+            400,
+        );
+        let mut heading = format!("{}:\n", name.trim_end_matches('/'));
+        for line in &result.offenders {
+            match text.len() < MAX_OFFENDER_BYTES {
+                true => text += &format!("{}  - {line}\n", std::mem::take(&mut heading)),
+                false => left_out += 1,
+            }
+        }
+    }
+    match left_out {
+        0 => text,
+        count => format!("{text}and {count} more lines\n"),
+    }
 }
 
 /// The results that block, if all of them are errors in match conditions.

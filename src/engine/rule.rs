@@ -234,7 +234,7 @@ impl<'a> Invocation<'a> {
     }
 
     /// An exception that cannot be evaluated does not apply.
-    fn exceptions(&self, frame: &Frame) -> Vec<&'a Exception> {
+    pub(super) fn exceptions(&self, frame: &Frame) -> Vec<&'a Exception> {
         let applies = |exception: &&Exception| {
             if exception.has_expired() || self.lacks_old_object_for(RulePart::Exception(exception))
             {
@@ -293,6 +293,7 @@ impl<'a> Invocation<'a> {
             phase: rule.phase,
             status: response.status,
             message: response.message,
+            offenders: Vec::new(),
             blocks: may_block && self.intervenes(),
             exceptions: response.exceptions,
             properties: response.properties,

@@ -24,6 +24,8 @@ use crate::policy::{
     Selection, Validation,
 };
 
+pub(crate) const PRE_EXISTING: &str =
+    "skipping the rule evaluation as pre-existing violations are allowed";
 const ANCHORS_UNMET: &str = "the pattern's conditional anchors do not hold";
 
 /// Runs the Enforce and Audit rules. None stops the others.
@@ -83,10 +85,7 @@ pub(super) fn evaluate(
         && run.request.target().operation == Operation::Update
         && run.policy.base_action(run.rule) == Action::Enforce;
     if may_be_excused && validator.failed_before(frame) {
-        return Some(Response::new(
-            Status::Skip,
-            "skipping the rule evaluation as pre-existing violations are allowed",
-        ));
+        return Some(Response::new(Status::Skip, PRE_EXISTING));
     }
     Some(response)
 }

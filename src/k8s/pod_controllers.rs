@@ -1,5 +1,10 @@
 //! The built-in kinds that hold a Pod template.
 
+use serde_json::Value;
+
+use super::kinds::group_version;
+use super::pointer::text;
+
 /// The path to the Pod template in every controller but a CronJob.
 pub(crate) const TEMPLATE: &[&str] = &["spec", "template"];
 pub(crate) const JOB_TEMPLATE: &[&str] = &["spec", "jobTemplate", "spec", "template"];
@@ -49,6 +54,12 @@ const fn controller(
 impl PodController {
     pub(crate) fn of(kind: &str) -> Option<&'static Self> {
         POD_CONTROLLERS.iter().find(|known| known.kind == kind)
+    }
+
+    /// `None` also for a custom kind of the same name.
+    pub(crate) fn of_object(object: &Value) -> Option<&'static Self> {
+        let is_own = |it: &&Self| it.group == group_version(text(object, "/apiVersion")).0;
+        Self::of(text(object, "/kind")).filter(is_own)
     }
 }
 

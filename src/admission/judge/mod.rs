@@ -2,13 +2,14 @@
 
 mod conversion;
 mod evaluation;
+mod pods;
 mod scope;
 
 use serde_json::{Value, json};
 
 use crate::cluster::api::ApiError;
 use crate::cluster::lookup_scope::{LookupScope, UnauthorizedLookup};
-use crate::engine::{self, Request, RequestParts, RuleResult};
+use crate::engine::{self, Lookups, Request, RequestParts, RuleResult};
 use crate::k8s::attributes::{Operation, UserInfo};
 use crate::k8s::collection::api_version;
 use crate::k8s::patch::merge;
@@ -17,6 +18,7 @@ use crate::k8s::server_generated::TOKEN_VOLUME;
 use crate::net::limits::BusyError;
 use crate::policy::{Phase, PolicyKind, Selection, ttl};
 use conversion::ConversionError;
+pub(crate) use pods::{pod_creation, pod_of, pod_rules};
 pub(crate) use scope::{RequestScope, VersionedRules};
 
 #[derive(Debug, thiserror::Error)]
@@ -261,12 +263,14 @@ impl<'a> Judge<'a> {
         let object = judged.request.object();
         // A policy's own checks speak of its label.
         (judged.notes).extend(ttl::warning(object).filter(|_| PolicyKind::of(object).is_none()));
+        let mut own_rules = None;
         for (version, selection) in rules {
             let run = |selection: &Selection<'_>, request: &Request| {
                 self.evaluate(|lookups| engine::validate(selection, request, lookups))
             };
             if version == own {
                 judged.results.extend(run(&selection, &judged.request)?);
+                own_rules = Some(selection);
                 continue;
             }
             let selection = selection.of_phase(Phase::Validate);
@@ -289,6 +293,13 @@ impl<'a> Judge<'a> {
                 }
             };
             (judged.results).extend(run(&selection, &self.request(version, attributes))?);
+        }
+        // A command that explains also shows the offenders of rules that only audit.
+        let explains = self.lookups.explainer().is_some();
+        let is_wanted = |result: &RuleResult| result.blocks || explains;
+        if let Some(rules) = own_rules.filter(|_| judged.results.iter().any(is_wanted)) {
+            let (request, results) = (&judged.request, &mut judged.results);
+            engine::find_offenders(&rules, request, self.lookups, results, is_wanted);
         }
         Ok(judged)
     }

@@ -17,6 +17,7 @@ pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
     let mut result = result.clone();
     // An effect holds whole objects, which may be Secrets.
     result.effects.clear();
+    result.offenders.clear();
     if result.saw_credential || credential::in_resource(&target.resource, &target.subresource) {
         let policy = Arc::clone(&result.policy);
         let rule = policy.rules().iter().find(|rule| rule.name == result.rule);

@@ -321,9 +321,18 @@ async fn judge(
             } else if !mutates {
                 reviewer.recorder.record_unmatched(&decision);
             }
+            let mut warnings = judged.warnings();
+            // A controller that writes a workload for its owner shows no warning to anybody.
+            let object = judged.request.object();
+            if !mutates
+                && request.sub_resource.is_empty()
+                && object.pointer("/metadata/ownerReferences").is_none()
+            {
+                warnings.extend(scope.pod_warnings(object, &judged.results));
+            }
             AdmissionResponse {
                 patch,
-                ..AdmissionResponse::allow(judged.warnings())
+                ..AdmissionResponse::allow(warnings)
             }
         }
     })

@@ -45,11 +45,9 @@ impl Apply {
         let mut policies = input::compile(&self.judging, self.policy_documents()?, notes)?;
         let exceptions = self.exception_namespace.as_ref();
         if self.policies.is_empty() {
-            policies.extend(
-                server
-                    .policies(exceptions, "give them as files", notes)
-                    .await?,
-            );
+            let (about, advice) = ((&*manifests, &**namespace), "give them as files");
+            let stored = server.policies(exceptions, about, advice, notes).await?;
+            policies.extend(stored.compiled);
         } else if input::count_policies(&policies) == 0 {
             return Err(input::nothing_in(&self.policies, "policy"));
         } else if exceptions.is_some() {

@@ -76,6 +76,8 @@ pub(super) struct Comparer {
     pub(super) probe: Option<Arc<Probe>>,
     /// Whether the proxy runs in this process, where the probe sees it.
     pub(super) is_ephemeral: bool,
+    /// Whether the engine lacks policies that the user may not read.
+    pub(super) is_partial: bool,
     /// The proxy's context may lead to another cluster.
     pub(super) behind_proxy: Discovery,
     pub(super) ignored: Vec<Glob>,
@@ -153,7 +155,11 @@ impl Comparer {
             comparison.reason = Some(format!("the server refuses it: {}", paths.server.message));
         } else {
             let fields_agree = comparison.fields.iter().all(|field| field.agrees);
-            comparison.outcome = (proxy == server && server == offline && fields_agree).into();
+            // A policy that the engine lacks may be the one that denies.
+            let is_unseen = self.is_partial
+                && (server, offline) == (DryRunVerdict::Denied, DryRunVerdict::Allowed);
+            let engine_agrees = server == offline || is_unseen;
+            comparison.outcome = (proxy == server && engine_agrees && fields_agree).into();
         }
         comparison.paths = Some(paths);
         Ok(())

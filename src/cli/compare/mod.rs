@@ -13,6 +13,7 @@ use super::dry_run::ApiServer;
 use super::flags::{exception_scope, namespace};
 use super::input;
 use super::judging::JudgingArgs;
+use super::offline::FileResource;
 use super::progress::ProgressBar;
 use crate::admission::policies::ExceptionScope;
 use crate::cluster::discovery::Discovery;
@@ -84,7 +85,8 @@ impl Compare {
             return Err(InputError(problem.to_owned()));
         }
         let manifests = input::manifests(&self.filename, &namespace, notes)?;
-        let (comparer, sources) = self.connect(&direct, proxied.as_ref(), notes).await?;
+        let about = (&*manifests, &*namespace);
+        let (comparer, sources) = (self.connect(&direct, proxied.as_ref(), about, notes)).await?;
         let mut progress = ProgressBar::new(manifests.len());
         let mut comparisons = Vec::new();
         for manifest in manifests {
@@ -119,17 +121,22 @@ impl Compare {
         &self,
         direct: &Context,
         proxied: Option<&Context>,
+        about: (&[FileResource], &str),
         notes: &mut Vec<String>,
     ) -> Result<(Comparer, PerPath<String>), InputError> {
         let server = ApiServer::connect(direct, &self.judging).await?;
-        let (policies, origin) = if self.policies.is_empty() {
+        let (policies, origin, is_partial) = if self.policies.is_empty() {
             let exceptions = self.exception_namespace.as_ref();
             let advice = "give them with --policies";
-            let stored = server.policies(exceptions, advice, notes).await?;
-            (stored, "the cluster's policies")
+            let stored = server.policies(exceptions, about, advice, notes).await?;
+            let origin = match stored.is_partial {
+                true => "the cluster's policies that you may read",
+                false => "the cluster's policies",
+            };
+            (stored.compiled, origin, stored.is_partial)
         } else {
             let given = input::policies_flag(&self.judging, &self.policies, notes)?;
-            (given, "--policies")
+            (given, "--policies", false)
         };
         let sources = PerPath {
             proxy: match proxied {
@@ -145,6 +152,7 @@ impl Compare {
             behind_proxy: Discovery::new(runner.proxy.clone()),
             runner,
             probe,
+            is_partial,
             is_ephemeral: proxied.is_none(),
             ignored: self.ignore_field.iter().map(|it| Glob::new(it)).collect(),
         };

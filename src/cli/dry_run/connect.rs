@@ -8,6 +8,8 @@ use super::DryRunner;
 use crate::admission::policies::ExceptionScope;
 use crate::admission::probe::Probe;
 use crate::cli::judging::JudgingArgs;
+use crate::cli::offline::FileResource;
+use crate::cli::stored_policies::StoredPolicies;
 use crate::cli::{ephemeral_proxy, personal};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::{self, ApiResource};
@@ -15,9 +17,9 @@ use crate::cluster::heartbeat::OWN_REVIEW;
 use crate::cluster::kubeconfig::Context;
 use crate::cluster::session::Sessions;
 use crate::k8s::attributes::UserInfo;
-use crate::k8s::collection::Collection;
 use crate::k8s::documents::InputError;
-use crate::policy::{self, Compiled, PolicyKind};
+use crate::k8s::pointer::text;
+use crate::policy::Compiled;
 
 /// A connection that goes straight to the API server.
 pub(crate) struct ApiServer<'a> {
@@ -41,48 +43,34 @@ impl<'a> ApiServer<'a> {
         })
     }
 
-    /// The cluster's policies, broken ones too, as a running proxy has them. `advice` ends the
-    /// error if there are none.
-    pub(crate) async fn policies(
+    /// Those of the cluster's policies that the user may read. `advice` ends the error if it has none.
+    pub(in crate::cli) async fn policies(
         &self,
         exceptions: Option<&ExceptionScope>,
+        (manifests, namespace): (&[FileResource], &str),
         advice: &str,
         notes: &mut Vec<String>,
-    ) -> Result<Vec<Compiled>, InputError> {
+    ) -> Result<StoredPolicies, InputError> {
         let api = Api::new(self.sessions.clone());
-        let unread = |error| {
+        let namespaces = manifests
+            .iter()
+            .map(|it| text(&it.object, "/metadata/namespace"));
+        let namespaces =
+            (namespaces.map(|own| if own.is_empty() { namespace } else { own })).collect();
+        let source = (&api, self.catalog.as_slice());
+        let stored =
+            StoredPolicies::read(source, self.judging, exceptions, &namespaces, notes).await;
+        let stored = stored.map_err(|error| {
             InputError(format!(
                 "cannot read the cluster's policies: {error}\n{advice}"
             ))
-        };
-        let mut documents = Vec::new();
-        for kind in PolicyKind::ALL {
-            let is_kind =
-                |it: &&ApiResource| it.group == kind.group() && it.resource == kind.plural();
-            if let Some(served) = self.catalog.iter().find(is_kind) {
-                let all = Collection::new(&served.group, &served.version, &served.resource);
-                match api.list(all.path(), |it| it).await {
-                    // These judge no write, so not everybody who sends one need see them.
-                    Err(error) if kind.deletes() && error.code() == Some(403) => {
-                        notes.push(format!("{} are left out: {error}", kind.plural()));
-                    }
-                    found => documents.extend(found.map_err(unread)?),
-                }
-            }
-        }
-        let exceptions = exceptions.unwrap_or(&ExceptionScope::Nowhere);
-        let (options, selector) = (self.judging.options(), self.judging.selector());
-        let policies: Vec<_> = (documents.iter().filter(|document| selector.takes(document)))
-            .map(|document| policy::compile(document, &options))
-            .filter(|compiled| exceptions.ignores(compiled).is_none())
-            .collect();
-        if policies.is_empty() {
+        })?;
+        if stored.compiled.is_empty() && !stored.is_partial {
             let narrowing = self.judging.narrowing();
             let problem = format!("the cluster has no policies{narrowing}; {advice}");
             return Err(InputError(problem));
         }
-        notes.extend((policies.iter().flat_map(Compiled::problems)).map(ToString::to_string));
-        Ok(policies)
+        Ok(stored)
     }
 
     /// Connects to the proxy of the context `proxied`, or else starts an ephemeral one.

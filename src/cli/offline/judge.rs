@@ -265,7 +265,9 @@ impl OfflineJudge {
             self.fill_defaults(resource, &mut mutated);
         }
         for run in runs.iter().filter(|run| run.selection.validates()) {
-            let results = engine::validate(&run.selection, &run.request(&mutated), run);
+            let request = run.request(&mutated);
+            let mut results = engine::validate(&run.selection, &request, run);
+            engine::find_offenders(&run.selection, &request, run, &mut results, |_| true);
             verdict.results.extend(results);
         }
         // A cluster would not store what it denies. Kyverno's tests expect the results all the same.

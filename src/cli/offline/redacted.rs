@@ -99,5 +99,12 @@ impl RedactedResults {
 pub(super) fn redact(result: &RuleResult, is_tainted: bool, target: &Target) -> RuleResult {
     let mut result = result.clone();
     result.saw_credential |= is_tainted;
-    publishable(&result, target)
+    let fit = publishable(&result, target);
+    match result.saw_credential {
+        true => fit,
+        false => RuleResult {
+            offenders: result.offenders,
+            ..fit
+        },
+    }
 }

@@ -25,6 +25,7 @@ pub(crate) struct ReportRow {
     /// `None` when what the row names does not exist.
     pub(super) outcome: Option<RuleOutcome>,
     pub(super) message: String,
+    pub(super) offenders: Vec<String>,
     pub(super) diff: String,
     /// Whether the row makes the command fail.
     pub(crate) failed: bool,
@@ -41,6 +42,7 @@ impl ReportRow {
             },
             outcome: Some(outcome),
             message: result.message.to_string(),
+            offenders: result.offenders.clone(),
             ..Self::default()
         }
     }
@@ -84,6 +86,8 @@ impl ReportRow {
         let diff = Some(&self.diff).filter(|diff| !diff.is_empty());
         let optional = json!({"expected": self.expected.map(RuleOutcome::as_str), "diff": diff});
         json_patch::merge(&mut row, &optional);
+        let offenders = Some(&self.offenders).filter(|all| !all.is_empty());
+        json_patch::merge(&mut row, &json!({"offenders": offenders}));
         row
     }
 
@@ -215,6 +219,9 @@ impl Report {
             if self.needs_attention(row) {
                 for text in row.explanation().lines() {
                     out += &format!("    {}\n", printable(text));
+                }
+                for offender in &row.offenders {
+                    out += &format!("      - {}\n", printable(offender));
                 }
                 out += &indented(4, &painted_diff(&row.diff, colour));
             }

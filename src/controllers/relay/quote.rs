@@ -102,6 +102,7 @@ impl<'a> Quote<'a> {
             phase: Phase::Validate,
             status: Status::Fail,
             message: one_line(&message.replace(self.name, name), MAX_MESSAGE).into(),
+            offenders: Vec::new(),
             blocks: true,
             exceptions: Vec::new(),
             properties: BTreeMap::new(),

@@ -5,6 +5,7 @@ mod generate;
 mod host;
 mod images;
 mod mutate;
+mod offenders;
 mod params;
 mod validate;
 
@@ -19,6 +20,7 @@ pub(super) use self::images::{
     attestor_fingerprints, image_pins, judge_images, names_image, verify_images,
 };
 pub(super) use self::mutate::mutate;
+pub(super) use self::offenders::offenders;
 pub(super) use self::validate::validate;
 use super::result::Status;
 use super::rule::Response;

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde_json::Value;
 
-pub(super) use self::pattern::{ExpectedField, FailedField};
+pub(super) use self::pattern::{ExpectedField, FailedField, written as written_shape};
 pub(crate) use self::step::TraceStep;
 use super::request::Request;
 use super::result::{RuleResult, Status};

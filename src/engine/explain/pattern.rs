@@ -40,7 +40,7 @@ impl FailedField {
     }
 }
 
-fn written(shape: &Shape) -> Value {
+pub(in crate::engine) fn written(shape: &Shape) -> Value {
     match shape {
         Shape::Map(fields) => fields.iter().map(written_field).collect(),
         Shape::Each(shape) => vec![written(shape)].into(),

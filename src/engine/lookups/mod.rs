@@ -207,8 +207,16 @@ pub(super) struct Facts<'a> {
 impl<'a> Facts<'a> {
     pub(super) fn new(lookups: &'a dyn Lookups) -> Self {
         Self {
-            lookups,
             explainer: lookups.explainer().inspect(|each| each.begin_round()),
+            ..Self::unexplained(lookups)
+        }
+    }
+
+    /// For going over rules again, of which an explanation is to hear nothing.
+    pub(super) fn unexplained(lookups: &'a dyn Lookups) -> Self {
+        Self {
+            lookups,
+            explainer: None,
             namespace: OnceCell::new(),
             roles: OnceCell::new(),
             signed: RefCell::default(),

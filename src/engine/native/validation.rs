@@ -13,12 +13,14 @@ use super::rule::{RuleTranslator, operations};
 use super::scope::{RuleInput, Scope};
 use super::source::finish;
 use crate::k8s::attributes::Operation;
+use crate::k8s::pod_controllers::TEMPLATE;
 use crate::policy::pod_security::PodSecurity;
 use crate::policy::{Action, CelCheck, Check, ConditionUse, FailurePolicy, Selected, Validation};
 
 /// A longer test of the old object could make a match condition too long, so that every write calls
 /// the webhook. Without it, only those call that keep a violation.
 const MAX_OLD_OBJECT_BYTES: usize = 12_000;
+const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
 
 /// One of a native policy's `validations`.
 pub(super) struct Violation {
@@ -67,10 +69,10 @@ impl RuleTranslator<'_> {
     fn classic_body(&self, validation: &Validation) -> Result<TranslatedBody, Untranslatable> {
         let can_err = may_fail_as_error(&validation.check)
             && self.selected.policy.failure_policy() == FailurePolicy::Ignore;
-        if !can_err && let Some(fails) = self.fails_newly(validation) {
+        if !can_err && let Some([fails, may_object]) = self.fails_newly(validation) {
             return Ok(TranslatedBody {
-                violations: Ok(vec![self.worded(validation, fails.clone())]),
-                may_object: fails,
+                violations: Ok(vec![self.worded(validation, fails)]),
+                may_object,
                 may_pass: TRUE,
             });
         }
@@ -91,7 +93,7 @@ impl RuleTranslator<'_> {
         };
         let may_be_new = match is_new.possibly().to_string().len() > MAX_OLD_OBJECT_BYTES {
             true => TRUE,
-            false => is_new | errs,
+            false => is_new | errs | self.is_restart(),
         };
         Ok(TranslatedBody {
             violations: blocks.map(|blocks| vec![self.worded(validation, blocks)]),
@@ -108,7 +110,10 @@ impl RuleTranslator<'_> {
         let waivers = &Vec::from_iter(self.exceptions().into_iter().flat_map(|it| it.waivers));
         let by_old_object = self.is_existing_violation(validation, |_| Ok(TRUE))?;
         let check = |is_lenient| {
-            let by_old_object = by_old_object.clone();
+            let by_old_object = match is_lenient {
+                true => by_old_object.clone(),
+                false => by_old_object.clone() & !self.is_restart(),
+            };
             (self.scope).pod_security(
                 standard,
                 &Excuses {
@@ -184,6 +189,19 @@ impl RuleTranslator<'_> {
         Test::from(allows) & self.scope.is_operation(&[Operation::Update])
     }
 
+    /// Where an update is a `kubectl rollout restart`. That of an existing violator is excused, but
+    /// calls the webhook, which warns that the new Pods will be denied.
+    fn is_restart(&self) -> Test {
+        let time = |root: &str| {
+            let template = code!("dyn({root}).?spec.?template");
+            let time = (template.maybe("metadata").maybe("annotations")).maybe(RESTARTED_AT);
+            code!("{time}.orValue('')")
+        };
+        Test::from(self.selected.rule.pod_template == TEMPLATE)
+            & self.scope.is_operation(&[Operation::Update])
+            & time("object").is("!=", time("oldObject"))
+    }
+
     fn is_existing_violation(
         &self,
         validation: &Validation,
@@ -212,8 +230,8 @@ impl RuleTranslator<'_> {
     }
 
     /// Where the new object fails and the old one did not, with the check written out only once.
-    /// `None` unless it is the same exact test for both.
-    fn fails_newly(&self, validation: &Validation) -> Option<Test> {
+    /// `None` unless it is the same exact test for both. The second also holds for a restart that fails.
+    fn fails_newly(&self, validation: &Validation) -> Option<[Test; 2]> {
         let may_delete = self.scope.is_operation(&[Operation::Delete]) != FALSE;
         if self.scope.host.schema.is_none()
             || self.allows_existing(validation) == FALSE
@@ -234,12 +252,15 @@ impl RuleTranslator<'_> {
         };
         let ((test, source), (_, old_source)) =
             (fails(self.scope.rule_input)?, fails(RuleInput::OldObject)?);
-        let counts =
-            Test::of(is_new.clone()) | self.is_existing_violation(validation, |_| Ok(TRUE)).ok()?;
-        let is_wanted = code!("({})", counts.clone() & test).is("==", &is_new);
-        let each = code!("[{is_new} ? object : oldObject]").exists(&object, is_wanted);
-        (source == old_source && counts.is_exact())
-            .then(|| !code!("[true, false]").exists(&is_new, !each))
+        let may_excuse = self.is_existing_violation(validation, |_| Ok(TRUE)).ok()?;
+        let unless = |may_excuse: Test| {
+            let counts = Test::of(is_new.clone()) | may_excuse;
+            let is_wanted = code!("({})", counts & test.clone()).is("==", &is_new);
+            let each = code!("[{is_new} ? object : oldObject]").exists(&object, is_wanted);
+            !code!("[true, false]").exists(&is_new, !each)
+        };
+        (source == old_source && may_excuse.is_exact())
+            .then(|| [may_excuse.clone(), may_excuse & !self.is_restart()].map(unless))
     }
 
     fn worded(&self, validation: &Validation, holds: Test) -> Violation {

@@ -1,6 +1,7 @@
 //! Judges a Pod, or a controller's template, by the Pod Security Standards.
 
 mod checks;
+mod offenders;
 mod pod;
 mod report;
 pub(super) mod standards;
@@ -11,6 +12,7 @@ use std::fmt;
 
 use serde_json::Value;
 
+pub(super) use self::offenders::offenders;
 use self::pod::{FieldCause, FieldError, Pod};
 pub(crate) use self::report::properties;
 use crate::expr::glob::{self, Glob};

@@ -14,6 +14,7 @@ mod explain;
 mod filters;
 mod images;
 mod mutation;
+mod offenders;
 mod patterns;
 mod properties;
 mod validation;

@@ -21,7 +21,7 @@ mod value;
 use serde_json::Value;
 
 use super::{EvalError, re2};
-pub(crate) use evaluate::{Evaluator, Reading};
+pub(crate) use evaluate::{Evaluator, Reading, Reason};
 pub(crate) use parse::CompileError;
 pub(crate) use reads::move_into_template;
 pub(crate) use tree::{Access, Call, Fold, Loop, Node};

@@ -2,6 +2,7 @@
 
 use super::Environment;
 use super::tree::{Access, Call, Loop, Node};
+use crate::k8s::json::unquoted;
 
 const MAX_PATHS: usize = 8;
 
@@ -19,6 +20,16 @@ impl ValuePath {
             text,
             keys: Vec::new(),
         }
+    }
+
+    pub(super) fn in_object(mut keys: Vec<String>) -> Self {
+        let step = |key: &String| match key.parse::<usize>() {
+            Ok(index) => format!("[{index}]"),
+            Err(_) => format!(".{key}"),
+        };
+        let text = format!("object{}", String::from_iter(keys.iter().map(step)));
+        keys.insert(0, "object".to_owned());
+        Self { text, keys }
     }
 
     fn child(&self, suffix: &str, key: &str) -> Self {
@@ -91,8 +102,7 @@ impl<'a> Printer<'a> {
             }
             Node::Index(operands, _) => match &**operands {
                 [operand, Node::Constant(key)] => {
-                    let name = key.as_str().unwrap_or_default();
-                    self.path(operand)?.child(&format!("[{key}]"), name)
+                    (self.path(operand)?).child(&format!("[{key}]"), &unquoted(key))
                 }
                 [operand, key] => {
                     let suffix = format!("[{}]", self.path(key)?.text);

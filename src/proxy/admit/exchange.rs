@@ -204,10 +204,19 @@ impl<'a> Exchange<'a> {
     pub(super) fn conclude(&self, judged: &Judged, reply: &mut Reply) {
         let decision = self.decision(judged, Outcome::of_commit(reply.code));
         (self.parts().recorder).record_committed(&decision, || created::read(&reply.body));
-        add_warnings(&mut reply.headers, &judged.warnings());
+        self.warn(judged, reply);
         if self.is_trigger && reply.code.is_success() {
             self.fire(self.trigger(judged, self.committed(judged, reply)));
         }
+    }
+
+    pub(super) fn warn(&self, judged: &Judged, reply: &mut Reply) {
+        let mut warnings = judged.warnings();
+        if reply.code.is_success() && self.route.subresource.is_empty() {
+            let object = judged.request.object();
+            warnings.extend(self.scope.pod_warnings(object, &judged.results));
+        }
+        add_warnings(&mut reply.headers, &warnings);
     }
 
     /// The request that was `judged`, with `object` in it, if it is one to take.

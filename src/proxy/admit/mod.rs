@@ -15,6 +15,7 @@ mod local;
 mod mutation;
 mod observe;
 mod payload;
+mod pods;
 mod preview;
 #[cfg(test)]
 mod properties;
@@ -214,7 +215,10 @@ impl Shared {
         let mut resource = None;
         let opened = self.open(request, caller, route, snapshot, &mut resource);
         let (exchange, body) = match opened.await? {
-            Opened::Unmatched(request, caller) => return self.pass(request, caller).await,
+            Opened::Unmatched(request, caller) => {
+                let response = self.pass(request, caller).await?;
+                return self.with_pod_warnings(response, route, snapshot).await;
+            }
             Opened::Matched(exchange, body) => (exchange, body),
         };
         let reply = match route.action {
@@ -226,7 +230,11 @@ impl Shared {
                 Box::pin(write::judge(&exchange, body)).await
             }
         };
-        Ok(reply?.into_response())
+        let mut reply = reply?;
+        if route.subresource == "scale" {
+            Box::pin(self.warn_of_pods(&mut reply, route, snapshot)).await;
+        }
+        Ok(reply.into_response())
     }
 
     /// Sends nothing of the request on. `resource` is a place for the exchange to borrow from.

@@ -54,8 +54,10 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
         if (pays || attempt > 0)
             && std::mem::take(&mut may_delegate)
             && write.may_delegate()
-            && let Some(reply) = Box::pin(write.delegate()).await?
+            && let Some(mut reply) = Box::pin(write.delegate()).await?
         {
+            let shared = exchange.sender.shared;
+            Box::pin(shared.warn_of_pods(&mut reply, exchange.route, exchange.snapshot)).await;
             return Ok(reply);
         }
         back_off(attempt).await;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-pub(crate) use self::reasons::Reading;
+pub(crate) use self::reasons::{Reading, Reason};
 use super::json::to_json;
 use super::library::Arguments;
 use super::tree::{Access, Call, Node};

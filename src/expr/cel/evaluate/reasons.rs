@@ -14,12 +14,32 @@ use crate::expr::cel::{Expression, Global, Host, HttpCall, ResourceCall};
 use crate::expr::{Budget, EvalError};
 
 const MAX_REASONS: usize = 12;
+const MAX_ALL_REASONS: usize = 1000;
+
+/// Gives the path in `object` of a value that is a part of it.
+type Locate<'l> = &'l dyn Fn(&Value) -> Option<Vec<String>>;
+
+struct Search<'l> {
+    reasons: Vec<Reason>,
+    /// Set where every reason is wanted, and not only the first that suffices.
+    locate: Option<Locate<'l>>,
+}
+
+impl Search<'_> {
+    fn mark_alternative(&mut self, position: usize) {
+        if let Some(reason) = self.reasons.get_mut(position) {
+            reason.is_alternative = true;
+        }
+    }
+}
 
 /// A part of an expression, with each macro's variable written as the place that it stood for.
 pub(crate) struct Reason {
     pub(crate) text: String,
     pub(crate) holds: Option<bool>,
     pub(crate) readings: Vec<Reading>,
+    /// Whether to undo this one would do instead of the one before.
+    pub(crate) is_alternative: bool,
 }
 
 pub(crate) struct Reading {
@@ -78,12 +98,21 @@ impl<'a> Evaluator<'a> {
                 cell.get_or_init(|| known.clone());
             }
         }
-        let mut reasons = Vec::new();
+        let (reasons, locate) = (Vec::new(), None);
+        let mut search = Search { reasons, locate };
         // An expression that reads the clock may be true this time.
         if again.test(&expression.root, None) != Ok(true) {
-            again.explain(&expression.root, None, &[], &mut reasons);
+            again.explain(&expression.root, None, &[], &mut search);
         }
-        reasons
+        search.reasons
+    }
+
+    /// Every reason that `expression` is not true. This spends the evaluator's own budget.
+    pub(crate) fn all_reasons(&self, expression: &'a Expression, locate: Locate) -> Vec<Reason> {
+        let (reasons, locate) = (Vec::new(), Some(locate));
+        let mut search = Search { reasons, locate };
+        self.explain(&expression.root, None, &[], &mut search);
+        search.reasons
     }
 
     /// Goes down to the parts that gave `node` its truth value. `places` are those of `locals`.
@@ -92,18 +121,29 @@ impl<'a> Evaluator<'a> {
         node: &'a Node,
         locals: Locals<'_, 'a>,
         places: &[ValuePath],
-        out: &mut Vec<Reason>,
+        out: &mut Search,
     ) {
-        if out.len() >= MAX_REASONS {
+        let wants_all = out.locate.is_some();
+        let limit = if wants_all {
+            MAX_ALL_REASONS
+        } else {
+            MAX_REASONS
+        };
+        if out.reasons.len() >= limit {
             return;
         }
         let holds = self.test(node, locals).ok();
         match (node, holds) {
             (Node::Logic { decisive, operands }, Some(holds)) => {
                 let agrees = |operand: &&'a Node| self.test(operand, locals) == Ok(holds);
-                let count = if holds == *decisive { 1 } else { 2 };
+                let (start, needs_both) = (out.reasons.len(), holds != *decisive);
+                let count = if needs_both || wants_all { 2 } else { 1 };
                 for operand in operands.iter().filter(agrees).take(count) {
+                    let position = out.reasons.len();
                     self.explain(operand, locals, places, out);
+                    if needs_both && position > start {
+                        out.mark_alternative(position);
+                    }
                 }
                 return;
             }
@@ -115,7 +155,9 @@ impl<'a> Evaluator<'a> {
                 let [condition, then, otherwise] = &**operands;
                 let is_met = self.test(condition, locals) == Ok(true);
                 self.explain(condition, locals, places, out);
-                return self.explain(if is_met { then } else { otherwise }, locals, places, out);
+                let position = out.reasons.len();
+                self.explain(if is_met { then } else { otherwise }, locals, places, out);
+                return out.mark_alternative(position);
             }
             (Node::Variable(position), Some(holds)) => {
                 let inner = self.environment.variable(*position);
@@ -124,12 +166,13 @@ impl<'a> Evaluator<'a> {
                 }
             }
             (Node::Constant(_), _) => return,
-            (Node::Loop(repeat), Some(holds))
-                if matches!(
-                    (repeat.fold, holds),
-                    (Fold::All, false) | (Fold::Exists, true)
-                ) && self
-                    .explain_iteration(repeat, holds, locals, places, out)
+            (Node::Loop(repeat), _)
+                if match (repeat.fold, holds) {
+                    (Fold::All, Some(false)) | (Fold::Exists, Some(true)) => true,
+                    (Fold::All, None) => wants_all,
+                    _ => false,
+                } && self
+                    .explain_iteration(repeat, holds == Some(true), locals, places, out)
                     .is_some() =>
             {
                 return;
@@ -155,21 +198,22 @@ impl<'a> Evaluator<'a> {
             }
         };
         let readings = printer.paths.into_iter().map(read).collect();
-        out.push(Reason {
+        out.reasons.push(Reason {
             text,
             holds,
             readings,
+            is_alternative: false,
         });
     }
 
-    /// Goes into the first iteration that decided an `all` or an `exists`.
+    /// Goes into the first iteration that decided an `all` or an `exists`, or into each that would.
     fn explain_iteration(
         &self,
         repeat: &'a Loop,
         holds: bool,
         locals: Locals<'_, 'a>,
         places: &[ValuePath],
-        out: &mut Vec<Reason>,
+        out: &mut Search,
     ) -> Option<()> {
         let range = Printer::new(self.environment, places).place(&repeat.range);
         let (members, is_list): (Vec<_>, _) = match self.evaluate(&repeat.range, locals).ok()? {
@@ -177,19 +221,32 @@ impl<'a> Evaluator<'a> {
             Val::List(items) => ((0_usize..).map(Val::from).zip(items.iter()).collect(), true),
             _ => return None,
         };
+        let mut found = None;
         for (index, (key, value)) in members.iter().enumerate() {
             let outer = Local::ready(if is_list && !repeat.pairs { value } else { key }, locals);
             let inner = Local::ready(value, Some(&outer));
             let locals = Some(if repeat.pairs { &inner } else { &outer });
-            if self.test(&repeat.step, locals) == Ok(holds) {
-                let [of_key, of_value] = range.iteration(index, is_list);
+            let outcome = self.test(&repeat.step, locals);
+            if outcome == Ok(holds) || outcome.is_err() && !holds && out.locate.is_some() {
+                self.budget.spend(1).ok()?;
+                let [of_key, mut of_value] = range.iteration(index, is_list);
+                // A list that is joined from several hides where its elements are.
+                if let Some(locate) = out.locate
+                    && range.keys.first().is_none_or(|root| root != "object")
+                    && let Some(path) = to_json(value, self.budget).ok().and_then(|it| locate(&it))
+                {
+                    of_value = ValuePath::in_object(path);
+                }
                 let mut places = places.to_vec();
                 places.extend((repeat.pairs || !is_list).then_some(of_key));
                 places.extend((repeat.pairs || is_list).then_some(of_value));
                 self.explain(&repeat.step, locals, &places, out);
-                return Some(());
+                found = Some(());
+                if out.locate.is_none() {
+                    break;
+                }
             }
         }
-        None
+        found
     }
 }

@@ -24,7 +24,6 @@ use crate::proxy::admit::preview::Preview;
 use crate::proxy::admit::stored::StoredObject;
 use crate::proxy::admit::write::Write;
 use crate::proxy::classify::Action;
-use crate::proxy::headers::add_warnings;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Reply;
 
@@ -369,7 +368,7 @@ impl LocalDecision<'_> {
             let path = exchange.route.collection().item(judged.request.name());
             shared.local.recent.keep(path, &reply.headers, &reply.body);
         }
-        add_warnings(&mut reply.headers, &judged.warnings());
+        exchange.warn(&judged, reply);
         let post_commit_check = PostCommitCheck {
             parts: Arc::clone(&shared.parts),
             history: Arc::clone(&shared.local.history),

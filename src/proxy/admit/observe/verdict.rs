@@ -8,7 +8,7 @@ use super::outcome::ServerOutcome;
 use crate::admission::judge::Judged;
 use crate::admission::metrics::Metrics;
 use crate::admission::report::{DenialId, log, policy_and_rule};
-use crate::engine::{Phase, RuleResult, Status};
+use crate::engine::{OFFENDERS_HEADING, Phase, RuleResult, Status};
 use crate::proxy::classify::Route;
 use crate::proxy::refusal::Refusal;
 
@@ -144,6 +144,10 @@ impl Observation<'_> {
 /// The id goes first, since a long warning is cut.
 fn would_deny(message: &str, id: Option<DenialId>) -> String {
     let id = id.map(|id| format!(" (id {id})")).unwrap_or_default();
+    // A warning has no room for the offenders.
+    let (message, _) = message
+        .split_once(OFFENDERS_HEADING)
+        .unwrap_or((message, ""));
     let message = Vec::from_iter(message.split_whitespace()).join(" ");
     format!("kubegate would deny this request{id}: {message}")
 }
