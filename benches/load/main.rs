@@ -9,6 +9,7 @@ mod images;
 mod latency;
 mod memory;
 mod routes;
+mod scan;
 #[expect(dead_code, unused_imports, reason = "most of it serves only the tests")]
 #[path = "../../e2e/tests/support/mod.rs"]
 mod support;
@@ -60,6 +61,9 @@ struct Settings {
     /// Generate: new namespaces; a tenth as many are measured too
     #[arg(long, default_value = "2000")]
     namespaces: NonZeroUsize,
+    /// Scan: Pods, of which every other has an owner
+    #[arg(long, default_value = "10000")]
+    objects: NonZeroUsize,
     /// What `cargo bench` passes.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
@@ -77,6 +81,8 @@ enum Section {
     Generate,
     /// Registry requests and time for a signed image, beside `cosign verify`
     Images,
+    /// The peak memory of `kubegate scan` over many Pods that all fail
+    Scan,
 }
 
 impl Settings {
@@ -100,6 +106,9 @@ fn main() {
     }
     if settings.wants(Section::Images) {
         images::run(&settings);
+    }
+    if settings.wants(Section::Scan) {
+        scan::run(&settings);
     }
     // The tests' audit log would add to every request, and so flatter each ratio.
     let plane = Plane::start(&["--audit-log-path="]);

@@ -17,7 +17,7 @@ const HUNTER2: &str = "aHVudGVyMg==";
 impl Folder {
     /// The text output, with each run of spaces as one.
     fn explained(&self, flags: &str) -> Run {
-        let mut run = self.run(format!("apply policy.yaml --explain {flags}").trim_end());
+        let mut run = self.run(format!("apply policy.yaml --explain --verbose {flags}").trim_end());
         let line = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ") + "\n";
         run.out = run.out.lines().map(line).collect();
         run

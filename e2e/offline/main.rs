@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 mod apply;
+mod author;
 mod background;
 mod cleanup;
 mod credentials;

@@ -103,7 +103,7 @@ fn it_agrees_with_the_proxy_where_offline_apply_cannot() {
         ]
     );
     laptop
-        .run(&format!("{APPLY} policy.json --cluster --explain"))
+        .run(&format!("{APPLY} policy.json --cluster --explain -v"))
         .ends(
             1,
             &[

@@ -10,6 +10,7 @@ mod api_calls;
 mod apply_cluster;
 mod assertions;
 mod auditor;
+mod author;
 mod background;
 mod backstop;
 mod bad_input;

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use super::judging::JudgingArgs;
 use super::offline::FileResource;
+use crate::admission::policies;
+use crate::cluster::Cluster;
 use crate::k8s::documents::{self, Document, InputError};
-use crate::policy::{self, Compiled};
+use crate::policy::{self, Compiled, PolicyKind};
 
 pub(super) fn is_stdin(path: &Path) -> bool {
     path == "-"
@@ -59,6 +61,23 @@ pub(super) fn compile(
 fn warnings(compiled: &[Compiled]) -> impl Iterator<Item = String> {
     let warnings = compiled.iter().flat_map(Compiled::warnings);
     warnings.map(ToString::to_string)
+}
+
+/// Notes on the kinds and fields that the policies among `documents` name, and the cluster lacks.
+pub(super) async fn typos(
+    judging: &JudgingArgs,
+    cluster: &Cluster,
+    documents: &[Document],
+) -> Vec<String> {
+    let mut notes = Vec::new();
+    for Document { value, origin } in documents {
+        if PolicyKind::of(value).is_some() && judging.selector().takes(value) {
+            let compiled = policy::compile(value, &judging.options());
+            let found = policies::typos(cluster, value, &compiled).await;
+            notes.extend(found.iter().map(|typo| format!("{origin}: {typo}")));
+        }
+    }
+    notes
 }
 
 /// Exceptions are not counted.

@@ -17,6 +17,7 @@ mod dry_run;
 mod environment;
 mod ephemeral_proxy;
 mod exec;
+mod explain;
 mod flags;
 mod input;
 mod judging;
@@ -31,6 +32,7 @@ mod plugin;
 mod progress;
 mod registry;
 mod reporting;
+mod scan;
 mod serve;
 mod serve_flags;
 mod stored_policies;
@@ -70,6 +72,7 @@ enum Command {
     Exec(exec::Exec),
     Apply(Box<apply::Apply>),
     Test(test::TestCommand),
+    Scan(Box<scan::ScanCommand>),
     Compare(compare::Compare),
     Verify(verify::Verify),
     Why(why::Why),
@@ -110,6 +113,7 @@ pub fn run() -> ExitCode {
         Command::Kubeconfig(kubeconfig) => block_on(kubeconfig.run(&mut notes)),
         Command::Apply(apply) => apply.run(&mut notes),
         Command::Test(test) => block_on(async { test.run(&mut notes) }),
+        Command::Scan(scan) => block_on(scan.run(&mut notes)),
         Command::Compare(compare) => block_on(compare.run(&mut notes)),
         Command::Verify(verify) => block_on(verify.run(&mut notes)),
         Command::Why(why) => block_on(why.run(&mut notes)),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::console::{self, CommandResult};
-use super::offline::{Report, ReportFormat, ReportSection, Suite, TestCaseSelector};
+use super::offline::{Report, ReportFormat, ReportRow, ReportSection, Suite, TestCaseSelector};
 use super::registry::RegistryArgs;
 use crate::cluster::image_scope::ImageSource;
 use crate::k8s::documents::{self, InputError};
@@ -14,6 +14,7 @@ const EXAMPLES: &str = "\
 Examples:
   kubegate test policies/
   kubegate test . --test-case-selector 'policy=require-labels, resource=web-*'
+  kubegate test . --fail-only --explain
   kubegate test . --output junit > report.xml
 
 Exit code: 0 when every expected result holds, 1 when one does not, 2 on bad input.";
@@ -38,6 +39,14 @@ pub(super) struct TestCommand {
     #[arg(long)]
     fail_only: bool,
 
+    /// Show the steps behind each result that does not hold, and behind each violation
+    #[arg(long)]
+    explain: bool,
+
+    /// With --explain, show every step of every result
+    #[arg(short, long)]
+    verbose: bool,
+
     /// How to print the results
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: ReportFormat,
@@ -53,6 +62,7 @@ pub(super) struct TestCommand {
 impl TestCommand {
     pub(super) fn run(&self, notes: &mut Vec<String>) -> CommandResult {
         let mut report = Report::of_tests();
+        report.is_verbose = self.verbose;
         // One broken test file does not hide the results of the others.
         let mut problems = Vec::new();
         let images = Arc::new(self.registry.source(None)?);
@@ -104,7 +114,8 @@ impl TestCommand {
         }
         let folder = file.parent().unwrap_or(file);
         for test in tests {
-            let mut rows = Suite::read(&test, folder, &options, images, notes)?.run();
+            let explains = |row: &ReportRow| self.explain && (self.verbose || row.is_notable());
+            let mut rows = Suite::read(&test, folder, &options, images, notes)?.run(explains);
             if let Some(selector) = &self.test_case_selector {
                 rows.retain(|row| selector.keeps(row));
             }

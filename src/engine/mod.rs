@@ -39,7 +39,7 @@ mod validate;
 pub(crate) use self::background::background;
 pub(crate) use self::effect::{Downstream, Effect};
 pub(crate) use self::exclusions::{Exclusions, ResourceFilter};
-pub(crate) use self::explain::{Explainer, Explanation};
+pub(crate) use self::explain::{Explainer, Explanation, TraceStep};
 pub(crate) use self::images::{ImageRule, ResolvedTrust};
 pub(crate) use self::lookups::{
     GlobalValue, ImageLookups, LookupError, Lookups, RegistryDefaults, Roles, ServedKind,
@@ -53,5 +53,5 @@ pub(crate) use self::result::{
 };
 pub(crate) use self::rule::matching;
 pub(crate) use self::scalar::matches as scalar_matches;
-pub(crate) use self::validate::validate;
+pub(crate) use self::validate::{ANCHORS_UNMET, PRE_EXISTING, validate};
 pub(crate) use crate::policy::Phase;

@@ -26,7 +26,7 @@ use crate::policy::{
 
 pub(crate) const PRE_EXISTING: &str =
     "skipping the rule evaluation as pre-existing violations are allowed";
-const ANCHORS_UNMET: &str = "the pattern's conditional anchors do not hold";
+pub(crate) const ANCHORS_UNMET: &str = "the pattern's conditional anchors do not hold";
 
 /// Runs the Enforce and Audit rules. None stops the others.
 pub(crate) fn validate(

@@ -10,6 +10,7 @@ pub(crate) mod credential;
 pub(crate) mod diff;
 pub(crate) mod documents;
 pub(crate) mod duration;
+pub(crate) mod field_type;
 pub(crate) mod forecast;
 pub(crate) mod image;
 pub(crate) mod json;

@@ -210,6 +210,7 @@ impl PolicyReader {
         for found in IDENTITY_FIELDS.iter().filter_map(|key| node.filled(key)) {
             if role != FilterRole::Exclude {
                 let cause = "invalid variable used: a background scan has no user to match";
+                self.rule.reads_user = true;
                 self.rules_out_scans(&found.path, cause);
             }
         }

@@ -42,6 +42,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 pub(crate) mod ttl;
+pub(crate) mod typos;
 mod validation;
 mod variables;
 

@@ -108,6 +108,7 @@ pub(super) struct RuleNotes {
     pub(super) has_targets: bool,
     pub(super) background: Background,
     pub(super) reads_roles: bool,
+    pub(super) reads_user: bool,
     pub(super) barred_call: Option<String>,
     /// Why the rule cannot run. Empty if it can.
     pub(super) faults: Vec<String>,

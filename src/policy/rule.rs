@@ -56,6 +56,8 @@ pub(crate) struct Rule {
     pub(crate) pod_template: Vec<String>,
     /// Whether a variable may read `request.roles` or `request.clusterRoles`.
     pub(crate) reads_roles: bool,
+    /// Whether its `match` or a variable asks who writes.
+    pub(crate) reads_user: bool,
     /// Why one of its API calls, which has no `default`, is sure to be refused.
     pub(crate) barred_call: Option<String>,
     /// Made once, so that a pass allocates nothing.
@@ -165,6 +167,7 @@ impl Rule {
             report_properties: Vec::new(),
             pod_template: Vec::new(),
             reads_roles: false,
+            reads_user: false,
             barred_call: None,
             pass_message: "success".into(),
             image_source: Box::default(),
@@ -227,6 +230,7 @@ impl PolicyReader {
             report_properties,
             pod_template: notes.pod_template,
             reads_roles: notes.reads_roles,
+            reads_user: notes.reads_user,
             barred_call: notes.barred_call,
             pass_message: pass_message(name, &body).into(),
             image_source: source_digest(&body, node.value),

@@ -128,9 +128,13 @@ impl PolicySet {
 
     /// The rules that a scan of stored objects runs.
     pub(crate) fn select_for_scan(&self, target: &Target) -> Selection<'_> {
-        let selection = self.select_where(target, |policy, rule| {
-            policy.background()
-                && rule.phase != Phase::Background
+        (self.select_for_stored(target)).only(|it| it.policy.background())
+    }
+
+    /// The same, also of the policies that turn scans off.
+    pub(crate) fn select_for_stored(&self, target: &Target) -> Selection<'_> {
+        let selection = self.select_where(target, |_, rule| {
+            rule.phase != Phase::Background
                 && rule.body.image_pinning().is_none()
                 && rule.matches.kinds().any(|kind| kind.selects(target))
         });

@@ -244,6 +244,7 @@ impl PolicyReader {
             let paths = paths.unwrap_or_default();
             if paths.iter().any(|path| is_identity(path)) {
                 let cause = format!("variable {variable} is not allowed in background mode");
+                self.rule.reads_user |= decides;
                 self.rules_out_scans(field, &cause);
             }
             // Kyverno admits any variable that calls a function.

@@ -9,6 +9,7 @@ mod review;
 mod rollout;
 mod selector;
 mod settle;
+mod typos;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -27,6 +28,7 @@ use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
 use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 pub(crate) use selector::PolicySelector;
+pub(crate) use typos::typos;
 
 const MAX_RETIRED: usize = 128;
 

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::{Policies, fingerprint};
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
+use crate::cluster::lookups::wait;
 use crate::engine::{LookupError, Lookups};
 use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
@@ -37,6 +38,9 @@ impl Policies {
         }
         let problems = Vec::from_iter(problems.iter().map(ToString::to_string));
         if problems.is_empty() {
+            if let Some(cluster) = &self.cluster {
+                warnings.extend(wait(super::typos(cluster, document, &compiled)));
+            }
             return Ok(warnings);
         }
         // A policy that is already broken must not hold up a label or a finalizer's removal. The

@@ -2,14 +2,20 @@
 
 use std::sync::Arc;
 
-use crate::engine::{Phase, RuleResult, Status};
+use crate::engine::{ANCHORS_UNMET, PRE_EXISTING, Phase, RuleResult, Status};
 use crate::k8s::attributes::Target;
 use crate::k8s::credential::{self, WITHHELD};
 use crate::k8s::support::clipped;
 use crate::policy::{Check, Message, Rule};
 
 pub(crate) const MAX_TEXT: usize = 4096;
-const FIXED: [&str; 2] = ["skip", "preconditions not met"];
+const FIXED: [&str; 5] = [
+    "skip",
+    "preconditions not met",
+    "no patches applied",
+    ANCHORS_UNMET,
+    PRE_EXISTING,
+];
 /// The properties that only name objects.
 const OBJECT_NAMES: [&str; 2] = ["generated-resources", "patched-target"];
 

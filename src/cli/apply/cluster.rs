@@ -14,7 +14,7 @@ use crate::cli::plan::{Extent, Plan};
 use crate::cli::progress::ProgressBar;
 use crate::cluster::discovery::Origin;
 use crate::cluster::overrides::Overrides;
-use crate::engine::Roles;
+use crate::engine::{PRE_EXISTING, Roles};
 use crate::k8s::attributes::Gvk;
 use crate::k8s::credential::WITHHELD;
 use crate::k8s::diff::drop_bookkeeping;
@@ -42,7 +42,8 @@ impl Apply {
 
         let server = ApiServer::connect(&direct, &self.judging).await?;
         // Exceptions in files also apply to the cluster's policies.
-        let mut policies = input::compile(&self.judging, self.policy_documents()?, notes)?;
+        let documents = self.policy_documents()?;
+        let mut policies = input::compile(&self.judging, documents.clone(), notes)?;
         let exceptions = self.exception_namespace.as_ref();
         if self.policies.is_empty() {
             let (about, advice) = ((&*manifests, &**namespace), "give them as files");
@@ -59,6 +60,8 @@ impl Apply {
             .dry_runner(policies, Some(probe.clone()), None)
             .await?;
 
+        notes.extend(input::typos(&self.judging, &runner.cluster, &documents).await);
+
         let mut progress = ProgressBar::new(manifests.len());
         let mut results = Vec::new();
         for mut resource in manifests {
@@ -74,6 +77,11 @@ impl Apply {
                 },
             );
             progress.show(results.len());
+        }
+        let mut all = results.iter().flat_map(|it| &it.redacted.results);
+        if all.any(|it| &*it.message == PRE_EXISTING) {
+            let note = "an object that exists is judged as an update, which may keep its violations; `kubegate scan` lists those";
+            notes.push(note.to_owned());
         }
         // The cluster's own policies have done their work already.
         let has_work = !self.policies.is_empty() && set.background_rules().next().is_some();

@@ -24,7 +24,7 @@ impl Apply {
             let explainer = self.explain.then(Explainer::default);
             let verdict = judge.judge(&resource, None, explainer.as_ref());
             notes.extend(judge.caveats(&resource, &verdict));
-            let mut redacted = judge.redact(&resource, verdict.results, explainer.as_ref());
+            let mut redacted = judge.redact(&resource, None, verdict.results, explainer.as_ref());
             redacted.mutation = Some([resource.object.clone(), verdict.object.clone()]);
             results.push(ManifestResult {
                 mutated: resource.as_written(verdict.object),
@@ -58,7 +58,8 @@ impl Apply {
         cluster.add(resources.clone());
         cluster.read(&self.context_files, notes)?;
         let beside_policies = documents.iter().map(|document| &document.value);
-        let defaults = Defaults::new(cluster.objects().chain(beside_policies));
+        let defaults = Defaults::new(cluster.objects().chain(beside_policies.clone()));
+        notes.extend(policies.typos(cluster.objects().chain(beside_policies)));
         cluster.fill_defaults(&defaults);
         let targets = input::manifests(&self.targets, namespace, notes)?;
         resources.extend(FileResource::payloads(&self.payloads)?);

@@ -94,7 +94,7 @@ pub(super) struct Apply {
     #[arg(long)]
     audit_warn: bool,
 
-    /// Also list the rules that pass or skip
+    /// Also list the rules that pass, and with --explain every rule's steps
     #[arg(short, long)]
     verbose: bool,
 
@@ -102,7 +102,7 @@ pub(super) struct Apply {
     #[arg(short, long, value_name = "FORMAT", default_value = "text", value_parser = OutputParser)]
     output: Output,
 
-    /// Show why each rule matched or not, its variables and exceptions, and where it failed
+    /// Show where each rule failed, with its variables and exceptions
     #[arg(long)]
     explain: bool,
 
@@ -185,6 +185,7 @@ impl Apply {
         if report.is_empty() && (plan.is_none() || !self.resources.is_empty()) {
             notes.push("no rule applies to any of the resources".to_owned());
         }
+        report.is_verbose = self.verbose;
         report.plan = plan.as_ref().map(|it| serde_json::json!(it));
         let render = |format, colour| report.render(format, self.verbose, colour);
         let printed = match self.output.format {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::denials::{RuleMessages, by_rule};
 use super::differences::{FieldComparison, Objects};
 use crate::admission::probe::Probe;
 use crate::cli::dry_run::{DryRun, DryRunError, DryRunResult, DryRunVerdict, DryRunner};
@@ -65,6 +66,9 @@ pub(super) struct ObjectComparison {
     pub(super) reason: Option<String>,
     pub(super) operation: Option<&'static str>,
     pub(super) paths: Option<PerPath<DryRunResult>>,
+    /// The rules that each path's denial names.
+    #[serde(skip)]
+    pub(super) denials: Option<PerPath<RuleMessages>>,
     pub(super) fields: Vec<FieldComparison>,
     /// By path. Only the engine and an ephemeral proxy can be explained.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -139,6 +143,7 @@ impl Comparer {
             offline,
         };
         let is_secret = write.may_expose_credential(&results);
+        comparison.denials = Some(paths.map(|path| denying_rules(path, &results, is_secret)));
         if is_secret {
             redact(&mut paths, &results, &write);
         }
@@ -164,6 +169,23 @@ impl Comparer {
         comparison.paths = Some(paths);
         Ok(())
     }
+}
+
+fn denying_rules(path: &DryRunResult, results: &[RuleResult], is_secret: bool) -> RuleMessages {
+    let mut rules = match path.verdict {
+        DryRunVerdict::Denied => by_rule(&path.message),
+        _ => RuleMessages::new(),
+    };
+    if is_secret {
+        // What reads like a name may be quoted data, unless the engine has such a rule.
+        rules.retain(|[policy, rule], message| {
+            WITHHELD.clone_into(message);
+            (results.iter()).any(|it| {
+                it.policy.key().name == *policy && (rule.is_empty() || *it.rule == **rule)
+            })
+        });
+    }
+    rules
 }
 
 /// Any message may quote the object, so only the names of policies that it mentions are kept.

@@ -1,6 +1,7 @@
 //! `kubegate compare`.
 
 mod comparison;
+mod denials;
 mod differences;
 mod render;
 
@@ -52,9 +53,12 @@ pub(super) struct Compare {
     /// A field to leave out, such as a time that a policy sets, as in 'metadata.annotations.*-at'
     #[arg(long, value_name = "GLOB")]
     ignore_field: Vec<String>,
-    /// Show why each rule matched or not, its variables and exceptions, and where it failed
+    /// Show where each rule failed, with its variables and exceptions
     #[arg(long)]
     explain: bool,
+    /// With --explain, show every rule and step
+    #[arg(short, long)]
+    verbose: bool,
     /// The form of the output
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: CompareFormat,
@@ -97,7 +101,7 @@ impl Compare {
 
         let colour = console::has_colour(&std::io::stdout());
         console::print(&match self.output {
-            CompareFormat::Text => render::text(&sources, &comparisons, colour),
+            CompareFormat::Text => render::text(&sources, &comparisons, self.verbose, colour),
             CompareFormat::Json => render::json(&sources, &comparisons),
         })?;
         for comparison in &comparisons {

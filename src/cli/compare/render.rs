@@ -1,9 +1,13 @@
 //! Comparisons as a table, or as JSON.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::comparison::{Agreement, ObjectComparison, PerPath};
+use super::denials::RuleMessages;
 use crate::cli::dry_run::{DryRunResult, DryRunVerdict};
+use crate::cli::explain;
 use crate::cli::text::{GREEN, RED, YELLOW, indented, paint, table};
 use crate::k8s::support::one_line;
 
@@ -25,6 +29,7 @@ pub(super) fn json(sources: &PerPath<String>, comparisons: &[ObjectComparison]) 
 pub(super) fn text(
     sources: &PerPath<String>,
     comparisons: &[ObjectComparison],
+    is_verbose: bool,
     colour: bool,
 ) -> String {
     let [proxy, server, offline] = sources.named().map(|(_, source)| source);
@@ -42,7 +47,7 @@ pub(super) fn text(
         let details = match comparison.outcome {
             Agreement::Skipped => String::new(),
             _ => details(comparison, colour),
-        } + &explained(comparison);
+        } + &explained(comparison, is_verbose);
         if !details.is_empty() {
             let title = format!("{} ({})", comparison.object, comparison.origin);
             page += &format!("\n{}\n{details}", one_line(&title, MAX_TEXT));
@@ -76,10 +81,53 @@ fn row(comparison: &ObjectComparison, colour: bool) -> [String; 6] {
     [object, operation, proxy, server, offline, result]
 }
 
+/// Each path's verdict for each rule that some path denies by, and beneath it the rule's message.
+fn rules(paths: &PerPath<DryRunResult>, denials: &PerPath<RuleMessages>, colour: bool) -> String {
+    let named = denials.named().map(|(_, rules)| rules);
+    let names = BTreeSet::from_iter(named.iter().flat_map(|rules| rules.keys()));
+    if names.is_empty() {
+        return String::new();
+    }
+    let rows = names.iter().map(|name| {
+        let cell = |path: &DryRunResult, rules: &RuleMessages| match path.verdict {
+            _ if rules.contains_key(*name) => paint(colour, RED, "denied"),
+            DryRunVerdict::Allowed => paint(colour, GREEN, "allowed"),
+            // The path may have stopped before this rule.
+            _ => "-".to_owned(),
+        };
+        let [policy, rule] = name.each_ref().map(|it| one_line(it, MAX_TEXT));
+        let proxy = cell(&paths.proxy, &denials.proxy);
+        let server = cell(&paths.server, &denials.server);
+        [
+            policy,
+            rule,
+            proxy,
+            server,
+            cell(&paths.offline, &denials.offline),
+        ]
+    });
+    let table = table(["POLICY", "RULE", "PROXY", "SERVER", "OFFLINE"], rows);
+    let mut lines = table.lines();
+    let mut text = indented(2, lines.next().unwrap_or_default());
+    for (name, line) in names.iter().zip(lines) {
+        text += &indented(2, line);
+        let message = named.iter().find_map(|rules| rules.get(*name));
+        for line in message.into_iter().flat_map(|it| it.lines()) {
+            text += &indented(6, &one_line(line, MAX_TEXT));
+        }
+    }
+    text
+}
+
 fn details(comparison: &ObjectComparison, colour: bool) -> String {
-    let mut details = String::new();
-    let results = comparison.paths.iter().flat_map(|paths| paths.named());
-    for (path, result) in results.filter(|(_, result)| result.verdict != DryRunVerdict::Allowed) {
+    let Some((paths, denials)) = comparison.paths.as_ref().zip(comparison.denials.as_ref()) else {
+        return String::new();
+    };
+    let mut details = rules(paths, denials, colour);
+    for ((path, result), (_, named)) in paths.named().into_iter().zip(denials.named()) {
+        if result.verdict == DryRunVerdict::Allowed || !named.is_empty() {
+            continue;
+        }
         let words: Vec<&str> = result.message.split_whitespace().collect();
         details += &format!("  {path}: {}\n", one_line(&words.join(" "), MAX_TEXT));
         // When the paths agree, one message is enough.
@@ -105,21 +153,23 @@ fn details(comparison: &ObjectComparison, colour: bool) -> String {
 }
 
 /// The proxy's explanations, and then those of the engine that differ from them.
-fn explained(comparison: &ObjectComparison) -> String {
-    let [proxy, mut offline] = ["proxy", "offline"].map(|path| {
-        let rules = comparison.explanations.get(path).into_iter().flatten();
-        rules.map(ToString::to_string).collect::<Vec<_>>()
-    });
-    offline.retain(|rule| !proxy.contains(rule));
-    let title = match proxy.is_empty() {
-        true => "offline, rule by rule",
-        false => "offline, where it differs",
+fn explained(comparison: &ObjectComparison, is_verbose: bool) -> String {
+    let [proxy, mut offline] = ["proxy", "offline"]
+        .map(|path| Vec::from_iter(comparison.explanations.get(path).into_iter().flatten()));
+    let told = BTreeSet::from_iter(proxy.iter().map(ToString::to_string));
+    offline.retain(|rule| !told.contains(&rule.to_string()));
+    let whole = |rules| explain::of_object(rules, is_verbose);
+    let parts = match proxy.is_empty() {
+        true if offline.is_empty() => Vec::new(),
+        true => vec![("offline, rule by rule", whole(&offline))],
+        false => vec![
+            ("proxy, rule by rule", whole(&proxy)),
+            (
+                "offline, where it differs",
+                explain::of_rules(&offline, is_verbose),
+            ),
+        ],
     };
-    let mut text = String::new();
-    for (title, rules) in [("proxy, rule by rule", proxy), (title, offline)] {
-        if !rules.is_empty() {
-            text += &format!("  {title}:\n{}", indented(4, &rules.concat()));
-        }
-    }
-    text
+    let parts = parts.iter().filter(|(_, rules)| !rules.is_empty());
+    (parts.map(|(title, rules)| format!("  {title}:\n{}", indented(4, rules)))).collect()
 }

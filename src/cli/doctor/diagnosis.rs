@@ -19,7 +19,8 @@ const POLL: Duration = Duration::from_millis(200);
 /// An unknown result of these does not make the installation unhealthy.
 const OPTIONAL_CHECKS: [&str; 2] = ["rbac", "kyverno"];
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+/// From the best to the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Health {
     Ok,

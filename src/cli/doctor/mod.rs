@@ -45,6 +45,9 @@ pub(super) struct Doctor {
     /// The form of the output
     #[arg(long, short, value_enum, default_value = "text")]
     output: DoctorFormat,
+    /// List every rule, with its copies for Pod controllers
+    #[arg(long, short)]
+    verbose: bool,
     /// Say what an install would do with the cluster's policies and beside Kyverno; writes nothing
     #[arg(long, help_heading = "Before an install")]
     preflight: bool,
@@ -78,7 +81,7 @@ impl Doctor {
         }
         let api = self.cluster.connect().await?;
         let diagnosis = diagnosis::examine(&api, &self.cluster.namespace).await;
-        self.print(&diagnosis, render::text)?;
+        self.print(&diagnosis, |it| render::text(it, self.verbose))?;
         if !diagnosis.healthy && !diagnosis.has(Health::Broken) {
             let problem = "too little could be seen to tell whether kubegate is healthy";
             return Err(InputError(problem.to_owned()));
@@ -106,7 +109,11 @@ impl Doctor {
         Ok(found.safe)
     }
 
-    fn print<T: Serialize>(&self, found: &T, text: fn(&T) -> String) -> Result<(), InputError> {
+    fn print<T: Serialize>(
+        &self,
+        found: &T,
+        text: impl Fn(&T) -> String,
+    ) -> Result<(), InputError> {
         console::print(&match self.output {
             DoctorFormat::Text => text(found),
             DoctorFormat::Json => format!("{:#}\n", serde_json::json!(found)),

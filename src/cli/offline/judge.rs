@@ -15,10 +15,11 @@ use crate::engine::{
     RuleResult, ServedKind, ServiceCall, Status,
 };
 use crate::k8s::attributes::{Gvk, Operation, UserInfo};
-use crate::k8s::documents::{Document, InputError};
+use crate::k8s::documents::{Document, InputError, Origin};
 use crate::k8s::forecast::UncertainFields;
 use crate::k8s::patch::merge::deep_merge;
 use crate::k8s::reference::ObjectReference;
+use crate::policy::typos::{self, KnownKinds};
 use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 
 const SCORED: &str = "policies.kyverno.io/scored";
@@ -29,6 +30,7 @@ pub(crate) struct PolicyList(Vec<LoadedPolicy>);
 pub(super) struct LoadedPolicy {
     pub(super) policy: Arc<Policy>,
     pub(super) document: Value,
+    origin: Origin,
     /// This policy with every exception. Each policy runs alone, since each has its own values.
     set: PolicySet,
 }
@@ -56,6 +58,7 @@ impl PolicyList {
                 policies.push(LoadedPolicy {
                     policy: policy.clone(),
                     document: source.value.clone(),
+                    origin: source.origin.clone(),
                     set,
                 });
             }
@@ -71,6 +74,16 @@ impl PolicyList {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Notes on the kinds and fields that are neither built in nor defined among `objects`.
+    pub(crate) fn typos<'o>(&self, objects: impl Iterator<Item = &'o Value>) -> Vec<String> {
+        let known = KnownKinds::among(Vec::from_iter(objects).into_iter());
+        let of_policy = |it: &LoadedPolicy| {
+            let found = typos::find(&it.document, &Compiled::Policy(it.policy.clone()), &known);
+            Vec::from_iter(found.iter().map(|typo| format!("{}: {typo}", it.origin)))
+        };
+        self.iter().flat_map(of_policy).collect()
     }
 
     /// A note if rules miss `resource` only because of the case in which its kind is written.
@@ -101,10 +114,14 @@ pub(crate) enum RuleOutcome {
 }
 
 impl RuleOutcome {
-    pub(super) const ALL: [Self; 5] = [Self::Pass, Self::Fail, Self::Warn, Self::Error, Self::Skip];
+    pub(crate) const ALL: [Self; 5] = [Self::Pass, Self::Fail, Self::Warn, Self::Error, Self::Skip];
 
     pub(crate) fn of(result: &RuleResult, resource: &FileResource) -> Self {
-        let of_object = resource.object.pointer("/metadata/annotations");
+        Self::on(result, &resource.object)
+    }
+
+    pub(crate) fn on(result: &RuleResult, object: &Value) -> Self {
+        let of_object = object.pointer("/metadata/annotations");
         let of_object = of_object.and_then(|all| all.get(SCORED)?.as_str());
         let of_policy = result.policy.annotations().get(SCORED).map(String::as_str);
         let is_unscored = [of_object, of_policy].contains(&Some("false"));
@@ -117,7 +134,7 @@ impl RuleOutcome {
         }
     }
 
-    pub(super) fn as_str(self) -> &'static str {
+    pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Pass => "pass",
             Self::Fail => "fail",
@@ -165,6 +182,7 @@ impl OfflineJudge {
     pub(crate) fn redact(
         &self,
         resource: &FileResource,
+        operation: Option<Operation>,
         results: Vec<RuleResult>,
         explainer: Option<&Explainer>,
     ) -> RedactedResults {
@@ -174,7 +192,7 @@ impl OfflineJudge {
             return redacted;
         };
         for loaded in self.policies.iter() {
-            let operation = PolicyRun::new(self, loaded, resource, None, None).operation;
+            let operation = PolicyRun::new(self, loaded, resource, operation, None).operation;
             redacted.explain(
                 explainer,
                 loaded.set.all_rules(),

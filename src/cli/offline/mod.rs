@@ -24,7 +24,7 @@ pub(crate) use defaults::Defaults;
 pub(crate) use diff::diff;
 pub(crate) use expectation::TestCaseSelector;
 pub(crate) use judge::{OfflineJudge, OfflineVerdict, PolicyList, RuleOutcome};
-pub(crate) use redacted::RedactedResults;
+pub(crate) use redacted::{RedactedResults, with_reason};
 pub(crate) use report::{Report, ReportFormat, ReportRow, ReportSection};
 pub(crate) use resource::FileResource;
 pub(crate) use suite::Suite;

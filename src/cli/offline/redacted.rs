@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::diff;
 use crate::admission::report::publishable;
-use crate::engine::{Effect, Explainer, Explanation, RuleResult};
+use crate::engine::{Effect, Explainer, Explanation, RuleResult, Status};
 use crate::k8s::attributes::Target;
 use crate::k8s::credential::WITHHELD;
 use crate::k8s::reference::ObjectReference;
@@ -99,7 +99,7 @@ impl RedactedResults {
 pub(super) fn redact(result: &RuleResult, is_tainted: bool, target: &Target) -> RuleResult {
     let mut result = result.clone();
     result.saw_credential |= is_tainted;
-    let fit = publishable(&result, target);
+    let fit = with_reason(publishable(&result, target));
     match result.saw_credential {
         true => fit,
         false => RuleResult {
@@ -107,4 +107,12 @@ pub(super) fn redact(result: &RuleResult, is_tainted: bool, target: &Target) -> 
             ..fit
         },
     }
+}
+
+/// Kyverno's message for a CEL policy whose conditions do not hold is the bare word.
+pub(crate) fn with_reason(mut result: RuleResult) -> RuleResult {
+    if result.status == Status::Skip && &*result.message == "skip" {
+        result.message = "matchConditions not met".into();
+    }
+    result
 }

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use serde_json::{Value, json};
 
 use super::{FileResource, RuleOutcome};
+use crate::cli::explain;
 use crate::cli::text::{BOLD, GREEN, RED, YELLOW, aligned, indented, paint, printable};
 use crate::engine::{Explanation, RuleResult};
 
@@ -27,6 +28,8 @@ pub(crate) struct ReportRow {
     pub(super) message: String,
     pub(super) offenders: Vec<String>,
     pub(super) diff: String,
+    /// For a test, if they were asked for.
+    pub(super) explanations: Vec<Explanation>,
     /// Whether the row makes the command fail.
     pub(crate) failed: bool,
 }
@@ -72,6 +75,11 @@ impl ReportRow {
         }
     }
 
+    /// Whether a test does not hold, or its rule objects.
+    pub(crate) fn is_notable(&self) -> bool {
+        self.failed || !matches!(self.outcome, Some(RuleOutcome::Pass | RuleOutcome::Skip))
+    }
+
     fn json(&self, source: &str) -> Value {
         let mut row = json!({
             "source": source,
@@ -88,6 +96,12 @@ impl ReportRow {
         json_patch::merge(&mut row, &optional);
         let offenders = Some(&self.offenders).filter(|all| !all.is_empty());
         json_patch::merge(&mut row, &json!({"offenders": offenders}));
+        if let Some(fields) = row
+            .as_object_mut()
+            .filter(|_| !self.explanations.is_empty())
+        {
+            fields.insert("rules".to_owned(), json!(self.explanations));
+        }
         row
     }
 
@@ -116,11 +130,11 @@ pub(crate) struct ReportSection {
 }
 
 impl ReportSection {
-    fn explained(&self) -> String {
+    fn explained(&self, is_verbose: bool) -> String {
         let Some((resource, explanations)) = &self.explanations else {
             return String::new();
         };
-        let rules: String = explanations.iter().map(ToString::to_string).collect();
+        let rules = explain::of_object(&Vec::from_iter(explanations), is_verbose);
         format!("{}, rule by rule:\n", printable(resource)) + &indented(2, &rules)
     }
 }
@@ -130,6 +144,8 @@ impl ReportSection {
 pub(crate) struct Report {
     /// Whether rows are tests, which hold or not, rather than verdicts.
     of_tests: bool,
+    /// Whether the text has every step of an explanation.
+    pub(crate) is_verbose: bool,
     pub(crate) sections: Vec<ReportSection>,
     /// What the policies would write to a cluster. Only JSON has it.
     pub(crate) plan: Option<Value>,
@@ -180,13 +196,18 @@ impl Report {
     fn text(&self, everything: bool, colour: bool) -> String {
         let mut out = String::new();
         for section in &self.sections {
-            let is_shown = |row: &&ReportRow| everything || self.needs_attention(row);
-            let rows = Vec::from_iter(section.rows.iter().filter(is_shown));
+            // A skip may be a violation that was let through.
+            let is_skip =
+                |row: &ReportRow| !self.of_tests && row.outcome == Some(RuleOutcome::Skip);
+            let is_shown =
+                |row: &&ReportRow| everything || self.needs_attention(row) || is_skip(row);
+            let mut rows = Vec::from_iter(section.rows.iter().filter(is_shown));
+            rows.sort_by_key(|row| !everything && is_skip(row));
             if !rows.is_empty() || !section.diff.is_empty() || section.explanations.is_some() {
                 out += &(paint(colour, BOLD, &printable(&section.source)) + "\n");
                 out += &indented(2, &self.table(&rows, colour));
                 out += &indented(2, &painted_diff(&section.diff, colour));
-                out += &indented(2, &section.explained());
+                out += &indented(2, &section.explained(self.is_verbose));
                 out.push('\n');
             }
         }
@@ -202,6 +223,9 @@ impl Report {
                 Vec::from([outcome, &row.policy, &row.rule, &row.resource].map(printable));
             if self.of_tests {
                 cells.insert(0, if row.failed { "WRONG" } else { "ok   " }.to_owned());
+            }
+            if row.outcome == Some(RuleOutcome::Skip) && !row.failed {
+                cells.push(printable(&row.message));
             }
             let style = match (row.failed, self.needs_attention(row)) {
                 (true, _) => RED,
@@ -225,6 +249,10 @@ impl Report {
                 }
                 out += &indented(4, &painted_diff(&row.diff, colour));
             }
+            out += &indented(
+                4,
+                &explain::of_rules(&Vec::from_iter(&row.explanations), self.is_verbose),
+            );
         }
         out
     }
@@ -275,10 +303,15 @@ impl Report {
                     "" => Ok(()),
                     tag => write!(out, r#"<{tag} message="{message}">{diff}</{tag}>"#),
                 };
+                if !row.explanations.is_empty() {
+                    let explained =
+                        xml(&explain::of_rules(&Vec::from_iter(&row.explanations), true));
+                    let _ = write!(out, "<system-out>{explained}</system-out>");
+                }
                 out.push_str("</testcase>\n");
             }
             if section.explanations.is_some() {
-                let explained = xml(&section.explained());
+                let explained = xml(&section.explained(true));
                 let _ = writeln!(out, "    <system-out>{explained}</system-out>");
             }
             out.push_str("  </testsuite>\n");

@@ -11,11 +11,12 @@ use super::expectation::{self, Expectation};
 use super::fields::Fields;
 use super::global_context::GlobalContext;
 use super::judge::OfflineVerdict;
+use super::values::{names_policy, names_rule};
 use super::{
     FileCluster, FileResource, OfflineJudge, PolicyList, ReportRow, RuleOutcome, User, Values,
 };
 use crate::cluster::image_scope::ImageSource;
-use crate::engine::{Phase, RuleResult};
+use crate::engine::{Explainer, Explanation, Phase, RuleResult};
 use crate::k8s::attributes::Operation;
 use crate::k8s::documents::{self, Document, InputError};
 use crate::policy::Options;
@@ -69,8 +70,8 @@ impl Suite {
             Ok((!path.is_empty()).then(|| folder.join(path)))
         };
 
-        let policies = documents::read(&[paths("policies")?, paths("exceptions")?].concat())?;
-        let policies = PolicyList::compile(&policies, options, notes)?;
+        let sources = documents::read(&[paths("policies")?, paths("exceptions")?].concat())?;
+        let policies = PolicyList::compile(&sources, options, notes)?;
         if policies.is_empty() {
             return Err(fields.error("policies", "no policy was found"));
         }
@@ -93,6 +94,8 @@ impl Suite {
         let resources =
             FileResource::all(documents::read(&paths("resources")?)?, "default", notes)?;
         let mut resources = without_repeats(resources, notes);
+        let objects = (resources.iter().map(|it| &it.object)).chain(cluster.objects());
+        notes.extend(policies.typos(objects.chain(sources.iter().map(|it| &it.value))));
         let payloads = [paths("jsonPayloads")?, Vec::from_iter(path("jsonPayload")?)];
         resources.extend(FileResource::payloads(&payloads.concat())?);
         let results = fields.children("results", &expectation::FIELDS)?;
@@ -136,12 +139,24 @@ impl Suite {
         })
     }
 
-    pub(crate) fn run(&self) -> Vec<ReportRow> {
+    /// The rows for which `explains` holds get the steps of their rules.
+    pub(crate) fn run(&self, explains: impl Fn(&ReportRow) -> bool) -> Vec<ReportRow> {
+        let explained = |operation, mut row: ReportRow| {
+            if explains(&row) {
+                row.explanations = self.explain(&row, operation);
+            }
+            row
+        };
         let usual = self.verdicts(None);
         let mut rows = Vec::new();
         for expectation in &self.expectations {
             let special = expectation.operation.map(|it| self.verdicts(Some(it)));
-            rows.extend(expectation.compare(&self.judge, special.as_ref().unwrap_or(&usual)));
+            let found = expectation.compare(&self.judge, special.as_ref().unwrap_or(&usual));
+            rows.extend(
+                found
+                    .into_iter()
+                    .map(|row| explained(expectation.operation, row)),
+            );
         }
         for (index, check) in self.checks.iter().enumerate() {
             let found = self.run_check(check, &usual);
@@ -150,9 +165,42 @@ impl Suite {
                     ReportRow::default().failing(format!("checks[{index}] matches no result")),
                 );
             }
-            rows.extend(found);
+            rows.extend(found.into_iter().map(|row| explained(None, row)));
         }
         rows
+    }
+
+    /// Judges the row's resource once more. For a target, the steps are those of every trigger.
+    fn explain(&self, row: &ReportRow, operation: Option<Operation>) -> Vec<Explanation> {
+        let policies = self.judge.policies.iter().map(|it| it.policy.key());
+        let keys = Vec::from_iter(policies.filter(|key| names_policy(&row.policy, key)));
+        let is_own = |it: &Explanation| {
+            let key = keys.iter().find(|key| key.to_string() == it.policy);
+            key.is_some_and(|key| {
+                key.kind.is_cel() || row.rule.is_empty() || names_rule(&row.rule, &it.rule)
+            })
+        };
+        let own = self
+            .resources
+            .iter()
+            .find(|it| it.to_string() == row.resource);
+        let triggers = self
+            .resources
+            .iter()
+            .filter(|_| own.is_none() && row.outcome.is_some());
+        let mut found = Vec::new();
+        for resource in own.into_iter().chain(triggers) {
+            let explainer = Explainer::default();
+            let results = self
+                .judge
+                .judge(resource, operation, Some(&explainer))
+                .results;
+            let redacted = self
+                .judge
+                .redact(resource, operation, results, Some(&explainer));
+            found.extend(redacted.explanations.into_iter().filter(is_own));
+        }
+        found
     }
 
     fn verdicts(&self, operation: Option<Operation>) -> Vec<(&FileResource, OfflineVerdict)> {

@@ -196,7 +196,7 @@ pub(super) fn settle(entries: &mut Vec<ReportEntry>) {
 }
 
 /// Judges a stored object as if nobody in particular were creating it. The results are fit to publish.
-pub(super) fn judge(
+pub(crate) fn judge(
     target: &Target,
     selection: &Selection<'_>,
     object: Value,

@@ -46,9 +46,8 @@ pub(crate) struct Explanation {
     pub(crate) steps: Vec<TraceStep>,
 }
 
-/// A heading, and a line for each step.
-impl fmt::Display for Explanation {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Explanation {
+    pub(crate) fn heading(&self) -> String {
         let name = format!("{} {}", self.policy, self.rule);
         let verdict = match (self.result, self.matched) {
             (Some(result), _) => result,
@@ -57,7 +56,14 @@ impl fmt::Display for Explanation {
         };
         let blocks = if self.blocks { ", and blocks" } else { "" };
         let name = one_line(&name, usize::MAX);
-        writeln!(out, "{name} ({}): {verdict}{blocks}", self.phase)?;
+        format!("{name} ({}): {verdict}{blocks}", self.phase)
+    }
+}
+
+/// A heading, and a line for each step.
+impl fmt::Display for Explanation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{}", self.heading())?;
         (self.steps.iter()).try_for_each(|step| writeln!(out, "  {step}"))
     }
 }

@@ -110,6 +110,12 @@ pub(crate) fn kind(api_version: &str, kind: &str) -> Option<&'static Message> {
     message(api_version, kind).filter(|message| message.role == MessageRole::Kind)
 }
 
+/// The `apiVersion` and name of every kind, in no order.
+pub(crate) fn kinds() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let kinds = INDEX.values().filter(|it| it.role == MessageRole::Kind);
+    kinds.filter_map(|it| it.name.rsplit_once('.'))
+}
+
 /// Whether two versions of a kind look the same in JSON, as a beta and its successor mostly do.
 pub(crate) fn have_same_fields(api_versions: [&str; 2], name: &str) -> bool {
     // Only a schema contains itself, and that has one version.

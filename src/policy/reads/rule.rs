@@ -49,6 +49,7 @@ impl<'a> Analysis<'a> {
             background: _,
             report_properties,
             reads_roles,
+            reads_user: _,
             barred_call: _,
             pass_message: _,
             image_source: _,
