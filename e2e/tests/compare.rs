@@ -210,12 +210,11 @@ fn a_secrets_data_is_never_printed() {
             invalid,
         ],
     );
-    for format in ["text", "json"] {
-        let expected = [
-            "metadata.annotations.copy",
-            "(hidden)",
-            &format!("{}: details are withheld", lab.namespace),
-        ];
+    for (format, denial) in [
+        ("text", "denied\n      details are withheld".to_owned()),
+        ("json", format!("{}: details are withheld", lab.namespace)),
+    ] {
+        let expected = ["metadata.annotations.copy", "(hidden)", &denial];
         let run = laptop
             .run(&format!("{COMPARE} -o {format}"))
             .ends(1, &expected);
