@@ -130,23 +130,6 @@ impl Objects {
             .find(|it| it.subresource.is_empty() && it.group == group && it.kind == kind)
     }
 
-    /// The live object that the arguments name, and its resource.
-    pub(super) async fn get(
-        &self,
-        object: &ObjectArgs,
-        namespace: &NamespaceArgs,
-    ) -> Result<(&ApiResource, Value), InputError> {
-        let (kind, name) = object.kind_and_name()?;
-        let served = self.resolve(kind)?;
-        let collection = within(served, namespace.namespace(&self.context));
-        match self.api.get(&collection.item(name)).await {
-            Err(error) if error.code() == Some(404) && served.namespaced => Err(InputError(
-                format!("{error} in the namespace {}", collection.namespace),
-            )),
-            found => Ok((served, found?)),
-        }
-    }
-
     /// The highest owner of `object`, which needs its `apiVersion` and `kind`; or else itself.
     /// An owner that is gone, or that the user may not read, is taken at its word and ends the chain.
     pub(super) async fn top_owner(&self, object: &Value) -> Result<ObjectReference, ApiError> {
