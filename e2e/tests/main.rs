@@ -40,6 +40,7 @@ mod matching;
 mod mutation;
 mod network;
 mod observe;
+mod on_call;
 mod overload;
 mod pause;
 mod pinning;

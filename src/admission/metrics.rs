@@ -96,6 +96,7 @@ pub(crate) struct Metrics {
     observed_decisions: Family<RuleLabels, Counter>,
     disagreements: Family<Labels<1>, Counter>,
     paused: Gauge,
+    paused_partly: Gauge,
     paused_until: Gauge,
     paused_requests: Family<Labels<1>, Counter>,
     cleanups: Family<Labels<2>, Counter>,
@@ -210,8 +211,10 @@ impl Metrics {
         add(r, &this.observed_decisions, "observed_decisions", help);
         let help = "Observed requests that the API server answered otherwise";
         add(r, &this.disagreements, "observed_disagreements", help);
-        let help = "1 while enforcement is paused";
+        let help = "1 while all enforcement is paused";
         add(r, &this.paused, "paused", help);
+        let help = "1 while some policies or namespaces are paused";
+        add(r, &this.paused_partly, "paused_partly", help);
         let help = "When the pause ends, or 0";
         add(
             r,
@@ -332,8 +335,9 @@ impl Metrics {
         self.disagreements.get_or_create(&[("kind", kind)]).inc();
     }
 
-    pub(crate) fn paused(&self, until: Option<jiff::Timestamp>) {
-        self.paused.set(i64::from(until.is_some()));
+    pub(crate) fn paused(&self, until: Option<jiff::Timestamp>, is_partial: bool) {
+        self.paused.set(i64::from(until.is_some() && !is_partial));
+        self.paused_partly.set(i64::from(is_partial));
         self.paused_until.set(until.unwrap_or_default().as_second());
     }
 

@@ -46,10 +46,19 @@ impl BackstopCommand {
         if set.policies().is_empty() {
             return Err(input::nothing_in(&self.policies, "policy"));
         }
+        let exceptions = set
+            .rules()
+            .flat_map(|it| it.exceptions)
+            .filter(|it| !it.has_expired());
+        let ending = Vec::from_iter(exceptions.filter_map(|it| {
+            let (key, end) = (&it.key, it.expires?);
+            Some(format!("the exception {key} ends at {end}, and the API server has no clock: print these again then"))
+        }));
         let exclusions = self.judging.exclusions(&self.namespace);
         let plan =
             Plan::new(&set, &exclusions, &self.namespace, &ServerFacts::default()).validating;
-        let mut is_complete = true;
+        let mut is_complete = ending.is_empty();
+        notes.extend(ending);
         for (key, rules) in &plan.coverage {
             for rule in rules.iter().filter(|rule| !rule.is_complete()) {
                 notes.push(format!("{} {key}: {rule}", key.kind.kind()));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::admission::pause::stored::is_policy_name;
 use crate::admission::policies::ExceptionScope;
 use crate::k8s::duration;
 use crate::k8s::names::is_dns_label;
@@ -9,6 +10,11 @@ use crate::k8s::names::is_dns_label;
 pub(super) fn namespace(text: &str) -> Result<String, &'static str> {
     let name = is_dns_label(text).then(|| text.to_owned());
     name.ok_or("expected one namespace's name: lower-case letters, digits and dashes")
+}
+
+pub(super) fn policy(text: &str) -> Result<String, &'static str> {
+    let name = is_policy_name(text).then(|| text.to_owned());
+    name.ok_or("expected a policy's NAME, NAMESPACE/NAME or KIND/NAME")
 }
 
 pub(super) fn exception_scope(text: &str) -> Result<ExceptionScope, &'static str> {

@@ -16,6 +16,7 @@ mod doctor;
 mod dry_run;
 mod environment;
 mod ephemeral_proxy;
+mod exception;
 mod exec;
 mod explain;
 mod flags;
@@ -81,6 +82,7 @@ enum Command {
     Report(audit::ReportCommand),
     Denials(audit::DenialsCommand),
     Doctor(doctor::Doctor),
+    Exception(exception::ExceptionCommand),
     Pause(pause::PauseCommand),
     Resume(pause::ResumeCommand),
     Unregister(unregister::Unregister),
@@ -122,6 +124,7 @@ pub fn run() -> ExitCode {
         Command::Report(report) => block_on(report.run(&mut notes)),
         Command::Denials(denials) => block_on(denials.run(&mut notes)),
         Command::Doctor(doctor) => block_on(doctor.run(&mut notes)),
+        Command::Exception(exception) => block_on(exception.run(&mut notes)),
         Command::Pause(pause) => block_on(pause.run()),
         Command::Resume(resume) => block_on(resume.run()),
         Command::Unregister(unregister) => block_on(unregister.run()),

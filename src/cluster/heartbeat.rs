@@ -28,8 +28,16 @@ pub(crate) struct Instance {
     /// The group and resource of each link's source.
     pub(crate) link_sources: Vec<(String, String)>,
     pub(crate) observes: bool,
-    /// The end of the pause that it follows, in Unix seconds.
+    /// The end of the pause of everything that it follows, in Unix seconds.
     pub(crate) paused_until: Option<i64>,
+    /// The partial pause that it follows, in words.
+    pub(crate) partial_pause: Option<String>,
+    /// The names in that which mean no policy.
+    pub(crate) pause_problems: Vec<String>,
+    /// Whether it has brought the webhook and the backstop in step with that, or with its end.
+    pub(crate) has_installed_pause: bool,
+    /// Its `--exception-namespace`, or empty without one.
+    pub(crate) exception_namespace: Option<String>,
     pub(crate) reports: bool,
     pub(crate) scans: bool,
     pub(crate) generates_certificate: bool,

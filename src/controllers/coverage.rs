@@ -23,7 +23,7 @@ use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, trigger
 use crate::engine::Exclusions;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pointer::text;
-use crate::policy::{self, Action, Phase, Policy, PolicySet, Selected};
+use crate::policy::{self, Action, Paused, Phase, Policy, PolicySet, Selected};
 
 pub(crate) const NAME: &str = "kubegate-rules";
 const REFRESH: Duration = Duration::from_secs(30);
@@ -70,6 +70,20 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
+    fn note_pause(&mut self, paused: &Paused) {
+        self.notes.push(match paused {
+            Paused::Nowhere => return,
+            Paused::In(names) => format!(
+                "paused in {}",
+                Vec::from_iter(names.iter().cloned()).join(", ")
+            ),
+            Paused::Everywhere => {
+                (self.at_admission, self.in_background) = (false, false);
+                "paused".to_owned()
+            }
+        });
+    }
+
     fn named(policy: &Policy, rule: &policy::Rule) -> Self {
         let action = match rule.phase {
             Phase::Mutate => "Mutate",
@@ -112,7 +126,7 @@ impl Coverage {
         for served in catalog {
             for operation in served.operations() {
                 let target = served.target(operation);
-                let selection = set.select(&target);
+                let selection = set.select_with_paused(&target);
                 if exclusions.covers(&target, None) {
                     excluded.extend(selection.rules().iter().copied());
                     continue;
@@ -132,7 +146,10 @@ impl Coverage {
         coverage
             .policies
             .extend(set.policies().iter().map(|it| it.key().to_string()));
-        for selected @ Selected { policy, rule, .. } in set.rules() {
+        for selected @ Selected { policy, rule, .. } in set
+            .all_rules()
+            .filter(|it| it.rule.phase != Phase::Background)
+        {
             let mut row = Rule::named(policy, rule);
             let note = match rule.body.unrunnable_reason() {
                 Some(reason) => Some(format!("cannot run: {reason}")),
@@ -150,6 +167,7 @@ impl Coverage {
             let pins = rule.body.image_pinning();
             row.notes
                 .extend(note.or(pins.map(|_| "it pins tags to digests".to_owned())));
+            row.note_pause(selected.paused);
             if row.at_admission {
                 let (judges, problem) = (
                     Judges::of(selected, plan, paths),
@@ -169,12 +187,19 @@ impl Coverage {
             }
             coverage.rules.push(row);
         }
-        for Selected { policy, rule, .. } in set.background_rules() {
+        for Selected {
+            policy,
+            rule,
+            paused,
+            ..
+        } in set.background_rules()
+        {
             let mut row = Rule::named(policy, rule);
             let reason = rule.body.unrunnable_reason();
             row.notes
                 .extend(reason.map(|it| format!("cannot run: {it}")));
             row.in_background = reason.is_none();
+            row.note_pause(paused);
             coverage.rules.push(row);
         }
         coverage

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::Method;
 use serde_json::{Value, json};
@@ -40,7 +40,16 @@ impl Controller for Heartbeat {
 
     fn triggers(&self) -> Vec<Trigger> {
         let policies = Arc::clone(&self.policies);
-        let readiness = move || (policies.current().is_some(), policies.reasons_for_hold());
+        let readiness = move || {
+            let pause = policies
+                .current()
+                .map(|it| (it.pause.clone(), it.pause_problems()));
+            (
+                pause,
+                policies.pause_installed().is_some(),
+                policies.reasons_for_hold(),
+            )
+        };
         vec![
             triggers::distinct(triggers::changes(self.policies.changes()), readiness),
             triggers::changes(self.pause.changes()),
@@ -53,7 +62,13 @@ impl Controller for Heartbeat {
         let others = read(&self.api, &self.namespace).await?;
         let mut review = self.api.post(OWN_REVIEW, &json!({})).await?;
         let user = review.pointer_mut("/status/userInfo").map(Value::take);
+        let snapshot = self.policies.current();
+        let lag = (self.policies.pause_installed())
+            .map(|it| it.saturating_duration_since(Instant::now()));
         let instance = Instance {
+            partial_pause: (snapshot.as_ref()).and_then(|it| Some(it.pause.as_ref()?.to_string())),
+            pause_problems: snapshot.map(|it| it.pause_problems()).unwrap_or_default(),
+            has_installed_pause: lag.is_some_and(|it| it.is_zero()),
             user: serde_json::from_value(user.unwrap_or_default()).unwrap_or_default(),
             paused_until: self.pause.current().map(|pause| pause.until.as_second()),
             cannot_lead: self.cannot_lead.borrow().clone(),
@@ -69,7 +84,11 @@ impl Controller for Heartbeat {
         let mut data: BTreeMap<_, _> = silent.map(|(key, _)| (key, None)).collect();
         data.insert(instance.key(), Some(json!(instance).to_string()));
         merge_data(&self.api, &self.namespace, NAME, &json!(data)).await?;
-        Ok(Some(INTERVAL))
+        Ok(Some(
+            lag.filter(|it| !it.is_zero())
+                .unwrap_or(INTERVAL)
+                .min(INTERVAL),
+        ))
     }
 }
 

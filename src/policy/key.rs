@@ -149,6 +149,14 @@ pub(crate) struct Key {
 }
 
 impl Key {
+    /// Whether `text` is its `NAME` or `NAMESPACE/NAME`, which may follow `KIND/`.
+    pub(crate) fn is_named(&self, text: &str) -> bool {
+        let own = self.to_string();
+        let is_own =
+            |(kind, rest): (&str, &str)| rest == own && kind.eq_ignore_ascii_case(self.kind.kind());
+        text == own || text.split_once('/').is_some_and(is_own)
+    }
+
     /// A namespaced document that names no namespace is in `default`, as kubectl would put it.
     pub(super) fn of(kind: PolicyKind, document: &Value) -> Self {
         let field = |pointer| Some(text(document, pointer)).filter(|text| !text.is_empty());

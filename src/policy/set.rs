@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::reads::{Footprint, Footprints, KindFamily};
-use super::{Compiled, Exception, Filter, KindSelector, Phase, Policy, Rule};
+use super::{Compiled, Exception, Filter, KindSelector, PauseScope, Paused, Phase, Policy, Rule};
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::{Operation, Target};
 
@@ -24,6 +24,7 @@ struct IndexedRule {
     policy: Arc<Policy>,
     rule: usize,
     exceptions: Vec<Arc<Exception>>,
+    paused: Paused,
     footprints: Footprints,
 }
 
@@ -41,6 +42,7 @@ pub(crate) struct Selected<'s> {
     pub(crate) rule: &'s Rule,
     /// The exceptions that name this rule.
     pub(crate) exceptions: &'s [Arc<Exception>],
+    pub(crate) paused: &'s Paused,
     footprints: &'s Footprints,
 }
 
@@ -50,6 +52,7 @@ impl IndexedRule {
             policy: &self.policy,
             rule: self.policy.rules().get(self.rule)?,
             exceptions: &self.exceptions,
+            paused: &self.paused,
             footprints: &self.footprints,
         })
     }
@@ -70,6 +73,14 @@ impl PolicySet {
             set.index(&policy, &exceptions);
         }
         set
+    }
+
+    /// Takes the rules that `scope` covers out of admission. Scans still run them.
+    pub(crate) fn pausing(mut self, scope: Option<&PauseScope>) -> Self {
+        for rule in &mut self.indexed {
+            rule.paused = scope.map_or(Paused::Nowhere, |it| it.of(rule.policy.key()));
+        }
+        self
     }
 
     fn index(&mut self, policy: &Arc<Policy>, exceptions: &[Arc<Exception>]) {
@@ -94,6 +105,7 @@ impl PolicySet {
                 policy: Arc::clone(policy),
                 rule: position,
                 exceptions: covering.cloned().collect(),
+                paused: Paused::Nowhere,
                 footprints: Footprints::default(),
             });
         }
@@ -103,9 +115,10 @@ impl PolicySet {
         &self.policies
     }
 
-    /// The mutate and validate rules of every policy, in the order in which they run.
+    /// The mutate and validate rules that are in force somewhere, in the order in which they run.
     pub(crate) fn rules(&self) -> impl Iterator<Item = Selected<'_>> {
-        (self.all_rules()).filter(|it| it.rule.phase != Phase::Background)
+        (self.all_rules())
+            .filter(|it| it.rule.phase != Phase::Background && *it.paused != Paused::Everywhere)
     }
 
     pub(crate) fn background_rules(&self) -> impl Iterator<Item = Selected<'_>> {
@@ -118,6 +131,11 @@ impl PolicySet {
 
     /// The rules that admission must consult for `target`.
     pub(crate) fn select(&self, target: &Target) -> Selection<'_> {
+        (self.select_with_paused(target)).only(|it| !it.paused.is_in(&target.namespace))
+    }
+
+    /// The same as if nothing were paused.
+    pub(crate) fn select_with_paused(&self, target: &Target) -> Selection<'_> {
         self.select_where(target, |policy, rule| {
             policy.admission()
                 && rule.phase != Phase::Background

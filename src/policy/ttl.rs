@@ -84,7 +84,7 @@ fn moment(text: &str) -> Option<Timestamp> {
 }
 
 /// Go's notation, which may start with weeks and days.
-fn lifetime(text: &str) -> Option<SignedDuration> {
+pub(crate) fn lifetime(text: &str) -> Option<SignedDuration> {
     let (mut total, mut rest) = (0_i64, text);
     for (unit, hours) in [('w', 7 * 24), ('d', 24)] {
         if let Some((count, after)) = rest.split_once(unit) {

@@ -18,7 +18,11 @@ pub(crate) const SEAL: &str = "kubegate.io/seal";
 /// Differs for another set of policies, and after any edit of the webhooks.
 pub(crate) fn seal(snapshot: &Snapshot, configuration: &Value) -> String {
     let hooks = Value::from(items(configuration, "/webhooks"));
-    digest(&format!("{}{}", snapshot.digest, without_defaults(&hooks)))
+    digest(&format!(
+        "{}{}",
+        snapshot.revision,
+        without_defaults(&hooks)
+    ))
 }
 
 /// Rules by address, which is stable for as long as their set lives.

@@ -121,6 +121,19 @@ impl<'a> RequestScope<'a> {
         VersionedRules(found)
     }
 
+    /// Whether a partial pause keeps some rule from the request.
+    pub(crate) fn is_paused(&self, operation: Operation) -> bool {
+        let others = self.resource.other_versions.iter().map(String::as_str);
+        std::iter::once(self.collection.version)
+            .chain(others)
+            .any(|version| {
+                let target = self.target(operation, version, self.name.unwrap_or_default());
+                let all = self.set.select_with_paused(&target);
+                !self.exclusions.covers(&target, self.name)
+                    && (all.rules().iter()).any(|it| it.paused.is_in(&target.namespace))
+            })
+    }
+
     /// The request's target, in the first version for which it fires a rule that takes requests.
     pub(crate) fn trigger(&self, operation: Operation, name: Option<&str>) -> Option<Target> {
         if !self.set.takes_requests() || self.is_background {

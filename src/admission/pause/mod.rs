@@ -1,4 +1,6 @@
 //! Break-glass: one ConfigMap suspends enforcement on every path and every replica, for a while.
+//!
+//! A pause of everything throws the switch here. A partial one is part of the set of policies in force.
 
 pub(crate) mod stored;
 
@@ -9,7 +11,7 @@ use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::k8s::collection::Collection;
 pub(crate) use stored::{LONGEST, NAME, Pause, PauseState};
 
-/// Whether this replica is paused. By default it never is.
+/// Whether this replica is paused altogether. By default it never is.
 #[derive(Default)]
 pub(crate) struct PauseSwitch {
     namespace: Option<String>,

@@ -4,6 +4,7 @@
 //! the last good set stays in force.
 
 pub(crate) mod files;
+mod lapse;
 mod load_history;
 mod review;
 mod rollout;
@@ -22,7 +23,9 @@ use tokio::sync::watch::{Receiver, Sender};
 use tracing::{info, warn};
 
 use crate::admission::metrics::Metrics;
+use crate::admission::pause::Pause;
 use crate::cluster::Cluster;
+use crate::cluster::heartbeat::Instance;
 use crate::k8s::managed_fields::written_at;
 use crate::k8s::pointer::text;
 use crate::k8s::support::locked;
@@ -50,13 +53,35 @@ impl ExceptionScope {
             return None;
         };
         let key = compiled.key();
-        let reason = match self {
-            Self::Everywhere => return None,
-            Self::Namespace(name) if key.namespace.as_ref() == Some(name) => return None,
-            Self::Namespace(name) => format!("exceptions count only in the namespace {name}"),
-            Self::Nowhere => "kubegate runs without --exception-namespace".to_owned(),
-        };
+        let reason = self.leaves_out(key.namespace.as_deref())?;
         Some(format!("the exception {key} has no effect: {reason}"))
+    }
+
+    /// Why the exceptions in `namespace` do not count, if they do not.
+    pub(crate) fn leaves_out(&self, namespace: Option<&str>) -> Option<String> {
+        match self {
+            Self::Everywhere => None,
+            Self::Namespace(name) if namespace == Some(name.as_str()) => None,
+            Self::Namespace(name) => Some(format!("exceptions count only in the namespace {name}")),
+            Self::Nowhere => Some("kubegate runs without --exception-namespace".to_owned()),
+        }
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        match self {
+            Self::Nowhere => "",
+            Self::Namespace(name) => name,
+            Self::Everywhere => "*",
+        }
+    }
+
+    /// That of a replica, if it says.
+    pub(crate) fn of(replica: &Instance) -> Option<Self> {
+        Some(match replica.exception_namespace.as_deref()? {
+            "" => Self::Nowhere,
+            "*" => Self::Everywhere,
+            name => Self::Namespace(name.to_owned()),
+        })
     }
 }
 
@@ -74,6 +99,12 @@ pub(crate) struct Snapshot {
     pub(crate) set: PolicySet,
     /// Equal on replicas that hold the same policies.
     pub(crate) digest: String,
+    /// Unlike `digest`, it also changes with `pause`, and when an exception expires.
+    pub(crate) revision: String,
+    /// One that names policies or namespaces. `set` follows it.
+    pub(crate) pause: Option<Arc<Pause>>,
+    /// The next end of an exception, or of `pause`.
+    valid_until: Option<jiff::Timestamp>,
 }
 
 /// A policy or exception as the cluster holds it.
@@ -106,6 +137,8 @@ pub(crate) struct PolicyStore {
     pub(crate) has_broken_files: bool,
     pub(crate) rollout: rollout::Rollout,
     load_history: load_history::LoadHistory,
+    pause: Option<Arc<Pause>>,
+    pause_changed: Option<Instant>,
     /// For each kind that has been listed, the last relist request that its list satisfied.
     pub(crate) listed: BTreeMap<PolicyKind, u64>,
     /// What each enforcement path has to say in a policy's status.
@@ -114,7 +147,7 @@ pub(crate) struct PolicyStore {
 
 pub(crate) struct Policies {
     options: Options,
-    exceptions: ExceptionScope,
+    pub(crate) exceptions: ExceptionScope,
     /// Asked for the scope of the kinds that a policy generates, when it is written.
     cluster: Option<Arc<Cluster>>,
     pub(crate) selector: PolicySelector,
@@ -341,29 +374,29 @@ impl Policies {
             .collect();
         all.extend(&state.files);
         all.retain(|_, compiled| self.exceptions.ignores(compiled).is_none());
-        let set = PolicySet::new(all.values().copied().cloned());
+        let mut hash = Sha256::new_with_prefix(state.files_fingerprint);
+        state
+            .cluster
+            .values()
+            .for_each(|stored| hash.update(stored.fingerprint));
+        let (documents, digest) = (all.values().copied().cloned(), hex::encode(hash.finalize()));
+        let snapshot = Snapshot::new(documents.collect(), digest, state.pause.as_ref());
         let policies = all
             .values()
             .filter(|compiled| matches!(compiled, Compiled::Policy(_)));
         let not_ready = policies
             .filter(|compiled| !compiled.problems().is_empty())
             .count();
-        let total = set.policies().len();
-        self.metrics.policies_loaded(&set, not_ready);
+        let total = snapshot.set.policies().len();
+        self.metrics.policies_loaded(&snapshot.set, not_ready);
         info!(
             policies = total,
             not_ready,
             exceptions = all.len().saturating_sub(total),
             "policies in force"
         );
-        let mut hash = Sha256::new_with_prefix(state.files_fingerprint);
-        state
-            .cluster
-            .values()
-            .for_each(|stored| hash.update(stored.fingerprint));
-        let digest = hex::encode(hash.finalize());
         self.retire(&all);
-        self.current.store(Some(Arc::new(Snapshot { set, digest })));
+        self.current.store(Some(Arc::new(snapshot)));
     }
 }
 

@@ -22,6 +22,11 @@ impl Policies {
         let compiled = policy::compile(document, &self.options);
         let key = compiled.key();
         let mut warnings = self.cautions(&compiled);
+        if let (policy::Compiled::Exception(exception), Some(snapshot)) =
+            (&compiled, self.current())
+        {
+            warnings.extend(exception.review(snapshot.set.policies(), &Default::default()));
+        }
         if locked(&self.state).files.contains_key(key) {
             warnings.push(format!("{key} has no effect: {}", super::files::SHADOWED));
         }

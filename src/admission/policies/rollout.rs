@@ -31,6 +31,14 @@ impl Rollout {
         })
     }
 
+    /// From when the set of that moment counts on every path, once all have installed it.
+    pub(super) fn counts_from(&self, published: Instant) -> Option<Instant> {
+        self.paths.values().try_fold(published, |latest, path| {
+            let (_, from) = path.filter(|(as_of, _)| published <= *as_of)?;
+            Some(latest.max(from))
+        })
+    }
+
     pub(crate) fn has_paths(&self) -> bool {
         !self.paths.is_empty()
     }
@@ -52,10 +60,14 @@ impl Policies {
 
     /// Says that the set which was current at `as_of` is with the server, and counts after `lag`.
     pub(crate) fn installed(&self, path: &'static str, as_of: Instant, lag: Duration) {
+        let before = self.pause_installed();
         locked(&self.state)
             .rollout
             .paths
             .insert(path, Some((as_of, Instant::now() + lag)));
+        if before.is_none() && self.pause_installed().is_some() {
+            self.touched.send_replace(());
+        }
     }
 }
 

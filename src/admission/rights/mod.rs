@@ -54,7 +54,7 @@ pub(crate) type BackgroundWrites =
 
 pub(crate) struct Rights {
     cluster: Arc<Cluster>,
-    policies: Arc<Policies>,
+    pub(crate) policies: Arc<Policies>,
     /// Our own.
     pub(crate) namespace: String,
     identity: OnceCell<Arc<UserInfo>>,

@@ -274,7 +274,16 @@ async fn judge(
     }
     if route == LINKS {
         let (links, request) = (&reviewer.recorder.links, judge.request(version, attributes));
-        return Ok(AdmissionResponse::allow(links.warnings(judge, &request)));
+        let mut warnings = links.warnings(judge, &request);
+        if let Some(pause) = snapshot
+            .pause
+            .as_ref()
+            .filter(|_| scope.is_paused(operation))
+        {
+            reviewer.metrics.passed_paused(EnforcementPath::Webhook);
+            warnings.push(pause.warning());
+        }
+        return Ok(AdmissionResponse::allow(warnings));
     }
     let mutates = route == MUTATE;
     let (judged, before) = if mutates {

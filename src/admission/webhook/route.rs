@@ -12,6 +12,7 @@ use crate::k8s::pointer::text;
 pub(crate) const MUTATE: &str = "/mutate";
 pub(crate) const VALIDATE: &str = "/validate";
 pub(crate) const CHECK_POLICY: &str = "/policy";
+/// It only warns: of what a link's source will lead to, and of a partial pause.
 pub(crate) const LINKS: &str = "/links";
 pub(crate) const TRIGGERS: &str = "/triggers";
 pub(crate) const CANARY: &str = "/canary";

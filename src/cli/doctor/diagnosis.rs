@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::paths::{EnforcementPaths, RuleCoverage, Tristate};
-use super::{backstop, migration, pause, policies, replicas, rights, webhook};
+use super::{backstop, exceptions, migration, pause, policies, replicas, rights, webhook};
 use crate::cluster::api::Api;
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::version;
@@ -150,6 +150,7 @@ async fn examine_installation(
     let coverage = loaded.unwrap_or_else(|| stored.unserved(results));
     let known = is_known.then_some(&coverage);
     results.0.append(&mut later.0);
+    exceptions::check(&stored, install.running(), &coverage, results);
     policies::check_global_context(api, results).await;
     migration::check_background(install.running(), results);
     replicas::check_leader(install.running(), results);

@@ -4,6 +4,7 @@
 
 mod backstop;
 mod diagnosis;
+mod exceptions;
 mod kyverno;
 mod migration;
 mod paths;

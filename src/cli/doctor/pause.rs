@@ -1,7 +1,7 @@
 //! Whether enforcement is paused, or was left suspended after a pause.
 
 use super::{CheckResults, Health, Installation, poll_until};
-use crate::admission::pause::PauseState;
+use crate::admission::pause::{Pause, PauseState};
 use crate::cluster::heartbeat::Instance;
 use crate::controllers::pause::registrations::{Count, Registration};
 
@@ -17,7 +17,10 @@ pub(super) async fn check(install: &Installation<'_>, results: &mut CheckResults
     let is_paused = match PauseState::read(install.api, install.namespace).await {
         Ok(PauseState::Paused(pause)) => {
             results.add("pause", Health::Warning, format!("enforcement is {pause}"));
-            Some(true)
+            if pause.is_partial() {
+                check_followers(&pause, replicas, results);
+            }
+            Some(!pause.is_partial())
         }
         Ok(PauseState::Absent | PauseState::Over(_)) => Some(false),
         Ok(PauseState::Malformed(problem)) => {
@@ -29,7 +32,13 @@ pub(super) async fn check(install: &Installation<'_>, results: &mut CheckResults
             results.add("pause", Health::Warning, message);
             Some(true)
         }
-        Err(_) if replicas.iter().any(Instance::is_enforcer) => Some(false),
+        Err(_) if replicas.iter().any(Instance::is_enforcer) => {
+            if let Some(pause) = replicas.iter().find_map(|it| it.partial_pause.as_ref()) {
+                let message = format!("the replicas say that enforcement is {pause}");
+                results.add("pause", Health::Warning, message);
+            }
+            Some(false)
+        }
         Err(error) => {
             results.cannot_see("pause", "whether enforcement is paused", &error);
             None
@@ -39,6 +48,21 @@ pub(super) async fn check(install: &Installation<'_>, results: &mut CheckResults
         proxy: is_paused,
         webhook: is_suspended(Registration::Webhook, install, is_paused, results).await,
         backstop: is_suspended(Registration::Backstop, install, is_paused, results).await,
+    }
+}
+
+fn check_followers(pause: &Pause, replicas: &[Instance], results: &mut CheckResults) {
+    for replica in replicas.iter().filter(|it| it.is_enforcer()) {
+        if replica.partial_pause != Some(pause.to_string()) {
+            let message = format!(
+                "the replica on {} has not confirmed the pause",
+                replica.host
+            );
+            results.add("pause", Health::Warning, message);
+        }
+    }
+    for problem in replicas.iter().take(1).flat_map(|it| &it.pause_problems) {
+        results.add("pause", Health::Warning, problem);
     }
 }
 

@@ -9,7 +9,7 @@ use crate::cluster::discovery::Discovery;
 use crate::controllers::coverage::Coverage;
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
-use crate::policy::{self, Compiled, GlobalEntry, Options, Policy, PolicyKind};
+use crate::policy::{self, Compiled, Exception, GlobalEntry, Options, Policy, PolicyKind};
 
 /// The conditions in which the leader says that background rules fail.
 const BACKGROUND: [&str; 4] = [
@@ -25,7 +25,10 @@ pub(super) const REPORTS: [Collection<'static>; 2] = [
 ];
 
 pub(super) struct StoredPolicies {
-    policies: Vec<Arc<Policy>>,
+    pub(super) policies: Vec<Arc<Policy>>,
+    pub(super) exceptions: Vec<Arc<Exception>>,
+    /// Whether every kind could be read.
+    pub(super) is_whole: bool,
     /// Whether every kind could be read, and nothing is wrong with any policy.
     is_valid: bool,
 }
@@ -63,7 +66,7 @@ pub(super) async fn read(
         let message = format!("--policy-selector `{selector}` leaves out {left} of the cluster's");
         results.add("policies", Health::Ok, message);
     }
-    let mut policies = Vec::new();
+    let (mut policies, mut exceptions) = (Vec::new(), Vec::new());
     for document in &documents {
         let compiled = policy::compile(document, &Options::default());
         for problem in compiled.problems() {
@@ -86,11 +89,17 @@ pub(super) async fn read(
                 results.add("background", Health::Warning, message);
             }
         }
-        if let Compiled::Policy(policy) = compiled {
-            policies.push(policy);
+        match compiled {
+            Compiled::Policy(policy) => policies.push(policy),
+            Compiled::Exception(exception) => exceptions.push(exception),
         }
     }
-    StoredPolicies { policies, is_valid }
+    StoredPolicies {
+        policies,
+        exceptions,
+        is_whole: unread.is_empty(),
+        is_valid,
+    }
 }
 
 /// Says nothing where there are no entries, or none that may be seen.

@@ -12,6 +12,7 @@ use crate::cluster::api::{Api, ApiError};
 use crate::cluster::heartbeat::{self, Instance, OWN_REVIEW};
 use crate::controllers::pause::registrations::{Count, Registration};
 use crate::k8s::pointer::text;
+use crate::policy::PauseScope;
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -29,6 +30,7 @@ pub(super) async fn store(
     namespace: &str,
     length: Duration,
     reason: &str,
+    scope: PauseScope,
 ) -> Result<Pause, ApiError> {
     // A pause is for emergencies, so it goes ahead even if the user's name cannot be read.
     let review = api.post(OWN_REVIEW, &json!({})).await.unwrap_or_default();
@@ -38,6 +40,7 @@ pub(super) async fn store(
         until: until.unwrap_or_default(),
         reason: reason.to_owned(),
         by: text(&review, "/status/userInfo/username").to_owned(),
+        scope,
     };
     // An apply, because RBAC can restrict it to one name, which it cannot do for a create.
     let path = stored::path(namespace);
@@ -47,6 +50,8 @@ pub(super) async fn store(
             path,
             cause: format!("{problem}; check this machine's clock"),
         }),
+        // As the replicas read it, with a long reason cut.
+        PauseState::Paused(stored) => Ok(stored),
         _ => Ok(pause),
     }
 }
@@ -58,17 +63,19 @@ pub(super) async fn remove(api: &Api, namespace: &str) -> Result<PauseState, Api
     Ok(state)
 }
 
-/// Waits until every path is paused until `until` or, with `None`, enforces again.
+/// Waits until every path follows `pause` or, with `None`, enforces again. `is_partial` is said of
+/// the pause that begins or ends.
 pub(super) async fn await_effect(
     api: &Api,
     namespace: &str,
-    until: Option<Timestamp>,
+    pause: Option<&Pause>,
+    is_partial: bool,
     timeout: Duration,
 ) -> PauseStatus {
     let started = Instant::now();
     loop {
         let mut status = PauseStatus::default();
-        let may_wait = status.observe(api, namespace, until).await;
+        let may_wait = status.observe(api, namespace, pause, is_partial).await;
         if status.pending.is_empty() {
             sleep(SERVER_LAG).await;
             return status;
@@ -82,9 +89,15 @@ pub(super) async fn await_effect(
 
 impl PauseStatus {
     /// Returns whether waiting can help, which it cannot without a running replica.
-    async fn observe(&mut self, api: &Api, namespace: &str, until: Option<Timestamp>) -> bool {
+    async fn observe(
+        &mut self,
+        api: &Api,
+        namespace: &str,
+        pause: Option<&Pause>,
+        is_partial: bool,
+    ) -> bool {
         if let Ok(state) = PauseState::read(api, namespace).await
-            && state.in_force().map(|pause| pause.until) != until
+            && state.in_force() != pause
         {
             let problem = "the pause has run out, or somebody has changed it meanwhile";
             self.pending.push(problem.to_owned());
@@ -100,8 +113,18 @@ impl PauseStatus {
         };
         let replicas = Vec::from_iter(instances.into_values().filter(Instance::is_enforcer));
         for replica in &replicas {
-            self.note_replica(replica, until);
+            self.note_replica(replica, pause);
         }
+        if is_partial && !replicas.is_empty() {
+            return self.note_leader(&replicas, pause);
+        }
+        if is_partial && pause.is_some() {
+            self.pending.push(format!(
+                "no kubegate is running and enforcing in the namespace {namespace}; only a pause of everything works without one"
+            ));
+            return false;
+        }
+        let until = pause.map(|it| it.until);
         let (has_replica, mut is_registered) = (!replicas.is_empty(), false);
         for registration in Registration::ALL {
             if until.is_some() {
@@ -127,6 +150,7 @@ impl PauseStatus {
             let absence =
                 format!("no kubegate is running and enforcing in the namespace {namespace}");
             match until {
+                None if is_partial => self.pending.push(format!("{absence}: what was paused stays so until one runs")),
                 Some(_) if is_registered => self.warnings.push(format!(
                     "{absence}: what is suspended stays so, even past the end of the pause, until one runs"
                 )),
@@ -137,16 +161,35 @@ impl PauseStatus {
         has_replica
     }
 
-    fn note_replica(&mut self, replica: &Instance, until: Option<Timestamp>) {
-        let who = format!("the replica on {} ({})", replica.host, replica.listen);
-        match until {
-            _ if replica.paused_until != until.map(Timestamp::as_second) => {
-                self.pending.push(format!(
-                    "{who} has not confirmed; it was last heard {} s ago",
-                    replica.silent_for()
-                ))
+    /// Only the leader can take single rules out of what the API server enforces, or put them back.
+    fn note_leader(&mut self, replicas: &[Instance], pause: Option<&Pause>) -> bool {
+        let mut following = replicas.iter().filter(|it| follows(it, pause));
+        let paths = "the webhook and the backstop";
+        match following.clone().any(|it| it.has_installed_pause) {
+            false => self
+                .pending
+                .push(format!("no leader has confirmed that {paths} follow")),
+            true if replicas
+                .iter()
+                .any(|it| it.has_backstop || it.webhook_port.is_some()) =>
+            {
+                self.done.push(format!("{paths} follow"));
             }
-            Some(_) => self.done.push(format!("{who} is paused")),
+            true => {}
+        }
+        let problems = following.next().map_or(&[][..], |it| &it.pause_problems);
+        self.pending.extend_from_slice(problems);
+        problems.is_empty() || self.pending.len() > problems.len()
+    }
+
+    fn note_replica(&mut self, replica: &Instance, pause: Option<&Pause>) {
+        let who = format!("the replica on {} ({})", replica.host, replica.listen);
+        match pause {
+            _ if !follows(replica, pause) => self.pending.push(format!(
+                "{who} has not confirmed; it was last heard {} s ago",
+                replica.silent_for()
+            )),
+            Some(pause) => self.done.push(format!("{who} is paused{}", pause.scope)),
             None => self.done.push(format!("{who} enforces")),
         }
     }
@@ -162,4 +205,13 @@ impl PauseStatus {
             (false, ..) => self.pending.push(format!("the {name} is still suspended")),
         }
     }
+}
+
+fn follows(replica: &Instance, pause: Option<&Pause>) -> bool {
+    let (partial, whole) = (
+        pause.filter(|it| it.is_partial()),
+        pause.filter(|it| !it.is_partial()),
+    );
+    replica.paused_until == whole.map(|it| it.until.as_second())
+        && replica.partial_pause == partial.map(Pause::to_string)
 }

@@ -26,6 +26,7 @@ use crate::controllers::native_policies::verifier::Verifier;
 use crate::controllers::native_policies::{NativePolicies, NativePolicyRemover};
 use crate::controllers::pause::registrations::{Registration, Suspender};
 use crate::controllers::pause::state::PauseReader;
+use crate::controllers::policies::expiry::Expiry;
 use crate::controllers::policies::status::StatusWriter;
 use crate::controllers::policies::watch::PolicyWatcher;
 use crate::controllers::registration::Registrar;
@@ -88,12 +89,13 @@ pub(super) async fn start(
     migration.start(runtime).await;
     let holds = Holds::start(runtime, &migration).await;
     if !parts.observes {
-        let reader = PauseReader::start(api(), wiring.namespace, pause(), events(), metrics());
+        let reader = PauseReader::start(api(), wiring.namespace, pause(), policies(), events());
         runtime.spawn(reader.await);
     }
     for watcher in PolicyWatcher::all(&parts.policies, &parts.cluster) {
         runtime.spawn(watcher);
     }
+    runtime.spawn(Expiry(policies()));
     runtime.spawn(CatalogRefresher::new(cluster()));
     runtime.spawn(EntryWatcher::new(cluster()));
     runtime.spawn(EntryMetrics(cluster(), metrics()));

@@ -151,6 +151,7 @@ async fn serve(mut args: Serve) -> Result<(), BoxError> {
         observes: parts.observes,
         is_alone: !args.leader_elect,
         policy_selector: parts.policies.selector().to_string(),
+        exception_namespace: Some(parts.policies.exceptions.as_str().to_owned()),
         ..Instance::default()
     };
     let shards = Shards::start()?;

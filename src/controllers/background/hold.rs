@@ -18,7 +18,7 @@ use crate::admission::policies::Policies;
 use crate::controllers::migration::Migration;
 use crate::controllers::runtime::Runtime;
 use crate::k8s::support::locked;
-use crate::policy::Key;
+use crate::policy::{Key, Paused};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Job<'a> {
@@ -35,6 +35,8 @@ pub(crate) enum Job<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Hold {
     Approval,
+    /// By a pause that names its policy.
+    Paused,
     /// With the object that shows it to be alive.
     Kyverno(String),
     /// With what could not be read. It is empty until the first attempt has ended.
@@ -127,7 +129,14 @@ impl Holds {
             Job::Triggered(key) | Job::Cleanup(key) => self.origin(key),
             Job::Ttl | Job::Expired(_) => Origin::Gone,
         };
-        locked(&self.state).hold(job, origin)
+        let hold = locked(&self.state).hold(job, origin);
+        hold.or_else(|| {
+            let (Job::Triggered(key) | Job::Cleanup(key)) = job else {
+                return None;
+            };
+            let paused = self.policies.current()?.pause.as_ref()?.scope.of(key);
+            (paused == Paused::Everywhere).then_some(Hold::Paused)
+        })
     }
 
     fn origin(&self, key: &Key) -> Origin {

@@ -230,6 +230,7 @@ impl Writer {
                 return Ok(object.clone());
             }
         };
+        write.check_pause(rights)?;
         let writer = write.authorize(rights, &method).boxed().await?;
         let content_type = match method {
             Method::PATCH => "application/apply-patch+yaml",
@@ -288,6 +289,20 @@ impl Write<'_> {
             }
             _ => return Ok(()),
         }))
+    }
+
+    /// Its callers try again, as after any failure that may pass.
+    fn check_pause(&self, rights: &Rights) -> Result<(), ApiError> {
+        let namespace = match (self.collection.group, self.collection.resource) {
+            ("", "namespaces") => self.name(),
+            _ => self.collection.namespace,
+        };
+        let snapshot = rights.policies.current();
+        let pause = (snapshot.as_ref()).and_then(|it| it.pause_of(self.cause.policy, namespace));
+        pause.map_or(Ok(()), |pause| {
+            let message = format!("it waits, since enforcement is {pause}");
+            Err(ApiError::Refused { code: 503, message })
+        })
     }
 
     async fn authorize(

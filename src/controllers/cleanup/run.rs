@@ -280,6 +280,13 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
             &namespace
         }
         .clone();
+        let own = self
+            .set
+            .select_background(&target)
+            .only(|it| self.is_own(it));
+        if (own.rules().iter()).any(|it| it.paused.is_in(&target.namespace)) {
+            return Ok(false);
+        }
         let rule = self.policy.rules().first();
         let propagation = rule.and_then(|rule| rule.body.cleanup()?.propagation);
         let mut attempts = 0;

@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tracing::{info, warn};
 
-use crate::admission::metrics::Metrics;
 use crate::admission::pause::PauseSwitch;
 use crate::admission::pause::stored::{self, NAME, PauseState};
+use crate::admission::policies::Policies;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::cluster::events::Event;
@@ -29,8 +29,8 @@ pub(crate) struct PauseReader {
     api: Api,
     namespace: String,
     switch: Arc<PauseSwitch>,
+    policies: Arc<Policies>,
     events: Arc<EventWriter>,
-    metrics: Arc<Metrics>,
     /// As last read.
     object: Option<Value>,
     state: PauseState,
@@ -61,8 +61,8 @@ impl PauseReader {
         api: Api,
         namespace: &str,
         switch: Arc<PauseSwitch>,
+        policies: Arc<Policies>,
         events: Arc<EventWriter>,
-        metrics: Arc<Metrics>,
     ) -> Self {
         // A pause may come and go between two reads, and still needs its scan.
         let pause = switch.pause.clone();
@@ -75,8 +75,8 @@ impl PauseReader {
             api,
             namespace: namespace.to_owned(),
             switch,
+            policies,
             events,
-            metrics,
             object: None,
             state: PauseState::Absent,
             _subscription,
@@ -98,10 +98,16 @@ impl PauseReader {
     }
 
     fn enter(&mut self, state: PauseState, earlier: Option<&Value>) {
-        let pause = state.in_force().cloned();
-        self.metrics.paused(pause.as_ref().map(|pause| pause.until));
-        let ended = (self.switch.pause.send_replace(pause.clone())).filter(|_| pause.is_none());
-        if let Some(ended) = ended {
+        let pause = state.in_force();
+        let partial = pause.filter(|it| it.is_partial());
+        (self.policies.metrics).paused(pause.map(|it| it.until), partial.is_some());
+        // The new pause begins before the one that it replaces ends.
+        if partial.is_some() {
+            self.policies.set_partial_pause(partial);
+        }
+        (self.switch.pause).send_replace(pause.filter(|it| !it.is_partial()).cloned());
+        self.policies.set_partial_pause(partial);
+        if let Some(ended) = self.state.in_force().filter(|_| pause.is_none()) {
             let how = match state {
                 PauseState::Over(_) => "ran out",
                 _ => "was ended early",
@@ -113,7 +119,7 @@ impl PauseReader {
         let object = self.object.as_ref();
         match &state {
             PauseState::Paused(pause) => {
-                warn!(until = %pause.until, by = pause.by, reason = pause.reason, "enforcement is paused");
+                warn!(until = %pause.until, by = pause.by, reason = pause.reason, "enforcement is paused{}", pause.scope);
                 let note = format!("enforcement is {pause}");
                 self.tell(object, true, "EnforcementPaused", &note);
             }

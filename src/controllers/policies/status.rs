@@ -18,7 +18,7 @@ use crate::k8s::collection::Collection;
 use crate::k8s::patch::merge;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::support::locked;
-use crate::policy::{Compiled, Key, Policy};
+use crate::policy::{Compiled, Key, Paused, Policy};
 
 const SOON: Duration = Duration::from_millis(50);
 /// The longest that we leave another controller's status standing, once it keeps undoing ours.
@@ -76,6 +76,7 @@ impl Controller for StatusWriter {
             )
         };
         self.written.retain(|key, _| cluster.contains_key(key));
+        let pause = self.policies.current().and_then(|it| it.pause.clone());
         let is_starting = rollout.is_starting(Instant::now());
         let are_paths_silent = rollout.has_paths() && given.is_empty();
         let (mut is_deferred, mut failure) = (false, None);
@@ -85,6 +86,15 @@ impl Controller for StatusWriter {
             };
             let mut conditions = conditions(&stored.compiled, files.contains_key(&key));
             conditions.extend(given.values().filter_map(|path| path.get(&key)).cloned());
+            let pause = pause
+                .iter()
+                .filter(|it| it.scope.of(&key) != Paused::Nowhere);
+            conditions.extend(pause.map(|pause| Condition {
+                kind: "Paused",
+                holds: true,
+                reason: "EnforcementPaused",
+                message: format!("enforcement is {pause}"),
+            }));
             let same = (self.written.get(&key)).filter(|last| {
                 (last.fingerprint, &last.conditions) == (stored.fingerprint, &conditions)
             });

@@ -24,7 +24,7 @@ use crate::k8s::pointer::{items, text};
 use crate::policy::{GlobalEntry, Phase, PolicyKind, Requirement};
 
 /// All that a write can lose, while we hang, to rules that only report and look nothing up.
-const REPORT_TIMEOUT_SECONDS: u8 = 2;
+pub(super) const REPORT_TIMEOUT_SECONDS: u8 = 2;
 /// Past this, narrowing by namespace would near the server's limit on an expression.
 const MAX_NARROWING_BYTES: usize = 30_000;
 /// What follows our name in those of the installation's ClusterRoles and their bindings.
@@ -300,7 +300,7 @@ impl Webhook {
         is_in_the_way.then(|| condition("not-an-uninstall", &test))
     }
 
-    fn hook(
+    pub(super) fn hook(
         &self,
         name: &str,
         path: &str,
@@ -352,7 +352,7 @@ pub(super) fn keep_address(wanted: &mut Value, stored: &Value) {
 pub(super) fn covers(configuration: &Value, interest: &Interest) -> bool {
     let mut rules = items(configuration, "/webhooks")
         .iter()
-        .filter(|hook| text(hook, "/name") != triggers::HOOK)
+        .filter(|hook| ![triggers::HOOK, super::pause::HOOK].contains(&text(hook, "/name")))
         .flat_map(|hook| items(hook, "/rules"));
     rules.any(|rule| {
         let lists =
@@ -363,7 +363,7 @@ pub(super) fn covers(configuration: &Value, interest: &Interest) -> bool {
     })
 }
 
-fn rules(interests: &[&Interest]) -> Vec<Value> {
+pub(super) fn rules(interests: &[&Interest]) -> Vec<Value> {
     let mut operations: BTreeMap<(&str, Vec<&str>, &str), Vec<&str>> = BTreeMap::new();
     for interest in interests {
         let key = (
@@ -407,7 +407,7 @@ fn condition(name: &str, expression: &str) -> Value {
     json!({"name": name, "expression": expression})
 }
 
-fn not_judged(phase: Phase) -> Vec<Value> {
+pub(super) fn not_judged(phase: Phase) -> Vec<Value> {
     let mut conditions = vec![condition("not-judged-by-the-proxy", &not_marked())];
     if phase == Phase::Validate {
         conditions.push(condition("not-a-preview", NOT_A_PREVIEW));
@@ -416,7 +416,7 @@ fn not_judged(phase: Phase) -> Vec<Value> {
 }
 
 /// The endpoint would let these users pass, and must not hold them up when it is down.
-fn not_excluded(exclusions: &Exclusions) -> Option<Value> {
+pub(super) fn not_excluded(exclusions: &Exclusions) -> Option<Value> {
     let (groups, users) = exclusions.plain_identities()?;
     let in_group = format!(
         "has(request.userInfo.groups) && request.userInfo.groups.exists(g, g in {})",

@@ -9,6 +9,7 @@ mod conditional;
 mod configuration;
 mod image_lists;
 mod interest;
+mod pause;
 pub(crate) mod readers;
 
 use std::sync::Arc;
@@ -86,6 +87,8 @@ struct Planned {
     validating: Calls,
     /// The requests that fire a background rule by way of the webhook.
     triggers: Vec<interest::Interest>,
+    /// The requests that a partial pause keeps a rule from.
+    paused: Vec<interest::Interest>,
 }
 
 /// Where the leader tells the other replicas why it cannot register.
@@ -241,6 +244,7 @@ impl Registrar {
                 mutating,
                 validating,
                 triggers: Vec::new(),
+                paused: Vec::new(),
             })
         });
         Ok(self.planned.insert(planned).clone())
@@ -265,6 +269,7 @@ impl Registrar {
             mutating,
             validating,
             triggers: triggers.into_iter().flatten().map(|(it, _)| it).collect(),
+            paused: pause::interests(&planned.snapshot, &self.exclusions, catalog),
             ..planned
         }
     }
@@ -340,6 +345,11 @@ impl Registrar {
                         &planned.triggers,
                         &self.exclusions,
                     );
+                }
+                if let Some(scope) = snapshot.pause.as_ref().map(|it| &it.scope) {
+                    let warns = is_reachable && phase == Phase::Validate;
+                    let warned = if warns { &*planned.paused } else { &[] };
+                    webhook.note_pause(&mut main, (seed, scope), warned, &self.exclusions);
                 }
                 if let Some(stored) = registered.filter(|_| self.is_elsewhere) {
                     configuration::keep_address(&mut main, stored);

@@ -80,7 +80,7 @@ impl<'a> ReportScope<'a> {
         for mut target in self.targets(served, namespace, Some(name)) {
             for operation in [Operation::Create, Operation::Update] {
                 target.operation = operation;
-                let all = self.set.select(&target);
+                let all = self.set.select_with_paused(&target);
                 let rest = scanned
                     .iter()
                     .fold(all, |rest, (_, seen)| rest.without(seen));

@@ -143,6 +143,7 @@ async fn each_controller_runs_only_in_its_role() {
         until: jiff::Timestamp::MAX,
         reason: String::new(),
         by: String::new(),
+        scope: Default::default(),
     };
     millis(1500).await;
     rig.leadership.send_replace(Leadership::Unopposed);

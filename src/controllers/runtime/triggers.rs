@@ -53,7 +53,7 @@ pub(crate) fn debounced(trigger: Trigger, quiet: Duration, longest: Duration) ->
 /// Ticks when another set of policies comes into force.
 pub(crate) fn policy_set(policies: &Arc<Policies>) -> Trigger {
     let (ticks, policies) = (changes(policies.changes()), Arc::clone(policies));
-    distinct(ticks, move || Some(policies.current()?.digest.clone()))
+    distinct(ticks, move || Some(policies.current()?.revision.clone()))
 }
 
 /// Ticks when an object whose name is `wanted` has changed, or may have.

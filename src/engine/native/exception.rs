@@ -1,12 +1,11 @@
 //! Where a PolicyException lifts a rule.
 
+use super::Untranslatable;
 use super::cel::CelTranslator;
 use super::filter::{MatchOwner, MatchTranslator};
 use super::logic::{FALSE, TRUE, Test};
 use super::waivers::{BY_POSITION, Waiver, names_position};
 use crate::policy::{ConditionUse, Exception};
-
-const EXPIRES: &str = "the API server cannot tell when it expires";
 
 pub(super) struct TranslatedException<'e> {
     /// Holds at least where the exception lifts the whole rule.
@@ -18,13 +17,13 @@ pub(super) struct TranslatedException<'e> {
 }
 
 impl MatchTranslator<'_> {
-    /// A part that cannot be translated is assumed to hold.
+    /// A part that cannot be translated is assumed to hold. One that expires is translated again then.
     pub(super) fn exception<'e>(
         &self,
         exception: &'e Exception,
         rule_has_controls: bool,
     ) -> TranslatedException<'e> {
-        let mut reason = exception.expires.map(|_| EXPIRES.into());
+        let mut reason: Option<Untranslatable> = None;
         let mut or_assumed = |translated: Result<Test, _>| {
             translated.unwrap_or_else(|why| {
                 reason = Some(why);

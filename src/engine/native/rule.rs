@@ -6,7 +6,7 @@ use super::Untranslatable;
 use super::cel::CelTranslator;
 use super::condition::ConditionResult;
 use super::exception::TranslatedException;
-use super::filter::MatchTranslator;
+use super::filter::{MatchTranslator, request_namespace};
 use super::inputs::Host;
 use super::kinds::KindSet;
 use super::logic::{FALSE, TRUE, Test};
@@ -14,7 +14,7 @@ use super::reads::ReadSet;
 use super::scope::{RuleInput, Scope, request_text};
 use super::verified_images::own_conditions;
 use crate::k8s::attributes::Operation;
-use crate::policy::{Check, Phase, Rule, Selected};
+use crate::policy::{Check, Paused, Phase, Rule, Selected};
 
 pub(super) struct RuleTranslator<'a> {
     pub(super) selected: Selected<'a>,
@@ -77,7 +77,13 @@ impl<'a> RuleTranslator<'a> {
         let operations = operations(rule);
         let is_deletion = self.scope.is_operation(&[Operation::Delete]);
         let own_namespace = self.scope.own_namespace;
+        let is_paused = match self.selected.paused {
+            Paused::Nowhere => FALSE,
+            Paused::In(names) => request_namespace().is_among(names.iter().map(String::as_str)),
+            Paused::Everywhere => TRUE,
+        };
         Ok(Test::from(!operations.is_empty())
+            & !is_paused
             & own_namespace.map_or(TRUE, |own| matcher.object_namespace().equals(&own.into()))
             & matcher.rule(rule)?
             & matcher.is_selected(rule)

@@ -2,6 +2,7 @@ mod autogen;
 mod background;
 mod cel;
 mod checks;
+mod exceptions;
 mod files;
 mod inventory;
 

@@ -148,12 +148,18 @@ impl Service<Classified> for Admit {
             } else if parts.pause.is_kept_in(route.collection(), &route.name) {
                 shared.pass(request, caller).await?
             } else if let Some(pause) = parts.pause.current() {
-                shared.pass_paused(request, caller, &pause).await?
+                shared.warn_of(&pause, shared.pass(request, caller).await?)
             } else {
                 let snapshot = parts.policies.current().ok_or(Refusal::PoliciesNotLoaded)?;
-                shared
-                    .admit(request, caller, &route, judged_by.insert(snapshot))
-                    .await?
+                let snapshot = &*judged_by.insert(snapshot);
+                let is_apply = snapshot.pause.is_some() && payload::is_apply(request.headers());
+                let response = shared.admit(request, caller, &route, snapshot).await?;
+                match &snapshot.pause {
+                    Some(pause) if Box::pin(shared.is_paused(&route, snapshot, is_apply)).await => {
+                        shared.warn_of(pause, response)
+                    }
+                    _ => response,
+                }
             };
             if response.status().is_success() {
                 let name =
@@ -185,13 +191,7 @@ impl Shared {
     }
 
     /// Warns of the pause, unless the server refuses the caller: they may not learn its reason.
-    async fn pass_paused(
-        &self,
-        request: Request<Body>,
-        caller: Caller,
-        pause: &Pause,
-    ) -> Result<Response<Body>, Refusal> {
-        let mut response = self.pass(request, caller).await?;
+    fn warn_of(&self, pause: &Pause, mut response: Response<Body>) -> Response<Body> {
         if !matches!(
             response.status(),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
@@ -199,7 +199,28 @@ impl Shared {
             self.parts.metrics.passed_paused(EnforcementPath::Proxy);
             add_warnings(response.headers_mut(), &[pause.warning()]);
         }
-        Ok(response)
+        response
+    }
+
+    /// Whether a partial pause kept some rule from the request.
+    async fn is_paused(&self, route: &Route, snapshot: &Snapshot, is_apply: bool) -> bool {
+        let (
+            Parts {
+                cluster,
+                exclusions,
+                ..
+            },
+            collection,
+        ) = (&*self.parts, route.collection());
+        let Ok(Some(resource)) = cluster.discovery.resource(collection).await else {
+            return false;
+        };
+        let scope = RequestScope {
+            subresource: &route.subresource,
+            name: route.known_name(),
+            ..RequestScope::new(cluster, exclusions, &snapshot.set, collection, &resource)
+        };
+        (route.action.operations(is_apply).iter()).any(|it| scope.is_paused(*it))
     }
 
     async fn admit(

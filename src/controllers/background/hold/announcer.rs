@@ -37,7 +37,7 @@ impl Hold {
         match self {
             Self::Approval => approval,
             Self::Kyverno(_) => kyverno,
-            Self::Unknown(_) => unknown,
+            Self::Unknown(_) | Self::Paused => unknown,
         }
     }
 
@@ -57,6 +57,7 @@ impl Hold {
             Self::Kyverno(sign) => format!(
                 "background work is left to Kyverno while its {sign}. kubegate takes over when that stops"
             ),
+            Self::Paused => "background work waits for a pause to end".to_owned(),
             Self::Unknown(cause) => {
                 format!("background work waits, as kubegate cannot tell {cause}")
             }
@@ -131,7 +132,9 @@ impl Controller for Announcer {
         let (mut conditions, mut told) = (BTreeMap::new(), BTreeMap::new());
         let mut groups: BTreeMap<(&str, String), Vec<String>> = BTreeMap::new();
         for (key, job) in jobs.chain([(None, ttl)]) {
-            let is_settled = |hold: &Hold| *hold != Hold::Unknown(String::new());
+            // A pause has its own condition, Events and metrics.
+            let is_settled =
+                |hold: &Hold| ![Hold::Unknown(String::new()), Hold::Paused].contains(hold);
             let Some(hold) = self.holds.hold(job).filter(is_settled) else {
                 continue;
             };

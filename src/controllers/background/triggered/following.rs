@@ -71,6 +71,11 @@ impl Session {
         self.alarms.retain(|id, _| view.active.contains_key(id));
         self.restoring
             .retain(|(id, _)| view.active.contains_key(id));
+        if before.snapshot.pause.is_some() && before.snapshot.pause != view.snapshot.pause {
+            for (id, triggers) in &self.failures.0 {
+                (triggers.keys()).for_each(|it| self.revisit_soon((id.clone(), it.clone())));
+            }
+        }
         self.follow_kyverno();
         self.follow_downstreams();
         self.follow_triggers(&before);

@@ -172,6 +172,10 @@ impl Reconciler {
                 }
                 continue;
             }
+            if snapshot.pause_of(Some(key), &target.namespace).is_some() {
+                is_held = true;
+                continue;
+            }
             let mut firing = Firing::new(rule, &trigger, Occasion::Write);
             firing.resource = Some(&resource);
             firing.patched = item.patched.remove(&id).unwrap_or_default();

@@ -15,6 +15,8 @@ use tokio::time::Instant;
 use tracing::warn;
 
 const BACK_OFF: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(120));
+/// Enough for the longest back-off.
+const PAUSED_FAILURES: u32 = 9;
 
 impl Session {
     pub(super) fn revisit_soon(&self, pair: Pair) {
@@ -145,6 +147,11 @@ impl Session {
                 self.supervise_soon();
             }
             return;
+        };
+        // However long a pause lasts, it must not use up the attempts for a deletion.
+        let failures = match view.snapshot.pause {
+            Some(_) => failures.min(PAUSED_FAILURES),
+            None => failures,
         };
         // Only the first of a rule's failures is logged, as there may be thousands.
         if failures == 0 && self.failures.of(&pair.0).next().is_none() {

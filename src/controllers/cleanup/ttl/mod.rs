@@ -34,6 +34,8 @@ use crate::policy::ttl;
 /// About 8 MiB. The others wait for a later list.
 const MAX_QUEUED: usize = 20_000;
 const REDISCOVER: Duration = Duration::from_secs(60);
+/// How often an object in a paused namespace asks whether that is over. It costs no request.
+const PAUSE_POLL: Duration = Duration::from_secs(2);
 const CAUSE: Cause<'static> = Cause {
     policy: None,
     rule: "",
@@ -224,6 +226,14 @@ impl Controller<Labelled> for Deleter {
         // A follower that starts again lists the object again.
         if !locked(&self.0.kinds).contains(kind) {
             return Ok(None);
+        }
+        let place = if kind.kind == "Namespace" {
+            name
+        } else {
+            namespace
+        };
+        if (cleaner.policies.current()).is_some_and(|it| it.pause_of(None, place).is_some()) {
+            return Ok(Some(PAUSE_POLL));
         }
         let Some(object) = read(&cleaner.cluster.api, collection, &kind.kind, name).await? else {
             return Ok(None);
