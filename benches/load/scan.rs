@@ -84,7 +84,7 @@ fn store_batch(client: &crate::support::Client, name: &str) {
     let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": name, "uid": set["metadata"]["uid"], "controller": true});
     for number in 0..PODS_IN_A_BATCH {
         let pod = named("v1", "Pod", &format!("{name}-{number}"));
-        let owners = (number % 2 == 0).then(|| [&owner]);
+        let owners = (number % 2 == 0).then_some([&owner]);
         let pod = with(pod, json!({"metadata": {"ownerReferences": owners}}));
         client
             .post(PODS, &with(pod, set["spec"]["template"].clone()))

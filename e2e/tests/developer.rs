@@ -89,10 +89,9 @@ fn a_developer_learns_what_to_change_with_only_the_edit_role() {
         .fill("new Pods of this Deployment would be denied by policy {ns}/pinned");
     let restart = proxy.kubectl(dev, "rollout restart deploy/old").ok();
     assert_eq!(restart.matches(&warning).count(), 1, "{restart}");
-    assert_mentions(
-        &proxy.kubectl(dev, "scale deploy/old --replicas=3").ok(),
-        &[&warning],
-    );
+    let scaled = proxy.kubectl(dev, "scale deploy/old --replicas=3").ok();
+    assert_mentions(&scaled, &[&warning]);
+    assert!(!scaled.contains("validation"), "{scaled}");
     let restarted =
         json!({"annotations": {"kubectl.kubernetes.io/restartedAt": "2030-01-01T00:00:00Z"}});
     let restart = json!({"spec": {"template": {"metadata": restarted}}});

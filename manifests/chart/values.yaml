@@ -10,6 +10,8 @@ replicas: 2
 observe: false
 # Take only the policies with these labels, as in "engine=kubegate". Empty takes all.
 policySelector: ""
+# The namespace whose PolicyExceptions count, or "*". Empty means that none does.
+exceptionNamespace: ""
 # A first start stays unready while a rule that kubegate cannot run would deny writes. This lets it deny them.
 acceptUnrunnable: false
 # After an upgrade from a release without background work, older generate, mutate-existing and cleanup

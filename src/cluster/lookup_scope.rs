@@ -71,6 +71,14 @@ impl<'a> LookupScope<'a> {
         scope
     }
 
+    /// For lookups that no verdict depends on, which may take `time` in all.
+    pub(crate) fn brief(source: &'a ClusterLookups, time: Duration) -> Self {
+        let mut scope = Self::new(source, Authorization::Confirmed);
+        locked(&scope.ledger.0).waited = DEADLINE.saturating_sub(time);
+        scope.images_until = Some(std::time::Instant::now() + time);
+        scope
+    }
+
     pub(crate) fn authorize(&self, authorization: Authorization) {
         let mut state = locked(&self.ledger.0);
         state.authorization = state.authorization.max(authorization);

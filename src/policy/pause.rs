@@ -27,7 +27,11 @@ impl PauseScope {
 
     /// A namespaced policy goes by its name alone if the pause names its namespace.
     pub(crate) fn means(&self, name: &str, policy: &Key) -> bool {
-        policy.is_named(name) || policy.name == name && self.has_namespace_of(policy)
+        let bare = || Key {
+            namespace: None,
+            ..policy.clone()
+        };
+        policy.is_named(name) || self.has_namespace_of(policy) && bare().is_named(name)
     }
 
     fn has_namespace_of(&self, policy: &Key) -> bool {
@@ -105,6 +109,7 @@ mod tests {
             ("a/p", "", "nnnyn"),
             ("Policy/a/p", "b", "nnnnn"),
             ("p", "a", "ynnyn"),
+            ("Policy/p", "a", "nnnyn"),
             ("", "a", "ynnyy"),
             ("", "b", "nynnn"),
         ] {

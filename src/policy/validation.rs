@@ -29,6 +29,7 @@ pub(crate) struct Validation {
     pub(crate) check: Check,
 }
 
+#[expect(clippy::large_enum_variant, reason = "one per rule, and never moved")]
 pub(crate) enum Check {
     PodSecurity(PodSecurity),
     Cel(CelCheck),

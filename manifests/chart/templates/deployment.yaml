@@ -81,6 +81,9 @@ spec:
             {{- with .Values.policySelector }}
             - {{ printf "--policy-selector=%s" . | quote }}
             {{- end }}
+            {{- with .Values.exceptionNamespace }}
+            - {{ printf "--exception-namespace=%s" . | quote }}
+            {{- end }}
             {{- if .Values.clientCertificates }}
             - --client-ca-from-cluster
             {{- end }}

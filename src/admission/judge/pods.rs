@@ -1,12 +1,13 @@
 //! Warns the writer of an admitted workload whose Pods the policies would deny.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::{Judge, RequestScope};
 use crate::admission::report::{policy_and_rule, publishable};
-use crate::cluster::lookup_scope::{Authorization, LookupScope};
+use crate::cluster::lookup_scope::LookupScope;
 use crate::engine::{self, Lookups, Request, RequestParts, RuleResult, Status};
 use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo, service_account_groups};
 use crate::k8s::forecast::fill_defaults;
@@ -18,6 +19,8 @@ use crate::policy::{Phase, PolicySet, Selected, Selection};
 
 /// Stands for the part of a name that a controller makes up.
 const SUFFIX: &str = "xxxxx";
+/// A warning must not make the API server give up on the webhook.
+const LOOKUPS_WITHIN: Duration = Duration::from_secs(1);
 
 fn pod_target(namespace: &str) -> Target {
     Target {
@@ -129,15 +132,16 @@ impl RequestScope<'_> {
         let all = pod_rules(self.set, namespace);
         let doubtful = all.clone().only(|selected| {
             match results.iter().find(|it| is_of_copy(it, selected)) {
-                Some(result) => result.is_excused(),
+                Some(result) if result.is_excused() => true,
+                Some(result) if result.status != Status::Skip => false,
                 // A write does not wait for lookups that only a warning needs.
-                None => !all.footprint(*selected).looks_up,
+                _ => !all.footprint(*selected).looks_up,
             }
         });
         if doubtful.is_empty() || is_terminating(workload) {
             return Vec::new();
         }
-        let lookups = LookupScope::new(&self.cluster.lookups, Authorization::Confirmed);
+        let lookups = LookupScope::brief(&self.cluster.lookups, LOOKUPS_WITHIN);
         // A command that explains would take the Pod's steps for the workload's.
         let Some(pod) = pod_of(workload).filter(|_| lookups.explainer().is_none()) else {
             return Vec::new();
@@ -189,6 +193,9 @@ impl RequestScope<'_> {
         }
         // A rule that mutates Pods may yet mend it.
         let mutations = engine::mutate(&self.set.select(pod.target()), &mut pod, lookups);
+        if mutations.iter().any(|it| it.status == Status::Error) {
+            return Vec::new();
+        }
         let is_tainted = mutations.iter().any(RuleResult::may_have_copied_credential);
         let fit = |mut result: RuleResult| {
             result.saw_credential |= is_tainted;

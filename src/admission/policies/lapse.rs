@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{Policies, Snapshot};
 use crate::admission::pause::Pause;
 use crate::k8s::support::locked;
-use crate::policy::{Compiled, Key, PolicySet, no_such_policy};
+use crate::policy::{Compiled, Key, Paused, PolicySet, no_such_policy};
 
 impl Snapshot {
     pub(super) fn new(
@@ -47,7 +47,8 @@ impl Snapshot {
             return Vec::new();
         };
         let names = scope.policies.iter();
-        let unknown = names.filter(|name| !keys().any(|key| scope.means(name, key)));
+        let pauses = |name, key| scope.means(name, key) && scope.of(key) != Paused::Nowhere;
+        let unknown = names.filter(|name| !keys().any(|key| pauses(name.as_str(), key)));
         unknown.map(|name| no_such_policy(name, keys())).collect()
     }
 }

@@ -64,9 +64,7 @@ impl DenialsCommand {
         let context = cluster.files()?.context(cluster.context.as_deref())?;
         let api = Api::new(ephemeral_proxy::reach(&context).await?);
         let start = (Timestamp::now().checked_sub(self.since)).unwrap_or(Timestamp::MIN);
-        // Nothing is denied in kubegate's own, which `doctor` and `pause` take by the same flag.
-        let namespace = Some(self.audit.namespace()).filter(|it| *it != self.kubegate_namespace);
-        let namespace = namespace.unwrap_or_default();
+        let namespace = self.audit.namespace();
         let recorded = self.recorded(&api, start, notes).await?;
         let reporters: &[&str] = match recorded {
             Some(_) => &[BACKSTOP],

@@ -23,7 +23,7 @@ use crate::k8s::names::is_dns_subdomain;
 use crate::k8s::pointer::text;
 use crate::k8s::support::digest;
 use crate::k8s::yaml;
-use crate::policy::{Policy, Rule, ttl};
+use crate::policy::{Policy, PolicyKind, Rule, ttl};
 
 const LONGEST: SignedDuration = SignedDuration::from_hours(24 * 3650);
 
@@ -153,7 +153,13 @@ impl ExceptionCommand {
                 NamedPolicy::Read(policy) => {
                     unused.retain(|name| !policy.rules().iter().any(|it| *it.name == ***name));
                     let (api_version, spec) = self.spec(&objects, &policy, &workload, &kinds)?;
-                    (api_version, spec, policy.key().name.clone())
+                    // Policies of two kinds may share a name, and each needs its own exception.
+                    let key = policy.key();
+                    let name = match key.kind {
+                        PolicyKind::ClusterPolicy => key.name.clone(),
+                        kind => format!("{}.{}", kind.kind(), key.name),
+                    };
+                    (api_version, spec, name)
                 }
             };
             if spec.get("policyRefs").is_some() {
@@ -304,7 +310,7 @@ impl ExceptionCommand {
         notes.extend(reason.map(|reason| {
             format!(
                 "this exception will have no effect: {reason}. For it to count, an administrator can give \
-                 `kubegate serve` --exception-namespace={home}, in the Helm value extraArgs"
+                 `kubegate serve` --exception-namespace={home}, or set the Helm value exceptionNamespace"
             )
         }));
         home.to_owned()

@@ -46,8 +46,8 @@ impl<'a> Workload<'a> {
             _ if !self.is_controller() => Vec::new(),
             "Deployment" => vec![
                 dependent("apps/v1", "ReplicaSet", self.kind, ""),
-                dependent("v1", "Pod", "ReplicaSet", "-[0-9a-f]{4,10}"),
-                dependent("v1", "Pod", "", "-[0-9a-f]{4,10}-[0-9a-z]{5}"),
+                dependent("v1", "Pod", "ReplicaSet", "-[4-9bcdf]{4,10}"),
+                dependent("v1", "Pod", "", "-[4-9bcdf]{4,10}-[0-9a-z]{5}"),
             ],
             "CronJob" => vec![
                 dependent("batch/v1", "Job", self.kind, ""),
@@ -69,9 +69,10 @@ impl<'a> Workload<'a> {
             json_patch::merge(&mut resources, &json!({"namespaces": namespaces}));
             json!({"resources": resources})
         };
-        let kind = match self.group.is_empty() || self.is_controller() {
-            true => self.kind.to_owned(),
-            false => format!("{}/*/{}", self.group, self.kind),
+        // A bare kind would also fit another group's of that name.
+        let kind = match self.group {
+            "" => format!("v1/{}", self.kind),
+            group => format!("{group}/*/{}", self.kind),
         };
         let (own, dependents) = (filter(&[&kind], self.name), self.dependents());
         if dependents.is_empty() {

@@ -19,6 +19,7 @@ use crate::cluster::api::ApiError;
 use crate::cluster::catalog::ApiResource;
 use crate::k8s::collection::api_version;
 use crate::k8s::documents::InputError;
+use crate::k8s::pod_controllers::PodController;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::yaml;
 use events::WarningEvent;
@@ -100,7 +101,8 @@ impl Why {
                 )));
             }
         }
-        answer.blocked = answer.blocked.or(was_blocked.then_some(true));
+        let is_still_so = was_blocked && stored.as_ref().is_none_or(may_lack_pods);
+        answer.blocked = answer.blocked.or(is_still_so.then_some(true));
         notes.extend_from_slice(&answer.notes);
         console::print(&match self.output {
             WhyFormat::Text => answer.text(console::has_colour(&std::io::stdout())),
@@ -154,6 +156,16 @@ impl Why {
         }
         Ok(())
     }
+}
+
+/// An Event outlives the denial that it tells of.
+fn may_lack_pods(object: &Value) -> bool {
+    let count = |at| object.pointer(at).and_then(Value::as_u64);
+    let has_all = count("/spec/replicas").is_some_and(|wanted| {
+        let made = count("/status/updatedReplicas").or(count("/status/replicas"));
+        made.unwrap_or(0) >= wanted
+    });
+    PodController::of_object(object).is_some() && !has_all
 }
 
 /// One source that fails must not hide what the others say.

@@ -43,6 +43,10 @@ impl Reports {
             entries.append(&mut older);
             settle(&mut entries);
             self.save(object, &stored, &entries).await?;
+        } else {
+            let (kind, object) = (&object.kind, object.path());
+            tracing::warn!(%kind, %object, "a report is not moved, since another engine's has its name");
+            return Ok(());
         }
         self.delete(old).await
     }

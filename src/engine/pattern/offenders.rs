@@ -6,7 +6,7 @@ use super::PatternResult::{Fail, Pass, Skip};
 use super::{BoundPattern, PatternWalker};
 use crate::engine::explain::written_shape;
 use crate::expr::glob;
-use crate::policy::{Anchor, Field, Shape};
+use crate::policy::{Anchor, Field, FieldName, Shape};
 
 /// Takes a path, what is there, and what is expected.
 type Tell<'t> = &'t mut dyn FnMut(&[String], &Value, &str);
@@ -97,7 +97,14 @@ impl<'p> Search<'p, '_> {
             for key in keys {
                 if self.walker.entry(field, key, map.get(key)) == Fail {
                     let value = map.get(key).unwrap_or(&Value::Null);
-                    self.path.push(key.to_owned());
+                    self.path.push(match field.name {
+                        // A key that the object lacks would give the variable away.
+                        FieldName::Variable { index, .. } if !map.contains_key(key) => {
+                            let shown = self.variables.get(index).and_then(Value::as_str);
+                            shown.unwrap_or_default().to_owned()
+                        }
+                        _ => key.to_owned(),
+                    });
                     match field.anchor {
                         Some(Anchor::Negation) => self.offender(value, "no such field"),
                         _ => self.failure(&field.shape, value),

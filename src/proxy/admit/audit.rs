@@ -25,9 +25,11 @@ impl Sender<'_> {
         // Only the last is the connection's own. The caller chose the others.
         denied.source_ips = addresses.split_off(addresses.len().saturating_sub(MAX_ADDRESSES));
         denied.verb = self.verb();
-        if let Some(uri) = head.uri.path_and_query() {
-            denied.uri = uri.to_string();
-        }
+        denied.uri = match head.uri.path_and_query() {
+            // The query of an exec holds its command, and so may hold a password.
+            Some(uri) if !uri.path().ends_with("/exec") => uri.to_string(),
+            _ => head.uri.path().to_owned(),
+        };
         if let Some(agent) = head.headers.get(USER_AGENT) {
             denied.user_agent = String::from_utf8_lossy(agent.as_bytes()).into_owned();
         }

@@ -77,7 +77,12 @@ impl Shared {
         if let Ok(Some(resource)) = cluster.discovery.resource(collection).await {
             let (exclusions, set) = (&self.parts.exclusions, &snapshot.set);
             let scope = RequestScope::new(cluster, exclusions, set, collection, &resource);
-            add_warnings(&mut reply.headers, &scope.pod_warnings(&written, &[]));
+            let mut warnings = scope.pod_warnings(&written, &[]);
+            // A message may quote the workload, which whoever scales it need not be able to read.
+            for warning in warnings.iter_mut().filter(|_| route.subresource == "scale") {
+                warning.truncate(warning.find(": ").unwrap_or(warning.len()));
+            }
+            add_warnings(&mut reply.headers, &warnings);
         }
     }
 }
