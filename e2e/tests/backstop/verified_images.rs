@@ -165,7 +165,11 @@ fn behind_a_firewall_only_verified_digests_run_and_a_rollback_survives_a_restart
 
     let ci = |image: &Image| verify(&lab, &leader.kubeconfig(&plane.tom), &image.tagged());
     assert_eq!(ci(&ahead).standard_output().trim(), ahead.pinned());
-    assert!(!denies(&lab.direct, &pod_of(&ahead.pinned())));
+    let native = format!("{POLICIES}/kubegate.clusterpolicy.{}", lab.namespace);
+    assert_mentions(&lab.direct.get(&native).ok().to_string(), &[&ahead.digest]);
+    eventually("the server has compiled the list", || {
+        !denies(&lab.direct, &pod_of(&ahead.pinned()))
+    });
     ci(&unsigned).fails_with("no signatures");
     verify(&lab, &lab.server.kubeconfig(&plane.tom), &ahead.tagged())
         .fails_with("does not go through a kubegate");
@@ -191,7 +195,6 @@ fn behind_a_firewall_only_verified_digests_run_and_a_rollback_survives_a_restart
     }
     roll_back_to(&first);
     let restarted = serve().start();
-    let native = format!("{POLICIES}/kubegate.clusterpolicy.{}", lab.namespace);
     let holds = |image: &Image| {
         lab.direct
             .get(&native)

@@ -18,6 +18,8 @@ use crate::k8s::admission::{BINDINGS, POLICIES, matches_nothing};
 
 /// What the API server takes to compile each entry of a list, with room to spare.
 const COMPILE_TIME: Duration = Duration::from_micros(100);
+/// A busy server picks a list up late, and then denies the first Pod of a rollout.
+const BUSY_MARGIN: Duration = Duration::from_millis(600);
 
 pub(crate) struct ListReader {
     pub(crate) cluster: Arc<Cluster>,
@@ -54,7 +56,8 @@ impl Controller for ListReader {
             let read = |(id, _): &(ListId, _)| (id.clone(), List::read(&policy, &id.variable()));
             let found = Vec::from_iter(of_policy.iter().map(read));
             let count: usize = found.iter().map(|(_, it)| it.entries.len()).sum();
-            let from = Instant::now() + SERVER_LAG + COMPILE_TIME * count.try_into().unwrap_or(0);
+            let compiling = COMPILE_TIME * count.try_into().unwrap_or(0);
+            let from = Instant::now() + SERVER_LAG + BUSY_MARGIN + compiling;
             for (id, list) in found {
                 let known = |image: &str| Some(before.lists.get(&id)?.images.get(image)?.0);
                 let images = list.entries.into_iter().map(|(image, entry)| {
