@@ -131,11 +131,13 @@ fn a_validating_policy_applies_to_the_very_next_request_in_every_version() {
         client.create(&policy).ok();
         let denial = attempt(&client, "pink").failed(403).to_owned();
         let expected = format!(
-            "kubegate denied the request: Policy {} failed: pink is taken (id {})",
-            lab.namespace,
-            denial_id(&denial)
+            "kubegate denied the request: Policy {} failed: pink is taken",
+            lab.namespace
         );
-        assert_eq!(denial, expected);
+        let (sentence, rest) = denial.split_once("\n\nWhat to change:\n").unwrap();
+        assert_eq!(sentence, expected);
+        let id = format!("(id {})", denial_id(&denial));
+        assert_mentions(rest, &["/data/color/ is \"pink\"", &id]);
         attempt(&client, "blue").ok();
         assert_eq!(status_of(&lab, &policy)["conditionStatus"]["ready"], true);
         client.delete(&path(&policy)).ok();

@@ -37,8 +37,10 @@ pub(super) fn of_object(all: &[&Explanation], is_verbose: bool) -> String {
     let mut not_run: BTreeMap<&str, usize> = BTreeMap::new();
     for rule in rules {
         let mut notes = rule.steps.iter().map(|it| it.text.as_str());
+        // Which signature counted is what one asks of an image rule that passes.
+        let has_signatures = rule.steps.iter().any(|it| it.kind == "signature");
         match (rule.result, notes.find(|it| it.starts_with("not run: "))) {
-            (Some("pass"), _) if rule.phase == "validate" => {
+            (Some("pass"), _) if rule.phase == "validate" && !has_signatures => {
                 passed.push(
                     format!("{} {}", rule.policy, rule.rule)
                         .trim_end()

@@ -100,7 +100,7 @@ fn losing_the_definitions_or_the_last_policy_raises_an_alarm() {
     await_alarm(&lab, "kubegate", "NoPoliciesLeft", "now has none");
     proxy.logged(&["WARN", "CRDs were deleted", "clusterpolicies.kyverno.io"]);
     proxy.logged(&["WARN", "now has none"]);
-    await_metric(&proxy, "policy_crds_lost 14");
+    await_metric(&proxy, "policy_crds_lost 16");
     await_metric(&proxy, "policies_lost 1");
 
     run("kubectl apply --server-side -f manifests/crds");
