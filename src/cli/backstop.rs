@@ -74,7 +74,7 @@ impl BackstopCommand {
         let objects = plan
             .natives
             .into_values()
-            .flat_map(|native| [native.policy, native.binding]);
+            .flat_map(|native| [native.policy(), native.binding]);
         let documents = objects.map(|mut object| {
             json_patch::merge(&mut object, &label);
             yaml::to_string(&object)

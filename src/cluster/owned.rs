@@ -1,6 +1,5 @@
 //! Keeps cluster-scoped objects that we own as we want them: created, restored and removed.
 
-use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -139,7 +138,7 @@ impl Owned {
     pub(crate) async fn sync(
         &mut self,
         found: &[Value],
-        wanted: Vec<impl Borrow<Value>>,
+        wanted: impl IntoIterator<Item = Value, IntoIter: Send>,
     ) -> Vec<(String, ApiError)> {
         let name_of = |object: &Value| text(object, "/metadata/name").to_owned();
         let mut found: BTreeMap<String, &Value> = found
@@ -149,8 +148,7 @@ impl Owned {
         let mut before = std::mem::take(&mut self.written);
         let mut failures = Vec::new();
         for object in wanted {
-            let object: &Value = object.borrow();
-            let name = name_of(object);
+            let name = name_of(&object);
             let digest: [u8; 32] = Sha256::digest(object.to_string()).into();
             let live = found.remove(&name).map(revision);
             let outcome = match before.remove(&name) {
@@ -158,7 +156,7 @@ impl Owned {
                     Ok(revision)
                 }
                 _ => self
-                    .write(&name, object.clone())
+                    .write(&name, object)
                     .await
                     .map(|stored| revision(&stored)),
             };

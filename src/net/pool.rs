@@ -22,7 +22,7 @@ use super::connector::{ClientTls, Connector};
 use super::proxy_url::ProxyUrl;
 use super::{root_cause, shards};
 use crate::k8s::support::locked;
-use crate::net::server::{Body, full};
+use crate::net::server::{Body, MAX_HEADER_BYTES, full};
 use crate::net::shards::MAX_SHARDS;
 use crate::net::tls::outbound::Trust;
 
@@ -128,7 +128,11 @@ impl Pool {
 
     async fn connect(&self) -> Result<SendRequest<Body>, SendError> {
         let opening = async {
-            let (connection, driver) = http1::handshake(self.connector.connect().await?).await?;
+            let stream = self.connector.connect().await?;
+            // A connection keeps the buffer that its largest reply needed.
+            let opened =
+                (http1::Builder::new().max_buf_size(MAX_HEADER_BYTES as usize)).handshake(stream);
+            let (connection, driver) = opened.await?;
             // The error can be dropped here: the request or body being served gets it too.
             tokio::spawn(driver.with_upgrades());
             Ok::<_, BoxError>(connection)

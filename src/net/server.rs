@@ -34,7 +34,7 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_STREAMS: u32 = 1000;
-const MAX_HEADER_BYTES: u32 = 128 << 10;
+pub(super) const MAX_HEADER_BYTES: u32 = 128 << 10;
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 pub(crate) type Body = UnsyncBoxBody<Bytes, BoxError>;

@@ -183,7 +183,7 @@ impl Backstop {
         for (phase, collection) in [(Phase::Validate, Some(POLICIES)), (Phase::Mutate, mutating)] {
             for (name, old) in &before.of_phase(phase).natives {
                 let new = after.of_phase(phase).natives.get(name);
-                let is_changed = new.is_none_or(|new| new.policy != old.policy);
+                let is_changed = new.is_none_or(|new| new.digest != old.digest);
                 changed.extend(collection.filter(|_| is_changed).map(|it| (name, old, it)));
             }
         }
@@ -205,7 +205,7 @@ impl Backstop {
             loop {
                 for (name, old, collection) in &changed {
                     let is_stale = |live: Option<Value>| {
-                        live.is_some_and(|live| digest(&live) == digest(&old.policy))
+                        live.is_some_and(|live| digest(&live).is_some_and(|it| *it == old.digest))
                     };
                     let is_unseen = |error: ApiError| error.code() != Some(403);
                     while (api.find(&collection.item(name)).await).map_or_else(is_unseen, is_stale)

@@ -1,8 +1,11 @@
 //! The native objects for a set of policies.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufReader, Read};
 use std::sync::Arc;
 
+use flate2::Compression;
+use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -38,8 +41,25 @@ pub(crate) struct ServerFacts {
 /// An admission policy and its binding, which share a name.
 pub(crate) struct Native {
     pub(crate) key: Key,
-    pub(crate) policy: Value,
+    /// As in the policy's `DIGEST`.
+    pub(super) digest: String,
+    /// Deflated JSON. Parsed, one for Pods and their controllers takes about 60 KiB.
+    policy: Box<[u8]>,
     pub(crate) binding: Value,
+}
+
+impl Native {
+    /// The server would refuse the null that stands for an error, which memory cannot give.
+    pub(crate) fn policy(&self) -> Value {
+        let text = BufReader::new(DeflateDecoder::new(&*self.policy));
+        serde_json::from_reader(text).unwrap_or_default()
+    }
+}
+
+fn deflated(object: &Value) -> Box<[u8]> {
+    let (text, mut bytes) = (object.to_string(), Vec::new());
+    (DeflateEncoder::new(text.as_bytes(), Compression::fast()).read_to_end(&mut bytes)).ok();
+    bytes.into()
 }
 
 /// The native form of the rules of one phase.
@@ -85,17 +105,20 @@ impl Plan {
             conditions: &conditions,
             mutates: facts.mutation_version.is_some(),
         };
-        let (mutating, validating) = setting.translate(set);
         let mut plan = Self {
-            validating: PhasePlan::new(validating, Phase::Validate, Some("v1"), namespace),
-            mutating: PhasePlan::new(mutating, Phase::Mutate, facts.mutation_version, namespace),
-            translated: BTreeSet::new(),
-            image_lists: BTreeMap::new(),
             facts: ServerFacts {
                 inputs: Arc::clone(&inputs),
                 ..facts.clone()
             },
+            ..Self::default()
         };
+        setting.translate(set, |phase, translation| {
+            let (own, version) = match phase {
+                Phase::Mutate => (&mut plan.mutating, facts.mutation_version),
+                Phase::Validate | Phase::Background => (&mut plan.validating, Some("v1")),
+            };
+            own.add(translation, phase, version, namespace);
+        });
         let list = |it: Selected| Some((ListId::of(it)?, plan.native_of(it)?.to_owned()));
         plan.image_lists = set
             .rules()
@@ -154,49 +177,47 @@ pub(crate) fn rule_id(Selected { policy, rule, .. }: Selected) -> RuleId {
 }
 
 impl PhasePlan {
-    fn new(
-        translations: Vec<Translation>,
+    fn add(
+        &mut self,
+        Translation { key, spec, rules }: Translation,
         phase: Phase,
         version: Option<&str>,
         namespace: &str,
-    ) -> Self {
-        let mut plan = Self::default();
-        for Translation { key, spec, rules } in translations {
-            plan.coverage.insert(key.clone(), rules);
-            let Some((spec, version)) = spec.zip(version) else {
-                continue;
-            };
-            let name = name(&key, namespace);
-            let (kind, binding) = match phase {
-                Phase::Mutate => ("MutatingAdmissionPolicy", json!({"policyName": name})),
-                Phase::Validate | Phase::Background => (
-                    "ValidatingAdmissionPolicy",
-                    json!({"policyName": name, "validationActions": ["Deny"]}),
-                ),
-            };
-            let object = |kind: &str, spec: Value| {
-                let source = format!("{} {key}", key.kind.kind());
-                json!({
-                    "apiVersion": format!("{GROUP}/{version}"),
-                    "kind": kind,
-                    "metadata": {"name": name, "annotations": {SOURCE: source, DIGEST: digest(&spec.to_string())}},
-                    "spec": spec,
-                })
-            };
-            let (policy, binding) = (
-                object(kind, spec),
-                object(&format!("{kind}Binding"), binding),
+    ) {
+        self.coverage.insert(key.clone(), rules);
+        let Some((spec, version)) = spec.zip(version) else {
+            return;
+        };
+        let name = name(&key, namespace);
+        let (kind, binding) = match phase {
+            Phase::Mutate => ("MutatingAdmissionPolicy", json!({"policyName": name})),
+            Phase::Validate | Phase::Background => (
+                "ValidatingAdmissionPolicy",
+                json!({"policyName": name, "validationActions": ["Deny"]}),
+            ),
+        };
+        let object = |kind: &str, spec: Value| {
+            let (source, digest) = (
+                format!("{} {key}", key.kind.kind()),
+                digest(&spec.to_string()),
             );
-            plan.natives.insert(
-                name,
-                Native {
-                    key,
-                    policy,
-                    binding,
-                },
-            );
-        }
-        plan
+            let object = json!({
+                "apiVersion": format!("{GROUP}/{version}"),
+                "kind": kind,
+                "metadata": {"name": name, "annotations": {SOURCE: source, DIGEST: digest}},
+                "spec": spec,
+            });
+            (object, digest)
+        };
+        let (policy, digest) = object(kind, spec);
+        let (binding, _) = object(&format!("{kind}Binding"), binding);
+        let native = Native {
+            key,
+            digest,
+            policy: deflated(&policy),
+            binding,
+        };
+        self.natives.insert(name, native);
     }
 }
 

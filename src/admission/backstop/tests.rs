@@ -161,7 +161,7 @@ fn an_exception_that_is_not_translated_waives_only_its_controls() {
         .into_values()
         .next()
         .unwrap();
-    assert!(native.policy.to_string().contains("hostPID"));
+    assert!(native.policy().to_string().contains("hostPID"));
 }
 
 #[test]
@@ -200,7 +200,7 @@ fn the_same_policies_give_the_same_objects_under_valid_names() {
                 .validating
                 .natives
                 .into_values()
-                .map(|native| native.policy),
+                .map(|native| native.policy()),
         )
     };
     assert_eq!(objects(), objects());
@@ -223,7 +223,7 @@ fn a_native_policy_selects_only_the_namespaces_that_all_its_rules_ask_for() {
         let spec = json!({"validationFailureAction": "Enforce", "rules": Vec::from_iter(rules)});
         let policy = json!({"apiVersion": "kyverno.io/v1", "kind": "ClusterPolicy", "metadata": {"name": "p"}, "spec": spec});
         let (_, native) = plan(&[policy]).validating.natives.pop_first().unwrap();
-        native.policy["spec"]["matchConstraints"]["namespaceSelector"]["matchExpressions"].clone()
+        native.policy()["spec"]["matchConstraints"]["namespaceSelector"]["matchExpressions"].clone()
     };
     let (team, live) = (&json!({"team": "a"}), &json!({"stage": "live"}));
     let (both, wild) = (

@@ -6,7 +6,6 @@ mod inputs;
 mod standby;
 pub(crate) mod verifier;
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -46,6 +45,7 @@ const MAX_DISCOVERY_ROUNDS: usize = 64;
 
 /// Each native object, by name, that is not as planned.
 type Failures = Vec<(String, ApiError)>;
+type Wanted<'a> = Box<dyn Iterator<Item = Value> + Send + 'a>;
 
 /// Stopping it leaves the objects in force, as a restart must.
 #[derive(Clone)]
@@ -341,7 +341,7 @@ impl Writer {
         plan: &PhasePlan,
         stands_by: bool,
         incomplete: &BTreeSet<&str>,
-        complete: impl Fn(&str, &Value, Option<&Value>) -> Value,
+        complete: impl Fn(&str, &Value, Option<&Value>) -> Value + Sync,
     ) -> Failures {
         let (policies, bindings) = match (
             self.policies.outlines(incomplete).await,
@@ -354,16 +354,17 @@ impl Writer {
                 return names.map(|name| (name, error.clone())).collect();
             }
         };
-        let wanted = plan.natives.iter().map(|(name, it)| {
+        // One at a time, since all of them parsed would be most of our memory.
+        let wanted: Wanted = Box::new(plan.natives.iter().map(|(name, it)| {
             if !incomplete.contains(name.as_str()) {
-                return Cow::Borrowed(&it.policy);
+                return it.policy();
             }
             let stored = policies
                 .iter()
                 .find(|it| text(it, "/metadata/name") == name);
-            Cow::Owned(complete(name, &it.policy, stored))
-        });
-        let mut failures = self.policies.sync(&policies, wanted.collect()).await;
+            complete(name, &it.policy(), stored)
+        }));
+        let mut failures = self.policies.sync(&policies, wanted).await;
         for (name, error) in &failures {
             // The version that a refused one was to replace may deny what is now allowed.
             if matches!(error.code(), Some(400 | 413 | 422))
@@ -378,8 +379,8 @@ impl Writer {
             }
             binding
         };
-        let wanted = plan.natives.values().map(|it| bound(it.binding.clone()));
-        failures.extend(self.bindings.sync(&bindings, wanted.collect()).await);
+        let wanted = Vec::from_iter(plan.natives.values().map(|it| bound(it.binding.clone())));
+        failures.extend(self.bindings.sync(&bindings, wanted).await);
         failures
     }
 }

@@ -40,8 +40,10 @@ pub(crate) struct Verifier {
     exact: (Weak<Snapshot>, RuleSet),
 }
 
-/// Some rules, and the `rules` or `resourceRules` under which the server runs them.
-type Enforced = (RuleSet, Vec<Value>);
+/// Each as its group and name.
+type Resources = BTreeSet<(String, String)>;
+/// Some rules, and the resources for which the server runs them.
+type Enforced = (RuleSet, Resources);
 
 impl Verifier {
     pub(crate) fn new(
@@ -108,10 +110,7 @@ impl Verifier {
         let judging = hooks.filter(|hook| text(hook, "/name").contains("validate-"));
         Ok((
             rules,
-            judging
-                .flat_map(|hook| items(hook, "/rules"))
-                .cloned()
-                .collect(),
+            resources_of(judging.flat_map(|hook| items(hook, "/rules"))),
         ))
     }
 
@@ -119,20 +118,26 @@ impl Verifier {
     async fn by_natives(&self, plan: &Plan, snapshot: &Snapshot) -> Result<Enforced, ApiError> {
         let (api, namespace) = (&self.cluster.api, &self.backstop.namespace);
         let natives = &plan.validating.natives;
-        // Gives the name of one that is as planned, and keeps no more of it.
-        let as_planned = |planned: fn(&Native) -> &Value| {
+        // Gives the name of one that is as planned, and keeps no more of it than what it matches.
+        let as_planned = |planned: fn(&Native) -> Value| {
             move |stored: Value| {
                 let (name, native) = natives.get_key_value(text(&stored, "/metadata/name"))?;
                 let spec = |object: &Value| object.get("spec").map(without_defaults);
-                (spec(&stored) == spec(planned(native))).then_some(name)
+                let matched = items(&stored, "/spec/matchConstraints/resourceRules");
+                (spec(&stored) == spec(&planned(native))).then(|| (name, resources_of(matched)))
             }
         };
-        let [policy, binding] = [as_planned(|it| &it.policy), as_planned(|it| &it.binding)];
+        let [policy, binding] = [Native::policy, |it: &Native| it.binding.clone()].map(as_planned);
         let policies = owned::list_reduced(api, POLICIES, namespace, policy).await?;
         let bindings = owned::list_reduced(api, BINDINGS, namespace, binding).await?;
-        let names = &BTreeSet::from_iter(policies) & &BTreeSet::from_iter(bindings);
-        let installed = Vec::from_iter(names.into_iter().filter_map(|it| natives.get(it?)));
-        let keys = BTreeSet::from_iter(installed.iter().map(|it| &it.key));
+        let bound = BTreeSet::from_iter(bindings.into_iter().flatten().map(|(name, _)| name));
+        let (mut keys, mut matched) = (BTreeSet::new(), Resources::new());
+        for (name, resources) in policies.into_iter().flatten() {
+            if bound.contains(name) {
+                keys.extend(natives.get(name).map(|it| &it.key));
+                matched.extend(resources);
+            }
+        }
         let is_safe = |it: &Selected| {
             let Selected { policy, rule, .. } = it;
             policy.failure_policy() == FailurePolicy::Fail
@@ -142,13 +147,20 @@ impl Verifier {
                 && plan.cover(*it).is_some_and(RuleCover::is_complete)
                 && keys.contains(policy.key())
         };
-        let matched = (installed.iter())
-            .flat_map(|it| items(&it.policy, "/spec/matchConstraints/resourceRules"));
-        Ok((
-            self.exact_where(snapshot, is_safe),
-            matched.cloned().collect(),
-        ))
+        Ok((self.exact_where(snapshot, is_safe), matched))
     }
+}
+
+/// Those of a webhook's `rules` or a policy's `resourceRules`.
+fn resources_of<'r>(rules: impl IntoIterator<Item = &'r Value>) -> Resources {
+    let mut resources = Resources::new();
+    for rule in rules {
+        let listed = |field| items(rule, field).iter().filter_map(Value::as_str);
+        for group in listed("/apiGroups") {
+            resources.extend(listed("/resources").map(|it| (group.to_owned(), it.to_owned())));
+        }
+    }
+    resources
 }
 
 /// The validate rules that compile in no value of the cluster, which may be out of date. A list
@@ -202,17 +214,10 @@ impl Controller for Verifier {
         if !self.exact.0.ptr_eq(&source) {
             self.exact = (source, block_in_place(|| exact_rules(&snapshot).collect()));
         }
-        let (rules, matched) = match self.webhook.as_deref().filter(|it| it.is_live()) {
+        let (rules, resources) = match self.webhook.as_deref().filter(|it| it.is_live()) {
             Some(webhook) => self.by_webhook(webhook, &snapshot).await?,
             None => self.by_natives(&plan, &snapshot).await?,
         };
-        let mut resources = BTreeSet::new();
-        for rule in &matched {
-            let listed = |field| items(rule, field).iter().filter_map(Value::as_str);
-            for group in listed("/apiGroups") {
-                resources.extend(listed("/resources").map(|it| (group.to_owned(), it.to_owned())));
-            }
-        }
         let from = Instant::now() + SERVER_LAG;
         // While this is borrowed no change can be reported.
         let unwatched = changes.borrow();

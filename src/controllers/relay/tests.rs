@@ -54,10 +54,10 @@ fn read(policy: &Value, event: &Value) -> Option<String> {
 #[test]
 fn the_messages_of_the_translation_lead_back_to_their_rules() {
     let policy = policy(RULES);
-    let plan = plan_of(&policy);
+    let native = plan_of(&policy).validating.natives[NATIVE].policy();
     let found = [0, 1].map(|index| {
         let pointer = format!("/spec/validations/{index}/message");
-        let reason = text(&plan.validating.natives[NATIVE].policy, &pointer);
+        let reason = text(&native, &pointer);
         read(&policy, &event(POD, NATIVE, reason)).unwrap()
     });
     assert_eq!(

@@ -69,11 +69,8 @@ impl<'m> MatchTranslator<'m> {
     }
 
     fn filter(&self, filter: &Filter, role: MatchOwner) -> Test {
-        let kinds = filter
-            .kinds
-            .iter()
-            .map(|kind| self.targets.is(kind, "resource", self.scope.rule_input));
-        let is_kind = Test::from(filter.kinds.is_empty()) | Test::any(kinds);
+        let is_kind = Test::from(filter.kinds.is_empty())
+            | self.targets.is_any(&filter.kinds, self.scope.rule_input);
         if filter.is_empty() || is_kind == FALSE {
             return FALSE;
         }

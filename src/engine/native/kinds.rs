@@ -98,6 +98,22 @@ fn covers(selector: &KindSelector, request: &Target, subresource: &str) -> bool 
         && (selector.subresource.matches(subresource) || debugs)
 }
 
+/// `None` if it depends on the version that the writer used, which need not be the registered one.
+fn is_covered(
+    selector: &KindSelector,
+    request: &Target,
+    version_of: &str,
+    rule_input: RuleInput,
+) -> Option<bool> {
+    let subresource = match rule_input {
+        RuleInput::OldObject => "",
+        RuleInput::Request { .. } => &request.subresource,
+    };
+    let in_some_version = covers(selector, request, subresource);
+    (!in_some_version || version_of == "resource" || selector.version.as_str() == "*")
+        .then(|| in_some_version && selector.version.matches(&request.version))
+}
+
 /// Whether some object, in whichever version, may be covered by both.
 pub(super) fn overlap(a: &KindSelector, b: &KindSelector) -> bool {
     let debugs = |a, b: &KindSelector| covers_ephemeral(a) && b.subresource.matches(EPHEMERAL);
@@ -182,6 +198,18 @@ impl<'r> KindSet<'r> {
             & known.unwrap_or_else(|| is_resource("", "namespaces"))
     }
 
+    /// Whether one of `selectors` covers the request. Often none covers all requests, but together they do.
+    pub(super) fn is_any(&self, selectors: &[KindSelector], rule_input: RuleInput) -> Test {
+        let by_some = |request: &Target| {
+            let covers = |it| is_covered(it, request, "resource", rule_input) == Some(true);
+            selectors.iter().any(covers).then_some(true)
+        };
+        let each = selectors
+            .iter()
+            .map(|it| self.is(it, "resource", rule_input));
+        self.settled(by_some).unwrap_or_else(|| Test::any(each))
+    }
+
     /// Whether `selector` covers the request, whose version is read from `version_of`.
     pub(super) fn is(
         &self,
@@ -192,17 +220,7 @@ impl<'r> KindSet<'r> {
         if rule_input != RuleInput::OldObject && !self.overlaps(selector) {
             return FALSE;
         }
-        let is_covered = |it: &Target| {
-            let subresource = match rule_input {
-                RuleInput::OldObject => "",
-                RuleInput::Request { .. } => &it.subresource,
-            };
-            let in_some_version = covers(selector, it, subresource);
-            // The writer may have used another version than the one that is registered.
-            (!in_some_version || version_of == "resource" || selector.version.as_str() == "*")
-                .then(|| in_some_version && selector.version.matches(&it.version))
-        };
-        if let Some(known) = self.settled(is_covered) {
+        if let Some(known) = self.settled(|it| is_covered(selector, it, version_of, rule_input)) {
             return known;
         }
         let subresource = match rule_input {

@@ -111,17 +111,21 @@ pub(crate) struct Translation {
 }
 
 impl Setting<'_> {
-    /// One for each policy that has a mutate rule, whether or not the server `mutates`, and one for
-    /// each that has an enforcing validate rule.
-    pub(crate) fn translate(&self, set: &PolicySet) -> (Vec<Translation>, Vec<Translation>) {
+    /// Gives `take` one for each policy that has a mutate rule, whether or not the server `mutates`,
+    /// and one for each that has an enforcing validate rule. All at once they would take much memory.
+    pub(crate) fn translate(&self, set: &PolicySet, mut take: impl FnMut(Phase, Translation)) {
         let mutate_rules = mutating::rules(set);
         let mutating = mutate_rules
             .chunk_by(|(a, _), (b, _)| Arc::ptr_eq(a.selected.policy, b.selected.policy))
             .filter_map(|rules| mutating::policy(rules, self));
-        let mutating = Vec::from_iter(mutating);
-        let covers = mutating.iter().flat_map(|it| &it.rules);
-        let mutators = (mutate_rules.into_iter().zip(covers)).map(|((mut mutator, _), cover)| {
-            (mutator.native_unless).take_if(|_| !self.mutates || !cover.is_enforced());
+        let mut enforced = Vec::new();
+        for translation in mutating {
+            enforced.extend(translation.rules.iter().map(RuleCover::is_enforced));
+            take(Phase::Mutate, translation);
+        }
+        let mutators = mutate_rules.into_iter().zip(enforced);
+        let mutators = mutators.map(|((mut mutator, _), is_enforced)| {
+            (mutator.native_unless).take_if(|_| !self.mutates || !is_enforced);
             mutator
         });
         let mutators = Vec::from_iter(mutators);
@@ -129,9 +133,9 @@ impl Setting<'_> {
             policy.admission() && rule.phase == Phase::Validate && policy.can_intervene(rule)
         };
         let rules = Vec::from_iter(set.rules().filter(is_enforcing));
-        let validating = (rules.chunk_by(|a, b| Arc::ptr_eq(a.policy, b.policy)))
-            .filter_map(|rules| validating::policy(rules, &mutators, self));
-        (mutating, validating.collect())
+        (rules.chunk_by(|a, b| Arc::ptr_eq(a.policy, b.policy)))
+            .filter_map(|rules| validating::policy(rules, &mutators, self))
+            .for_each(|translation| take(Phase::Validate, translation));
     }
 
     fn policy_host(&self) -> Host<'_> {

@@ -225,7 +225,11 @@ impl RuleTranslator<'_> {
         let with_new_images = fails(true)?;
         let reads_images =
             (reads.all().iter()).any(|(path, _)| path.0.last().is_some_and(|key| key == "image"));
-        let with_own = if reads_images { fails(false)? } else { TRUE };
+        let with_own = match reads_images.then(|| fails(false)).transpose()? {
+            // They differ only for a rule that reads the variable `images`.
+            Some(own) if !is_same(&own, &with_new_images) => own,
+            _ => TRUE,
+        };
         Ok(is_update & matches & with_new_images & with_own)
     }
 
@@ -289,4 +293,9 @@ impl RuleTranslator<'_> {
             ..Violation::new(holds, &text)
         }
     }
+}
+
+/// Whether two tests differ at most in their loop variables.
+fn is_same(one: &Test, other: &Test) -> bool {
+    finish(one).is_ok_and(|source| Ok(source) == finish(other))
 }
