@@ -16,8 +16,9 @@ use super::text::printable;
 use crate::admission::policies::{ExceptionScope, key_of};
 use crate::cluster::api::Api;
 use crate::controllers::background::hold::Origin;
-use crate::controllers::background::hold::upgrade::{ALL, TTL, Upgrade, created, full_name};
+use crate::controllers::background::hold::upgrade::{ALL, TTL, Upgrade, full_name};
 use crate::k8s::documents::InputError;
+use crate::k8s::reference::created;
 use crate::policy::{self, Key, PolicyKind, PolicySet};
 
 /// Show what generate, mutate-existing and cleanup would do, and approve it after an upgrade

@@ -2,14 +2,12 @@
 
 use std::error::Error;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::engine::{
-    self, LookupError, Lookups, Request, RequestParts, Roles, ServiceCall, Status,
-};
-use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::engine::NoLookups;
+use crate::engine::{self, Request, RequestParts, Status};
+use crate::k8s::attributes::{Target, UserInfo};
 use crate::k8s::documents;
 use crate::policy::{self, Options, PolicyKind, PolicySet};
 
@@ -43,37 +41,20 @@ impl Engine {
 
     /// Judges the creation of `pod` as the proxy does, and leaves the mutated Pod in its place.
     pub fn create(&self, pod: &mut Value) -> Totals {
-        let target = Target {
-            group: String::new(),
-            version: "v1".to_owned(),
-            kind: "Pod".to_owned(),
-            resource: "pods".to_owned(),
-            subresource: String::new(),
-            namespace: "shop".to_owned(),
-            operation: Operation::Create,
-        };
+        let target = Target::pod("shop");
         let selection = self.0.select(&target);
         let mut request = Request::new(RequestParts {
             uid: "5d1c9a52-7b0e-4c1f-8a36-0f2e6b7d9c41".to_owned(),
             name: "checkout".to_owned(),
-            object_kind: Gvk {
-                group: target.group.clone(),
-                version: target.version.clone(),
-                kind: target.kind.clone(),
-            },
-            target,
             user: Some(UserInfo {
                 username: "ann".to_owned(),
                 groups: vec!["developers".to_owned(), "system:authenticated".to_owned()],
                 ..UserInfo::default()
             }),
-            object: pod.take(),
-            old_object: Value::Null,
-            options: Value::Null,
-            dry_run: false,
+            ..RequestParts::of(target, pod.take())
         });
-        let mut results = engine::mutate(&selection, &mut request, &NoCluster);
-        results.extend(engine::validate(&selection, &request, &NoCluster));
+        let mut results = engine::mutate(&selection, &mut request, &NoLookups);
+        results.extend(engine::validate(&selection, &request, &NoLookups));
         let count = |status| results.iter().filter(|one| one.status == status).count();
         let totals = Totals {
             passed: count(Status::Pass),
@@ -84,35 +65,5 @@ impl Engine {
         };
         *pod = request.into_object();
         totals
-    }
-}
-
-struct NoCluster;
-
-fn no_cluster<T>() -> Result<T, LookupError> {
-    Err(LookupError::Failed(
-        "the benchmark has no cluster".to_owned(),
-    ))
-}
-
-impl Lookups for NoCluster {
-    fn namespace(&self, _: &str) -> Result<Arc<Value>, LookupError> {
-        no_cluster()
-    }
-
-    fn config_map(&self, _: &str, _: &str) -> Result<Arc<Value>, LookupError> {
-        no_cluster()
-    }
-
-    fn api_call(&self, _: &str, _: Option<&Value>) -> Result<Value, LookupError> {
-        no_cluster()
-    }
-
-    fn service_call(&self, _: &ServiceCall) -> Result<Value, LookupError> {
-        no_cluster()
-    }
-
-    fn roles(&self, _: &UserInfo, _: &str) -> Result<Roles, LookupError> {
-        no_cluster()
     }
 }

@@ -4,20 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::engine::{Explanation, TraceStep};
 use crate::k8s::support::one_line;
+use crate::policy::written_name;
 
 const MAX_LINE: usize = 400;
-
-/// The name of the rule that `rule` is a copy of, or else its own.
-pub(super) fn written_name(rule: &str) -> &str {
-    match rule {
-        // A CEL policy's rule has no name.
-        "autogen" | "autogen-cronjob" => "",
-        _ => (rule
-            .strip_prefix("autogen-cronjob-")
-            .or(rule.strip_prefix("autogen-")))
-        .unwrap_or(rule),
-    }
-}
 
 /// For the rules of every policy on one object. Those that only pass or do not apply are folded.
 pub(super) fn of_object(all: &[&Explanation], is_verbose: bool) -> String {

@@ -78,5 +78,6 @@ fn docker_config() -> Option<Vec<u8>> {
     let named = std::env::var_os("DOCKER_CONFIG").filter(|it| !it.is_empty());
     let folder =
         (named.map(PathBuf::from)).or_else(|| Some(std::env::home_dir()?.join(".docker")))?;
-    std::fs::read(folder.join("config.json")).ok()
+    let bytes = std::fs::read(folder.join("config.json")).ok()?;
+    Some(encoding_rs::UTF_8.decode(&bytes).0.as_bytes().to_vec())
 }

@@ -46,15 +46,21 @@ pub(crate) async fn merge_data(
     let collection = CONFIG_MAPS.within(namespace);
     let patch =
         json!({"metadata": {"name": name, "labels": {MANAGED_BY: "kubegate"}}, "data": data});
-    match api
-        .send::<Value>(Method::PATCH, &collection.item(name), Some(&patch))
-        .await
-    {
-        Err(error) if error.code() == Some(404) => {
-            let mut object = json!({});
-            json_patch::merge(&mut object, &patch);
-            api.post(&collection.path(), &object).await.map(drop)
-        }
+    let path = collection.item(name);
+    let merge = async || {
+        api.send::<Value>(Method::PATCH, &path, Some(&patch))
+            .await
+            .map(drop)
+    };
+    match merge().await {
+        Err(error) if error.code() == Some(404) => {}
+        outcome => return outcome,
+    }
+    let mut object = json!({});
+    json_patch::merge(&mut object, &patch);
+    match api.post(&collection.path(), &object).await {
+        // Another replica has created it meanwhile.
+        Err(error) if error.code() == Some(409) => merge().await,
         outcome => outcome.map(drop),
     }
 }

@@ -12,7 +12,6 @@ use crate::k8s::attributes::UserInfo;
 pub(crate) const NAME: &str = "kubegate-instances";
 /// Leaves room for clocks that differ.
 const SILENT_AFTER_SECONDS: i64 = 45;
-pub(crate) const OWN_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 /// Other releases read this, so a field may be added but never changed.
 #[derive(Clone, Default, Serialize, Deserialize)]

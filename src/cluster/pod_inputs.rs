@@ -8,7 +8,7 @@ use super::api::{Api, ApiError};
 use super::cache::{Stale, WatchedCache, object_key};
 use crate::k8s::collection::Collection;
 use crate::k8s::forecast::PodInputs;
-use crate::k8s::names::is_dns_label;
+use crate::k8s::names::is_dns_subdomain;
 
 pub(crate) const SERVICE_ACCOUNTS: Collection<'static> =
     Collection::new("", "v1", "serviceaccounts");
@@ -64,7 +64,7 @@ impl PodInputCache {
     pub(crate) async fn of(&self, namespace: &str, account: &str) -> Option<FoundPodInputs> {
         let are_watched = self.automounts.is_watched() & self.limit_ranges.is_watched();
         // The name is the caller's text, and goes into a path.
-        if !are_watched || !account.split('.').all(is_dns_label) {
+        if !are_watched || !is_dns_subdomain(account) {
             return None;
         }
         let automounts = async {

@@ -11,10 +11,10 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
-use tower::BoxError;
 use tracing::debug;
 
 use super::api::Api;
+use super::api::ApiError;
 use super::watch::{Watch, WatchError, WatchEvent};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
@@ -119,8 +119,7 @@ async fn follow(api: Api, path: String, subscribers: Arc<Mutex<Subscribers>>) {
         debug!(path, %error, "watch broke");
         report(Change::Lost);
         sleep(wait).await;
-        let is_forbidden = error.to_string().contains(" is forbidden: ");
-        wait = if is_forbidden {
+        wait = if error.code() == Some(403) {
             (wait * 2).min(RETRY_FORBIDDEN)
         } else {
             RETRY
@@ -141,7 +140,7 @@ async fn follow_until_failed(
     api: &Api,
     path: &str,
     report: &impl Fn(Change<'_>),
-) -> Result<Infallible, BoxError> {
+) -> Result<Infallible, ApiError> {
     let list = (api.get_as(&format!("{path}?limit=1"), METADATA_LIST)).await?;
     let mut watch = Watch::of_metadata(api, path, text(&list, "/metadata/resourceVersion"));
     loop {

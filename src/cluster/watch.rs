@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use futures::{AsyncBufReadExt, Stream, TryStreamExt};
 use http::{Request, header};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::api::{Api, DEADLINE, USER_AGENT, root_cause};
+use super::api::{Api, ApiError, DEADLINE, USER_AGENT, root_cause};
 use crate::k8s::collection::escape;
 use crate::k8s::pointer::text;
 
@@ -34,7 +35,7 @@ pub(crate) enum WatchError {
     Interrupted(String),
     /// Only a new list can tell what has changed.
     #[error("{0}")]
-    Failed(String),
+    Failed(ApiError),
 }
 
 type Lines = Pin<Box<dyn Stream<Item = std::io::Result<String>> + Send>>;
@@ -101,23 +102,30 @@ impl Watch {
             .header(header::ACCEPT, self.accept)
             .header(header::USER_AGENT, USER_AGENT)
             .body(Vec::new())
-            .map_err(|error| failed(&error))?;
+            .map_err(|error| self.unreadable(&error))?;
         let client = self.api.client();
         let reply = timeout(DEADLINE, client.request_stream(request)).await;
         let body = reply
             .map_err(|_| self.silent())?
-            .map_err(|error| failed(&error))?;
+            .map_err(|error| match error {
+                kube::Error::Api(status) => refused(status.code, &status.message),
+                other => WatchError::Failed(ApiError::Unreachable(root_cause(&other))),
+            })?;
         let end = Instant::now() + Duration::from_secs(REQUEST_SECONDS);
         self.open = Some((Box::pin(body.lines()), end));
         Ok(())
     }
 
     fn read(&mut self, line: &str) -> Result<WatchEvent, WatchError> {
-        let mut event: Value = serde_json::from_str(line).map_err(|error| failed(&error))?;
+        let mut event: Value =
+            serde_json::from_str(line).map_err(|error| self.unreadable(&error))?;
         let object = event.get_mut("object").map(Value::take).unwrap_or_default();
         text(&object, "/metadata/resourceVersion").clone_into(&mut self.resource_version);
         match text(&event, "/type") {
-            "ERROR" => Err(WatchError::Failed(text(&object, "/message").to_owned())),
+            "ERROR" => {
+                let code = object.get("code").and_then(|it| u16::deserialize(it).ok());
+                Err(refused(code.unwrap_or(500), text(&object, "/message")))
+            }
             "BOOKMARK" => Ok(WatchEvent::Alive),
             "DELETED" => Ok(WatchEvent::Deleted(object)),
             _ => Ok(WatchEvent::Applied(object)),
@@ -129,8 +137,23 @@ impl Watch {
         self.api.close_idle();
         WatchError::Interrupted("the watch has gone silent".to_owned())
     }
+
+    fn unreadable(&self, error: &dyn std::error::Error) -> WatchError {
+        let (path, cause) = (self.path.clone(), root_cause(error));
+        WatchError::Failed(ApiError::Unreadable { path, cause })
+    }
 }
 
-fn failed(error: &dyn std::error::Error) -> WatchError {
-    WatchError::Failed(root_cause(error))
+fn refused(code: u16, message: &str) -> WatchError {
+    let message = message.to_owned();
+    WatchError::Failed(ApiError::Refused { code, message })
+}
+
+impl From<WatchError> for ApiError {
+    fn from(error: WatchError) -> Self {
+        match error {
+            WatchError::Interrupted(cause) => Self::Unreachable(cause),
+            WatchError::Failed(error) => error,
+        }
+    }
 }

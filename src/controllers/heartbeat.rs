@@ -10,9 +10,10 @@ use tokio::sync::watch;
 
 use crate::admission::pause::PauseSwitch;
 use crate::admission::policies::Policies;
+use crate::cluster::access;
 use crate::cluster::api::Api;
 use crate::cluster::config_maps::{CONFIG_MAPS, merge_data};
-use crate::cluster::heartbeat::{Instance, NAME, OWN_REVIEW, read};
+use crate::cluster::heartbeat::{Instance, NAME, read};
 use crate::cluster::leader::Leadership;
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::net::tls::Certificates;
@@ -61,8 +62,7 @@ impl Controller for Heartbeat {
     async fn reconcile(&mut self, _: &mut Work) -> Reconciled {
         (self.policies.metrics).certificates(self.certificates.expiries());
         let others = read(&self.api, &self.namespace).await?;
-        let mut review = self.api.post(OWN_REVIEW, &json!({})).await?;
-        let user = review.pointer_mut("/status/userInfo").map(Value::take);
+        let user = access::own_user(&self.api).await?;
         let snapshot = self.policies.current();
         let lag = (self.policies.pause_installed())
             .map(|it| it.saturating_duration_since(Instant::now()));
@@ -70,7 +70,7 @@ impl Controller for Heartbeat {
             partial_pause: (snapshot.as_ref()).and_then(|it| Some(it.pause.as_ref()?.to_string())),
             pause_problems: snapshot.map(|it| it.pause_problems()).unwrap_or_default(),
             has_installed_pause: lag.is_some_and(|it| it.is_zero()),
-            user: serde_json::from_value(user.unwrap_or_default()).unwrap_or_default(),
+            user,
             paused_until: self.pause.current().map(|pause| pause.until.as_second()),
             cannot_lead: self.cannot_lead.borrow().clone(),
             background_holds: self.background_holds.borrow().clone(),

@@ -15,7 +15,6 @@ use crate::policy::{
 };
 
 /// Starts the error of an entry that could not be loaded.
-pub(super) const LOAD_FAILURE: &str = "failed to load context entry";
 /// How many entries may be waiting on one another.
 const MAX_CHAIN: u32 = 24;
 /// The stack that they may take together. Each waits inside an expression that may itself be deep,
@@ -99,7 +98,10 @@ impl View<'_> {
         // Even a missing key is a failed load from here on, which `||` must not hide.
         loaded.map_err(|error| match error {
             EvalError::Limit(_) => error,
-            _ => EvalError::Other(format!("{LOAD_FAILURE} {}: {error}", entry.name)),
+            _ => EvalError::Load {
+                name: entry.name.to_string(),
+                cause: error.to_string(),
+            },
         })
     }
 

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use crate::expr::glob::Glob;
+use crate::k8s::attributes::service_account_username;
 use crate::k8s::attributes::{Target, UserInfo};
 use crate::k8s::names::is_dns_label;
 use crate::policy::KindSelector;
@@ -115,7 +116,7 @@ impl Exclusions {
         }
         if !own_namespace.is_empty() {
             built_in.push(("*/*", own_namespace));
-            usernames.push(format!("system:serviceaccount:{own_namespace}:kubegate"));
+            usernames.push(service_account_username(own_namespace, "kubegate"));
         }
         if defaults {
             built_in.extend(BUSY_KINDS.map(|kind| (kind, "*")));

@@ -42,6 +42,8 @@ pub(crate) use self::effect::{Downstream, Effect};
 pub(crate) use self::exclusions::{Exclusions, ResourceFilter};
 pub(crate) use self::explain::{Explainer, Explanation, TraceStep};
 pub(crate) use self::images::{ImageRule, ResolvedTrust};
+#[cfg(feature = "bench")]
+pub(crate) use self::lookups::NoLookups;
 pub(crate) use self::lookups::{
     GlobalValue, ImageLookups, LookupError, Lookups, RegistryDefaults, Roles, ServedKind,
     ServiceCall,

@@ -12,14 +12,17 @@ use super::scope::{Frame, elements};
 use super::strategic_merge;
 use super::{cel, pattern};
 use crate::expr::EvalError;
+use crate::k8s::credential::WITHHELD;
 use crate::k8s::patch::json;
+use crate::k8s::pointer::text;
+use crate::k8s::reference::ObjectReference;
 use crate::policy::{
     ConditionUse, Exception, FailurePolicy, Mutation, MutationLoop, Phase, Rule, Selected,
     Selection, Tree,
 };
 
 pub(super) const NO_PATCHES: &str = "no patches applied";
-pub(super) const PATCH_FAILURE: &str = "failed to apply the patch";
+const PATCH_FAILURE: &str = "failed to apply the patch";
 
 /// Changes the request's object. Each rule sees what those before it made.
 pub(crate) fn mutate(
@@ -145,7 +148,7 @@ pub(super) fn evaluate(
     }
     let request = frame.run.request;
     match apply(mutation, frame, request.object()) {
-        Err(message) => Response::new(Status::Error, message),
+        Err(error) => error.response(frame.run),
         Ok(Some(object)) if object != *request.object() => {
             let (kind, name) = (request.object_kind(), request.subject_name());
             let message = message(kind, request.target().object_namespace(), name);
@@ -165,14 +168,44 @@ pub(super) fn message(kind: &str, namespace: &str, name: &str) -> String {
     }
 }
 
+pub(super) enum MutationError {
+    /// The patch does not fit the object. The cause may quote either.
+    Patch(String),
+    Other(String),
+}
+
+impl MutationError {
+    pub(super) fn response(self, run: &Run) -> Response {
+        match self {
+            Self::Patch(_) if run.holds_credential.get() => {
+                Response::error(PATCH_FAILURE, WITHHELD)
+            }
+            Self::Patch(cause) => Response::error(PATCH_FAILURE, cause),
+            Self::Other(message) => Response::new(Status::Error, message),
+        }
+    }
+}
+
+/// The error for a patch of a stored object that would make another object of it.
+pub(super) fn changed_identity(before: &Value, after: &Value) -> Option<Response> {
+    let identity = |it| {
+        (
+            ObjectReference::to(it),
+            text(it, "/metadata/resourceVersion"),
+        )
+    };
+    let cause = "it changes the target's kind, namespace, name, uid or resourceVersion";
+    (identity(before) != identity(after)).then(|| Response::error(PATCH_FAILURE, cause))
+}
+
 /// `None` leaves the object as it is.
 pub(super) fn apply(
     mutation: &Mutation,
     frame: &Frame,
     object: &Value,
-) -> Result<Option<Value>, String> {
+) -> Result<Option<Value>, MutationError> {
     let (view, Run { rule, budget, .. }) = (frame.all(), frame.run);
-    let substitution = |error| format!("{SUBSTITUTION}: {error}");
+    let substitution = |error| MutationError::Other(format!("{SUBSTITUTION}: {error}"));
     let patched = match mutation {
         Mutation::ForEach(loops) => return for_each(loops, frame, object),
         // `evaluate` runs these, and no `foreach` holds one.
@@ -187,15 +220,15 @@ pub(super) fn apply(
             json::apply(object, &view.json_patch(patch).map_err(substitution)?).map(Some)
         }
     };
-    let patched = patched.map_err(|error| format!("{PATCH_FAILURE}: {error}"))?;
+    let patched = patched.map_err(|error| MutationError::Patch(error.to_string()))?;
     // Each patch copies the object, which a `foreach` multiplies.
     budget
         .spend_copy(patched.as_ref().unwrap_or(object))
-        .map_err(|error| error.to_string())?;
+        .map_err(|error| MutationError::Other(error.to_string()))?;
     match patched {
-        Some(patched) if !patched.is_object() => {
-            Err("the patch leaves something that is not an object".to_owned())
-        }
+        Some(patched) if !patched.is_object() => Err(MutationError::Other(
+            "the patch leaves something that is not an object".to_owned(),
+        )),
         patched => Ok(patched),
     }
 }
@@ -204,7 +237,7 @@ fn for_each(
     loops: &[MutationLoop],
     frame: &Frame,
     object: &Value,
-) -> Result<Option<Value>, String> {
+) -> Result<Option<Value>, MutationError> {
     let mut patched = None;
     for entry in loops {
         // `request.object` catches up with the patches between entries, not between elements.
@@ -219,9 +252,10 @@ fn each_element(
     entry: &MutationLoop,
     frame: &Frame,
     object: &Value,
-) -> Result<Option<Value>, String> {
-    let failure =
-        |what: &'static str| move |error: EvalError| format!("failed to evaluate {what}: {error}");
+) -> Result<Option<Value>, MutationError> {
+    let failure = |what: &'static str| {
+        move |error: EvalError| MutationError::Other(format!("failed to evaluate {what}: {error}"))
+    };
     let view = frame.all().for_query(&entry.each.list);
     let list = view.list(&entry.each.list).map_err(failure("list"))?;
     let mut elements: Vec<_> = elements(&list).collect();

@@ -9,13 +9,11 @@ use serde_json::Value;
 use super::effect::Effect;
 use super::generate::BackgroundError;
 use super::lookups::{Confined, StoredKind};
-use super::mutate::{self, NO_PATCHES, PATCH_FAILURE};
+use super::mutate::{self, NO_PATCHES};
 use super::result::Status;
 use super::rule::{Response, unmet};
 use super::scope::{Frame, View};
 use crate::expr::glob::Glob;
-use crate::k8s::credential::WITHHELD;
-use crate::k8s::pointer::text;
 use crate::k8s::reference::ObjectReference;
 use crate::policy::{ConditionUse, Exception, ExistingMutation, Mutation, TargetSelector, Text};
 
@@ -144,21 +142,12 @@ fn patch(
     if let Some(unmet) = unmet(&frame, &selector.preconditions, ConditionUse::Mutate) {
         return Err(unmet);
     }
-    let is_same_object = |patched: &Value| {
-        let (before, after) = (ObjectReference::to(target), ObjectReference::to(patched));
-        let version = |object| text(object, "/metadata/resourceVersion");
-        before == after && version(target) == version(patched)
-    };
     match mutate::apply(mutation, &frame, target) {
-        Ok(Some(patched)) if !is_same_object(&patched) => Err(Response::error(
-            PATCH_FAILURE,
-            "it changes the target's kind, namespace, name, uid or resourceVersion",
-        )),
+        Ok(Some(patched)) if let Some(error) = mutate::changed_identity(target, &patched) => {
+            Err(error)
+        }
         Ok(Some(patched)) if patched != *target => Ok(patched),
         Ok(_) => Err(Response::new(Status::Skip, NO_PATCHES)),
-        Err(message) if message.starts_with(PATCH_FAILURE) && frame.run.holds_credential.get() => {
-            Err(Response::error(PATCH_FAILURE, WITHHELD))
-        }
-        Err(message) => Err(Response::new(Status::Error, message)),
+        Err(error) => Err(error.response(frame.run)),
     }
 }

@@ -5,8 +5,9 @@ use std::cmp::Ordering;
 
 use serde_json::Value;
 
-use super::scalar::{satisfies, scientific};
+use super::scalar::satisfies;
 use crate::expr::{Budget, glob};
+use crate::k8s::number::shortest;
 use crate::k8s::quantity::Quantity;
 use crate::k8s::{duration, number};
 use crate::policy::{Operator, Term};
@@ -145,7 +146,7 @@ impl OperatorEvaluator<'_> {
         };
         let mut found = keys
             .iter()
-            .map(|key| self.contains(&set, &as_member(key), is_deprecated(operator)));
+            .map(|key| self.contains(&set, &as_member(key), operator.is_deprecated()));
         Some(match operator {
             Operator::AnyIn => found.any(|is_in| is_in),
             Operator::AnyNotIn | Operator::NotIn => found.any(|is_in| !is_in),
@@ -164,7 +165,7 @@ impl OperatorEvaluator<'_> {
 
     fn parse_set<'v>(&self, text: &'v str, operator: Operator) -> Option<ValueSet<'v>> {
         self.budget.spend_bytes(text.len()).ok()?;
-        if is_deprecated(operator) {
+        if operator.is_deprecated() {
             return serde_json::from_str(text).ok().map(ValueSet::Parsed);
         }
         if let Some(range) = Term::range(text) {
@@ -201,10 +202,6 @@ impl OperatorEvaluator<'_> {
     }
 }
 
-fn is_deprecated(operator: Operator) -> bool {
-    matches!(operator, Operator::In | Operator::NotIn)
-}
-
 /// A member of a set as text, with numbers as Go prints them.
 fn as_member(value: &Value) -> Cow<'_, str> {
     match value {
@@ -213,10 +210,7 @@ fn as_member(value: &Value) -> Cow<'_, str> {
         Value::Bool(true) => "true".into(),
         Value::Bool(false) => "false".into(),
         _ => match value.as_f64().filter(|_| value.is_f64()) {
-            Some(float) if float != 0.0 && !(1e-4..1e6).contains(&float.abs()) => {
-                scientific(float, 'e').into()
-            }
-            Some(float) => float.to_string().into(),
+            Some(float) => shortest(float).into(),
             None => value.to_string().into(),
         },
     }

@@ -11,6 +11,7 @@ use self::PatternResult::{Fail, Pass, Skip};
 use super::explain::{ExpectedField, FailedField};
 use super::scalar;
 use super::scope::View;
+use crate::expr::glob::has_wildcard;
 use crate::expr::{Budget, EvalError, glob};
 use crate::k8s::json::{is_scalar, unquoted};
 use crate::k8s::member::member;
@@ -343,7 +344,7 @@ impl<'p> PatternWalker<'p> {
                     .and_then(|found| found.text.as_deref());
                 self.met_bad_key |= name.is_none();
                 let name = name.unwrap_or_default();
-                (name, *may_be_glob && name.contains(['*', '?']))
+                (name, *may_be_glob && has_wildcard(name))
             }
         }
     }

@@ -6,6 +6,7 @@
 use serde_json::Value;
 
 use super::scope::{VariableRef, View};
+use crate::expr::glob;
 use crate::expr::{Budget, Scope};
 use crate::k8s::json::at_path;
 use crate::policy::{EntrySource, Sources};
@@ -93,7 +94,7 @@ impl View<'_> {
 }
 
 fn has_wildcard(value: &Value, budget: &Budget) -> bool {
-    let in_text = |text: &str| budget.spend_bytes(text.len()).is_err() || text.contains(['*', '?']);
+    let in_text = |text: &str| budget.spend_bytes(text.len()).is_err() || glob::has_wildcard(text);
     budget.spend(1).is_err()
         || match value {
             Value::String(text) => in_text(text),

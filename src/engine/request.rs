@@ -10,6 +10,7 @@ use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
 use crate::k8s::credential;
 use crate::k8s::member::member;
 use crate::k8s::pod_controllers::pod_path;
+use crate::k8s::pointer::text;
 
 pub(crate) struct RequestParts {
     pub(crate) uid: String,
@@ -23,6 +24,27 @@ pub(crate) struct RequestParts {
     pub(crate) old_object: Value,
     pub(crate) options: Value,
     pub(crate) dry_run: bool,
+}
+
+impl RequestParts {
+    /// A request that nobody sent, for an object of the target's own kind.
+    pub(crate) fn of(target: Target, object: Value) -> Self {
+        Self {
+            uid: String::new(),
+            name: text(&object, "/metadata/name").to_owned(),
+            object_kind: Gvk {
+                group: target.group.clone(),
+                version: target.version.clone(),
+                kind: target.kind.clone(),
+            },
+            target,
+            user: None,
+            object,
+            old_object: Value::Null,
+            options: Value::Null,
+            dry_run: false,
+        }
+    }
 }
 
 pub(crate) struct Request {

@@ -63,7 +63,11 @@ pub(crate) struct RuleResult {
 impl RuleResult {
     /// Whether the object got by on an exception, or because it broke the rule already.
     pub(crate) fn is_excused(&self) -> bool {
-        !self.exceptions.is_empty() || &*self.message == PRE_EXISTING
+        !self.exceptions.is_empty() || self.is_pre_existing()
+    }
+
+    pub(crate) fn is_pre_existing(&self) -> bool {
+        &*self.message == PRE_EXISTING
     }
 
     /// Whether it only says that tags were pinned. The rule's verdict is another result.

@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 
 use serde_json::{Value, json};
 
-use super::context::{LOAD_FAILURE, Meter};
+use super::context::Meter;
 use super::images::{self, FoundImage};
 use super::lookups::Facts;
 use super::request::Request;
@@ -159,14 +159,9 @@ impl<'a> Run<'a> {
     pub(super) fn censor(&self, error: EvalError) -> EvalError {
         self.explain(|steps| steps.error(&error));
         match error {
-            EvalError::Other(text)
-                if self.holds_credential.get() && !text.starts_with(LOAD_FAILURE) =>
-            {
-                EvalError::Other(
-                    "an expression failed; the cause is withheld, as it may quote a Secret"
-                        .to_owned(),
-                )
-            }
+            EvalError::Other(_) if self.holds_credential.get() => EvalError::Other(
+                "an expression failed; the cause is withheld, as it may quote a Secret".to_owned(),
+            ),
             other => other,
         }
     }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
+use crate::k8s::number::scientific;
 use crate::k8s::quantity::Quantity;
 use crate::k8s::{duration, number};
 use crate::policy::{Operand, Relation, Scalar, Term};
@@ -98,14 +99,4 @@ fn as_text(value: &Value) -> Option<Cow<'_, str>> {
         Value::Number(number) => number.to_string().into(),
         _ => return None,
     })
-}
-
-/// Go's exponent form, such as `1.5E+00`.
-pub(super) fn scientific(number: f64, mark: char) -> String {
-    let text = format!("{number:e}");
-    let (mantissa, exponent) = text.split_once('e').unwrap_or((&text, "0"));
-    format!(
-        "{mantissa}{mark}{:+03}",
-        exponent.parse::<i32>().unwrap_or_default()
-    )
 }

@@ -10,6 +10,9 @@ pub(crate) enum EvalError {
     /// A limit on work, size or depth was reached. No default or `||` may hide this.
     #[error("{0}")]
     Limit(String),
+    /// Its cause has been censored already.
+    #[error("failed to load context entry {name}: {cause}")]
+    Load { name: String, cause: String },
     #[error("{0}")]
     Other(String),
 }

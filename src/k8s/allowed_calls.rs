@@ -8,8 +8,10 @@ use std::fmt;
 use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
+use serde_json::Value;
 
 use crate::k8s::attributes::connects;
+use crate::k8s::collection::ResourcePath;
 use crate::k8s::names::is_dns_word;
 use crate::k8s::support::one_line;
 
@@ -70,20 +72,11 @@ impl fmt::Display for ApiResource {
 impl ApiResource {
     /// `None` for a path outside the resource API.
     fn at(segments: &[&str]) -> Option<Self> {
-        let (group, parts) = match segments {
-            ["api", _, parts @ ..] => ("", parts),
-            ["apis", group, _, parts @ ..] => (*group, parts),
-            _ => return None,
-        };
-        let parts = match parts {
-            ["namespaces", _] | ["namespaces", _, "status" | "finalize", ..] => parts,
-            ["namespaces", _, parts @ ..] => parts,
-            _ => parts,
-        };
+        let path = ResourcePath::of(segments)?;
         Some(Self {
-            group: group.to_owned(),
-            resource: (*parts.first()?).to_owned(),
-            subresource: parts.get(2).copied().unwrap_or_default().to_owned(),
+            group: path.collection.group.to_owned(),
+            resource: path.collection.resource.to_owned(),
+            subresource: path.subresource.to_owned(),
         })
     }
 
@@ -93,6 +86,15 @@ impl ApiResource {
             self.subresource.is_empty() && REVIEWS.contains(&(&self.group, &self.resource));
         posts && !is_review || connects(&self.group, &self.resource, &self.subresource)
     }
+}
+
+/// A call to a URL outside the API server: a POST if there is a body.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ServiceCall {
+    pub(crate) url: String,
+    pub(crate) ca_bundle: Option<String>,
+    pub(crate) headers: Vec<(String, String)>,
+    pub(crate) body: Option<Value>,
 }
 
 /// A request that may change something, and that the operator has not allowed.

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::pointer::text;
 
 /// The groups of the access and token reviews.
 pub(crate) const REVIEW_GROUPS: [&str; 2] = ["authorization.k8s.io", "authentication.k8s.io"];
@@ -50,6 +53,33 @@ pub(crate) struct Target {
 impl Target {
     /// As `namespace`, asks what could match in some namespace.
     pub(crate) const ANY_NAMESPACE: &str = "*";
+
+    /// The create of a Pod.
+    pub(crate) fn pod(namespace: &str) -> Self {
+        Self {
+            group: String::new(),
+            version: "v1".to_owned(),
+            kind: "Pod".to_owned(),
+            resource: "pods".to_owned(),
+            subresource: String::new(),
+            namespace: namespace.to_owned(),
+            operation: Operation::Create,
+        }
+    }
+
+    /// For the object with this namespace and name. Admission puts a Namespace inside itself.
+    pub(crate) fn at(mut self, namespace: &str, name: &str) -> Self {
+        let own = if self.is_namespace() { name } else { namespace };
+        own.clone_into(&mut self.namespace);
+        self
+    }
+
+    pub(crate) fn of_object(self, object: &Value) -> Self {
+        self.at(
+            text(object, "/metadata/namespace"),
+            text(object, "/metadata/name"),
+        )
+    }
 
     /// Whether namespace globs can be tested only once there is an object.
     pub(crate) fn leaves_namespace_open(&self) -> bool {
@@ -118,6 +148,12 @@ pub(crate) fn add_implied_group(username: &str, groups: &mut Vec<String>) {
     }
 }
 
+const SERVICE_ACCOUNT: &str = "system:serviceaccount:";
+
+pub(crate) fn service_account_username(namespace: &str, name: &str) -> String {
+    format!("{SERVICE_ACCOUNT}{namespace}:{name}")
+}
+
 /// The groups of every service account in `namespace`, beside `system:authenticated`.
 pub(crate) fn service_account_groups(namespace: &str) -> [String; 2] {
     [
@@ -128,7 +164,7 @@ pub(crate) fn service_account_groups(namespace: &str) -> [String; 2] {
 
 /// The namespace and name in a service account's username.
 pub(crate) fn service_account(username: &str) -> Option<(&str, &str)> {
-    let account = username.strip_prefix("system:serviceaccount:")?;
+    let account = username.strip_prefix(SERVICE_ACCOUNT)?;
     account.split_once(':')
 }
 

@@ -58,3 +58,36 @@ pub(crate) fn api_version(group: &str, version: &str) -> String {
         _ => format!("{group}/{version}"),
     }
 }
+
+/// The path of a request for a resource, split as the server splits it.
+pub(crate) struct ResourcePath<'a> {
+    /// A Namespace is in none.
+    pub(crate) collection: Collection<'a>,
+    pub(crate) name: &'a str,
+    pub(crate) subresource: &'a str,
+    /// What follows the subresource.
+    pub(crate) rest: &'a [&'a str],
+}
+
+impl<'a> ResourcePath<'a> {
+    /// `None` outside the resource API. The server decodes a path before it splits it.
+    pub(crate) fn of(segments: &'a [&'a str]) -> Option<Self> {
+        let (group, version, parts) = match segments {
+            ["api", version, parts @ ..] => ("", *version, parts),
+            ["apis", group, version, parts @ ..] => (*group, *version, parts),
+            _ => return None,
+        };
+        let (namespace, parts) = match parts {
+            ["namespaces", _] | ["namespaces", _, "status" | "finalize", ..] => ("", parts),
+            ["namespaces", namespace, parts @ ..] => (*namespace, parts),
+            _ => ("", parts),
+        };
+        let part = |index: usize| parts.get(index).copied().unwrap_or_default();
+        Some(Self {
+            collection: Collection::new(group, version, parts.first()?).within(namespace),
+            name: part(1),
+            subresource: part(2),
+            rest: parts.get(3..).unwrap_or_default(),
+        })
+    }
+}

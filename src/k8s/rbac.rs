@@ -7,7 +7,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::attributes::UserInfo;
+use super::collection::ResourcePath;
 use super::pointer::{items, text};
+use crate::k8s::attributes::service_account_username;
 
 pub(crate) const API_VERSION: &str = "rbac.authorization.k8s.io/v1";
 
@@ -30,8 +32,8 @@ impl RoleBinding {
             match (text(subject, "/kind"), text(subject, "/namespace")) {
                 ("Group", _) => groups.push(name.to_owned()),
                 ("User", _) => users.push(name.to_owned()),
-                (_, "") => users.push(format!("system:serviceaccount:{namespace}:{name}")),
-                (_, home) => users.push(format!("system:serviceaccount:{home}:{name}")),
+                (_, "") => users.push(service_account_username(namespace, name)),
+                (_, home) => users.push(service_account_username(home, name)),
             }
         }
         Self {
@@ -106,20 +108,20 @@ impl Permission {
     pub(crate) fn to_read(path: &str) -> Option<Self> {
         let path = percent_decode_str(path.split('?').next()?).decode_utf8_lossy();
         let segments = Vec::from_iter(path.split('/').filter(|it| !it.is_empty()));
-        let (group, parts) = match segments.as_slice() {
-            ["api", _, parts @ ..] => ("", parts),
-            ["apis", group, _, parts @ ..] => (*group, parts),
-            _ => return None,
+        let ResourcePath {
+            collection,
+            name,
+            subresource,
+            ..
+        } = ResourcePath::of(&segments)?;
+        // RBAC puts a Namespace inside itself.
+        let namespace = match (collection.resource, collection.namespace) {
+            ("namespaces", "") => name,
+            (_, namespace) => namespace,
         };
-        let (namespace, parts) = match parts {
-            ["namespaces", name] | ["namespaces", name, "status" | "finalize"] => (*name, parts),
-            ["namespaces", namespace, parts @ ..] => (*namespace, parts),
-            _ => ("", parts),
-        };
-        let part = |index: usize| parts.get(index).copied().unwrap_or_default();
-        let verb = if part(1).is_empty() { "list" } else { "get" };
-        let on = Self::new(verb, group, parts.first()?, namespace);
-        Some(on.named(part(1)).of_subresource(part(2)))
+        let verb = if name.is_empty() { "list" } else { "get" };
+        let on = Self::new(verb, collection.group, collection.resource, namespace);
+        Some(on.named(name).of_subresource(subresource))
     }
 
     /// As a role writes it.

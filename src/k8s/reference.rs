@@ -1,5 +1,6 @@
 //! Names one object.
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -9,6 +10,10 @@ use super::pointer::text;
 /// Whether its deletion has begun.
 pub(crate) fn is_terminating(object: &Value) -> bool {
     !text(object, "/metadata/deletionTimestamp").is_empty()
+}
+
+pub(crate) fn created(object: &Value) -> Option<Timestamp> {
+    text(object, "/metadata/creationTimestamp").parse().ok()
 }
 
 /// An empty `namespace` is the cluster, and an empty `uid` is not known.

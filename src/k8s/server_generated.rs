@@ -11,6 +11,9 @@ use super::pointer::{self, items, text};
 pub(crate) const FIXED_METADATA: [&str; 3] = ["uid", "creationTimestamp", "resourceVersion"];
 /// Metadata that the server may set anew on any write.
 pub(crate) const CHANGING_METADATA: [&str; 3] = ["generation", "managedFields", "selfLink"];
+pub(crate) const DELETION_METADATA: [&str; 2] = ["deletionTimestamp", "deletionGracePeriodSeconds"];
+/// The annotation in which a client-side `kubectl apply` keeps a copy of the object.
+pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 /// The start of the name of a Pod's service account token volume. Five random letters follow.
 pub(crate) const TOKEN_VOLUME: &str = "kube-api-access-";
 /// The labels by which a Job finds its Pods.

@@ -34,6 +34,15 @@ pub(crate) fn clipped(text: &str, max_bytes: usize) -> String {
     format!("{}...", text.get(..end).unwrap_or_default())
 }
 
+/// The wait after so many earlier `failures`. It doubles with each.
+pub(crate) fn back_off(
+    (first, longest): (Duration, Duration),
+    failures: impl TryInto<u32>,
+) -> Duration {
+    let factor = 2u32.saturating_pow(failures.try_into().unwrap_or(u32::MAX));
+    first.saturating_mul(factor).min(longest)
+}
+
 /// A hash that holds within one process.
 pub(crate) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();

@@ -69,6 +69,10 @@ impl Operator {
         found.map_or("", |(name, _)| name)
     }
 
+    pub(crate) fn is_deprecated(self) -> bool {
+        matches!(self, Self::In | Self::NotIn)
+    }
+
     /// Whether a match between key and value counts against the condition.
     pub(crate) fn is_negative(self) -> bool {
         matches!(

@@ -13,6 +13,7 @@ use super::key::Key;
 use super::kind::{Enforcement, Phase};
 use super::reader::{Node, PolicyReader};
 use super::rule::Rule;
+use crate::k8s::server_generated::LAST_APPLIED;
 
 const FIELDS: [&str; 15] = [
     "rules",
@@ -248,7 +249,7 @@ fn annotations(document: &Value) -> BTreeMap<String, String> {
     let annotations = document.pointer("/metadata/annotations");
     (annotations.and_then(Value::as_object).into_iter().flatten())
         .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())))
-        .filter(|(key, _)| key != "kubectl.kubernetes.io/last-applied-configuration")
+        .filter(|(key, _)| key != LAST_APPLIED)
         .collect()
 }
 

@@ -7,6 +7,7 @@ use super::selector::Selector;
 use super::target::KindSelector;
 use super::variables::holds_variable;
 use crate::expr::glob::Glob;
+use crate::k8s::attributes::service_account_username;
 use crate::k8s::attributes::{Operation, Target};
 
 /// Kinds that only ever travel as the body of a subresource, and the way to name each.
@@ -297,9 +298,7 @@ impl PolicyReader {
             "Group" => Subject::Group(Glob::new(name)),
             _ => {
                 let namespace = self.required_text(node, "namespace")?;
-                Subject::User(Glob::new(&format!(
-                    "system:serviceaccount:{namespace}:{name}"
-                )))
+                Subject::User(Glob::new(&service_account_username(namespace, name)))
             }
         })
     }

@@ -9,6 +9,7 @@ use super::reader::{LoadedFrom, Node, PolicyReader};
 use super::{Diagnostic, Key, Options, PolicyKind};
 use crate::expr::Budget;
 use crate::expr::jmespath::Expression;
+use crate::k8s::allowed_calls::ServiceCall;
 use crate::k8s::allowed_calls::check_call;
 use crate::k8s::collection::Collection;
 use crate::k8s::names::{is_dns_label, is_dns_subdomain};
@@ -37,12 +38,7 @@ pub(crate) enum GlobalSource {
         path: String,
         body: Option<Value>,
     },
-    Service {
-        url: String,
-        ca_bundle: Option<String>,
-        headers: Vec<(String, String)>,
-        body: Option<Value>,
-    },
+    Service(ServiceCall),
 }
 
 impl GlobalEntry {
@@ -85,7 +81,7 @@ impl GlobalEntry {
             GlobalSource::Resource(path) | GlobalSource::ApiServer { path, .. } => {
                 credential::at_path(path)
             }
-            GlobalSource::Service { .. } => false,
+            GlobalSource::Service(_) => false,
         }
     }
 
@@ -204,12 +200,12 @@ impl PolicyReader {
                     let [key, value] = ["key", "value"].map(|it| reader.required_text(header, it));
                     Some((key?.to_owned(), value?.to_owned()))
                 });
-                Some(GlobalSource::Service {
+                Some(GlobalSource::Service(ServiceCall {
                     ca_bundle: self.text(&service, "caBundle").map(str::to_owned),
                     url: self.required_text(&service, "url")?.to_owned(),
                     headers,
                     body,
-                })
+                }))
             }
             _ => self.invalid(
                 node,

@@ -54,7 +54,9 @@ use serde_json::{Value, json};
 
 pub(crate) use self::action::{Action, FailurePolicy, Override};
 pub(crate) use self::assertion::AssertionTree;
-pub(crate) use self::autogen::{Controller, is_in_pod_template};
+pub(crate) use self::autogen::{
+    Controller, is_in_pod_template, is_same_rule, names_rule, written_name,
+};
 pub(crate) use self::background::Access;
 pub(crate) use self::cel::{
     AttestationType, CelCheck, CelEntry, CelGeneration, CelMutation, CelTargets, CelTemplate,

@@ -6,6 +6,7 @@ use super::reader::{Node, PolicyReader};
 use super::scalar::Scalar;
 use super::variables::{Text, has_variable};
 use crate::expr::glob::Glob;
+use crate::expr::glob::has_wildcard;
 
 /// The markup around a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -247,7 +248,7 @@ impl ShapeBuilder<'_> {
         let may_be_glob = has_markup && place == KeyContext::Tags;
         let name = match self.word(node, name) {
             Word::Variable(index) => FieldName::Variable { index, may_be_glob },
-            Word::Fixed(name) if may_be_glob && name.contains(['*', '?']) => {
+            Word::Fixed(name) if may_be_glob && has_wildcard(&name) => {
                 FieldName::Glob(Glob::new(&name))
             }
             Word::Fixed(name) => FieldName::Literal(name),

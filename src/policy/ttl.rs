@@ -9,6 +9,7 @@ use super::cleanup::PROPAGATIONS;
 use super::reader::{LoadedFrom, Node, PolicyReader};
 use crate::k8s::duration;
 use crate::k8s::pointer::text;
+use crate::k8s::reference::created;
 use crate::k8s::support::clipped;
 
 pub(crate) const LABEL: &str = "cleanup.kyverno.io/ttl";
@@ -33,8 +34,7 @@ pub(crate) fn end(object: &Value) -> Result<Option<Timestamp>, BadTtl> {
         return Ok(Some(end));
     }
     let lifetime = lifetime(ttl).ok_or_else(|| BadTtl(clipped(ttl, 63)))?;
-    let created = text(object, "/metadata/creationTimestamp").parse::<Timestamp>();
-    Ok(created.and_then(|it| it.checked_add(lifetime)).ok())
+    Ok(created(object).and_then(|it| it.checked_add(lifetime).ok()))
 }
 
 /// As in Kyverno, an unknown value leaves it to the server.

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::diagnostic::closest;
 use super::reader::{Node, PolicyReader};
+use crate::expr::glob::has_wildcard;
 use crate::expr::jmespath::Expression;
 use crate::expr::template::{self, Template, ValueTemplate};
 
@@ -33,7 +34,7 @@ impl Sources {
                 .iter()
                 .filter(|_| is_syntax && split(text).iter().all(Piece::is_variable))
                 .fold(text.to_owned(), |plain, syntax| plain.replace(syntax, ""));
-            if plain.contains(['*', '?']) {
+            if has_wildcard(&plain) {
                 wildcards.push(text.to_owned());
             }
         });

@@ -12,6 +12,7 @@ use super::authenticate::{Authenticated, Caller};
 use super::refusal::Refusal;
 use crate::k8s::attributes::{Operation, connects};
 use crate::k8s::collection::Collection;
+use crate::k8s::collection::ResourcePath;
 use crate::net::server::Body;
 
 pub(super) struct Classified {
@@ -90,17 +91,21 @@ impl Route {
         {
             return Err(malformed("has a `.` or `..` segment"));
         }
-        let (group, version, parts) = match segments.as_slice() {
-            ["api", version, parts @ ..] if !parts.is_empty() => ("", *version, parts),
-            ["apis", group, version, parts @ ..] if !parts.is_empty() => (*group, *version, parts),
-            _ => return Ok(None),
+        let Some(ResourcePath {
+            collection,
+            name,
+            subresource,
+            rest,
+        }) = ResourcePath::of(&segments)
+        else {
+            return Ok(None);
         };
-        let (namespace, parts) = match parts {
-            ["namespaces", _] | ["namespaces", _, "status" | "finalize", ..] => ("", parts),
-            ["namespaces", namespace, parts @ ..] => (*namespace, parts),
-            _ => ("", parts),
-        };
-        let rest = parts.get(3..).unwrap_or_default();
+        let Collection {
+            group,
+            version,
+            resource,
+            namespace,
+        } = collection;
         if segments
             .iter()
             .rev()
@@ -109,8 +114,6 @@ impl Route {
         {
             return Err(malformed("has an empty segment"));
         }
-        let part = |index: usize| parts.get(index).copied().unwrap_or_default();
-        let (resource, name, subresource) = (part(0), part(1), part(2));
         let connects = match (group, resource, subresource) {
             (_, "watch", _) if method == Method::GET => false,
             _ if connects(group, resource, subresource) => true,

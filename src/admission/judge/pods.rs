@@ -9,7 +9,8 @@ use super::{Judge, RequestScope};
 use crate::admission::report::{policy_and_rule, publishable};
 use crate::cluster::lookup_scope::LookupScope;
 use crate::engine::{self, Lookups, Request, RequestParts, RuleResult, Status};
-use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo, service_account_groups};
+use crate::k8s::attributes::service_account_username;
+use crate::k8s::attributes::{Target, UserInfo, service_account_groups};
 use crate::k8s::forecast::fill_defaults;
 use crate::k8s::json::at_path;
 use crate::k8s::pod_controllers::PodController;
@@ -25,23 +26,11 @@ const SCHEDULED_MINUTE: &str = "00000000";
 /// A warning must not make the API server give up on the webhook.
 const LOOKUPS_WITHIN: Duration = Duration::from_secs(1);
 
-fn pod_target(namespace: &str) -> Target {
-    Target {
-        group: String::new(),
-        version: "v1".to_owned(),
-        kind: "Pod".to_owned(),
-        resource: "pods".to_owned(),
-        subresource: String::new(),
-        namespace: namespace.to_owned(),
-        operation: Operation::Create,
-    }
-}
-
 /// The rules that can deny a new Pod in `namespace`.
 pub(crate) fn pod_rules<'s>(set: &'s PolicySet, namespace: &str) -> Selection<'s> {
     let denies =
         |it: &Selected| it.rule.phase == Phase::Validate && it.policy.can_intervene(it.rule);
-    set.select(&pod_target(namespace)).only(denies)
+    set.select(&Target::pod(namespace)).only(denies)
 }
 
 /// The Pod that a built-in controller makes of `workload`, before any admission.
@@ -110,25 +99,15 @@ pub(crate) fn pod_creation(mut pod: Value) -> Request {
     };
     let mut groups = Vec::from(service_account_groups("kube-system"));
     groups.push("system:authenticated".to_owned());
-    let target = pod_target(text(&pod, "/metadata/namespace"));
+    let target = Target::pod(text(&pod, "/metadata/namespace"));
     Request::new(RequestParts {
-        uid: String::new(),
-        name: text(&pod, "/metadata/name").to_owned(),
-        object_kind: Gvk {
-            group: String::new(),
-            version: target.version.clone(),
-            kind: target.kind.clone(),
-        },
-        target,
         user: Some(UserInfo {
-            username: format!("system:serviceaccount:kube-system:{controller}-controller"),
+            username: service_account_username("kube-system", &format!("{controller}-controller")),
             groups,
             ..UserInfo::default()
         }),
-        object: pod,
-        old_object: Value::Null,
-        options: Value::Null,
         dry_run: true,
+        ..RequestParts::of(target, pod)
     })
 }
 

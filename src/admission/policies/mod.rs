@@ -28,6 +28,7 @@ use crate::cluster::Cluster;
 use crate::cluster::heartbeat::Instance;
 use crate::k8s::managed_fields::written_at;
 use crate::k8s::pointer::text;
+use crate::k8s::reference::created;
 use crate::k8s::support::locked;
 use crate::policy::{self, Compiled, Key, Options, Policy, PolicyKind, PolicySet};
 pub(crate) use selector::PolicySelector;
@@ -307,7 +308,7 @@ impl Policies {
             fingerprint,
             loaded,
             written,
-            created: text(document, "/metadata/creationTimestamp").parse().ok(),
+            created: created(document),
             api_version: text(document, "/apiVersion").to_owned(),
             uid: text(document, "/metadata/uid").to_owned(),
             version: version_of(document),

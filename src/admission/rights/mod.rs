@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use http::{Request, Response};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::OnceCell;
 use tower::util::BoxCloneSyncService;
 
@@ -32,8 +32,6 @@ pub(crate) const MANAGER: &str = "kubegate-background";
 /// Kyverno's, so that a field which it applied goes once the rule no longer has it.
 pub(crate) const APPLY_MANAGER: &str = "kyverno-generate";
 pub(crate) const MANAGERS: [&str; 2] = [MANAGER, APPLY_MANAGER];
-const OWN_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-const OWN_ACCESS_REVIEW: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const CONCURRENT_REVIEWS: usize = 8;
 /// How long an author's right may be used after it is taken away.
 const GRANT_LIFETIME: Duration = Duration::from_secs(5);
@@ -82,14 +80,7 @@ impl Rights {
 
     /// Whom the API server takes us for.
     pub(crate) async fn identity(&self) -> Result<&Arc<UserInfo>, ApiError> {
-        let ask = || async {
-            let review = self.cluster.api.post(OWN_REVIEW, &json!({})).await?;
-            let user = review.pointer("/status/userInfo").cloned();
-            serde_json::from_value(user.unwrap_or_default()).map_err(|error| ApiError::Unreadable {
-                path: OWN_REVIEW.to_owned(),
-                cause: error.to_string(),
-            })
-        };
+        let ask = || async { access::own_user(&self.cluster.api).await.map(Arc::new) };
         self.identity.get_or_try_init(ask).await
     }
 
@@ -169,9 +160,8 @@ impl Rights {
     async fn missing(&self, policy: &Policy) -> Result<Vec<Need>, ApiError> {
         let needed = needs::of_kubegate(policy, &*self.cluster.catalog.get().await?);
         let reviews = stream::iter(needed).map(|need| async move {
-            let review = json!({"spec": {"resourceAttributes": need.permission}});
-            let answer = self.cluster.api.post(OWN_ACCESS_REVIEW, &review).await?;
-            Ok::<_, ApiError>(Some(need).filter(|_| !access::is_allowed(&answer)))
+            let is_allowed = access::allows_us(&self.cluster.api, &need.permission).await?;
+            Ok::<_, ApiError>(Some(need).filter(|_| !is_allowed))
         });
         let found: Vec<_> = reviews.buffered(CONCURRENT_REVIEWS).try_collect().await?;
         Ok(found.into_iter().flatten().collect())

@@ -90,13 +90,7 @@ impl Record<'_> {
             self.name(),
             json!({format!("{}{suffix}", self.version): entry}),
         );
-        match merge_data(self.api, self.home, &name, &data).await {
-            // Another replica has created it meanwhile.
-            Err(error) if error.code() == Some(409) => {
-                merge_data(self.api, self.home, &name, &data).await
-            }
-            outcome => outcome,
-        }
+        merge_data(self.api, self.home, &name, &data).await
     }
 }
 

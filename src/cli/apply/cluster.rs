@@ -14,7 +14,8 @@ use crate::cli::plan::{Extent, Plan};
 use crate::cli::progress::ProgressBar;
 use crate::cluster::discovery::Origin;
 use crate::cluster::overrides::Overrides;
-use crate::engine::{PRE_EXISTING, Roles};
+use crate::engine::Roles;
+use crate::k8s::admission::NAMESPACE_NAME;
 use crate::k8s::attributes::Gvk;
 use crate::k8s::credential::WITHHELD;
 use crate::k8s::diff::drop_bookkeeping;
@@ -79,7 +80,7 @@ impl Apply {
             progress.show(results.len());
         }
         let mut all = results.iter().flat_map(|it| &it.redacted.results);
-        if all.any(|it| &*it.message == PRE_EXISTING) {
+        if all.any(|it| it.is_pre_existing()) {
             let note = "an object that exists is judged as an update, which may keep its violations; `kubegate scan` lists those";
             notes.push(note.to_owned());
         }
@@ -111,7 +112,7 @@ impl Apply {
         };
         let planned = |object: &Value| {
             let (name, mut object) = (text(object, "/metadata/name"), object.clone());
-            let labels = json!({"kubernetes.io/metadata.name": name});
+            let labels = json!({NAMESPACE_NAME: name});
             json_patch::merge(&mut object, &json!({"metadata": {"labels": labels}}));
             (name.to_owned(), object)
         };

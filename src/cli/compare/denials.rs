@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::cli::explain::written_name;
+use crate::policy::written_name;
 
 const BLOCKED: &str = " was blocked due to the following policies";
 const OFFENDERS: &str = "\n\nWhat to change:\n";

@@ -7,6 +7,7 @@ use crate::admission::policies::PolicySelector;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::discovery::Discovery;
 use crate::controllers::coverage::Coverage;
+use crate::controllers::reports::ReportApi;
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
 use crate::policy::{self, Compiled, Exception, GlobalEntry, Options, Policy, PolicyKind};
@@ -17,11 +18,6 @@ const BACKGROUND: [&str; 4] = [
     "Executed",
     "RBACPermissionsGranted",
     "RequestsSeen",
-];
-
-pub(super) const REPORTS: [Collection<'static>; 2] = [
-    Collection::new("wgpolicyk8s.io", "v1alpha2", "policyreports"),
-    Collection::new("wgpolicyk8s.io", "v1alpha2", "clusterpolicyreports"),
 ];
 
 pub(super) struct StoredPolicies {
@@ -129,7 +125,10 @@ async fn served_kinds(
     };
     let (mut missing, mut served) = (Vec::new(), Vec::new());
     let policies = (PolicyKind::ALL.iter()).map(|kind| (kind.group(), kind.plural(), Some(*kind)));
-    let others = REPORTS.into_iter().chain([GlobalEntry::ALL]);
+    let others = ReportApi::WgPolicy
+        .collections()
+        .into_iter()
+        .chain([GlobalEntry::ALL]);
     for (group, plural, kind) in policies.chain(others.map(|it| (it.group, it.resource, None))) {
         match version(group, plural).await? {
             None => missing.push(format!("{plural}.{group}")),

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use super::Health;
 use super::diagnosis::Diagnosis;
 use super::paths::RuleCoverage;
-use crate::cli::explain::written_name;
 use crate::cli::text::{aligned, table};
 use crate::k8s::support::one_line;
+use crate::policy::written_name;
 
 const HEADING: [&str; 7] = [
     "POLICY",

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
-use super::policies::REPORTS;
 use super::{CheckResults, Health, Installation};
 use crate::admission::webhook::canary;
 use crate::cluster::api::{Api, ApiError};
+use crate::cluster::catalog;
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::cluster::heartbeat::Instance;
 use crate::cluster::leader::{self, LEASES};
@@ -19,6 +19,7 @@ use crate::cluster::pod_inputs::{LIMIT_RANGES, SERVICE_ACCOUNTS};
 use crate::cluster::{access, mutators};
 use crate::controllers::certificates::{SECRET, SECRETS};
 use crate::controllers::coverage::Coverage;
+use crate::controllers::reports::ReportApi;
 use crate::k8s::admission::{BINDINGS, MUTATING, MUTATIONS, POLICIES, VALIDATING};
 use crate::k8s::attributes::UserInfo;
 use crate::k8s::collection::Collection;
@@ -93,7 +94,12 @@ impl Rights {
     }
 }
 
-fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> Vec<Right> {
+fn needed(
+    replica: &Instance,
+    namespace: &str,
+    coverage: Option<&Coverage>,
+    report_apis: &[ReportApi],
+) -> Vec<Right> {
     let mut rights = Rights::default();
     let purpose = required("know each resource's kind");
     rights.add(
@@ -203,7 +209,8 @@ fn needed(replica: &Instance, namespace: &str, coverage: Option<&Coverage>) -> V
     rights.add_on(purpose, "create patch", CONFIG_MAPS.within(namespace));
     let purpose = optional("have an uninstall remove what it registered");
     rights.add_on(purpose, "get", CLUSTER_ROLES).named(&prefix);
-    for reports in REPORTS.into_iter().filter(|_| replica.reports) {
+    let report_apis = report_apis.iter().filter(|_| replica.reports);
+    for reports in report_apis.flat_map(|it| it.collections()) {
         let purpose = optional("write policy reports");
         rights.add_on(purpose, "get list create update delete", reports);
         rights.add_on(optional("count current violations"), "watch", reports);
@@ -235,13 +242,16 @@ pub(super) async fn check(
     coverage: Option<&Coverage>,
     results: &mut CheckResults,
 ) {
+    let served = catalog::fetch(install.api).await.unwrap_or_default();
+    let is_used = |it: &ReportApi| *it == ReportApi::WgPolicy || it.is_served(&served);
+    let report_apis = Vec::from_iter(ReportApi::ALL.into_iter().filter(is_used));
     let mut checked = BTreeSet::new();
     for replica in install.running() {
         let (user, name) = (&replica.user, &replica.user.username);
         if !checked.insert(name) {
             continue;
         }
-        let rights = needed(replica, install.namespace, coverage);
+        let rights = needed(replica, install.namespace, coverage, &report_apis);
         let reviews = stream::iter(&rights).map(|right| denied_verbs(install.api, user, right));
         let denied: Vec<String> = match reviews.buffered(CONCURRENT_REVIEWS).try_collect().await {
             Ok(denied) => denied,

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use serde_json::json;
-
 use super::DryRunner;
 use crate::admission::policies::ExceptionScope;
 use crate::admission::probe::Probe;
@@ -11,12 +9,11 @@ use crate::cli::judging::JudgingArgs;
 use crate::cli::offline::FileResource;
 use crate::cli::stored_policies::StoredPolicies;
 use crate::cli::{ephemeral_proxy, personal};
+use crate::cluster::access;
 use crate::cluster::api::Api;
 use crate::cluster::catalog::{self, ApiResource};
-use crate::cluster::heartbeat::OWN_REVIEW;
 use crate::cluster::kubeconfig::Context;
 use crate::cluster::session::Sessions;
-use crate::k8s::attributes::UserInfo;
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
 use crate::policy::Compiled;
@@ -88,9 +85,7 @@ impl<'a> ApiServer<'a> {
                 ephemeral_proxy::reach_ephemeral(parts.clone(), self.sessions, self.context).await?
             }
         };
-        let review = api.post(OWN_REVIEW, &json!({})).await?;
-        let caller = review.pointer("/status/userInfo").cloned();
-        let caller = caller.and_then(|user| serde_json::from_value::<UserInfo>(user).ok());
+        let caller = access::own_user(&api).await?;
         let given = probe.and_then(|probe| probe.user.as_deref().cloned());
         Ok(DryRunner {
             cluster: Arc::clone(&parts.cluster),
@@ -98,7 +93,7 @@ impl<'a> ApiServer<'a> {
             policies: Arc::clone(&parts.policies),
             exclusions: Arc::clone(&parts.exclusions),
             catalog: self.catalog,
-            user: given.or(caller).unwrap_or_default(),
+            user: given.unwrap_or(caller),
         })
     }
 }

@@ -18,6 +18,7 @@ use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::Collection;
 use crate::k8s::patch::apply::overlay_by_name;
 use crate::k8s::pointer::text;
+use crate::k8s::refusal;
 use crate::k8s::{credential, server_generated};
 use crate::net::root_cause;
 
@@ -105,15 +106,11 @@ impl<'a> DryRun<'a> {
     }
 
     pub(crate) fn target(&self) -> Target {
-        let mut target = self.served.target(match self.stored {
+        let target = self.served.target(match self.stored {
             Some(_) => Operation::Update,
             None => Operation::Create,
         });
-        target.namespace = match target.is_namespace() {
-            true => self.name().unwrap_or_default().to_owned(),
-            false => self.collection.namespace.to_owned(),
-        };
-        target
+        target.at(self.collection.namespace, self.name().unwrap_or_default())
     }
 
     /// Roughly the object that the write would leave, without the server's defaults.
@@ -179,15 +176,11 @@ impl<'a> DryRun<'a> {
 
 fn verdict(code: StatusCode, status: &Value) -> DryRunVerdict {
     let message = text(status, "/message");
-    let says = |first: &str, second: &str| message.contains(first) && message.contains(second);
     // A 403 without details is the proxy's: a denial, unless it has the wording of an RBAC refusal.
     let is_proxy_denial = code == StatusCode::FORBIDDEN
         && status.get("details").is_none()
-        && !says(" is forbidden: User ", " cannot ");
-    if is_proxy_denial
-        || says("admission webhook ", " denied the request")
-        || says("ValidatingAdmissionPolicy ", " denied request")
-    {
+        && !refusal::is_by_rbac(message);
+    if is_proxy_denial || refusal::denier(message).is_some() {
         DryRunVerdict::Denied
     } else if code.is_client_error() && code != StatusCode::TOO_MANY_REQUESTS {
         DryRunVerdict::Refused

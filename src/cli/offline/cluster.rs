@@ -14,7 +14,9 @@ use super::{Defaults, FileResource};
 use crate::engine::{LookupError, ServedKind};
 use crate::k8s::collection::api_version;
 use crate::k8s::documents::{self, Document, InputError};
+use crate::k8s::json::unquoted;
 use crate::k8s::kinds::{group_of, plural};
+use crate::k8s::label_selector::LabelSelector;
 use crate::k8s::pointer::text;
 
 #[derive(Default)]
@@ -248,48 +250,26 @@ fn unwrapped(document: Document) -> Result<Vec<Document>, InputError> {
 fn is_selected(object: &Value, query: &str) -> Option<bool> {
     let mut selected = true;
     for (parameter, selector) in form_urlencoded::parse(query.as_bytes()) {
-        let find = |key: &str| match &*parameter {
-            "labelSelector" => object.pointer("/metadata/labels")?.get(key),
-            _ => key.split('.').try_fold(object, |it, field| it.get(field)),
-        };
-        if !matches!(&*parameter, "labelSelector" | "fieldSelector") {
-            continue;
-        }
-        let mut in_set = false;
-        let terms = selector.split(|character| {
-            in_set = character == '(' || (in_set && character != ')');
-            character == ',' && !in_set
-        });
-        for term in terms.map(str::trim).filter(|term| !term.is_empty()) {
-            let (key, negated, wanted) = requirement(term)?;
-            let found = find(key.trim()).map(|value| match value {
-                Value::String(text) => text.clone(),
-                other => other.to_string(),
-            });
-            let listed = found.is_some_and(|found| {
-                wanted.is_none_or(|wanted| wanted.split(',').any(|one| one.trim() == found))
-            });
-            selected &= listed != negated;
+        match &*parameter {
+            "labelSelector" => selected &= selector.parse::<LabelSelector>().ok()?.matches(object),
+            "fieldSelector" => {
+                for term in selector.split(',').filter(|term| !term.is_empty()) {
+                    selected &= has_field(object, term)?;
+                }
+            }
+            _ => {}
         }
     }
     Some(selected)
 }
 
-/// A term's key, whether it is negated, and its comma-separated values unless any will do.
-fn requirement(term: &str) -> Option<(&str, bool, Option<&str>)> {
-    for (operator, negated) in [
-        ("!=", true),
-        ("==", false),
-        ("=", false),
-        (" notin ", true),
-        (" in ", false),
-    ] {
-        if let Some((key, values)) = term.split_once(operator) {
-            return Some((key, negated, Some(values.trim_matches([' ', '(', ')']))));
-        }
-    }
-    let is_key = !term.contains([' ', '<', '>', '(']);
-    is_key.then(|| (term.trim_start_matches('!'), term.starts_with('!'), None))
+/// For one term of a field selector. An absent field counts as empty, as in `spec.nodeName=`.
+fn has_field(object: &Value, term: &str) -> Option<bool> {
+    let split = |operator| Some((operator, term.split_once(operator)?));
+    let (operator, (path, wanted)) = ["!=", "==", "="].into_iter().find_map(split)?;
+    let found = path.trim().split('.').try_fold(object, Value::get);
+    let found = found.map(unquoted).unwrap_or_default();
+    Some((found == wanted.trim()) != (operator == "!="))
 }
 
 #[cfg(test)]
@@ -320,6 +300,9 @@ mod tests {
                 "b",
             ),
             ("/api/v1/pods?fieldSelector=spec.nodeName=n1", "a"),
+            ("/api/v1/pods?fieldSelector=spec.nodeName=", "b"),
+            ("/api/v1/pods?labelSelector=app in(db)", "b"),
+            ("/api/v1/pods?labelSelector=size>1", ""),
             ("/api/v1/services", ""),
         ] {
             let list = cluster.call(url, false).unwrap();
@@ -340,7 +323,7 @@ mod tests {
         ));
         for url in [
             "/version",
-            "/api/v1/pods?labelSelector=size>1",
+            "/api/v1/pods?labelSelector=size>big",
             "https://example.test/api/v1/pods",
         ] {
             assert!(

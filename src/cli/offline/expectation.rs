@@ -5,7 +5,7 @@ use std::{iter::successors, path::Path, str::FromStr};
 use super::comparison::{ExpectedObjects, Mismatch};
 use super::fields::{Fields, suggestion};
 use super::judge::OfflineVerdict;
-use super::values::{names_policy, names_rule};
+use super::values::names_policy;
 use super::{FileResource, OfflineJudge, ReportRow, RuleOutcome};
 use crate::engine::{Effect, Phase, RuleResult, Status};
 use crate::expr::glob::Glob;
@@ -13,6 +13,7 @@ use crate::k8s::attributes::Operation;
 use crate::k8s::documents::InputError;
 use crate::k8s::reference::ObjectReference;
 use crate::policy::Key;
+use crate::policy::names_rule;
 
 /// The `is...` flags are accepted and ignored: the policy's kind says the same.
 pub(super) const FIELDS: [&str; 23] = [

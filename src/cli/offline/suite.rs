@@ -11,7 +11,7 @@ use super::expectation::{self, Expectation};
 use super::fields::Fields;
 use super::global_context::GlobalContext;
 use super::judge::OfflineVerdict;
-use super::values::{names_policy, names_rule};
+use super::values::names_policy;
 use super::{
     FileCluster, FileResource, OfflineJudge, PolicyList, ReportRow, RuleOutcome, User, Values,
 };
@@ -20,6 +20,7 @@ use crate::engine::{Explainer, Explanation, Phase, RuleResult};
 use crate::k8s::attributes::Operation;
 use crate::k8s::documents::{self, Document, InputError};
 use crate::policy::Options;
+use crate::policy::names_rule;
 
 const FIELDS: [&str; 17] = [
     "name",

@@ -12,6 +12,7 @@ use crate::k8s::attributes::{Operation, Target, UserInfo};
 use crate::k8s::documents::InputError;
 use crate::k8s::patch::merge::deep_merge;
 use crate::policy::Key;
+use crate::policy::names_rule;
 
 const MAX_PATH_LENGTH: usize = 64;
 const API_RESOURCE_FIELDS: [&str; 10] = [
@@ -173,13 +174,6 @@ pub(super) fn names_policy(written: &str, policy: &Key) -> bool {
         }
         None => written == policy.name,
     }
-}
-
-/// A rule's name also covers its autogen rules, whose names are cut to 63 bytes.
-pub(super) fn names_rule(written: &str, rule: &str) -> bool {
-    let is_copy = |stem: &str| stem == written || (rule.len() == 63 && written.starts_with(stem));
-    let has_prefix = |prefix| rule.strip_prefix(prefix).is_some_and(is_copy);
-    rule == written || has_prefix("autogen-") || has_prefix("autogen-cronjob-")
 }
 
 pub(super) fn namespace_object(name: &str, labels: BTreeMap<&String, String>) -> Value {

@@ -3,15 +3,14 @@
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use serde_json::json;
 use tokio::time::sleep;
 
 use crate::admission::backstop::SERVER_LAG;
 use crate::admission::pause::stored::{self, Pause, PauseState};
+use crate::cluster::access;
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::heartbeat::{self, Instance, OWN_REVIEW};
+use crate::cluster::heartbeat::{self, Instance};
 use crate::controllers::pause::registrations::{Count, Registration};
-use crate::k8s::pointer::text;
 use crate::policy::PauseScope;
 
 const POLL: Duration = Duration::from_millis(250);
@@ -33,13 +32,13 @@ pub(super) async fn store(
     scope: PauseScope,
 ) -> Result<Pause, ApiError> {
     // A pause is for emergencies, so it goes ahead even if the user's name cannot be read.
-    let review = api.post(OWN_REVIEW, &json!({})).await.unwrap_or_default();
+    let user = access::own_user(api).await.unwrap_or_default();
     let length = i64::try_from(length.as_secs()).unwrap_or_default();
     let until = Timestamp::from_second(Timestamp::now().as_second().saturating_add(length));
     let pause = Pause {
         until: until.unwrap_or_default(),
         reason: reason.to_owned(),
-        by: text(&review, "/status/userInfo/username").to_owned(),
+        by: user.username,
         scope,
     };
     // An apply, because RBAC can restrict it to one name, which it cannot do for a create.

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::cli::explain::written_name;
 use crate::cli::offline::RuleOutcome;
 use crate::engine::RuleResult;
 use crate::k8s::reference::ObjectReference;
+use crate::policy::written_name;
 
 /// For all distinct messages together.
 const MAX_MESSAGE_BYTES: usize = 16 << 20;

@@ -17,7 +17,7 @@ use crate::controllers::reports::judge_stored;
 use crate::engine::{Exclusions, Phase};
 use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::api_version;
-use crate::k8s::pointer::{items, text};
+use crate::k8s::pointer::items;
 use crate::k8s::reference::ObjectReference;
 use crate::policy::{KindSelector, PolicySet, Selected, Selection};
 
@@ -153,13 +153,7 @@ impl<'a> Scanner<'a> {
         while let Some(page) = pages.next().await? {
             for mut object in page {
                 json_patch::merge(&mut object, &identity);
-                let mut target = served.target(Operation::Create);
-                let at = if target.is_namespace() {
-                    "/metadata/name"
-                } else {
-                    "/metadata/namespace"
-                };
-                text(&object, at).clone_into(&mut target.namespace);
+                let target = served.target(Operation::Create).of_object(&object);
                 let is_listed = |it: &Selected| {
                     rules
                         .rules()

@@ -13,6 +13,7 @@ use crate::k8s::collection::Collection;
 use crate::k8s::credential::{self, WITHHELD};
 use crate::k8s::pod_controllers::pod_path;
 use crate::k8s::pointer::text;
+use crate::k8s::refusal::is_by_rbac;
 
 const PODS: Collection<'static> = Collection::new("", "v1", "pods");
 
@@ -66,7 +67,7 @@ impl Trial {
             // A name that is taken is found only after admission.
             Ok(_) | Err(ApiError::Refused { code: 409, .. }) => None,
             Err(ApiError::Refused { code, message }) if code != 401 => {
-                if code == 405 || code == 403 && message.contains(" is forbidden: User ") {
+                if code == 405 || code == 403 && is_by_rbac(&message) {
                     notes.push(format!("could not try {of} in a dry run: {message}"));
                     return Ok(None);
                 }

@@ -12,18 +12,15 @@ use crate::cli::objects::{Objects, within};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::ApiResource;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
+use crate::controllers::reports::ReportApi;
 use crate::engine::{self, OFFENDERS_HEADING, Request, RequestParts, RuleResult, Status};
-use crate::k8s::attributes::{Gvk, Operation};
+use crate::k8s::attributes::Operation;
+use crate::k8s::collection::Collection;
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::reference::{ObjectReference, is_one_segment};
+use crate::policy::is_same_rule;
 use crate::policy::{Compiled, PolicySet, Selection};
-
-/// Each API's group, its namespaced reports, and its others.
-const REPORTS: [[&str; 3]; 2] = [
-    ["openreports.io", "reports", "clusterreports"],
-    ["wgpolicyk8s.io", "policyreports", "clusterpolicyreports"],
-];
 
 #[derive(Serialize)]
 pub(super) struct Violation {
@@ -54,21 +51,13 @@ impl Violation {
         offenders.lines().any(|line| {
             let name = line.strip_suffix(':').unwrap_or_default();
             let (policy, rule) = name.split_once('/').unwrap_or((name, ""));
-            self.policy.rsplit('/').next() == Some(policy) && written(rule) == written(&self.rule)
+            self.policy.rsplit('/').next() == Some(policy) && is_same_rule(rule, &self.rule)
         })
     }
 
     fn is_of(&self, policy: &str, rule: &str) -> bool {
-        self.policy == policy && written(&self.rule) == written(rule)
+        self.policy == policy && is_same_rule(rule, &self.rule)
     }
-}
-
-/// The name of the rule that an autogen rule is a copy of.
-fn written(rule: &str) -> &str {
-    let own = rule
-        .strip_prefix("autogen-cronjob")
-        .or(rule.strip_prefix("autogen"));
-    own.map_or(rule, |it| it.trim_start_matches('-'))
 }
 
 /// Judges the object's next Pod as admission would, and the object itself as a scan does.
@@ -118,35 +107,10 @@ pub(super) fn judged(
         let mutations = engine::mutate(&selection, &mut pod, &lookups);
         judge(selection, pod, mutations);
     }
-    let stored = as_scanned(served, object);
+    let target = served.target(Operation::Create).of_object(object);
+    let stored = Request::new(RequestParts::of(target, object.clone()));
     judge(set.select_for_scan(stored.target()), stored, Vec::new());
     Ok(found)
-}
-
-fn as_scanned(served: &ApiResource, object: &Value) -> Request {
-    let (mut target, name) = (
-        served.target(Operation::Create),
-        text(object, "/metadata/name"),
-    );
-    target.namespace = match target.is_namespace() {
-        true => name.to_owned(),
-        false => text(object, "/metadata/namespace").to_owned(),
-    };
-    Request::new(RequestParts {
-        uid: String::new(),
-        target,
-        name: name.to_owned(),
-        object_kind: Gvk {
-            group: served.group.clone(),
-            version: served.version.clone(),
-            kind: served.kind.clone(),
-        },
-        user: None,
-        object: object.clone(),
-        old_object: Value::Null,
-        options: Value::Null,
-        dry_run: false,
-    })
 }
 
 /// Adds what the object's report has against it, and drops what that says an exception covers.
@@ -156,12 +120,10 @@ pub(super) async fn with_reported(
     mut found: Vec<Violation>,
     notes: &mut Vec<String>,
 ) -> Vec<Violation> {
-    for [group, namespaced, cluster_wide] in REPORTS {
-        let resource = if object.namespace.is_empty() {
-            cluster_wide
-        } else {
-            namespaced
-        };
+    for api in ReportApi::ALL {
+        let Collection {
+            group, resource, ..
+        } = api.collection(&object.namespace);
         let served =
             (objects.served.iter()).find(|it| it.group == group && it.resource == resource);
         let Some(served) = served.filter(|_| is_one_segment(&object.uid)) else {

@@ -14,9 +14,9 @@ use crate::cluster::lookup_scope::size;
 use crate::cluster::lookups::ClusterLookups;
 use crate::cluster::service_calls::Services;
 use crate::cluster::watch::{Watch, WatchEvent};
-use crate::engine::ServiceCall;
 use crate::k8s::credential::WITHHELD;
 use crate::k8s::pointer::{remove, text};
+use crate::k8s::support::back_off;
 use crate::policy::{GlobalEntry, GlobalSource};
 
 /// For the data of one entry.
@@ -104,11 +104,6 @@ pub(super) fn task(
     }
 }
 
-fn back_off(failures: u64) -> Duration {
-    let doublings = u32::try_from(failures).unwrap_or(u32::MAX);
-    (BACK_OFF.0.saturating_mul(2u32.saturating_pow(doublings))).min(BACK_OFF.1)
-}
-
 fn within_limit(bytes: usize) -> Result<(), String> {
     let limit = MAX_BYTES >> 20;
     let error = || format!("its data is over the limit of {limit} MiB; ask for less");
@@ -161,7 +156,7 @@ impl Refresher {
                     if failures >= spec.attempts || self.entry.refreshed().is_none() {
                         self.fail(cause);
                     }
-                    back_off(failures - 1).min(spec.refresh_interval)
+                    back_off(BACK_OFF, failures - 1).min(spec.refresh_interval)
                 }
             };
             if !keeps_on {
@@ -186,20 +181,7 @@ impl Refresher {
                     false => error.to_string(),
                 }
             })?,
-            GlobalSource::Service {
-                url,
-                ca_bundle,
-                headers,
-                body,
-            } => {
-                let call = ServiceCall {
-                    url,
-                    ca_bundle,
-                    headers,
-                    body,
-                };
-                self.services.call(&call).await?
-            }
+            GlobalSource::Service(call) => self.services.call(&call).await?,
         };
         self.share.resize(size(&data)).map(|()| data)
     }
@@ -231,7 +213,7 @@ impl Refresher {
             // Watches break in the ordinary course, so the data outlasts one prompt relist.
             if failures > 0 || !was_following {
                 self.fail(cause);
-                sleep(back_off(failures)).await;
+                sleep(back_off(BACK_OFF, failures)).await;
             }
             failures += 1;
         }

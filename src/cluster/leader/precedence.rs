@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::cluster::access;
 use crate::cluster::api::{Api, ApiError};
-use crate::cluster::heartbeat::{self, Instance, OWN_REVIEW};
+use crate::cluster::heartbeat::{self, Instance};
 use crate::cluster::owned;
-use crate::k8s::pointer::text;
 
 /// On a Lease that the installation's Pods have held. It outlasts them, as in an outage.
 const MARK: &str = "kubegate.io/service-account";
@@ -40,8 +40,7 @@ impl Precedence {
         lease: &mut Value,
     ) -> Result<Option<String>, ApiError> {
         if self.own.user.username.is_empty() {
-            let review = self.api.post(OWN_REVIEW, &json!({})).await?;
-            self.own.user.username = text(&review, "/status/userInfo/username").to_owned();
+            self.own.user.username = access::own_user(&self.api).await?.username;
         }
         if is_installed(&self.own, &self.namespace) {
             let mark = json!({"metadata": {"annotations": {MARK: self.own.user.username}}});

@@ -13,10 +13,11 @@ use tokio::sync::watch;
 
 use self::announcer::Announcer;
 use self::kyverno::{KyvernoWatcher, Presence};
-use self::upgrade::{Upgrade, UpgradeKeeper, created};
+use self::upgrade::{Upgrade, UpgradeKeeper};
 use crate::admission::policies::Policies;
 use crate::controllers::migration::Migration;
 use crate::controllers::runtime::Runtime;
+use crate::k8s::reference::created;
 use crate::k8s::support::locked;
 use crate::policy::{Key, Paused};
 

@@ -19,6 +19,7 @@ use crate::admission::rights::{
 use crate::cluster::api::{self, ApiError};
 use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours, name_prefix};
 use crate::k8s::admission;
+use crate::k8s::attributes::service_account_username;
 use crate::k8s::attributes::{AUTHENTICATED, UserInfo, service_account_groups};
 use crate::k8s::collection::{Collection, escape};
 use crate::k8s::pointer::text;
@@ -393,7 +394,7 @@ impl Write<'_> {
     fn controller(&self) -> Arc<UserInfo> {
         let controller = needs::controller(self.cause.policy);
         user(
-            format!("system:serviceaccount:kyverno:kyverno-{controller}"),
+            service_account_username("kyverno", &format!("kyverno-{controller}")),
             &service_account_groups("kyverno"),
         )
     }

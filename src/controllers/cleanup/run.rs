@@ -21,9 +21,7 @@ use crate::cluster::catalog::{ApiResource, Catalog};
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::controllers::background::writer::{Cause, Writer};
 use crate::engine::{self, Exclusions, Request, RequestParts, RuleResult, Status};
-use crate::k8s::attributes::{Gvk, Operation, Target};
-use crate::k8s::collection::Collection;
-use crate::k8s::pointer::text;
+use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::reference::{ObjectReference, is_terminating};
 use crate::policy::{Policy, PolicySet, Selected};
 
@@ -212,7 +210,7 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
         namespace: &str,
         summary: &mut RunSummary,
     ) -> Result<(), RunError> {
-        let collection = collection(served).within(namespace);
+        let collection = served.collection().within(namespace);
         (self.writer.check_reads(self.cause(), &[collection.path()])).await?;
         let mut pages = self.cluster.api.pages(collection.path());
         // One refusal by RBAC stands for the rest of its namespace, which comes next in the list.
@@ -272,14 +270,8 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
         let ObjectReference {
             namespace, name, ..
         } = ObjectReference::to(&object);
-        let collection = collection(served).within(&namespace);
-        let mut target = served.target(Operation::Create);
-        target.namespace = if target.is_namespace() {
-            &name
-        } else {
-            &namespace
-        }
-        .clone();
+        let collection = served.collection().within(&namespace);
+        let target = served.target(Operation::Create).at(&namespace, &name);
         let own = self
             .set
             .select_background(&target)
@@ -333,21 +325,7 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
         source: &LookupScope<'_>,
     ) -> (Option<RuleResult>, Vec<String>, Value) {
         let selection = (self.set.select_background(target)).only(|it| self.is_own(it));
-        let request = Request::new(RequestParts {
-            uid: String::new(),
-            target: target.clone(),
-            name: text(&object, "/metadata/name").to_owned(),
-            object_kind: Gvk {
-                group: target.group.clone(),
-                version: target.version.clone(),
-                kind: target.kind.clone(),
-            },
-            user: None,
-            object,
-            old_object: Value::Null,
-            options: Value::Null,
-            dry_run: false,
-        });
+        let request = Request::new(RequestParts::of(target.clone(), object));
         let paths = Default::default();
         let author = AuthorCheck {
             rights: self.writer.rights(),
@@ -364,10 +342,6 @@ impl<'a, O: Observer> CleanupRun<'a, O> {
             tokio::task::block_in_place(|| engine::background(&selection, &request, &lookups));
         (results.pop(), lookups.paths.take(), request.into_object())
     }
-}
-
-fn collection(served: &ApiResource) -> Collection<'_> {
-    Collection::new(&served.group, &served.version, &served.resource)
 }
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ use crate::controllers::runtime::{
     Controller, ReconcileError, Reconciled, Runtime, Trigger, When, Work, triggers,
 };
 use crate::k8s::collection::{Collection, api_version};
+use crate::k8s::reference::is_terminating;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 use crate::k8s::support::digest;
 
@@ -171,7 +172,7 @@ impl Predictor {
         served: &ListableResource,
         mut source: Value,
     ) -> Result<(), ApiError> {
-        if source.pointer("/metadata/deletionTimestamp").is_some() {
+        if is_terminating(&source) {
             return Ok(());
         }
         // The items of a built-in kind's list lack these.

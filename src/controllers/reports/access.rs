@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::{ReportApi, Reports};
+use crate::cluster::access::allows_us;
 use crate::cluster::api::{Api, ApiError};
 
-const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 const VERBS: [&str; 5] = ["list", "get", "create", "update", "delete"];
 /// How long the server's answer on our rights is trusted: a refusal, and a grant.
 pub(super) const RECHECK: (Duration, Duration) =
@@ -91,9 +91,7 @@ async fn missing_right(client: &Api, api: ReportApi) -> Result<Option<String>, A
         for verb in VERBS {
             let (group, resource) = (reports.group, reports.resource);
             let attributes = json!({"verb": verb, "group": group, "resource": resource});
-            let review = json!({"spec": {"resourceAttributes": attributes}});
-            let answer = client.post(REVIEWS, &review).await?;
-            if answer.pointer("/status/allowed") != Some(&Value::Bool(true)) {
+            if !allows_us(client, &attributes).await? {
                 return Ok(Some(format!("kubegate may not {verb} {resource}.{group}")));
             }
         }

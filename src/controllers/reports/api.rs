@@ -38,7 +38,7 @@ impl ReportApi {
     }
 
     /// Where the report of an object in `namespace` is.
-    pub(super) fn collection(self, namespace: &str) -> Collection<'_> {
+    pub(crate) fn collection(self, namespace: &str) -> Collection<'_> {
         let [namespaced, cluster_wide] = self.collections();
         match namespace {
             "" => cluster_wide,

@@ -14,7 +14,7 @@ use crate::admission::report::redact::publishable;
 use crate::cluster::catalog::ListableResource;
 use crate::engine::Exclusions;
 use crate::engine::{self, Lookups, Phase, Request, RequestParts, RuleResult, Status};
-use crate::k8s::attributes::{Gvk, Operation, Target};
+use crate::k8s::attributes::{Operation, Target};
 use crate::policy::{PolicySet, Selected, Selection};
 
 /// What decides the content of every report.
@@ -102,7 +102,7 @@ impl<'a> ReportScope<'a> {
         name: Option<&str>,
     ) -> impl Iterator<Item = Target> {
         let target = move |version: &String| {
-            let mut target = Target {
+            let target = Target {
                 group: served.group.clone(),
                 version: version.clone(),
                 kind: served.kind.clone(),
@@ -111,10 +111,7 @@ impl<'a> ReportScope<'a> {
                 namespace: namespace.to_owned(),
                 operation: Operation::Create,
             };
-            if target.is_namespace() {
-                name.unwrap_or_default().clone_into(&mut target.namespace);
-            }
-            target
+            target.at(namespace, name.unwrap_or_default())
         };
         let targets = served.versions.iter().map(target);
         targets.filter(move |target| !self.exclusions.covers(target, name))
@@ -216,21 +213,7 @@ pub(crate) fn judge(
     object: Value,
     lookups: &dyn Lookups,
 ) -> Vec<RuleResult> {
-    let mut request = Request::new(RequestParts {
-        uid: String::new(),
-        target: target.clone(),
-        name: crate::k8s::pointer::text(&object, "/metadata/name").to_owned(),
-        object_kind: Gvk {
-            group: target.group.clone(),
-            version: target.version.clone(),
-            kind: target.kind.clone(),
-        },
-        user: None,
-        object,
-        old_object: Value::Null,
-        options: Value::Null,
-        dry_run: false,
-    });
+    let mut request = Request::new(RequestParts::of(target.clone(), object));
     let results = engine::validate(selection, &request, lookups);
     let mut results: Vec<RuleResult> = results
         .iter()

@@ -26,6 +26,7 @@ use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, trigger
 use crate::k8s::collection::{Collection, api_version};
 use crate::k8s::pointer::text;
 use crate::k8s::reference::ObjectReference;
+use crate::k8s::reference::created;
 use crate::k8s::support::digest;
 
 /// About 4 MiB.
@@ -205,8 +206,9 @@ impl<'a> Scan<'a> {
     async fn index(&mut self, report: &Value) -> Result<(), ApiError> {
         let (object, resources) = (subject(report), Arc::clone(&self.resources));
         let Some(served) = resources.of(&object) else {
-            let created = text(report, "/metadata/creationTimestamp").parse::<Timestamp>();
-            if created.is_ok_and(|time| Timestamp::now().duration_since(time) < DISCOVERY_LAG) {
+            if created(report)
+                .is_some_and(|time| Timestamp::now().duration_since(time) < DISCOVERY_LAG)
+            {
                 return Ok(());
             }
             return self.reports.delete(report).await;

@@ -109,7 +109,7 @@ async fn follow(
             Ok(WatchEvent::Applied(report)) => note(reports, state, &report).await?,
             Ok(WatchEvent::Deleted(report)) => state.lock().await.0.remove(&report),
             Err(WatchError::Interrupted(_)) => sleep(TICK).await,
-            Err(WatchError::Failed(cause)) => return Err(ReconcileError::Other(cause)),
+            Err(WatchError::Failed(error)) => return Err(error.into()),
         }
     }
 }

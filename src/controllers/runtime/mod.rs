@@ -28,6 +28,7 @@ use crate::cluster::api::ApiError;
 use crate::cluster::leader::Leadership;
 pub(crate) use crate::cluster::queue::Work;
 use crate::cluster::queue::{Queue, QueueKey};
+use crate::k8s::support::back_off;
 pub(crate) use failure_log::FailureLog;
 pub(crate) use triggers::Trigger;
 
@@ -242,10 +243,9 @@ async fn run<K: QueueKey, V, C: Controller<K, V>>(
                 }
                 Err(error) => {
                     log.failed(C::JOB, &error);
-                    let (first, longest) = C::BACK_OFF;
-                    let wait = first.saturating_mul(2u32.saturating_pow(work.failures));
+                    let wait = back_off(C::BACK_OFF, work.failures);
                     work.failures = work.failures.saturating_add(1);
-                    (controller.retries(&work, &error)).then_some(wait.min(longest))
+                    (controller.retries(&work, &error)).then_some(wait)
                 }
             };
             if let Some(due) = wait.and_then(|wait| Instant::now().checked_add(wait)) {

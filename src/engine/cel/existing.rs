@@ -10,7 +10,7 @@ use super::mutate::patch_target;
 use super::{ExpressionError, condition_error, each_holds, excepted, exempts, unmatched};
 use crate::engine::filter::{FilterMatcher, Requester};
 use crate::engine::lookups::{Confined, LookupError, MAX_LISTED, StoredKind};
-use crate::engine::mutate::PATCH_FAILURE;
+use crate::engine::mutate::changed_identity;
 use crate::engine::request::{Request, RequestParts};
 use crate::engine::result::Status;
 use crate::engine::rule::Response;
@@ -18,7 +18,7 @@ use crate::engine::run::Run;
 use crate::expr::EvalError;
 use crate::expr::cel::Expression;
 use crate::expr::glob::Glob;
-use crate::k8s::attributes::{Gvk, Operation, Target};
+use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::kinds::group_version;
 use crate::k8s::pointer::text;
 use crate::k8s::reference::ObjectReference;
@@ -73,33 +73,13 @@ pub(in crate::engine) fn mutate_existing(
 
 /// An UPDATE of a stored object, by the user of `trigger`.
 fn as_update(place: &Target, object: Value, trigger: &Request) -> Request {
-    let (namespace, name) = (
-        text(&object, "/metadata/namespace"),
-        text(&object, "/metadata/name"),
-    );
+    let target = Target {
+        operation: Operation::Update,
+        ..place.clone().of_object(&object)
+    };
     Request::new(RequestParts {
-        uid: String::new(),
-        name: name.to_owned(),
-        object_kind: Gvk {
-            group: place.group.clone(),
-            version: place.version.clone(),
-            kind: place.kind.clone(),
-        },
-        target: Target {
-            namespace: if place.is_namespace() {
-                name
-            } else {
-                namespace
-            }
-            .to_owned(),
-            operation: Operation::Update,
-            ..place.clone()
-        },
         user: trigger.user().cloned(),
-        object,
-        old_object: Value::Null,
-        options: Value::Null,
-        dry_run: false,
+        ..RequestParts::of(target, object)
     })
 }
 
@@ -297,17 +277,8 @@ impl Sweep<'_> {
         }
         let (response, patched) = patch_target(&self.targets.mutation, host)?;
         let (stored, subresource) = (run.request.object(), &run.request.target().subresource);
-        let identity = |object| {
-            (
-                ObjectReference::to(object),
-                text(object, "/metadata/resourceVersion"),
-            )
-        };
         Ok(match patched {
-            Some(patched) if identity(&patched) != identity(stored) => Response::error(
-                PATCH_FAILURE,
-                "it changes the target's kind, namespace, name, uid or resourceVersion",
-            ),
+            Some(patched) if let Some(error) = changed_identity(stored, &patched) => error,
             Some(patched) => response.patching(stored.clone(), patched, subresource),
             None => response,
         })

@@ -12,7 +12,7 @@ use crate::engine::lookups::{Confined, LookupError, ServiceCall};
 use crate::engine::request::Request;
 use crate::engine::run::Run;
 use crate::expr::EvalError;
-use crate::expr::cel::{Evaluator, Global, Host, HttpCall, ImageCall, ResourceCall};
+use crate::expr::cel::{Evaluator, Global, Host, ImageCall, ResourceCall};
 use crate::policy::{Exception, Exemption, Program};
 
 pub(super) struct RuleHost<'a> {
@@ -112,13 +112,8 @@ impl Host for RuleHost<'_> {
         }
     }
 
-    fn http(&self, call: HttpCall) -> Result<Value, EvalError> {
-        self.noted(self.lookups.http(&ServiceCall {
-            url: call.url,
-            ca_bundle: call.ca_bundle,
-            headers: call.headers,
-            body: call.body,
-        }))
+    fn http(&self, call: ServiceCall) -> Result<Value, EvalError> {
+        self.noted(self.lookups.http(&call))
     }
 
     fn global_context(&self, name: &str, projection: &str) -> Result<&Value, EvalError> {

@@ -17,7 +17,8 @@ use crate::engine::result::Status;
 use crate::engine::rule::Response;
 use crate::engine::run::Run;
 use crate::expr::EvalError;
-use crate::expr::cel::{Evaluator, Global, Host, HttpCall, ImageCall, ResourceCall};
+use crate::expr::cel::{Evaluator, Global, Host, ImageCall, ResourceCall};
+use crate::k8s::allowed_calls::ServiceCall;
 use crate::k8s::image::Image;
 use crate::k8s::image::signatures::Trust;
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
@@ -361,7 +362,7 @@ impl Host for ImageHost<'_> {
         self.rule.resource(call)
     }
 
-    fn http(&self, call: HttpCall) -> Result<Value, EvalError> {
+    fn http(&self, call: ServiceCall) -> Result<Value, EvalError> {
         self.rule.http(call)
     }
 

@@ -4,8 +4,9 @@ use serde_json::Value;
 use typed_arena::Arena;
 
 use crate::engine::Request;
-use crate::expr::cel::{Evaluator, Global, Host, HttpCall, ResourceCall};
+use crate::expr::cel::{Evaluator, Global, Host, ResourceCall};
 use crate::expr::{Budget, EvalError};
+use crate::k8s::allowed_calls::ServiceCall;
 use crate::policy::MatchCondition;
 
 /// It runs on a thread that serves connections. A condition that needs more is taken to hold.
@@ -50,7 +51,7 @@ impl Host for RequestOnly<'_> {
         unknown()
     }
 
-    fn http(&self, _: HttpCall) -> Result<Value, EvalError> {
+    fn http(&self, _: ServiceCall) -> Result<Value, EvalError> {
         unknown()
     }
 

@@ -8,11 +8,10 @@ use super::host::RuleHost;
 use super::{ExpressionError, properties, unmatched};
 use crate::engine::effect::Effect;
 use crate::engine::lookups::LookupError;
-use crate::engine::mutate::PATCH_FAILURE;
+use crate::engine::mutate::MutationError;
 use crate::engine::result::Status;
 use crate::engine::rule::Response;
 use crate::engine::run::Run;
-use crate::k8s::credential::WITHHELD;
 use crate::k8s::json::nested;
 use crate::k8s::patch::{PatchError, apply, json};
 use crate::k8s::pointer::{items, text};
@@ -30,10 +29,10 @@ pub(in crate::engine) fn mutate(
     };
     let (mut response, changed) = match mutator.run(run.request.object()) {
         Ok(done) => done,
-        Err(MutationError::Patch(cause)) if mutator.is_json_copy() => return left_to_pods(&cause),
-        Err(MutationError::Patch(cause) | MutationError::Expression(cause)) => {
-            return Response::new(Status::Error, cause);
+        Err(error @ MutationError::Patch(_)) if mutator.is_json_copy() => {
+            return left_to_pods(&error.response(run).message);
         }
+        Err(error) => return error.response(run),
     };
     // The Pods made from a template are mutated too, so a patch must be one that can run twice.
     if let Some(once) = changed.as_ref().filter(|_| mutator.is_json_copy())
@@ -58,14 +57,7 @@ pub(super) fn patch_target<'a>(
     };
     mutator
         .run(run.request.object())
-        .map_err(|error| match error {
-            MutationError::Patch(_) if run.holds_credential.get() => {
-                Response::error(PATCH_FAILURE, WITHHELD)
-            }
-            MutationError::Patch(cause) | MutationError::Expression(cause) => {
-                Response::new(Status::Error, cause)
-            }
-        })
+        .map_err(|error| error.response(run))
 }
 
 fn left_to_pods(cause: &str) -> Response {
@@ -73,14 +65,9 @@ fn left_to_pods(cause: &str) -> Response {
     Response::new(Status::Skip, message)
 }
 
-enum MutationError {
-    Expression(String),
-    Patch(String),
-}
-
 impl From<ExpressionError> for MutationError {
     fn from(failure: ExpressionError) -> Self {
-        Self::Expression(failure.message)
+        Self::Other(failure.message)
     }
 }
 
@@ -124,9 +111,7 @@ impl CelMutator<'_> {
                 PatchType::ApplyConfiguration => self.apply_configuration(object, patch),
                 PatchType::Json => self.json_patch(object, patch),
             };
-            let next = next.map_err(|error| {
-                MutationError::Patch(format!("failed to apply the patch: {error}"))
-            })?;
+            let next = next.map_err(|error| MutationError::Patch(error.to_string()))?;
             if let Some(next) = next {
                 run.budget.spend_copy(&next).map_err(failure)?;
                 object = version.get_or_init(|| next);

@@ -8,13 +8,14 @@ use sha2::{Digest, Sha256};
 use super::entries::{is_named, is_skipped, is_skipped_by_tag, judge};
 use super::{Refusal, Registry, ResolvedAttestor, Settings, of_pod};
 use crate::engine::cel;
-use crate::engine::lookups::{Facts, LookupError, Lookups, Roles, ServiceCall};
+use crate::engine::lookups::NoLookups;
+use crate::engine::lookups::{Facts, Lookups};
 use crate::engine::request::{Request, RequestParts};
 use crate::engine::result::Status;
 use crate::engine::run::Run;
 use crate::engine::scope::Frame;
 use crate::expr::jmespath::Expression;
-use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::k8s::attributes::Target;
 use crate::k8s::image::Image;
 use crate::policy::{ImageEntry, ImageVerification, PerImage, Policy, Rule, Selected};
 
@@ -226,64 +227,13 @@ impl<'s> ImageRule<'s> {
         let lists = self.per_image().into_iter().flat_map(|it| &it.lists);
         let lists = lists.map(|list| (*list, json!([{"name": list, "image": image}])));
         let spec = Value::from_iter(lists.chain([("imagePullSecrets", secrets)]));
-        let [group, version, kind] = ["", "v1", "Pod"].map(str::to_owned);
-        let request = Request::new(RequestParts {
-            uid: String::new(),
-            name: String::new(),
-            target: Target {
-                group: group.clone(),
-                version: version.clone(),
-                kind: kind.clone(),
-                resource: "pods".to_owned(),
-                subresource: String::new(),
-                namespace: namespace.to_owned(),
-                operation: Operation::Create,
-            },
-            object_kind: Gvk {
-                group,
-                version,
-                kind,
-            },
-            user: None,
-            object: json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace}, "spec": spec}),
-            old_object: Value::Null,
-            options: Value::Null,
-            dry_run: false,
-        });
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace}, "spec": spec});
+        let request = Request::new(RequestParts::of(Target::pod(namespace), pod));
         work(&Run::new(
             &request,
             &Facts::new(lookups),
             self.policy,
             self.rule,
         ))
-    }
-}
-
-/// For a reference's expression, which in such a rule looks nothing up.
-struct NoLookups;
-
-fn refused<T>() -> Result<T, LookupError> {
-    Err(LookupError::Failed("nothing is looked up here".to_owned()))
-}
-
-impl Lookups for NoLookups {
-    fn namespace(&self, _: &str) -> Result<Arc<Value>, LookupError> {
-        refused()
-    }
-
-    fn config_map(&self, _: &str, _: &str) -> Result<Arc<Value>, LookupError> {
-        refused()
-    }
-
-    fn api_call(&self, _: &str, _: Option<&Value>) -> Result<Value, LookupError> {
-        refused()
-    }
-
-    fn service_call(&self, _: &ServiceCall) -> Result<Value, LookupError> {
-        refused()
-    }
-
-    fn roles(&self, _: &UserInfo, _: &str) -> Result<Roles, LookupError> {
-        refused()
     }
 }

@@ -30,6 +30,7 @@ use super::scope::Frame;
 use crate::k8s::attributes::Operation;
 use crate::k8s::image::Image;
 use crate::k8s::pointer::items;
+use crate::k8s::reference::is_terminating;
 use crate::policy::{DigestChecks, ImageVerification};
 
 const UNCHANGED: &str = "the update leaves the images as they are";
@@ -138,7 +139,7 @@ pub(super) fn drop_unchanged(
     let (request, old) = (run.request, run.request.old_object());
     let is_exempt = request.target().operation == Operation::Update
         && (is_owned(old)
-            || old.pointer("/metadata/deletionTimestamp").is_some()
+            || is_terminating(old)
             || request.object_kind() == "Job"
             || request.target().subresource == "ephemeralcontainers");
     if !is_exempt || found.is_empty() {

@@ -2,6 +2,7 @@
 
 mod confined;
 mod images;
+mod none;
 mod paths;
 mod resources;
 mod stored;
@@ -13,11 +14,13 @@ use serde_json::Value;
 
 pub(super) use self::confined::Confined;
 pub(crate) use self::images::{ImageLookups, RegistryDefaults};
+pub(crate) use self::none::NoLookups;
 use self::paths::version_path;
 pub(super) use self::stored::{MAX_LISTED, StoredKind};
 use super::explain::Explainer;
 use super::request::Request;
 use crate::expr::EvalError;
+pub(crate) use crate::k8s::allowed_calls::ServiceCall;
 use crate::k8s::attributes::{Target, UserInfo};
 use crate::k8s::kinds::{group_of, group_version};
 use crate::k8s::pointer::{items, text};
@@ -174,15 +177,6 @@ pub(crate) struct GlobalValue {
 pub(crate) struct ServedKind {
     pub(crate) resource: String,
     pub(crate) is_namespaced: bool,
-}
-
-/// A call to a URL outside the API server: a POST if there is a body.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct ServiceCall {
-    pub(crate) url: String,
-    pub(crate) ca_bundle: Option<String>,
-    pub(crate) headers: Vec<(String, String)>,
-    pub(crate) body: Option<Value>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -4,6 +4,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::LookupError;
 use crate::expr::cel::ResourceCall;
+use crate::k8s::reference::is_one_segment;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'-')
@@ -13,7 +14,7 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
 
 /// Any part may come from the request, and must stay one segment of the path.
 pub(super) fn segment(text: &str, what: &str) -> Result<String, LookupError> {
-    if matches!(text, "" | "." | "..") || text.contains(['/', '%']) {
+    if !is_one_segment(text) {
         return Err(LookupError::Failed(format!(
             "the {what} is empty or not valid in an API path"
         )));

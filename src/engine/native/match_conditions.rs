@@ -367,3 +367,42 @@ fn source(test: &Test) -> Result<String, Untranslatable> {
         text.replace(mark, limit)
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::policy::{Options, PolicySet, compile};
+
+    #[test]
+    fn a_kind_is_tested_only_if_a_request_may_be_of_another() {
+        let rule = json!({"name": "r", "match": {"resources": {"kinds": ["Deployment", "StatefulSet"]}}, "validate": {"pattern": {"spec": {"replicas": 2}}}});
+        let spec = json!({"validationFailureAction": "Enforce", "rules": [rule]});
+        let policy = json!({"apiVersion": "kyverno.io/v1", "kind": "ClusterPolicy", "metadata": {"name": "p"}, "spec": spec});
+        let set = PolicySet::new([compile(&policy, &Options::default())]);
+        let expression = |kinds: &[&str]| {
+            let request = |kind: &&str| Target {
+                group: "apps".to_owned(),
+                kind: kind.to_string(),
+                resource: crate::k8s::kinds::plural(kind),
+                ..Target::pod(Target::ANY_NAMESPACE)
+            };
+            let rules = WebhookRules {
+                rules: set.rules().map(|it| (it, false)).collect(),
+                requests: kinds.iter().map(request).collect(),
+                is_namespaced: true,
+                exclusions: &Exclusions::new("kubegate", true, &[], &[], &[]),
+                inputs: &Inputs::default(),
+                reports_passes: false,
+                has_list: false,
+            };
+            let (mut conditions, _) = rules.conditions(Duration::MAX);
+            conditions.pop().unwrap().expression.unwrap()
+        };
+        assert!(!expression(&["Deployment", "StatefulSet"]).contains("request.kind"));
+        assert!(
+            expression(&["Deployment", "ReplicaSet"]).contains("request.kind.kind == 'Deployment'")
+        );
+    }
+}

@@ -49,7 +49,7 @@ impl Comparison {
     fn list_in(&self, keys: &Value, operator: Operator, value: &Value) -> Test {
         let answer = |set: &ValueSet| {
             let some = |wanted: bool| {
-                let is_exact = is_deprecated(operator);
+                let is_exact = operator.is_deprecated();
                 let test = |key: &Str| self.contains(set, key, is_exact).negated_if(!wanted);
                 match members(keys) {
                     ValueSet::Known(keys) => {
@@ -122,10 +122,6 @@ impl Comparison {
     }
 }
 
-fn is_deprecated(operator: Operator) -> bool {
-    matches!(operator, Operator::In | Operator::NotIn)
-}
-
 fn members(list: &Value) -> ValueSet<'_> {
     let text = |member: &Json| match Value::literal(member).as_text(NULL_MEMBER) {
         Str::Known(text) => Some(text),
@@ -140,12 +136,13 @@ fn members(list: &Value) -> ValueSet<'_> {
 /// operator is false for a string that is none of them.
 fn with_parsed(text: &Str, operator: Operator, answer: &dyn Fn(&ValueSet) -> Test) -> Test {
     let Str::Known(source) = text else {
-        let single = Test::from(!is_deprecated(operator)) & answer(&ValueSet::Single(text.clone()));
+        let single =
+            Test::from(!operator.is_deprecated()) & answer(&ValueSet::Single(text.clone()));
         return text.matches(STRUCTURED).choose(Test::unknown(), single);
     };
     let listed = || serde_json::from_str(source).ok().map(ValueSet::Known);
     let set = match Term::range(source) {
-        _ if is_deprecated(operator) => listed(),
+        _ if operator.is_deprecated() => listed(),
         Some(range) => Some(ValueSet::Range(Box::new(range))),
         None if serde_json::from_str::<serde::de::IgnoredAny>(source).is_ok() => listed(),
         None => Some(ValueSet::Single(text.clone())),

@@ -12,6 +12,7 @@ use crate::k8s::credential;
 use crate::k8s::json::is_scalar;
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
 use crate::k8s::pointer::{items, text, unescape};
+use crate::k8s::server_generated::LAST_APPLIED;
 use crate::k8s::support::one_line;
 use crate::policy::{EntrySource, Query, Sources, Text};
 
@@ -22,7 +23,6 @@ const MAX_CHARS: usize = 240;
 const MAX_VISITS: u32 = 200;
 /// A shorter text is part of too many others to count as quoted.
 const MIN_QUOTE: usize = 4;
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Where a value is.
 pub(super) struct Place {

@@ -25,6 +25,26 @@ fn json_patch(text: &str) -> String {
 }
 
 #[test]
+fn a_patch_that_fails_quotes_no_secret() {
+    let message = |path: &str, query: &str| {
+        let rule = format!(
+            "context: [{{name: found, apiCall: {{urlPath: /api/v1/namespaces/team/{path}, jmesPath: '{query}'}}}}]
+mutate: {{patchesJson6902: '[{{\"op\": \"move\", \"from\": \"/{{{{ found }}}}\", \"path\": \"/a\"}}]'}}"
+        );
+        let (_, results) = run(&[policy(&rule)], create("Pod", "{b: 1}"));
+        results[0].message.to_string()
+    };
+    assert!(message("pods", "items[0].name").contains("/a"));
+    assert_eq!(
+        message("secrets/s", "data.key"),
+        format!(
+            "failed to apply the patch: {}",
+            crate::k8s::credential::WITHHELD
+        )
+    );
+}
+
+#[test]
 fn merge_patches_fill_variables_in_values_and_keys() {
     for (patch, object, expected) in [
         (

@@ -21,6 +21,7 @@ mod value;
 use serde_json::Value;
 
 use super::{EvalError, re2};
+use crate::k8s::allowed_calls::ServiceCall;
 pub(crate) use evaluate::{Evaluator, Reading, Reason};
 pub(crate) use parse::CompileError;
 pub(crate) use reads::move_into_template;
@@ -79,15 +80,6 @@ pub(crate) struct ResourceCall<'a> {
     pub(crate) body: Option<Value>,
 }
 
-/// A call of `http.Get` or, with a body, `http.Post`.
-#[derive(Debug)]
-pub(crate) struct HttpCall {
-    pub(crate) url: String,
-    pub(crate) ca_bundle: Option<String>,
-    pub(crate) headers: Vec<(String, String)>,
-    pub(crate) body: Option<Value>,
-}
-
 /// A question about one image. Attestors and attestations go by their names.
 #[derive(Debug)]
 pub(crate) enum ImageCall<'a> {
@@ -112,7 +104,7 @@ pub(crate) trait Host {
 
     fn resource(&self, call: &ResourceCall<'_>) -> Result<Value, EvalError>;
 
-    fn http(&self, call: HttpCall) -> Result<Value, EvalError>;
+    fn http(&self, call: ServiceCall) -> Result<Value, EvalError>;
 
     /// Null for an entry that does not exist.
     fn global_context(&self, name: &str, projection: &str) -> Result<&Value, EvalError>;

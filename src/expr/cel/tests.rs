@@ -57,7 +57,7 @@ impl Host for Echo {
         ]))
     }
 
-    fn http(&self, call: HttpCall) -> Result<Value, EvalError> {
+    fn http(&self, call: ServiceCall) -> Result<Value, EvalError> {
         Ok(json!([call.url, call.ca_bundle, call.headers, call.body]))
     }
 

@@ -24,6 +24,7 @@ use super::built_in;
 use crate::k8s::built_in::Message;
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::{self, text};
+use crate::k8s::server_generated::DELETION_METADATA;
 use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA, generate_name};
 pub(crate) use field_defaults::{DEFAULTING_INPUTS, DERIVED_DEFAULTS};
 pub(crate) use offline::fill_defaults;
@@ -198,12 +199,10 @@ fn forecast_metadata(
     is_newer: bool,
     marker: &mut FieldMarker,
 ) -> Result<(), CannotForecast> {
-    const DELETION: [&str; 2] = ["deletionTimestamp", "deletionGracePeriodSeconds"];
-
     let fields: &mut Map<String, Value> = metadata.as_object_mut().ok_or(CannotForecast)?;
     let old = |name: &str| stored?.get("metadata")?.get(name);
     // An update of an object that is being deleted may finish the deletion.
-    if (DELETION.iter()).any(|name| fields.contains_key(*name) || old(name).is_some()) {
+    if (DELETION_METADATA.iter()).any(|name| fields.contains_key(*name) || old(name).is_some()) {
         return Err(CannotForecast);
     }
     for name in FIXED_METADATA.into_iter().chain(CHANGING_METADATA) {

@@ -58,7 +58,7 @@ fn quantity(text: &str) -> Option<String> {
     // Storage writes it a second time, which turns `62.5Ki` from `64000` into `64k`.
     is_plain
         .then(|| written(text))?
-        .filter(|once| written(once).as_ref() == Some(once))
+        .filter(|once| once == text || written(once).as_ref() == Some(once))
 }
 
 /// How the server most likely writes a quantity whose spelling is not plain.

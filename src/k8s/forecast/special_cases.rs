@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::uncertain_fields::FieldMarker;
 use super::{CannotForecast, Release, pod, scalars};
+use crate::k8s::admission::NAMESPACE_NAME;
 use crate::k8s::image::Image;
 use crate::k8s::pointer::text;
 use crate::k8s::server_generated::JOB_LABELS;
@@ -150,7 +151,7 @@ pub(super) fn finish(
         }
         "v1.Namespace" => {
             let name = object.pointer("/metadata/name").ok_or(CannotForecast)?;
-            let label = json!({"metadata": {"labels": {"kubernetes.io/metadata.name": name}}});
+            let label = json!({"metadata": {"labels": {NAMESPACE_NAME: name}}});
             json_patch::merge(object, &label);
         }
         _ => {}

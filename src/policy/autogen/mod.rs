@@ -1,5 +1,6 @@
 //! Copies each rule for Pods to the controllers that hold a Pod template.
 
+mod names;
 mod rewrite;
 
 use std::collections::BTreeMap;
@@ -7,6 +8,7 @@ use std::str::FromStr;
 
 use serde_json::Value;
 
+pub(crate) use self::names::{is_same_rule, names_rule, written_name};
 pub(crate) use self::rewrite::is_in_pod_template;
 use super::checks::MAX_NAME;
 use super::filter::written_filters;

@@ -4,14 +4,13 @@ use http::{HeaderMap, StatusCode};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::cluster::access::SELF_ACCESS_REVIEW;
 use crate::cluster::access::{allows, is_allowed};
 use crate::cluster::api::Api;
 use crate::k8s::attributes::UserInfo;
 use crate::proxy::authenticate::Caller;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Upstream;
-
-const OWN_REVIEW: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
 
 #[derive(Clone, Copy, Default, Serialize)]
 pub(in crate::proxy) struct ResourceAttributes<'a> {
@@ -32,7 +31,7 @@ pub(in crate::proxy) async fn require(
     attributes: &ResourceAttributes<'_>,
 ) -> Result<(), Refusal> {
     let review = json!({"spec": {"resourceAttributes": attributes}});
-    let reply = super::review(upstream, caller, headers, OWN_REVIEW, &review).await?;
+    let reply = super::review(upstream, caller, headers, SELF_ACCESS_REVIEW, &review).await?;
     if reply.code == StatusCode::FORBIDDEN && !super::refuses_impersonation(&reply) {
         // An anonymous caller may not ask.
         return require_of(api, user, attributes).await;

@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::{impersonation, token};
 use crate::admission::expiring_cache::ExpiringCache;
+use crate::cluster::access::SELF_REVIEW;
 use crate::cluster::api::{Api, ApiError};
 use crate::k8s::attributes::{ANONYMOUS, UNAUTHENTICATED, UserInfo};
 use crate::proxy::authenticate::Caller;
@@ -16,7 +17,6 @@ use crate::proxy::headers::remove_where;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Reply, Upstream};
 
-const OWN_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 const TOKEN_REVIEW: &str = "/apis/authentication.k8s.io/v1/tokenreviews";
 /// As long as the server itself remembers a good token.
 const USER_LIFETIME: Duration = Duration::from_secs(10);
@@ -74,7 +74,7 @@ impl UserCache {
     }
 
     async fn review(&self, caller: &Caller, headers: &HeaderMap) -> Result<Identity, Refusal> {
-        let reply = super::review(&self.upstream, caller, headers, OWN_REVIEW, &json!({})).await?;
+        let reply = super::review(&self.upstream, caller, headers, SELF_REVIEW, &json!({})).await?;
         let user = match reply.code {
             StatusCode::FORBIDDEN
                 if matches!(caller, Caller::Forwarded) && !super::refuses_impersonation(&reply) =>
@@ -112,7 +112,7 @@ pub(in crate::proxy) async fn token_holder(
 ) -> Result<UserInfo, Refusal> {
     remove_where(&mut headers, impersonation::is_header);
     let (caller, body) = (Caller::Forwarded, json!({}));
-    let reply = super::review(upstream, &caller, &headers, OWN_REVIEW, &body).await?;
+    let reply = super::review(upstream, &caller, &headers, SELF_REVIEW, &body).await?;
     user_at(&reply.success()?.json()?, "/status/userInfo")
 }
 

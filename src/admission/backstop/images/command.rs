@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::ListId;
 use super::list::Use;
@@ -14,7 +14,7 @@ use crate::admission::policies::Snapshot;
 use crate::cluster::Cluster;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::engine::{self, Exclusions, Lookups, Request, RequestParts};
-use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::k8s::attributes::{Target, UserInfo};
 use crate::k8s::collection::{Collection, api_version};
 use crate::k8s::image::Image;
 use crate::k8s::pod_controllers::POD_CONTROLLERS;
@@ -111,31 +111,19 @@ impl Verification<'_> {
             if !["pods", collection.resource].contains(&resource) {
                 continue;
             }
-            let [group, version, kind] = [group, "v1", kind].map(str::to_owned);
-            let namespace = collection.namespace.to_owned();
-            let metadata = json!({"namespace": namespace});
+            let metadata = json!({"namespace": collection.namespace});
+            let object =
+                json!({"apiVersion": api_version(group, "v1"), "kind": kind, "metadata": metadata});
+            let target = Target {
+                group: group.to_owned(),
+                kind: kind.to_owned(),
+                resource: resource.to_owned(),
+                ..Target::pod(collection.namespace)
+            };
             let request = Request::new(RequestParts {
-                uid: String::new(),
-                name: String::new(),
                 user: Some(self.user.clone()),
-                object: json!({"apiVersion": api_version(&group, "v1"), "kind": kind, "metadata": metadata}),
-                old_object: Value::Null,
-                options: Value::Null,
                 dry_run: true,
-                target: Target {
-                    group: group.clone(),
-                    version: version.clone(),
-                    kind: kind.clone(),
-                    resource: resource.to_owned(),
-                    subresource: String::new(),
-                    namespace,
-                    operation: Operation::Create,
-                },
-                object_kind: Gvk {
-                    group,
-                    version,
-                    kind,
-                },
+                ..RequestParts::of(target, object)
             });
             let all = self.snapshot.set.select(request.target());
             for selected in all.rules() {

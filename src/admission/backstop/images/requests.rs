@@ -174,14 +174,7 @@ impl Backstop {
         if data.is_empty() {
             return Ok(());
         }
-        let data = Value::from(data);
-        match merge_data(api, &self.namespace, NAME, &data).await {
-            // Another has created the ConfigMap meanwhile.
-            Err(error) if error.code() == Some(409) => {
-                merge_data(api, &self.namespace, NAME, &data).await
-            }
-            outcome => outcome,
-        }
+        merge_data(api, &self.namespace, NAME, &data.into()).await
     }
 
     /// Returns once the API server admits each, apart from those that are given back.

@@ -237,28 +237,20 @@ impl Link {
             .ok()?
             .into_owned();
         let name = text(&object, "/metadata/name").to_owned();
-        let mut target = Target {
+        let target = Target {
             group: self.product_kind.group.clone(),
             version: self.product_kind.version.clone(),
             kind: self.product_kind.kind.clone(),
             resource: self.product_resource.clone(),
             subresource: String::new(),
-            namespace: text(&object, "/metadata/namespace").to_owned(),
+            namespace: String::new(),
             operation: Operation::Create,
         };
-        if target.is_namespace() {
-            target.namespace.clone_from(&name);
-        }
+        let target = target.at(text(&object, "/metadata/namespace"), &name);
         Some(Request::new(RequestParts {
-            uid: String::new(),
-            target,
             name,
-            object_kind: self.product_kind.clone(),
             user: Some(self.writer.clone()),
-            object,
-            old_object: Value::Null,
-            options: Value::Null,
-            dry_run: false,
+            ..RequestParts::of(target, object)
         }))
     }
 }

@@ -114,11 +114,11 @@ fn entry_row(document: &Value, flags: &InstallFlags) -> RuleSupport {
         Err(problems) => (Support::CannotRun, problems),
         Ok(entry) => match &entry.source {
             _ if !entry.warnings.is_empty() => (Support::CannotRun, entry.warnings),
-            GlobalSource::Service { url, .. } if !is_allowed(url) => {
+            GlobalSource::Service(call) if !is_allowed(&call.url) => {
                 let note = "it calls a service that --allow-service-url does not allow";
                 (Support::CannotRun, vec![note.to_owned()])
             }
-            GlobalSource::Service { .. } => (Support::WillRun, Vec::new()),
+            GlobalSource::Service(_) => (Support::WillRun, Vec::new()),
             _ => (Support::Differs, vec![OWN_RIGHTS.to_owned()]),
         },
     };

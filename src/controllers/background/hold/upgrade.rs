@@ -22,14 +22,16 @@ use crate::controllers::coverage;
 use crate::controllers::migration::Migration;
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::k8s::pointer::text;
+use crate::k8s::reference::created;
 use crate::k8s::support::locked;
 use crate::policy::Key;
+use crate::policy::ttl;
 
 const NAME: &str = "kubegate-upgrade";
 /// Approves everything.
 pub(crate) const ALL: &str = "*";
 /// Stands for the label's deletions among the names of policies.
-pub(crate) const TTL: &str = "cleanup.kyverno.io/ttl";
+pub(crate) const TTL: &str = ttl::LABEL;
 const NEVER: &str = "never";
 const ATTEMPTS: usize = 5;
 
@@ -46,10 +48,6 @@ pub(crate) struct Upgrade {
 /// As in `ClusterPolicy/quotas` or `Policy/shop/quotas`.
 pub(crate) fn full_name(key: &Key) -> String {
     format!("{}/{key}", key.kind.kind())
-}
-
-pub(crate) fn created(object: &Value) -> Option<Timestamp> {
-    text(object, "/metadata/creationTimestamp").parse().ok()
 }
 
 fn lines(all: &BTreeSet<String>) -> String {

@@ -7,6 +7,7 @@ use crate::engine::Request;
 use crate::k8s::attributes::Operation;
 use crate::k8s::patch::merge;
 use crate::k8s::pointer::text;
+use crate::k8s::reference::created;
 use crate::k8s::reference::is_terminating;
 use crate::k8s::support::digest;
 
@@ -28,10 +29,9 @@ pub(super) fn evidence(request: &Request, seen: Timestamp, live: Option<&Value>)
     let is_stored = match (target.operation, target.subresource.as_str()) {
         (Operation::Create, "eviction") => {
             // A StatefulSet makes another Pod of the same name.
-            let created = text(live, "/metadata/creationTimestamp").parse::<Timestamp>();
             live.is_null()
                 || is_terminating(live)
-                || created.is_ok_and(|it| it.as_second() > seen.as_second())
+                || created(live).is_some_and(|it| it.as_second() > seen.as_second())
         }
         (Operation::Create, "binding") => {
             !live.is_null() && text(live, "/spec/nodeName") == text(new, "/target/name")

@@ -18,7 +18,7 @@ use crate::engine::{
     self, Exclusions, GlobalValue, ImageLookups, LookupError, Lookups, Request, RequestParts,
     Roles, RuleResult, ServedKind, ServiceCall, Status,
 };
-use crate::k8s::attributes::{Gvk, Operation, Target, UserInfo};
+use crate::k8s::attributes::{Operation, Target, UserInfo};
 use crate::k8s::collection::api_version;
 use crate::k8s::pointer::text;
 use crate::policy::PolicySet;
@@ -62,29 +62,20 @@ pub(super) fn request(
     object: &Value,
     old: &Value,
 ) -> Request {
-    let name = text(object, "/metadata/name");
-    let mut target = resource.target(text(object, "/metadata/namespace"), operation);
-    if target.is_namespace() {
-        name.clone_into(&mut target.namespace);
-    }
+    let (namespace, name) = (
+        text(object, "/metadata/namespace"),
+        text(object, "/metadata/name"),
+    );
+    let target = resource.target(namespace, operation).at(namespace, name);
     let (new, old) = match operation {
         Operation::Delete => (&Value::Null, object),
         _ => (object, old),
     };
     Request::new(RequestParts {
         uid: text(object, "/metadata/uid").to_owned(),
-        object_kind: Gvk {
-            group: target.group.clone(),
-            version: target.version.clone(),
-            kind: target.kind.clone(),
-        },
-        target,
         name: name.to_owned(),
-        user: None,
-        object: new.clone(),
         old_object: old.clone(),
-        options: Value::Null,
-        dry_run: false,
+        ..RequestParts::of(target, new.clone())
     })
 }
 

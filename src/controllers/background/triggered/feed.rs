@@ -86,14 +86,14 @@ impl Source {
                         self.watch(&sender).await
                     }
                     Err(_) if past.is_some() => continue,
-                    Err(error) => error.to_string(),
+                    Err(error) => error,
                 };
                 if began.elapsed() > BACK_OFF.1 * 4 {
                     wait = BACK_OFF.0;
                 }
                 // Without the right to watch, this comes to a list every few seconds.
-                if error.contains(" is forbidden: ") || wait == BACK_OFF.1 {
-                    sender.send(Item::Failed(error)).await;
+                if error.code() == Some(403) || wait == BACK_OFF.1 {
+                    sender.send(Item::Failed(error.to_string())).await;
                 }
                 sleep(wait).await;
                 wait = (wait * 2).min(BACK_OFF.1);
@@ -170,7 +170,7 @@ impl Source {
     }
 
     /// Returns why it has to list again.
-    async fn watch(&mut self, sender: &Sender<impl Fn()>) -> String {
+    async fn watch(&mut self, sender: &Sender<impl Fn()>) -> ApiError {
         let mut watch = Watch::of_objects(&self.api, &self.path(), &self.since.to_string());
         loop {
             match watch.next().await {

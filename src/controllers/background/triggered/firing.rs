@@ -13,6 +13,7 @@ use crate::engine::{Effect, Request, RuleResult, Status};
 use crate::k8s::credential::{self, WITHHELD};
 use crate::k8s::pointer::text;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
+use crate::k8s::refusal::is_by_rbac;
 use serde_json::Value;
 use std::collections::{BTreeSet, HashSet};
 
@@ -149,8 +150,7 @@ fn is_about_rights(message: &str) -> bool {
         "a policy may not",
         "kubegate did not see who",
     ];
-    starts.iter().any(|it| message.starts_with(it))
-        || message.contains("\" cannot ") && message.contains(" is forbidden: User \"")
+    starts.iter().any(|it| message.starts_with(it)) || is_by_rbac(message)
 }
 
 impl Context<'_> {

@@ -8,6 +8,7 @@ use super::rules::Resource;
 use crate::cluster::shared_watches::Change;
 use crate::controllers::runtime::{ReconcileError, Reconciled};
 use crate::k8s::reference::ObjectReference;
+use crate::k8s::support::back_off;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -161,10 +162,7 @@ impl Session {
             .failures
             .insert(pair.clone(), attempt, failures + 1, &message)
         {
-            let wait = BACK_OFF
-                .0
-                .saturating_mul(2u32.saturating_pow(failures))
-                .min(BACK_OFF.1);
+            let wait = back_off(BACK_OFF, failures);
             self.queue.push(
                 Task::Revisit(Box::new(pair.clone())),
                 None,

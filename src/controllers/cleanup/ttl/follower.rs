@@ -7,7 +7,6 @@ use jiff::Timestamp;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
-use tower::BoxError;
 use tracing::debug;
 
 use super::{Labelled, TtlState, labelled_pages, labelled_path};
@@ -63,8 +62,7 @@ impl Follower {
                 }
                 Err(error) => {
                     // Every kind meets an outage at once, and others tell of that.
-                    let is_lasting = |it: &ApiError| !it.is_transient() && it.code() != Some(404);
-                    if error.downcast_ref().is_some_and(is_lasting) {
+                    if !error.is_transient() && error.code() != Some(404) {
                         let error = ReconcileError::Other(format!("{}: {error}", self.kind.kind));
                         log.failed("follow the TTL label", &error);
                     }
@@ -81,7 +79,7 @@ impl Follower {
     }
 
     /// Returns the wait before the next list.
-    async fn follow(&self) -> Result<Duration, BoxError> {
+    async fn follow(&self) -> Result<Duration, ApiError> {
         let (api, collection) = (&self.state.cleaner.cluster.api, self.kind.collection());
         let (mut pages, mut has_any, mut all_fit) = (labelled_pages(api, collection), false, true);
         let turn = LISTS.acquire().await;

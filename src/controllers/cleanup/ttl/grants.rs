@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use crate::cluster::access::is_allowed;
+use crate::cluster::access::allows_us;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::catalog::{Catalog, ListableResource};
 use crate::cluster::owned::{CLUSTER_ROLES, may_have_owner, name_prefix};
@@ -14,7 +14,7 @@ use crate::k8s::pointer::items;
 use crate::k8s::rbac::Permission;
 use crate::policy::PolicyKind;
 
-const REVIEWS: &str = "/apis/authorization.k8s.io/v1";
+const RULES_REVIEW: &str = "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews";
 const VERBS: [&str; 3] = ["list", "watch", "delete"];
 /// Where the label is mostly found. Of what only a wildcard grants, the rest is not worth a watch.
 const COMMON: &str = "configmaps deployments jobs namespaces pods secrets";
@@ -44,14 +44,13 @@ impl Grants {
     async fn of_identity(api: &Api) -> Result<Self, ApiError> {
         // No namespace can have this name, so only cluster-wide rights are listed.
         let asked = json!({"spec": {"namespace": "-"}});
-        let review = (api.post(&format!("{REVIEWS}/selfsubjectrulesreviews"), &asked)).await?;
+        let review = (api.post(RULES_REVIEW, &asked)).await?;
         let mut rules = items(&review, "/status/resourceRules").to_vec();
         // An authorizer other than RBAC cannot list what it allows.
         if review.pointer("/status/incomplete") == Some(&Value::Bool(true)) {
-            let all = json!({"spec": {"resourceAttributes": {"verb": "*", "group": "*", "resource": "*"}}});
-            let review = (api.post(&format!("{REVIEWS}/selfsubjectaccessreviews"), &all)).await?;
+            let all = json!({"verb": "*", "group": "*", "resource": "*"});
             let everything = json!({"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]});
-            rules.extend(is_allowed(&review).then_some(everything));
+            rules.extend(allows_us(api, &all).await?.then_some(everything));
         }
         Ok(Self(rules.into()))
     }

@@ -10,8 +10,9 @@ use crate::expr::cel::json::to_json;
 use crate::expr::cel::text::{Printer, ValuePath};
 use crate::expr::cel::tree::{Access, Fold, Loop, Node};
 use crate::expr::cel::value::{Val, error};
-use crate::expr::cel::{Expression, Global, Host, HttpCall, ResourceCall};
+use crate::expr::cel::{Expression, Global, Host, ResourceCall};
 use crate::expr::{Budget, EvalError};
+use crate::k8s::allowed_calls::ServiceCall;
 
 const MAX_REASONS: usize = 12;
 const MAX_ALL_REASONS: usize = 1000;
@@ -64,7 +65,7 @@ impl Host for NoLookups<'_> {
         Err(error("no lookups"))
     }
 
-    fn http(&self, _: HttpCall) -> Result<Value, EvalError> {
+    fn http(&self, _: ServiceCall) -> Result<Value, EvalError> {
         Err(error("no lookups"))
     }
 

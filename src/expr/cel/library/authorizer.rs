@@ -9,6 +9,8 @@ use crate::expr::EvalError;
 use crate::expr::cel::Global;
 use crate::expr::cel::types::Type as T;
 use crate::expr::cel::value::{Val, ValResult, error};
+use crate::k8s::attributes::service_account_groups;
+use crate::k8s::attributes::service_account_username;
 use crate::k8s::pointer::text;
 
 const NARROW: &[T] = &[T::ResourceCheck, T::String];
@@ -119,8 +121,8 @@ fn decide<'a>(a: &Arguments<'_, 'a>, field: &str) -> ValResult<'a> {
     });
     let user = match check.service_account {
         Some((namespace, name)) => &json!({
-            "username": format!("system:serviceaccount:{namespace}:{name}"),
-            "groups": ["system:serviceaccounts", format!("system:serviceaccounts:{namespace}")],
+            "username": service_account_username(&namespace, &name),
+            "groups": service_account_groups(&namespace),
         }),
         None => (a.host.global(Global::Request)?.get("userInfo")).unwrap_or(&Value::Null),
     };

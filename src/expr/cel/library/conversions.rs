@@ -6,6 +6,7 @@ use crate::expr::cel::compare;
 use crate::expr::cel::types::{Type as T, no_overload};
 use crate::expr::cel::value::{Val, ValResult, error};
 use crate::k8s::duration;
+use crate::k8s::number::shortest;
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
@@ -124,17 +125,4 @@ pub(in crate::expr::cel) fn to_text(value: &Val<'_>) -> Result<String, EvalError
         },
         _ => return Err(unconvertible(value, "string")),
     })
-}
-
-/// Go's `%g`, which turns to an exponent at a million.
-fn shortest(number: f64) -> String {
-    if number.is_infinite() {
-        return if number > 0.0 { "+Inf" } else { "-Inf" }.to_owned();
-    }
-    let scientific = format!("{number:e}");
-    let parts = scientific.split_once('e');
-    match parts.and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent @ (..-4 | 6..))) => format!("{digits}e{exponent:+03}"),
-        _ => number.to_string(),
-    }
 }

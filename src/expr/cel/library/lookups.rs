@@ -4,10 +4,11 @@ use serde_json::Value;
 
 use super::{Arguments, Function, Opaque, global, method};
 use crate::expr::EvalError;
+use crate::expr::cel::ResourceCall;
 use crate::expr::cel::json::to_json;
 use crate::expr::cel::types::Type::{self, Dyn, HttpClient, Map, String as Text};
 use crate::expr::cel::value::{Val, ValResult};
-use crate::expr::cel::{HttpCall, ResourceCall};
+use crate::k8s::allowed_calls::ServiceCall;
 
 /// Waiting is not counted in steps, so a lookup costs enough to allow a rule about a hundred.
 pub(super) const LOOKUP_STEPS: u64 = 40_000;
@@ -108,7 +109,7 @@ fn post<'c, 'a>(a: &Arguments<'c, 'a>, namespace: Option<&'c str>, last: usize) 
 /// The arguments are an optional client, the URL, a body if `posts`, and optional headers.
 fn http<'a>(a: &Arguments<'_, 'a>, posts: bool) -> ValResult<'a> {
     let url = usize::from(a.value(0).kind() == Type::HttpClient);
-    let call = HttpCall {
+    let call = ServiceCall {
         url: a.text(url)?.to_owned(),
         ca_bundle: match a.opaque(0) {
             Ok(Opaque::HttpClient(bundle)) if !bundle.is_empty() => Some(bundle.clone()),

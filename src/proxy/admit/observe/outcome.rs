@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::replayable::ReplayableBody;
 use crate::k8s::pointer::text;
 use crate::k8s::protobuf;
+use crate::k8s::refusal::denier;
 use crate::k8s::support::one_line;
 use crate::net::server::{Body, read_body};
 use crate::proxy::classify::{Action, Route};
@@ -62,18 +63,8 @@ impl ServerOutcome {
             Ok(status) => text(&status, "/message").to_owned(),
             Err(_) => String::from_utf8_lossy(body).into_owned(),
         };
-        let named = |before: &str, quote: char, verdict: &str| {
-            let (name, rest) = message.split_once(before)?.1.split_once(quote)?;
-            rest.contains(verdict).then(|| one_line(name, MAX_NAME))
-        };
-        let denier = named("admission webhook \"", '"', " denied the request")
-            .or_else(|| named("ValidatingAdmissionPolicy '", '\'', " denied request"));
-        // RBAC quotes the object's name, which may be anything.
-        match (
-            denier.filter(|_| !message.contains(" is forbidden: User \"")),
-            code,
-        ) {
-            (Some(name), _) => Self::Denied(name),
+        match (denier(&message), code) {
+            (Some(name), _) => Self::Denied(one_line(name, MAX_NAME)),
             (None, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Self::Forbidden,
             (None, _) => Self::Failed,
         }
