@@ -18,7 +18,7 @@ const QUOTES_AND_MARKS: &str = "
   mutate: {patchStrategicMerge: {metadata: {labels: {marked: x}}}}
 ";
 
-fn define_openreports(lab: &Lab) {
+pub(crate) fn define_openreports(lab: &Lab) {
     for (kind, scope) in [("Report", "Namespaced"), ("ClusterReport", "Cluster")] {
         let plural = format!("{}s", kind.to_lowercase());
         let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});

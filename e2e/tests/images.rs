@@ -358,9 +358,10 @@ fn the_commands_verify_and_explain() {
     let flag = format!("--insecure-registry {}", login.host);
     let apply = |rest: &str| laptop.run(&format!("kubegate apply policies.json {flag} -r {rest}"));
     apply("good.json").ends(1, &["wants a login"]);
-    laptop
-        .home
-        .write(".docker/config.json", login.docker_config());
+    // As PowerShell saves it.
+    let config = format!("\u{feff}{}", login.docker_config());
+    let config = Vec::from_iter(config.encode_utf16().flat_map(u16::to_le_bytes));
+    laptop.home.write(".docker/config.json", config);
     apply("good.json -o yaml").ends(0, &[&index.pinned()]);
     apply("good.json --explain").ends(
         0,

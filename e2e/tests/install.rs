@@ -280,6 +280,15 @@ fn both_installs_run_under_their_own_rights_and_uninstall_cleanly() {
             .fails_with("no\n");
     }
     kubectl("delete rolebinding kubegate --namespace kubegate");
+    crate::auditor::define_openreports(&lab);
+    let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/kubegate";
+    let mut rules = lab.direct.get(role).ok()["rules"].take();
+    (rules.as_array_mut().unwrap()).retain(|it| it["apiGroups"][0] != "openreports.io");
+    lab.direct.merge(role, &json!({"rules": rules})).ok();
+    eventually("doctor misses the rights on reports", || {
+        let text = lab.kubegate("doctor", "kubegate").text();
+        text.contains("clusterreports in API group \"openreports.io\"")
+    });
     lab.kubegate("doctor", "kubegate")
         .fails_with("so it cannot elect a leader");
     // A replica that is still up must not bring anything back.

@@ -15,7 +15,7 @@ use super::plan::{Extent, Plan};
 use super::text::printable;
 use crate::admission::policies::{ExceptionScope, key_of};
 use crate::cluster::api::Api;
-use crate::controllers::background::hold::Origin;
+use crate::controllers::background::hold::PolicyOrigin;
 use crate::controllers::background::hold::upgrade::{ALL, TTL, Upgrade, full_name};
 use crate::k8s::documents::InputError;
 use crate::k8s::reference::created;
@@ -95,12 +95,12 @@ impl PlanCommand {
         let mut all = BTreeMap::new();
         for (key, document) in stored_policies(&api).await? {
             if selector.takes(&document) {
-                let origin = Origin::Cluster(created(&document));
+                let origin = PolicyOrigin::Cluster(created(&document));
                 all.insert(key, (policy::compile(&document, &options), origin));
             }
         }
         let files = input::compile(&self.judging, input::read(&self.policies)?, notes)?;
-        all.extend((files.into_iter()).map(|it| (it.key().clone(), (it, Origin::File))));
+        all.extend((files.into_iter()).map(|it| (it.key().clone(), (it, PolicyOrigin::File))));
         let exceptions = self.exception_namespace.clone().unwrap_or_default();
         all.retain(|_, (compiled, _)| exceptions.ignores(compiled).is_none());
         let set = PolicySet::new(all.values().map(|(compiled, _)| compiled.clone()));

@@ -6,9 +6,9 @@ use crate::cluster::Cluster;
 use crate::cluster::api::Api;
 use crate::cluster::service_calls::AllowedUrl;
 use crate::engine::{Exclusions, ResourceFilter};
-use crate::k8s::allowed_calls::ApiResource;
+use crate::k8s::allowed_calls::CalledResource;
 use crate::k8s::documents::InputError;
-use crate::policy::{Controller, Options};
+use crate::policy::{AutogenController, Options};
 
 #[derive(clap::Args)]
 pub(super) struct JudgingArgs {
@@ -32,10 +32,10 @@ pub(super) struct JudgingArgs {
     pub(super) allow_service_url: Vec<AllowedUrl>,
     /// What a policy may POST or connect to beyond reviews, as in jobs.batch or services/proxy; only an enforcing `serve` sends it
     #[arg(long, value_name = "RESOURCE[.GROUP][/SUBRESOURCE]")]
-    allow_api_call: Vec<ApiResource>,
+    allow_api_call: Vec<CalledResource>,
     /// A further controller that Pod rules apply to, as in argoproj.io/Rollout=spec.template
     #[arg(long, value_name = "GROUP/KIND=PATH")]
-    pod_controller: Vec<Controller>,
+    pod_controller: Vec<AutogenController>,
     /// Preview every judged write, even where the verdict is certain without
     #[arg(long)]
     always_preview: bool,

@@ -133,8 +133,8 @@ impl WebhookArgs {
 }
 
 impl PolicyArgs {
-    pub(super) fn adoption(&self) -> migration::Settings {
-        migration::Settings {
+    pub(super) fn adoption(&self) -> migration::MigrationSettings {
+        migration::MigrationSettings {
             holds_first_start: self.hold_first_start && !self.accept_unrunnable,
             installs_crds: self.install_crds,
             approved: self.approve_background.clone(),

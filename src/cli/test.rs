@@ -8,7 +8,7 @@ use super::offline::{Report, ReportFormat, ReportRow, ReportSection, Suite, Test
 use super::registry::RegistryArgs;
 use crate::cluster::image_scope::ImageSource;
 use crate::k8s::documents::{self, InputError};
-use crate::policy::{Controller, Options};
+use crate::policy::{AutogenController, Options};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,7 +53,7 @@ pub(super) struct TestCommand {
 
     /// A further controller that Pod rules apply to, as in argoproj.io/Rollout=spec.template
     #[arg(long = "pod-controller", value_name = "GROUP/KIND=PATH")]
-    controllers: Vec<Controller>,
+    controllers: Vec<AutogenController>,
 
     #[command(flatten)]
     registry: RegistryArgs,

@@ -10,7 +10,7 @@ use super::cluster_access::ContextArgs;
 use super::console::{self, CommandResult};
 use super::flags;
 use super::text::printable;
-use crate::admission::backstop::images::command::{Outcome, PARAMETER, Question, workloads};
+use crate::admission::backstop::images::command::{ImageOutcome, PARAMETER, Question, workloads};
 use crate::cluster::api::read_reply;
 use crate::cluster::session::Credential;
 use crate::k8s::collection::Collection;
@@ -75,7 +75,7 @@ impl Verify {
         let reply = tokio::time::timeout(PATIENCE, sent).await;
         let reply = reply.map_err(|_| failed(format!("no answer within {PATIENCE:?}")))?;
         let reply = reply.map_err(|error| failed(error.to_string()))?;
-        let outcomes: Vec<Outcome> = match read_reply(&path, &reply) {
+        let outcomes: Vec<ImageOutcome> = match read_reply(&path, &reply) {
             // The API server has found the body to be no workload.
             Err(error) if error.code() == Some(422) => {
                 let cause = "it does not go through a kubegate that enforces its policies now";

@@ -53,7 +53,7 @@ const INFERENCE_LIFETIME: Duration = Duration::from_secs(10);
 
 /// Which server stores a resource.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Origin {
+pub(crate) enum ResourceOrigin {
     BuiltIn,
     /// `relabels`: its versions differ in `apiVersion` alone, with no conversion webhook.
     Custom {
@@ -65,7 +65,7 @@ pub(crate) enum Origin {
 /// One resource at one version.
 pub(crate) struct Resource {
     pub(crate) kind: String,
-    pub(crate) origin: Origin,
+    pub(crate) origin: ResourceOrigin,
     /// The kind that each subresource takes.
     pub(crate) subresources: BTreeMap<String, Gvk>,
     /// The other versions under which the same objects are served.
@@ -229,12 +229,12 @@ impl Discovery {
     }
 
     /// From what every user may read. In doubt an API counts as aggregated, and gets no dry run.
-    async fn infer_origin(&self, wanted: Collection<'_>) -> Result<Origin, ApiError> {
+    async fn infer_origin(&self, wanted: Collection<'_>) -> Result<ResourceOrigin, ApiError> {
         let stem = wanted.group.strip_suffix(".k8s.io");
         if BARE_GROUPS.contains(&wanted.group)
             || stem.is_some_and(|stem| BUILT_IN_GROUPS.contains(&stem))
         {
-            return Ok(Origin::BuiltIn);
+            return Ok(ResourceOrigin::BuiltIn);
         }
         let path = format!(
             "/openapi/v3{}",
@@ -252,10 +252,10 @@ impl Discovery {
                 Err(error @ (ApiError::Unreachable(_) | ApiError::Busy { .. })) => {
                     return Err(error);
                 }
-                _ => return Ok(Origin::Aggregated),
+                _ => return Ok(ResourceOrigin::Aggregated),
             }
         }
-        Ok(Origin::Custom { relabels: false })
+        Ok(ResourceOrigin::Custom { relabels: false })
     }
 
     /// From the APIService and the definition, which take cluster rights to read.
@@ -263,7 +263,7 @@ impl Discovery {
         let name = format!("{}.{}", wanted.version, wanted.group);
         let service: Option<Value> = self.api.find(&API_SERVICES.item(&name)).await?;
         if service.is_some_and(|service| !text(&service, "/spec/service/name").is_empty()) {
-            return self.listed(wanted, Origin::Aggregated).await;
+            return self.listed(wanted, ResourceOrigin::Aggregated).await;
         }
         // A definition is served a moment before discovery lists it, so it is asked first.
         match self.outline(wanted.group, wanted.resource).await? {
@@ -272,7 +272,7 @@ impl Discovery {
             {
                 Ok(defined(&definition, wanted))
             }
-            _ => self.listed(wanted, Origin::BuiltIn).await,
+            _ => self.listed(wanted, ResourceOrigin::BuiltIn).await,
         }
     }
 
@@ -281,7 +281,11 @@ impl Discovery {
         Ok(list.unwrap_or_default())
     }
 
-    async fn listed(&self, wanted: Collection<'_>, origin: Origin) -> Result<Resource, Miss> {
+    async fn listed(
+        &self,
+        wanted: Collection<'_>,
+        origin: ResourceOrigin,
+    ) -> Result<Resource, Miss> {
         let list = self.entries(wanted.group, wanted.version).await?;
         let mut kind = None;
         let mut subresources = BTreeMap::new();
@@ -368,7 +372,7 @@ fn defined(definition: &Value, wanted: Collection<'_>) -> Resource {
     let names = served_versions(definition).map(|version| text(version, "/name"));
     Resource {
         kind: kind.to_owned(),
-        origin: Origin::Custom {
+        origin: ResourceOrigin::Custom {
             relabels: text(definition, "/spec/conversion/strategy") != "Webhook",
         },
         subresources: BTreeMap::from([

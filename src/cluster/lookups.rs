@@ -17,7 +17,7 @@ use super::overrides::Overrides;
 use super::roles::RoleRules;
 use super::service_calls::{AllowedUrl, Services};
 use crate::engine::{LookupError, ServiceCall};
-use crate::k8s::allowed_calls::{ApiResource, check_call};
+use crate::k8s::allowed_calls::{CalledResource, check_call};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::text;
 use crate::k8s::rbac::Permission;
@@ -47,7 +47,7 @@ pub(crate) struct ClusterLookups {
     /// Our own namespace, where we serve.
     pub(crate) home: Option<String>,
     /// From `--allow-api-call`.
-    pub(crate) allowed_calls: Vec<ApiResource>,
+    pub(crate) allowed_calls: Vec<CalledResource>,
     /// Outranks `allowed_calls`.
     pub(super) only_reads: bool,
     pub(crate) overrides: Option<Arc<Overrides>>,

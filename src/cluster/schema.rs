@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use quick_cache::sync::Cache;
 
 use super::api::{Api, ApiError};
-use super::discovery::{DEFINITIONS, Discovery, Origin};
+use super::discovery::{DEFINITIONS, Discovery, ResourceOrigin};
 use crate::k8s::attributes::Gvk;
 use crate::k8s::collection::{Collection, group_version_path};
 use crate::k8s::openapi::{DefinedSchemas, GroupSchemas, OpenApiDocument, Schema};
@@ -45,7 +45,7 @@ impl Schemas {
         if served.group.contains('.')
             && kind.group == served.group
             && let Ok(Some(resource)) = self.discovery.resource(served).await
-            && matches!(resource.origin, Origin::Custom { .. })
+            && matches!(resource.origin, ResourceOrigin::Custom { .. })
         {
             let key = served.within("").path();
             let known = self.defined.get(&key);

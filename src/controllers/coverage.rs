@@ -35,7 +35,7 @@ const MAX_BYTES: usize = 900_000;
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Coverage {
     pub(crate) policies: BTreeSet<String>,
-    pub(crate) rules: Vec<Rule>,
+    pub(crate) rules: Vec<CoveredRule>,
     pub(crate) rules_left_out: usize,
     /// The group and name of each resource that scans go through.
     pub(crate) lists: BTreeSet<(String, String)>,
@@ -46,7 +46,7 @@ pub(crate) struct Coverage {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct Rule {
+pub(crate) struct CoveredRule {
     pub(crate) policy: String,
     pub(crate) rule: String,
     pub(crate) action: String,
@@ -69,7 +69,7 @@ pub(crate) struct Rule {
     pub(crate) list_problem: Option<String>,
 }
 
-impl Rule {
+impl CoveredRule {
     fn note_pause(&mut self, paused: &Paused) {
         self.notes.push(match paused {
             Paused::Nowhere => return,
@@ -104,9 +104,12 @@ impl Rule {
 impl Coverage {
     /// The rules of `policies` with no kubegate to run them.
     pub(crate) fn unserved(policies: &[Arc<Policy>]) -> Self {
-        let rules = policies
-            .iter()
-            .flat_map(|policy| policy.rules().iter().map(|rule| Rule::named(policy, rule)));
+        let rules = policies.iter().flat_map(|policy| {
+            policy
+                .rules()
+                .iter()
+                .map(|rule| CoveredRule::named(policy, rule))
+        });
         Self {
             rules: rules.collect(),
             ..Self::default()
@@ -150,7 +153,7 @@ impl Coverage {
             .all_rules()
             .filter(|it| it.rule.phase != Phase::Background)
         {
-            let mut row = Rule::named(policy, rule);
+            let mut row = CoveredRule::named(policy, rule);
             let note = match rule.body.unrunnable_reason() {
                 Some(reason) => Some(format!("cannot run: {reason}")),
                 None if admitted.has(rule) || scanned.has(rule) => {
@@ -194,7 +197,7 @@ impl Coverage {
             ..
         } in set.background_rules()
         {
-            let mut row = Rule::named(policy, rule);
+            let mut row = CoveredRule::named(policy, rule);
             let reason = rule.body.unrunnable_reason();
             row.notes
                 .extend(reason.map(|it| format!("cannot run: {it}")));

@@ -6,12 +6,12 @@ use std::slice::from_ref;
 use super::operators::{OperatorEvaluator, Side};
 use super::scope::View;
 use crate::expr::EvalError;
-use crate::policy::{Condition, ConditionUse, Conditions, Message};
+use crate::policy::{Condition, ConditionUse, Conditions, RuleMessage};
 
 pub(super) struct ConditionsResult<'c> {
     pub(super) holds: bool,
     /// Those of the conditions that decided the outcome.
-    pub(super) messages: Vec<&'c Message>,
+    pub(super) messages: Vec<&'c RuleMessage>,
 }
 
 impl View<'_> {

@@ -11,7 +11,7 @@ use super::lookups::{Confined, LookupError, ServiceCall};
 use super::scope::View;
 use crate::expr::EvalError;
 use crate::policy::{
-    ApiCall, Endpoint, Entry, EntrySource, Query, SecretName, Text, Tree, Variable,
+    ApiCall, ContextEntry, Endpoint, EntrySource, Query, SecretName, Text, Tree, Variable,
 };
 
 /// Starts the error of an entry that could not be loaded.
@@ -79,7 +79,7 @@ fn count(counter: &Cell<u32>, limit: u32, what: &str) -> Result<(), EvalError> {
 }
 
 impl View<'_> {
-    pub(super) fn load(&self, entry: &Entry) -> Result<Loaded, EvalError> {
+    pub(super) fn load(&self, entry: &ContextEntry) -> Result<Loaded, EvalError> {
         let _depth = self.run().meter.descend()?;
         let loaded = match &entry.source {
             EntrySource::Variable(variable) => self.variable_entry(variable).map(Arc::new),

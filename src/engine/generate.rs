@@ -15,8 +15,8 @@ use crate::expr::glob::Glob;
 use crate::k8s::pointer::text;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 use crate::policy::{
-    ConditionUse, Content, Downstreams, Exception, GeneratePattern, Generation, GenerationBody,
-    Loop, Text, Tree, split_kind,
+    ConditionUse, Content, Downstreams, Exception, ForEach, GeneratePattern, Generation,
+    GenerationBody, Text, Tree, split_kind,
 };
 
 /// How many errors of a `foreach` go into its message.
@@ -93,7 +93,7 @@ impl Response {
 
 /// An element that fails adds to `errors`, and stops no other.
 fn for_each(
-    each: &Loop,
+    each: &ForEach,
     pattern: &GeneratePattern,
     frame: &Frame,
     made: &mut Vec<Downstream>,

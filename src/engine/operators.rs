@@ -10,7 +10,7 @@ use crate::expr::{Budget, glob};
 use crate::k8s::number::shortest;
 use crate::k8s::quantity::Quantity;
 use crate::k8s::{duration, number};
-use crate::policy::{Operator, Term};
+use crate::policy::{Operator, ScalarTerm};
 
 const NANOSECONDS: f64 = 1e9;
 
@@ -35,7 +35,7 @@ enum ValueSet<'v> {
     /// Parsed from a string that holds a JSON array.
     Parsed(Vec<String>),
     Single(Cow<'v, str>),
-    Range(Box<Term>),
+    Range(Box<ScalarTerm>),
 }
 
 impl OperatorEvaluator<'_> {
@@ -168,7 +168,7 @@ impl OperatorEvaluator<'_> {
         if operator.is_deprecated() {
             return serde_json::from_str(text).ok().map(ValueSet::Parsed);
         }
-        if let Some(range) = Term::range(text) {
+        if let Some(range) = ScalarTerm::range(text) {
             return Some(ValueSet::Range(Box::new(range)));
         }
         let may_be_json = text

@@ -15,7 +15,7 @@ use crate::expr::glob::has_wildcard;
 use crate::expr::{Budget, EvalError, glob};
 use crate::k8s::json::{is_scalar, unquoted};
 use crate::k8s::member::member;
-use crate::policy::{Anchor, Field, FieldName, Keys, Pattern, Scalar, Shape};
+use crate::policy::{Anchor, FieldName, Keys, Pattern, PatternField, PatternShape, Scalar};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum PatternResult {
@@ -27,7 +27,7 @@ pub(super) enum PatternResult {
 
 /// A pattern with its variables expanded for one request.
 pub(super) struct BoundPattern<'p> {
-    root: &'p Shape,
+    root: &'p PatternShape,
     variables: Vec<Expanded>,
     budget: &'p Budget,
 }
@@ -35,7 +35,7 @@ pub(super) struct BoundPattern<'p> {
 struct Expanded {
     /// For a variable that is a key.
     text: Option<String>,
-    shape: Shape,
+    shape: PatternShape,
 }
 
 impl<'p> BoundPattern<'p> {
@@ -52,7 +52,7 @@ impl<'p> BoundPattern<'p> {
             };
             Ok(Expanded {
                 text: value.as_str().map(str::to_owned),
-                shape: Shape::of(&value, keys),
+                shape: PatternShape::of(&value, keys),
             })
         };
         let variables: Result<_, EvalError> = pattern.variables.iter().map(expand).collect();
@@ -98,7 +98,8 @@ impl<'p> BoundPattern<'p> {
 /// Whether `value` passes `pattern`, in which braces are plain text. The caller checks the budget.
 pub(super) fn passes(pattern: &Value, value: &Value, budget: &Budget) -> bool {
     budget.spend_copy(pattern).is_ok()
-        && PatternWalker::new(&[], budget).value(&Shape::of(pattern, Keys::Markup), value) == Pass
+        && PatternWalker::new(&[], budget).value(&PatternShape::of(pattern, Keys::Markup), value)
+            == Pass
 }
 
 #[derive(Default)]
@@ -154,14 +155,14 @@ fn path(steps: &[String]) -> String {
     (steps.iter().rev()).fold("/".to_owned(), |path, step| path + step + "/")
 }
 
-fn unmet_anchor(anchor: Anchor, shape: &Shape, value: Option<&Value>) -> String {
+fn unmet_anchor(anchor: Anchor, shape: &PatternShape, value: Option<&Value>) -> String {
     let sort = match anchor {
         Anchor::Global => "global",
         _ => "conditional",
     };
     let cause = match (shape, value) {
         (_, None) => "the key is not in the resource".to_owned(),
-        (Shape::Scalar(Scalar::Text { source, .. }), Some(value)) if is_scalar(value) => {
+        (PatternShape::Scalar(Scalar::Text { source, .. }), Some(value)) if is_scalar(value) => {
             format!(
                 "resource value '{}' does not match '{source}'",
                 unquoted(value)
@@ -189,38 +190,40 @@ impl<'p> PatternWalker<'p> {
         }
     }
 
-    fn resolve(&self, shape: &'p Shape) -> &'p Shape {
+    fn resolve(&self, shape: &'p PatternShape) -> &'p PatternShape {
         match shape {
-            Shape::Variable(index) => self
+            PatternShape::Variable(index) => self
                 .variables
                 .get(*index)
-                .map_or(&Shape::Nothing, |found| &found.shape),
+                .map_or(&PatternShape::Nothing, |found| &found.shape),
             other => other,
         }
     }
 
-    fn value(&mut self, shape: &'p Shape, value: &Value) -> PatternResult {
+    fn value(&mut self, shape: &'p PatternShape, value: &Value) -> PatternResult {
         if self.budget.spend(1).is_err() {
             return Fail;
         }
         let holds = match (self.resolve(shape), value) {
-            (Shape::Map(fields), Value::Object(map)) => return self.map(fields, map),
-            (Shape::Each(shape), Value::Array(items)) => match self.resolve(shape) {
-                Shape::Scalar(_) => return self.value(shape, value),
+            (PatternShape::Map(fields), Value::Object(map)) => return self.map(fields, map),
+            (PatternShape::Each(shape), Value::Array(items)) => match self.resolve(shape) {
+                PatternShape::Scalar(_) => return self.value(shape, value),
                 _ => return self.list(items.iter().map(|item| (&**shape, item))),
             },
-            (Shape::Positions(shapes), Value::Array(items)) if items.len() >= shapes.len() => {
+            (PatternShape::Positions(shapes), Value::Array(items))
+                if items.len() >= shapes.len() =>
+            {
                 return self.list(shapes.iter().zip(items));
             }
-            (Shape::Exists(shapes), Value::Array(items)) => {
+            (PatternShape::Exists(shapes), Value::Array(items)) => {
                 let mut is_found =
                     |shape| items.iter().any(|item| self.quietly(shape, item) == Pass);
                 shapes.iter().all(&mut is_found)
             }
-            (Shape::Scalar(leaf), Value::Array(items)) => {
+            (PatternShape::Scalar(leaf), Value::Array(items)) => {
                 items.iter().all(|item| self.leaf(leaf, item))
             }
-            (Shape::Scalar(leaf), _) => self.leaf(leaf, value),
+            (PatternShape::Scalar(leaf), _) => self.leaf(leaf, value),
             _ => false,
         };
         if holds {
@@ -252,7 +255,7 @@ impl<'p> PatternWalker<'p> {
     }
 
     /// Matches without recording a path, where a failure does not fail the whole pattern.
-    fn quietly(&mut self, shape: &'p Shape, value: &Value) -> PatternResult {
+    fn quietly(&mut self, shape: &'p PatternShape, value: &Value) -> PatternResult {
         let known = self.unmet_count();
         let result = self.value(shape, value);
         if let Some(trace) = &mut self.trace {
@@ -281,7 +284,10 @@ impl<'p> PatternWalker<'p> {
         result
     }
 
-    fn list<'v>(&mut self, pairs: impl Iterator<Item = (&'p Shape, &'v Value)>) -> PatternResult {
+    fn list<'v>(
+        &mut self,
+        pairs: impl Iterator<Item = (&'p PatternShape, &'v Value)>,
+    ) -> PatternResult {
         let mut tally = ResultTally::default();
         for (index, (shape, item)) in pairs.enumerate() {
             let known = self.unmet_count();
@@ -294,7 +300,7 @@ impl<'p> PatternWalker<'p> {
         tally.result()
     }
 
-    fn map(&mut self, fields: &'p [Field], map: &Map<String, Value>) -> PatternResult {
+    fn map(&mut self, fields: &'p [PatternField], map: &Map<String, Value>) -> PatternResult {
         if self.trace.is_some() {
             self.note_anchors(fields, map);
         }
@@ -317,7 +323,7 @@ impl<'p> PatternWalker<'p> {
     }
 
     #[cold]
-    fn note_anchors(&mut self, fields: &'p [Field], map: &Map<String, Value>) {
+    fn note_anchors(&mut self, fields: &'p [PatternField], map: &Map<String, Value>) {
         for field in fields {
             let Some(anchor @ (Anchor::Conditional | Anchor::Existence)) = field.anchor else {
                 continue;
@@ -333,7 +339,7 @@ impl<'p> PatternWalker<'p> {
 
     /// The field's key, and whether it has wildcards.
     #[inline]
-    fn name(&mut self, field: &'p Field) -> (&'p str, bool) {
+    fn name(&mut self, field: &'p PatternField) -> (&'p str, bool) {
         match &field.name {
             FieldName::Literal(name) => (name, false),
             FieldName::Glob(glob) => (glob.as_str(), true),
@@ -349,7 +355,7 @@ impl<'p> PatternWalker<'p> {
         }
     }
 
-    fn field(&mut self, field: &'p Field, map: &Map<String, Value>) -> PatternResult {
+    fn field(&mut self, field: &'p PatternField, map: &Map<String, Value>) -> PatternResult {
         let (name, is_glob) = self.name(field);
         if !is_glob {
             return match (member(map, name), field.anchor) {
@@ -365,7 +371,7 @@ impl<'p> PatternWalker<'p> {
     #[inline(never)]
     fn each_matching(
         &mut self,
-        field: &'p Field,
+        field: &'p PatternField,
         name: &str,
         map: &Map<String, Value>,
     ) -> PatternResult {
@@ -383,7 +389,12 @@ impl<'p> PatternWalker<'p> {
         }
     }
 
-    fn entry(&mut self, field: &'p Field, key: &str, value: Option<&Value>) -> PatternResult {
+    fn entry(
+        &mut self,
+        field: &'p PatternField,
+        key: &str,
+        value: Option<&Value>,
+    ) -> PatternResult {
         let (shape, known) = (self.resolve(&field.shape), self.unmet_count());
         let result = match (field.anchor, value) {
             (Some(Anchor::Conditional), None) => Skip,
@@ -401,7 +412,7 @@ impl<'p> PatternWalker<'p> {
                 self.fail(&ExpectedField::Absence, value)
             }
             // A bare `*` asks only that the key be there, and fails at the path of the map.
-            (None, _) if matches!(shape, Shape::Scalar(Scalar::Text { source, .. }) if source == "*") =>
+            (None, _) if matches!(shape, PatternShape::Scalar(Scalar::Text { source, .. }) if source == "*") =>
             {
                 return if value.is_some_and(|value| !value.is_null()) {
                     Pass

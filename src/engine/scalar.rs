@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::k8s::number::scientific;
 use crate::k8s::quantity::Quantity;
 use crate::k8s::{duration, number};
-use crate::policy::{Operand, Relation, Scalar, Term};
+use crate::policy::{Operand, Relation, Scalar, ScalarTerm};
 
 /// A missing value is passed as null.
 pub(crate) fn matches(pattern: &Scalar, value: &Value) -> bool {
@@ -34,14 +34,14 @@ pub(crate) fn matches(pattern: &Scalar, value: &Value) -> bool {
     }
 }
 
-pub(super) fn satisfies(term: &Term, value: &Value) -> bool {
+pub(super) fn satisfies(term: &ScalarTerm, value: &Value) -> bool {
     match term {
-        Term::Compare(relation, operand) => compare(value, *relation, operand),
-        Term::Within(low, high) => {
+        ScalarTerm::Compare(relation, operand) => compare(value, *relation, operand),
+        ScalarTerm::Within(low, high) => {
             compare(value, Relation::GreaterOrEqual, low)
                 && compare(value, Relation::LessOrEqual, high)
         }
-        Term::Outside(low, high) => {
+        ScalarTerm::Outside(low, high) => {
             compare(value, Relation::Less, low) || compare(value, Relation::Greater, high)
         }
     }

@@ -11,13 +11,15 @@ use super::request::with_field;
 use super::run::{Cached, Run, cached};
 use crate::expr::jmespath::{Data, Expression};
 use crate::expr::{Budget, EvalError, Scope};
-use crate::policy::{BUILT_IN, Entry, Loop, Message, Query, Sources, Text, Tree, element_depth};
+use crate::policy::{
+    BUILT_IN, ContextEntry, ForEach, Query, RuleMessage, Sources, Text, Tree, element_depth,
+};
 
 /// One level of variables: the rule's own, or those of a `foreach` element.
 pub(super) struct Frame<'a> {
     pub(super) run: &'a Run<'a>,
     parent: Option<&'a Frame<'a>>,
-    entries: &'a [Entry],
+    entries: &'a [ContextEntry],
     values: Vec<Cached<Loaded>>,
     element: Option<Element<'a>>,
     /// The variable `target`.
@@ -45,7 +47,7 @@ pub(super) enum VariableRef<'a> {
     /// An element, with what its list was read from and where.
     Element(&'a Value, &'a Sources, View<'a>),
     /// An entry, with its value once loaded and the variables that it can see.
-    Entry(&'a Entry, &'a Cached<Loaded>, View<'a>),
+    Entry(&'a ContextEntry, &'a Cached<Loaded>, View<'a>),
 }
 
 impl<'a> Frame<'a> {
@@ -53,7 +55,7 @@ impl<'a> Frame<'a> {
         Self::new(run, None, &run.rule.context)
     }
 
-    fn new(run: &'a Run<'a>, parent: Option<&'a Frame<'a>>, entries: &'a [Entry]) -> Self {
+    fn new(run: &'a Run<'a>, parent: Option<&'a Frame<'a>>, entries: &'a [ContextEntry]) -> Self {
         Self {
             run,
             parent,
@@ -74,7 +76,7 @@ impl<'a> Frame<'a> {
         }
     }
 
-    pub(super) fn for_element(&'a self, each: &'a Loop, index: usize, value: &'a Value) -> Self {
+    pub(super) fn for_element(&'a self, each: &'a ForEach, index: usize, value: &'a Value) -> Self {
         let run = self.run;
         run.explain(|steps| steps.element(self, each, index, value));
         let element = Element {
@@ -93,7 +95,7 @@ impl<'a> Frame<'a> {
     }
 
     /// A frame with the variable `target`, and `entries` that can read it.
-    pub(super) fn for_target(&'a self, target: &'a Value, entries: &'a [Entry]) -> Self {
+    pub(super) fn for_target(&'a self, target: &'a Value, entries: &'a [ContextEntry]) -> Self {
         Self {
             target: Some(target),
             ..Self::new(self.run, Some(self), entries)
@@ -263,7 +265,7 @@ impl<'a> View<'a> {
     }
 
     /// A message whose variables fail is given as written.
-    pub(super) fn message<'s>(&'s self, message: &'s Message) -> Cow<'s, str> {
+    pub(super) fn message<'s>(&'s self, message: &'s RuleMessage) -> Cow<'s, str> {
         let template = message.template.as_ref();
         let rendered = template.and_then(|it| it.render(self, &self.run().budget).ok());
         rendered.unwrap_or(Cow::Borrowed(&message.source))

@@ -14,7 +14,7 @@ use super::download::{Artifact, Downloaded, Layer, name};
 use super::notary::{Notary, Revocation};
 use super::registry::{Repository, parsed_size};
 use crate::k8s::image::registries::RegistryError::{self, Failed, Unavailable};
-use crate::k8s::image::signatures::{Finding, Signed, Trust, Verification};
+use crate::k8s::image::signatures::{Finding, SignatureTrust, Signed, Verification};
 
 /// How many of a certificate's addresses for its revocation list are tried.
 const MAX_LISTS: usize = 4;
@@ -64,8 +64,8 @@ impl Check {
     pub(super) async fn run(self) -> Result<Vec<Finding>, RegistryError> {
         let this = Arc::new(self);
         let trust = match &this.verification.trust {
-            Trust::Notary(trust) => trust,
-            Trust::Cosign(_, trust) => {
+            SignatureTrust::Notary(trust) => trust,
+            SignatureTrust::Cosign(_, trust) => {
                 let trust = trust.clone();
                 let work = move |this: &Self| {
                     let cosign = Cosign::new(&trust, &this.root).map_err(Failed)?;
@@ -179,7 +179,8 @@ impl Check {
         revocations: Vec<Revocation>,
         lists: &mut Lists,
     ) -> Result<Result<(), String>, RegistryError> {
-        let is_tenants = matches!(&self.verification.trust, Trust::Notary(it) if it.is_tenants);
+        let is_tenants =
+            matches!(&self.verification.trust, SignatureTrust::Notary(it) if it.is_tenants);
         for revocation in revocations {
             let mut list = Err(Failed("it names none".to_owned()));
             for url in revocation.urls.iter().take(MAX_LISTS) {

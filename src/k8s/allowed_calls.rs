@@ -30,13 +30,13 @@ const MAX_SHOWN_CHARS: usize = 200;
 
 /// A resource or subresource, written as `RESOURCE[.GROUP][/SUBRESOURCE]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct ApiResource {
+pub(crate) struct CalledResource {
     group: String,
     resource: String,
     subresource: String,
 }
 
-impl FromStr for ApiResource {
+impl FromStr for CalledResource {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -57,7 +57,7 @@ impl FromStr for ApiResource {
     }
 }
 
-impl fmt::Display for ApiResource {
+impl fmt::Display for CalledResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.resource)?;
         for (joint, part) in [('.', &self.group), ('/', &self.subresource)] {
@@ -69,7 +69,7 @@ impl fmt::Display for ApiResource {
     }
 }
 
-impl ApiResource {
+impl CalledResource {
     /// `None` for a path outside the resource API.
     fn at(segments: &[&str]) -> Option<Self> {
         let path = ResourcePath::of(segments)?;
@@ -101,9 +101,9 @@ pub(crate) struct ServiceCall {
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum BarredCall {
     #[error("a policy may POST only a review, unless kubegate serves with --allow-api-call={}", shown(.0))]
-    Post(ApiResource),
+    Post(CalledResource),
     #[error("a policy may not connect to a Pod, Service or Node, unless kubegate serves with --allow-api-call={}", shown(.0))]
-    Connect(ApiResource),
+    Connect(CalledResource),
     #[error("a policy may POST only a review, and not to {}", shown(.0))]
     NoResource(String),
 }
@@ -116,7 +116,7 @@ fn shown(target: &impl ToString) -> String {
 pub(crate) fn check_call(
     path: &str,
     posts: bool,
-    allowed: &[ApiResource],
+    allowed: &[CalledResource],
 ) -> Result<(), BarredCall> {
     let path = path.split('?').next().unwrap_or_default();
     // The server decodes a path before it splits it, so `%2F` separates segments too.
@@ -125,7 +125,7 @@ pub(crate) fn check_call(
     // A load balancer on the way may merge slashes.
     let merged = Vec::from_iter(as_sent.iter().copied().filter(|part| !part.is_empty()));
     for segments in [as_sent, merged] {
-        match ApiResource::at(&segments) {
+        match CalledResource::at(&segments) {
             Some(target) if !target.may_act(posts) || allowed.contains(&target) => {}
             Some(target) if posts => return Err(BarredCall::Post(target)),
             Some(target) => return Err(BarredCall::Connect(target)),
@@ -199,7 +199,7 @@ GET /apis/example.com/v1/clusters/c/proxy/api -> clusters.example.com/proxy";
             assert_eq!(needs(line, &allowed), expected, "{line}");
         }
         for name in ["", "*", "Pod", "pods/", "jobs.", "batch/v1/jobs", "/api"] {
-            assert!(name.parse::<ApiResource>().is_err(), "{name}");
+            assert!(name.parse::<CalledResource>().is_err(), "{name}");
         }
     }
 }

@@ -26,12 +26,12 @@ pub(crate) struct Background {
     /// Of everything in the document that bears on this rule. It is the same in every process.
     pub(crate) digest: String,
     /// The kinds that it reads and writes, as far as the document spells them out.
-    pub(crate) access: Vec<Access>,
+    pub(crate) access: Vec<BackgroundAccess>,
 }
 
 /// Something that a rule does to objects of one kind.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Access {
+pub(crate) struct BackgroundAccess {
     /// Empty where the rule gives only a kind.
     pub(crate) api_version: String,
     pub(crate) kind: String,
@@ -145,7 +145,7 @@ impl PolicyReader {
             return;
         }
         let namespace = Some(text(node.value, "/namespace")).filter(is_literal);
-        self.rule.background.access.push(Access {
+        self.rule.background.access.push(BackgroundAccess {
             api_version: (Some(api_version).filter(is_literal).unwrap_or_default()).to_owned(),
             kind: kind.to_owned(),
             subresource: subresource.to_owned(),

@@ -4,7 +4,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::action::{Actions, FailurePolicy};
-use super::background::{Access, Background};
+use super::background::{Background, BackgroundAccess};
 use super::cel::Program;
 use super::checks::CLUSTER_KINDS;
 use super::condition::Conditions;
@@ -158,7 +158,7 @@ impl PolicyReader {
         filters
     }
 
-    fn cleanup_access(&mut self, matches: &Filters, field: &str) -> Vec<Access> {
+    fn cleanup_access(&mut self, matches: &Filters, field: &str) -> Vec<BackgroundAccess> {
         let mut all = Vec::new();
         for selector @ KindSelector { group, version, .. } in matches.kinds() {
             let Some(kind) = selector.name() else {
@@ -176,7 +176,7 @@ impl PolicyReader {
                 );
                 self.broken(field, message);
             }
-            let access = Access {
+            let access = BackgroundAccess {
                 api_version: match is_any_group {
                     true => String::new(),
                     false => api_version(group.as_str(), version.as_str()),

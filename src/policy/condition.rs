@@ -6,7 +6,7 @@ use self::Operator::{DurationOrder, Order};
 use super::diagnostic::suggestion;
 use super::reader::{Node, PolicyReader};
 use super::scalar::Relation::{self, Greater, GreaterOrEqual, Less, LessOrEqual};
-use super::variables::{Message, Tree};
+use super::variables::{RuleMessage, Tree};
 
 /// Holds when some condition of `any` (if it has any) and every one of `all` does.
 #[derive(Default)]
@@ -25,7 +25,7 @@ pub(crate) struct Condition {
     pub(crate) key: Tree,
     pub(crate) operator: Operator,
     pub(crate) value: Tree,
-    pub(crate) message: Option<Message>,
+    pub(crate) message: Option<RuleMessage>,
 }
 
 /// What follows when conditions hold, which decides whether a request's wildcards count.

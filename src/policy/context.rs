@@ -7,7 +7,7 @@ use super::reader::{Node, PolicyReader};
 use super::variables::{BUILT_IN, Input, Query, Sources, Text, Tree};
 use crate::k8s::pointer::items;
 
-pub(crate) struct Entry {
+pub(crate) struct ContextEntry {
     pub(crate) name: String,
     pub(crate) source: EntrySource,
 }
@@ -95,11 +95,11 @@ pub(super) fn declared_names(value: &Value, names: &mut Vec<String>) {
 }
 
 impl PolicyReader {
-    pub(super) fn context(&mut self, parent: &Node) -> Vec<Entry> {
+    pub(super) fn context(&mut self, parent: &Node) -> Vec<ContextEntry> {
         self.each(parent, "context", Self::as_entry)
     }
 
-    fn as_entry(&mut self, node: &Node) -> Option<Entry> {
+    fn as_entry(&mut self, node: &Node) -> Option<ContextEntry> {
         const FIELDS: [&str; 6] = [
             "name",
             "variable",
@@ -149,7 +149,7 @@ impl PolicyReader {
             }
         };
         let name = name?.to_owned();
-        Some(Entry { name, source })
+        Some(ContextEntry { name, source })
     }
 
     fn as_variable(&mut self, node: &Node) -> Variable {

@@ -1,17 +1,17 @@
 //! What the `foreach` entries of validation and mutation have in common.
 
 use super::condition::Conditions;
-use super::context::Entry;
+use super::context::ContextEntry;
 use super::reader::{Node, PolicyReader};
 use super::variables::{Input, Query};
 
 /// The deepest nesting of `foreach`.
 pub(crate) const MAX_DEPTH: usize = 8;
 
-pub(crate) struct Loop {
+pub(crate) struct ForEach {
     pub(crate) list: Query,
     /// Loaded afresh for each element.
-    pub(crate) context: Vec<Entry>,
+    pub(crate) context: Vec<ContextEntry>,
     pub(crate) preconditions: Conditions,
 }
 
@@ -22,7 +22,7 @@ impl PolicyReader {
         node: &Node,
         own: &[&str],
         body: impl FnOnce(&mut Self) -> Option<T>,
-    ) -> Option<(Loop, T)> {
+    ) -> Option<(ForEach, T)> {
         self.fields(node, &[own, &["list", "context", "preconditions"]].concat());
         if self.rule.foreach_depth >= MAX_DEPTH {
             return self.invalid(
@@ -37,7 +37,7 @@ impl PolicyReader {
         let preconditions = self.conditions(node, "preconditions");
         let body = body(self);
         self.rule.foreach_depth -= 1;
-        let each = Loop {
+        let each = ForEach {
             list: list?,
             context,
             preconditions,

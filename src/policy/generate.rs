@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::cel::CelGeneration;
 use super::checks::CLUSTER_KINDS;
-use super::foreach::Loop;
+use super::foreach::ForEach;
 use super::pattern::Anchor;
 use super::reader::{Node, PolicyReader};
 use super::variables::{Text, Tree, has_variable};
@@ -38,7 +38,7 @@ pub(crate) struct Generation {
 
 pub(crate) enum GenerationBody {
     Pattern(Box<GeneratePattern>),
-    ForEach(Vec<(Loop, GeneratePattern)>),
+    ForEach(Vec<(ForEach, GeneratePattern)>),
     Cel(CelGeneration),
 }
 
@@ -69,7 +69,7 @@ pub(crate) enum Content {
 }
 
 impl Generation {
-    pub(super) fn loops(&self) -> Vec<(&Loop, usize)> {
+    pub(super) fn loops(&self) -> Vec<(&ForEach, usize)> {
         match &self.body {
             GenerationBody::ForEach(entries) => entries.iter().map(|it| (&it.0, 0)).collect(),
             GenerationBody::Pattern(_) | GenerationBody::Cel(_) => Vec::new(),

@@ -10,7 +10,7 @@
 
 use super::cleanup::Cleanup;
 use super::condition::ConditionUse;
-use super::foreach::Loop;
+use super::foreach::ForEach;
 use super::generate::Generation;
 use super::images::ImageVerification;
 use super::mutate_existing::ExistingMutation;
@@ -249,7 +249,7 @@ impl RuleBody {
     }
 
     /// Every `foreach` entry, each with the number of entries that enclose it.
-    pub(crate) fn loops(&self) -> Vec<(&Loop, usize)> {
+    pub(crate) fn loops(&self) -> Vec<(&ForEach, usize)> {
         match self {
             Self::Validate(validation) => validation.check.loops(0),
             Self::Mutate { mutation, .. } => mutation.loops(0),

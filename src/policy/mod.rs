@@ -55,9 +55,9 @@ use serde_json::{Value, json};
 pub(crate) use self::action::{Action, FailurePolicy, Override};
 pub(crate) use self::assertion::AssertionTree;
 pub(crate) use self::autogen::{
-    Controller, is_in_pod_template, is_same_rule, names_rule, written_name,
+    AutogenController, is_in_pod_template, is_same_rule, names_rule, written_name,
 };
-pub(crate) use self::background::Access;
+pub(crate) use self::background::BackgroundAccess;
 pub(crate) use self::cel::{
     AttestationType, CelCheck, CelEntry, CelGeneration, CelMutation, CelTargets, CelTemplate,
     CelValidation, Exemption, ImagePolicy, ImageReference, MatchCondition, Params, PatchType,
@@ -65,13 +65,15 @@ pub(crate) use self::cel::{
 };
 pub(crate) use self::cleanup::{Cleanup, CleanupConditions};
 pub(crate) use self::condition::{Condition, ConditionUse, Conditions, Operator};
-pub(crate) use self::context::{ApiCall, Endpoint, Entry, EntrySource, ImageExtractor, Variable};
+pub(crate) use self::context::{
+    ApiCall, ContextEntry, Endpoint, EntrySource, ImageExtractor, Variable,
+};
 pub(crate) use self::definition::Policy;
 pub(crate) use self::diagnostic::Diagnostic;
 pub(crate) use self::exception::Exception;
 pub(crate) use self::exception_review::no_such_policy;
 pub(crate) use self::filter::{Filter, FilterRole, Filters, Subject};
-pub(crate) use self::foreach::{Loop, MAX_DEPTH as MAX_FOREACH_DEPTH};
+pub(crate) use self::foreach::{ForEach, MAX_DEPTH as MAX_FOREACH_DEPTH};
 pub(crate) use self::generate::{
     Content, Downstreams, GeneratePattern, Generation, GenerationBody, split_kind,
 };
@@ -88,27 +90,29 @@ pub(crate) use self::kind::{Enforcement, Phase, RuleBody};
 pub(crate) use self::load::{compile_documents, refuse_global_entries};
 pub(crate) use self::mutate_existing::{ExistingMutation, TargetSelector};
 pub(crate) use self::mutation::{Fill, Mutation, MutationLoop, PatchKey, PatchTemplate};
-pub(crate) use self::pattern::{Anchor, Field, FieldName, Keys, Pattern, Shape};
+pub(crate) use self::pattern::{Anchor, FieldName, Keys, Pattern, PatternField, PatternShape};
 pub(crate) use self::pause::{PauseScope, Paused};
 use self::reader::{LoadedFrom, Node, PolicyReader};
 pub(crate) use self::reads::{Footprint, RulePart};
 pub(crate) use self::rule::Rule;
-pub(crate) use self::scalar::{Operand, Relation, Scalar, Term};
+pub(crate) use self::scalar::{Operand, Relation, Scalar, ScalarTerm};
 pub(crate) use self::schedule::Schedule;
 pub(crate) use self::selector::{Requirement, Selector, has_pairs};
 pub(crate) use self::set::{PolicySet, Selected, Selection};
 pub(crate) use self::target::KindSelector;
 pub(crate) use self::validation::{Check, CheckLoop, Validation};
-pub(crate) use self::variables::{BUILT_IN, Message, Query, Sources, Text, Tree, element_depth};
-use crate::k8s::allowed_calls::ApiResource;
+pub(crate) use self::variables::{
+    BUILT_IN, Query, RuleMessage, Sources, Text, Tree, element_depth,
+};
+use crate::k8s::allowed_calls::CalledResource;
 
 /// The operator's settings that bear on compiling.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     /// Kinds beyond the built-in ones for which rules on Pods are copied.
-    pub(crate) controllers: Vec<Controller>,
+    pub(crate) controllers: Vec<AutogenController>,
     /// What a policy may POST or connect to, beyond reviews.
-    pub(crate) allowed_calls: Vec<ApiResource>,
+    pub(crate) allowed_calls: Vec<CalledResource>,
 }
 
 /// A compiled document.

@@ -2,8 +2,8 @@
 
 use super::cel::CelTargets;
 use super::condition::Conditions;
-use super::context::Entry;
-use super::foreach::Loop;
+use super::context::ContextEntry;
+use super::foreach::ForEach;
 use super::mutation::Mutation;
 use super::reader::{Node, PolicyReader};
 use super::variables::{Text, Tree, has_variable};
@@ -27,12 +27,12 @@ pub(crate) struct TargetSelector {
     pub(crate) name: Option<Text>,
     pub(crate) selector: Option<Tree>,
     /// Loaded afresh for each target.
-    pub(crate) context: Vec<Entry>,
+    pub(crate) context: Vec<ContextEntry>,
     pub(crate) preconditions: Conditions,
 }
 
 impl ExistingMutation {
-    pub(super) fn loops(&self) -> Vec<(&Loop, usize)> {
+    pub(super) fn loops(&self) -> Vec<(&ForEach, usize)> {
         match self {
             Self::Classic { mutation, .. } => mutation.loops(0),
             Self::Cel(_) => Vec::new(),

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::cel::CelMutation;
-use super::foreach::Loop;
+use super::foreach::ForEach;
 use super::json_patch::{JsonPatch, PointerPart};
 use super::reader::{Node, PolicyReader};
 use super::variables::{Text, has_variable};
@@ -29,7 +29,7 @@ impl Mutation {
         }
     }
 
-    pub(super) fn loops(&self, depth: usize) -> Vec<(&Loop, usize)> {
+    pub(super) fn loops(&self, depth: usize) -> Vec<(&ForEach, usize)> {
         let mut all = Vec::new();
         if let Self::ForEach(loops) = self {
             for entry in loops {
@@ -59,7 +59,7 @@ impl Mutation {
 }
 
 pub(crate) struct MutationLoop {
-    pub(crate) each: Loop,
+    pub(crate) each: ForEach,
     pub(crate) is_descending: bool,
     pub(crate) mutation: Mutation,
 }

@@ -51,30 +51,30 @@ impl Anchor {
 
 /// A whole `pattern`, or one entry of `anyPattern`.
 pub(crate) struct Pattern {
-    pub(crate) root: Shape,
-    /// The strings with variables, which [`Shape::Variable`] and [`FieldName::Variable`] index.
+    pub(crate) root: PatternShape,
+    /// The strings with variables, which [`PatternShape::Variable`] and [`FieldName::Variable`] index.
     /// All are expanded before matching starts, so a bad one is an error even if never reached.
     pub(crate) variables: Vec<Text>,
 }
 
-pub(crate) enum Shape {
-    Map(Vec<Field>),
+pub(crate) enum PatternShape {
+    Map(Vec<PatternField>),
     /// A list whose every element must match.
-    Each(Box<Shape>),
+    Each(Box<PatternShape>),
     /// A list of lists, compared by position.
-    Positions(Vec<Shape>),
+    Positions(Vec<PatternShape>),
     /// The value of `^(key)`: each shape must match some element.
-    Exists(Vec<Shape>),
+    Exists(Vec<PatternShape>),
     /// An empty list, which nothing matches.
     Nothing,
     Scalar(Scalar),
     Variable(usize),
 }
 
-pub(crate) struct Field {
+pub(crate) struct PatternField {
     pub(crate) anchor: Option<Anchor>,
     pub(crate) name: FieldName,
-    pub(crate) shape: Shape,
+    pub(crate) shape: PatternShape,
 }
 
 pub(crate) enum FieldName {
@@ -87,7 +87,7 @@ pub(crate) enum FieldName {
     },
 }
 
-impl Field {
+impl PatternField {
     /// Whether this is one of the anchors that are evaluated first, as a group.
     pub(crate) fn is_leading(&self) -> bool {
         self.anchor.is_some_and(|anchor| anchor != Anchor::Global)
@@ -98,7 +98,7 @@ impl Field {
     }
 }
 
-impl Shape {
+impl PatternShape {
     /// Compiles a value in which braces are plain text.
     pub(crate) fn of(value: &Value, keys: Keys) -> Self {
         let mut builder = ShapeBuilder {
@@ -111,7 +111,7 @@ impl Shape {
 
     fn has_anchor(&self) -> bool {
         match self {
-            Self::Map(fields) => fields.iter().any(Field::has_anchor),
+            Self::Map(fields) => fields.iter().any(PatternField::has_anchor),
             Self::Each(shape) => shape.has_anchor(),
             Self::Positions(shapes) | Self::Exists(shapes) => shapes.iter().any(Self::has_anchor),
             Self::Nothing | Self::Scalar(_) | Self::Variable(_) => false,
@@ -162,19 +162,19 @@ enum Word {
 }
 
 impl ShapeBuilder<'_> {
-    fn shape(&mut self, node: &Node, place: KeyContext) -> Shape {
+    fn shape(&mut self, node: &Node, place: KeyContext) -> PatternShape {
         match node.value {
-            Value::Null => Shape::Scalar(Scalar::Null),
-            Value::Bool(flag) => Shape::Scalar(Scalar::Bool(*flag)),
-            Value::Number(number) => Shape::Scalar(Scalar::Number(number.clone())),
+            Value::Null => PatternShape::Scalar(Scalar::Null),
+            Value::Bool(flag) => PatternShape::Scalar(Scalar::Bool(*flag)),
+            Value::Number(number) => PatternShape::Scalar(Scalar::Number(number.clone())),
             Value::String(text) => match self.word(node, text) {
-                Word::Fixed(text) => Shape::Scalar(Scalar::text(&text)),
-                Word::Variable(index) => Shape::Variable(index),
+                Word::Fixed(text) => PatternShape::Scalar(Scalar::text(&text)),
+                Word::Variable(index) => PatternShape::Variable(index),
             },
             Value::Object(fields) => self.map(node, fields, place),
             Value::Array(items) => match items.first() {
-                None => Shape::Nothing,
-                Some(Value::Array(_)) => Shape::Positions(self.items(node, items)),
+                None => PatternShape::Nothing,
+                Some(Value::Array(_)) => PatternShape::Positions(self.items(node, items)),
                 Some(first) => {
                     if items.len() > 1 {
                         self.warn(
@@ -182,7 +182,7 @@ impl ShapeBuilder<'_> {
                             "only the first entry of a list in a pattern is checked",
                         );
                     }
-                    Shape::Each(Box::new(
+                    PatternShape::Each(Box::new(
                         self.shape(&node.item(0, first), KeyContext::Other),
                     ))
                 }
@@ -190,13 +190,13 @@ impl ShapeBuilder<'_> {
         }
     }
 
-    fn items(&mut self, node: &Node, items: &[Value]) -> Vec<Shape> {
+    fn items(&mut self, node: &Node, items: &[Value]) -> Vec<PatternShape> {
         (items.iter().enumerate())
             .map(|(index, item)| self.shape(&node.item(index, item), KeyContext::Other))
             .collect()
     }
 
-    fn map(&mut self, node: &Node, source: &Map<String, Value>, place: KeyContext) -> Shape {
+    fn map(&mut self, node: &Node, source: &Map<String, Value>, place: KeyContext) -> PatternShape {
         let mut source: Vec<_> = source.iter().collect();
         source.sort_by_key(|(key, _)| *key);
         let (mut leading, mut anchored, mut plain) = (Vec::new(), Vec::new(), Vec::new());
@@ -219,10 +219,10 @@ impl ShapeBuilder<'_> {
         }
         leading.extend(anchored.into_iter().rev().chain(plain));
         leading.shrink_to_fit();
-        Shape::Map(leading)
+        PatternShape::Map(leading)
     }
 
-    fn field(&mut self, key: &str, node: &Node, place: KeyContext) -> Field {
+    fn field(&mut self, key: &str, node: &Node, place: KeyContext) -> PatternField {
         let has_markup = self.keys == Keys::Markup;
         let (anchor, name) = match Anchor::parse(key).filter(|_| has_markup) {
             None | Some((Anchor::AddIfAbsent, _)) => (None, key),
@@ -235,13 +235,13 @@ impl ShapeBuilder<'_> {
         };
         let shape = match (anchor, node.value) {
             (Some(Anchor::Existence), Value::Array(items)) => {
-                Shape::Exists(self.items(node, items))
+                PatternShape::Exists(self.items(node, items))
             }
             (Some(Anchor::Existence), _) => {
                 if let Some(reader) = &mut self.reader {
                     reader.mistyped(node, "a list");
                 }
-                Shape::Nothing
+                PatternShape::Nothing
             }
             _ => self.shape(node, inner),
         };
@@ -253,7 +253,7 @@ impl ShapeBuilder<'_> {
             }
             Word::Fixed(name) => FieldName::Literal(name),
         };
-        Field {
+        PatternField {
             anchor,
             name,
             shape,

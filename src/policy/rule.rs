@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::action::{Action, Actions};
 use super::background::Background;
 use super::condition::Conditions;
-use super::context::{Entry, ImageExtractor, declared_names};
+use super::context::{ContextEntry, ImageExtractor, declared_names};
 use super::filter::{FilterRole, Filters};
 use super::images::{ImageVerification, PerImage, source_digest};
 use super::kind::{Phase, RuleBody};
@@ -15,7 +15,7 @@ use super::mutation::Mutation;
 use super::reader::{Node, PolicyReader, RuleNotes};
 use super::target::KindSelector;
 use super::validation::Check;
-use super::variables::{Message, Tree, for_each_string};
+use super::variables::{RuleMessage, Tree, for_each_string};
 use crate::k8s::attributes::{Operation, Target};
 
 const FIELDS: [&str; 13] = [
@@ -46,12 +46,12 @@ pub(crate) struct Rule {
     pub(crate) matches: Filters,
     pub(crate) excludes: Filters,
     pub(crate) actions: Actions,
-    pub(crate) context: Vec<Entry>,
+    pub(crate) context: Vec<ContextEntry>,
     pub(crate) image_extractors: Vec<ImageExtractor>,
     pub(crate) preconditions: Conditions,
     pub(crate) body: RuleBody,
     pub(crate) background: Background,
-    pub(crate) report_properties: Vec<(String, Message)>,
+    pub(crate) report_properties: Vec<(String, RuleMessage)>,
     /// The path of the Pod template in a rule generated for controllers; otherwise empty.
     pub(crate) pod_template: Vec<String>,
     /// Whether a variable may read `request.roles` or `request.clusterRoles`.
@@ -104,7 +104,7 @@ impl Rule {
     }
 
     /// Its context entries, at any depth of `foreach`.
-    pub(crate) fn context_entries(&self) -> impl Iterator<Item = &Entry> {
+    pub(crate) fn context_entries(&self) -> impl Iterator<Item = &ContextEntry> {
         let loops = self.body.loops().into_iter();
         let targets = self.body.existing_mutation().into_iter();
         self.context
@@ -275,7 +275,7 @@ impl PolicyReader {
         actions
     }
 
-    fn report_properties(&mut self, rule: &Node) -> Vec<(String, Message)> {
+    fn report_properties(&mut self, rule: &Node) -> Vec<(String, RuleMessage)> {
         let parent = rule.get("reportProperties");
         (self.entries(rule, "reportProperties").into_iter())
             .filter_map(|(name, _)| Some((name.to_owned(), self.message(parent.as_ref()?, name)?)))

@@ -12,11 +12,11 @@ pub(crate) enum Scalar {
     Text {
         source: String,
         /// The value must satisfy every term of one alternative.
-        alternatives: Box<[Box<[Term]>]>,
+        alternatives: Box<[Box<[ScalarTerm]>]>,
     },
 }
 
-pub(crate) enum Term {
+pub(crate) enum ScalarTerm {
     Compare(Relation, Operand),
     Within(Operand, Operand),
     Outside(Operand, Operand),
@@ -64,7 +64,7 @@ impl Operand {
 
 impl Scalar {
     pub(crate) fn text(source: &str) -> Self {
-        let terms = |alternative: &str| alternative.split('&').map(Term::parse).collect();
+        let terms = |alternative: &str| alternative.split('&').map(ScalarTerm::parse).collect();
         Self::Text {
             source: source.to_owned(),
             alternatives: source.split('|').map(terms).collect(),
@@ -72,7 +72,7 @@ impl Scalar {
     }
 }
 
-impl Term {
+impl ScalarTerm {
     fn parse(text: &str) -> Self {
         const PREFIXES: [(&str, Relation); 5] = [
             (">=", Relation::GreaterOrEqual),

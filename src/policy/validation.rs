@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::assertion::AssertionTree;
 use super::cel::CelCheck;
 use super::condition::Conditions;
-use super::foreach::Loop;
+use super::foreach::ForEach;
 use super::images::SignedManifest;
 use super::pattern::Pattern;
 use super::pod_security::PodSecurity;
 use super::reader::{Node, PolicyReader};
-use super::variables::Message;
+use super::variables::RuleMessage;
 
 const CHECKS: [&str; 8] = [
     "podSecurity",
@@ -24,7 +24,7 @@ const CHECKS: [&str; 8] = [
 ];
 
 pub(crate) struct Validation {
-    pub(crate) message: Option<Message>,
+    pub(crate) message: Option<RuleMessage>,
     pub(crate) allows_existing_violations: bool,
     pub(crate) check: Check,
 }
@@ -42,14 +42,14 @@ pub(crate) enum Check {
 }
 
 pub(crate) struct CheckLoop {
-    pub(crate) each: Loop,
+    pub(crate) each: ForEach,
     /// Whether patterns apply to the element. By default they do if it is a map.
     pub(crate) element_scope: Option<bool>,
     pub(crate) check: Check,
 }
 
 impl Check {
-    pub(super) fn loops(&self, depth: usize) -> Vec<(&Loop, usize)> {
+    pub(super) fn loops(&self, depth: usize) -> Vec<(&ForEach, usize)> {
         let mut all = Vec::new();
         if let Self::ForEach(loops) = self {
             for entry in loops {

@@ -64,7 +64,7 @@ impl Tree {
 }
 
 /// A message. One whose variables fail is shown as written.
-pub(crate) struct Message {
+pub(crate) struct RuleMessage {
     pub(crate) source: String,
     pub(crate) template: Option<Template>,
 }
@@ -207,7 +207,7 @@ impl PolicyReader {
     }
 
     /// The message at `key`. A fault in it cannot change a verdict, so it is only a warning.
-    pub(super) fn message(&mut self, node: &Node, key: &str) -> Option<Message> {
+    pub(super) fn message(&mut self, node: &Node, key: &str) -> Option<RuleMessage> {
         let source = unescape_references(self.text(node, key)?);
         let field = node.path_to(key);
         let template = Template::parse(&source);
@@ -216,7 +216,7 @@ impl PolicyReader {
             Err(error) => self.warn(&field, error.to_string()),
         }
         let template = template.ok();
-        Some(Message { source, template })
+        Some(RuleMessage { source, template })
     }
 
     pub(super) fn as_query(&mut self, node: &Node, input: Input) -> Option<Query> {

@@ -17,7 +17,7 @@ use crate::engine::native::coverage::RuleCover;
 use crate::engine::native::inputs::Inputs;
 use crate::engine::native::match_conditions::is_translated;
 use crate::engine::native::verified_images::has_list;
-use crate::engine::native::{Plurals, Setting, Translation};
+use crate::engine::native::{Plurals, Translation, Translator};
 use crate::k8s::admission::GROUP;
 use crate::k8s::attributes::Target;
 use crate::k8s::names::is_dns_label;
@@ -97,7 +97,7 @@ impl Plan {
             json!({"name": "not-a-preview", "expression": NOT_A_PREVIEW}),
             json!({"name": "not-judged-by-the-proxy", "expression": not_marked()}),
         ];
-        let setting = Setting {
+        let setting = Translator {
             exclusions,
             plurals: facts.plurals.as_ref(),
             served: &facts.served,

@@ -88,7 +88,7 @@ impl ExceptionScope {
 
 /// One entry of a policy's `status.conditions`.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Condition {
+pub(crate) struct StatusCondition {
     pub(crate) kind: &'static str,
     pub(crate) holds: bool,
     pub(crate) reason: &'static str,
@@ -143,7 +143,7 @@ pub(crate) struct PolicyStore {
     /// For each kind that has been listed, the last relist request that its list satisfied.
     pub(crate) listed: BTreeMap<PolicyKind, u64>,
     /// What each enforcement path has to say in a policy's status.
-    pub(crate) conditions: BTreeMap<&'static str, BTreeMap<Key, Condition>>,
+    pub(crate) conditions: BTreeMap<&'static str, BTreeMap<Key, StatusCondition>>,
 }
 
 pub(crate) struct Policies {
@@ -237,7 +237,7 @@ impl Policies {
     pub(crate) fn set_conditions(
         &self,
         source: &'static str,
-        conditions: BTreeMap<Key, Condition>,
+        conditions: BTreeMap<Key, StatusCondition>,
     ) {
         let previous = locked(&self.state)
             .conditions
@@ -250,7 +250,11 @@ impl Policies {
 
     /// Like `set_conditions`, for a source that usually has none, and must then leave no trace: a new
     /// leader keeps the last one's conditions until some source has spoken.
-    pub(crate) fn set_faults(&self, source: &'static str, conditions: BTreeMap<Key, Condition>) {
+    pub(crate) fn set_faults(
+        &self,
+        source: &'static str,
+        conditions: BTreeMap<Key, StatusCondition>,
+    ) {
         if !conditions.is_empty() || locked(&self.state).conditions.contains_key(source) {
             self.set_conditions(source, conditions);
         }

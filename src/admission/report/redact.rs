@@ -6,7 +6,7 @@ use crate::engine::{ANCHORS_UNMET, PRE_EXISTING, Phase, RuleResult, Status};
 use crate::k8s::attributes::Target;
 use crate::k8s::credential::{self, WITHHELD};
 use crate::k8s::support::clipped;
-use crate::policy::{Check, Message, Rule};
+use crate::policy::{Check, Rule, RuleMessage};
 
 pub(crate) const MAX_TEXT: usize = 4096;
 const FIXED: [&str; 5] = [
@@ -53,7 +53,7 @@ pub(crate) fn publishable(result: &RuleResult, target: &Target) -> RuleResult {
     result
 }
 
-fn written_message(rule: &Rule) -> Option<&Message> {
+fn written_message(rule: &Rule) -> Option<&RuleMessage> {
     rule.body.validation()?.message.as_ref()
 }
 

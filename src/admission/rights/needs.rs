@@ -14,7 +14,7 @@ use crate::expr::glob::{self, has_wildcard};
 use crate::k8s::attributes::Operation;
 use crate::k8s::kinds::group_version;
 use crate::k8s::rbac::{API_VERSION, Permission};
-use crate::policy::{Access, Key, KindSelector, Policy, Rule};
+use crate::policy::{BackgroundAccess, Key, KindSelector, Policy, Rule};
 
 const AGGREGATE_TO: &str = "rbac.kyverno.io/aggregate-to-";
 const MAX_SHOWN: usize = 5;
@@ -81,7 +81,7 @@ fn needs(
     )
 }
 
-fn of_access(key: &Key, access: &Access, catalog: &Catalog) -> Vec<Permission> {
+fn of_access(key: &Key, access: &BackgroundAccess, catalog: &Catalog) -> Vec<Permission> {
     let (group, _) = group_version(&access.api_version);
     let is_any_group = matches!(access.api_version.as_str(), "" | "*");
     let namespace = key.namespace.as_deref().or(access.namespace.as_deref());

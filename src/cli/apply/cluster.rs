@@ -12,7 +12,7 @@ use crate::cli::input;
 use crate::cli::offline::{FileResource, RedactedResults, RuleOutcome};
 use crate::cli::plan::{Extent, Plan};
 use crate::cli::progress::ProgressBar;
-use crate::cluster::discovery::Origin;
+use crate::cluster::discovery::ResourceOrigin;
 use crate::cluster::overrides::Overrides;
 use crate::engine::Roles;
 use crate::k8s::admission::NAMESPACE_NAME;
@@ -151,7 +151,7 @@ async fn preview(
         .planned_namespaces
         .contains_key(write.collection.namespace);
     let previewed = match resource.origin {
-        Origin::Aggregated => Err("an aggregated API may ignore a dry run"),
+        ResourceOrigin::Aggregated => Err("an aggregated API may ignore a dry run"),
         _ => Some(write.send(&runner.proxy, write.manifest).await?)
             .filter(|result| !(is_planned && write.lacks_namespace(result)))
             .ok_or("its namespace does not exist yet"),

@@ -10,7 +10,7 @@ use super::differences::{FieldComparison, Objects};
 use crate::admission::probe::Probe;
 use crate::cli::dry_run::{DryRun, DryRunError, DryRunResult, DryRunVerdict, DryRunner};
 use crate::cli::offline::FileResource;
-use crate::cluster::discovery::{Discovery, Origin};
+use crate::cluster::discovery::{Discovery, ResourceOrigin};
 use crate::engine::{Explanation, RuleResult};
 use crate::expr::glob::Glob;
 use crate::k8s::credential::WITHHELD;
@@ -115,7 +115,7 @@ impl Comparer {
             self.probe.as_deref(),
         );
         let discover = async |discovery| match write.discover(discovery).await? {
-            resource if resource.origin != Origin::Aggregated => Ok(resource),
+            resource if resource.origin != ResourceOrigin::Aggregated => Ok(resource),
             _ => Err(DryRunError::skipped(
                 "an aggregated API may ignore a dry run and store it",
             )),

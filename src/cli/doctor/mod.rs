@@ -23,7 +23,7 @@ use super::cluster_access::InstallationArgs;
 use super::console::{self, CommandResult};
 use crate::admission::policies::PolicySelector;
 use crate::cluster::service_calls::AllowedUrl;
-use crate::k8s::allowed_calls::ApiResource;
+use crate::k8s::allowed_calls::CalledResource;
 use crate::k8s::documents::InputError;
 use diagnosis::{CheckResults, Health, Installation, poll_until};
 use preflight::InstallFlags;
@@ -60,7 +60,7 @@ pub(super) struct Doctor {
     allow_service_url: Vec<AllowedUrl>,
     /// For --preflight: each --allow-api-call that you mean to install with
     #[arg(long, value_name = "RESOURCE", help_heading = "Before an install")]
-    allow_api_call: Vec<ApiResource>,
+    allow_api_call: Vec<CalledResource>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use crate::controllers::coverage::Rule;
+use crate::controllers::coverage::CoveredRule;
 
 /// Ordered so that `min` is "and" and `max` is "or".
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,7 +70,7 @@ pub(super) struct RuleCoverage {
 
 impl EnforcementPaths {
     /// `is_known` is false if the replicas' own list of rules could not be read.
-    pub(super) fn cover(&self, rule: Rule, is_known: bool) -> RuleCoverage {
+    pub(super) fn cover(&self, rule: CoveredRule, is_known: bool) -> RuleCoverage {
         let meets = |meets: bool| Tristate::from(is_known.then_some(meets));
         let backstop = match (&self.backstop, &rule.native) {
             (NativeState::InForce(names), Some(name)) => names.contains(name).into(),

@@ -22,7 +22,7 @@ use crate::controllers::global_context::{EntryMetrics, EntryStatusWriter, EntryW
 use crate::controllers::heartbeat::{Heartbeat, ObserverLeadership};
 use crate::controllers::migration::leftovers::Leftovers;
 use crate::controllers::migration::{self, Migration};
-use crate::controllers::native_policies::verifier::Verifier;
+use crate::controllers::native_policies::verifier::EnforcementVerifier;
 use crate::controllers::native_policies::{NativePolicies, NativePolicyRemover};
 use crate::controllers::pause::registrations::{Registration, Suspender};
 use crate::controllers::pause::state::PauseReader;
@@ -46,7 +46,7 @@ pub(super) struct Wiring<'a> {
     pub(super) instance: &'a Instance,
     pub(super) certificates: &'a Arc<Certificates>,
     pub(super) leadership: &'a watch::Sender<Leadership>,
-    pub(super) migration: migration::Settings,
+    pub(super) migration: migration::MigrationSettings,
     pub(super) reports: ReportSettings,
     pub(super) removes_backstop: bool,
     pub(super) background_writes: BackgroundWrites,
@@ -249,7 +249,7 @@ pub(super) async fn start(
     }
     if let Some(backstop) = parts.backstop.clone() {
         let webhook = || parts.webhook.clone();
-        runtime.spawn(Verifier::new(
+        runtime.spawn(EnforcementVerifier::new(
             cluster(),
             policies(),
             Arc::clone(&backstop),

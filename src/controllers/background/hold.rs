@@ -66,7 +66,7 @@ struct State {
 
 /// Where the policy under a key came from.
 #[derive(Clone, Copy)]
-pub(crate) enum Origin {
+pub(crate) enum PolicyOrigin {
     File,
     Cluster(Option<Timestamp>),
     Gone,
@@ -128,7 +128,7 @@ impl Holds {
     pub(super) fn hold(&self, job: Job<'_>) -> Option<Hold> {
         let origin = match job {
             Job::Triggered(key) | Job::Cleanup(key) => self.origin(key),
-            Job::Ttl | Job::Expired(_) => Origin::Gone,
+            Job::Ttl | Job::Expired(_) => PolicyOrigin::Gone,
         };
         let hold = locked(&self.state).hold(job, origin);
         hold.or_else(|| {
@@ -140,12 +140,12 @@ impl Holds {
         })
     }
 
-    fn origin(&self, key: &Key) -> Origin {
+    fn origin(&self, key: &Key) -> PolicyOrigin {
         let store = locked(&self.policies.state);
         match store.cluster.get(key) {
-            _ if store.files.contains_key(key) => Origin::File,
-            Some(stored) => Origin::Cluster(stored.created),
-            None => Origin::Gone,
+            _ if store.files.contains_key(key) => PolicyOrigin::File,
+            Some(stored) => PolicyOrigin::Cluster(stored.created),
+            None => PolicyOrigin::Gone,
         }
     }
 
@@ -160,14 +160,14 @@ impl Holds {
 }
 
 impl State {
-    fn hold(&mut self, job: Job<'_>, origin: Origin) -> Option<Hold> {
+    fn hold(&mut self, job: Job<'_>, origin: PolicyOrigin) -> Option<Hold> {
         let upgrade = match &self.upgrade {
             Ok(upgrade) => upgrade,
             Err(cause) => return Some(Hold::Unknown(cause.clone())),
         };
         let waits = match job {
             // What goes with a deleted policy is only what we made while its rule was free to run.
-            Job::Triggered(key) if matches!(origin, Origin::Gone) => {
+            Job::Triggered(key) if matches!(origin, PolicyOrigin::Gone) => {
                 self.dormant.contains(key) && upgrade.holds(key, origin)
             }
             Job::Triggered(key) | Job::Cleanup(key) => {
@@ -212,15 +212,15 @@ mod tests {
             });
         });
         for (name, origin, is_held) in [
-            ("old", Origin::Cluster(at(100)), true),
-            ("old", Origin::Gone, true),
-            ("undated", Origin::Cluster(None), true),
-            ("approved", Origin::Cluster(at(1)), false),
-            ("new", Origin::Cluster(at(101)), false),
-            ("new", Origin::Gone, false),
-            ("deleted-while-down", Origin::Gone, false),
-            ("old-file", Origin::File, true),
-            ("new-file", Origin::File, false),
+            ("old", PolicyOrigin::Cluster(at(100)), true),
+            ("old", PolicyOrigin::Gone, true),
+            ("undated", PolicyOrigin::Cluster(None), true),
+            ("approved", PolicyOrigin::Cluster(at(1)), false),
+            ("new", PolicyOrigin::Cluster(at(101)), false),
+            ("new", PolicyOrigin::Gone, false),
+            ("deleted-while-down", PolicyOrigin::Gone, false),
+            ("old-file", PolicyOrigin::File, true),
+            ("new-file", PolicyOrigin::File, false),
         ] {
             let key = Key {
                 kind: PolicyKind::ClusterPolicy,
@@ -235,7 +235,7 @@ mod tests {
             namespace: None,
             name: "approved".to_owned(),
         };
-        let hold = locked(&holds.state).hold(Job::Cleanup(&deleting), Origin::Cluster(at(1)));
+        let hold = locked(&holds.state).hold(Job::Cleanup(&deleting), PolicyOrigin::Cluster(at(1)));
         assert_eq!(hold, Some(Hold::Approval));
         let is_kept = |second| {
             let object =

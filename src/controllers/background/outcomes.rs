@@ -20,19 +20,19 @@ use crate::k8s::support::{clipped, digest};
 const REMEMBERED_ERRORS: usize = 10_000;
 
 /// One result, once its effects have been performed.
-pub(crate) struct Outcome<'a> {
+pub(crate) struct BackgroundOutcome<'a> {
     /// The trigger's.
     pub(crate) request: &'a Request,
     /// It has been turned into an error if a write failed.
     pub(crate) result: &'a RuleResult,
     /// The downstreams or the target, as the server has them now.
-    pub(crate) objects: Vec<(ObjectReference, Change)>,
+    pub(crate) objects: Vec<(ObjectReference, BackgroundChange)>,
     /// Whether a pass or a repair ran the rule, and no write of the trigger.
     pub(crate) is_pass: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Change {
+pub(crate) enum BackgroundChange {
     Created,
     Updated,
     Unchanged,
@@ -56,7 +56,7 @@ impl Outcomes {
     }
 
     /// It never waits.
-    pub(crate) fn record(&self, outcome: &Outcome<'_>) {
+    pub(crate) fn record(&self, outcome: &BackgroundOutcome<'_>) {
         let (target, rules) = (outcome.request.target(), outcome.result.policy.rules());
         self.metrics.performed(outcome.result, outcome.is_pass);
         let mutates = rules.iter().any(|rule| {
@@ -71,9 +71,9 @@ impl Outcomes {
         let changed = outcome
             .objects
             .iter()
-            .filter(|(_, change)| *change != Change::Unchanged);
+            .filter(|(_, change)| *change != BackgroundChange::Unchanged);
         let changed = Vec::from_iter(
-            changed.map(|(object, change)| (object.clone(), *change == Change::Created)),
+            changed.map(|(object, change)| (object.clone(), *change == BackgroundChange::Created)),
         );
         for (_, is_created) in &changed {
             self.metrics.changed(match (mutates, is_created) {
@@ -114,7 +114,7 @@ impl Outcomes {
         subject: ObjectReference,
         result: RuleResult,
         is_on_target: bool,
-        outcome: &Outcome<'_>,
+        outcome: &BackgroundOutcome<'_>,
     ) {
         let Some(backlog) = &self.recorder.reports else {
             return;
@@ -164,7 +164,7 @@ fn is_reported(object: &ObjectReference) -> bool {
 
 /// Gives `result` Kyverno's names. It lists only objects that exist: a name that the server has
 /// refused may be a piece of a Secret.
-fn named(mut result: RuleResult, outcome: &Outcome<'_>, mutates: bool) -> RuleResult {
+fn named(mut result: RuleResult, outcome: &BackgroundOutcome<'_>, mutates: bool) -> RuleResult {
     let (property, listed) = match mutates {
         true => (
             "patched-target",

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::admission::policies::{Condition, Policies};
+use crate::admission::policies::{Policies, StatusCondition};
 use crate::admission::rights::Rights;
 use crate::cluster::Cluster;
 use crate::cluster::owned::CLUSTER_ROLES;
@@ -29,7 +29,7 @@ pub(crate) struct RightsChecker {
     rbac_changed: watch::Sender<()>,
     /// Only while there are background rules.
     watches: Option<Arc<[Subscription; 2]>>,
-    conditions: BTreeMap<Key, Condition>,
+    conditions: BTreeMap<Key, StatusCondition>,
 }
 
 impl RightsChecker {
@@ -93,7 +93,7 @@ impl Controller for RightsChecker {
             }
             let condition = match self.rights.check(policy).await {
                 Ok(()) => None,
-                Err(error) if error.code() == Some(403) => Some(Condition {
+                Err(error) if error.code() == Some(403) => Some(StatusCondition {
                     kind: "RBACPermissionsGranted",
                     holds: false,
                     reason: "Failed",

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 use super::Cleaner;
 use super::run::{CleanupRun, Observer, RunSummary};
 use super::timetable::Timetable;
-use crate::admission::policies::{Condition, Snapshot, StoredPolicy, resource_version};
+use crate::admission::policies::{Snapshot, StatusCondition, StoredPolicy, resource_version};
 use crate::admission::report::events::Topic;
 use crate::cluster::events::Event;
 use crate::controllers::background::hold::Job;
@@ -45,11 +45,11 @@ struct Scheduled {
     policy: Arc<Policy>,
     timetable: Timetable,
     running: Option<(oneshot::Receiver<Ending>, AbortOnDropHandle<()>)>,
-    condition: Option<Condition>,
+    condition: Option<StatusCondition>,
 }
 
 struct Ending {
-    condition: Option<Condition>,
+    condition: Option<StatusCondition>,
     /// When it started, and the resourceVersion that says so. `None` if it is to be tried again.
     ran: Option<(Timestamp, Option<u64>)>,
 }
@@ -157,8 +157,8 @@ impl Scheduled {
     }
 }
 
-fn condition(holds: bool, message: String) -> Condition {
-    Condition {
+fn condition(holds: bool, message: String) -> StatusCondition {
+    StatusCondition {
         kind: EXECUTED,
         holds,
         reason: if holds { "Succeeded" } else { "Failed" },
@@ -167,7 +167,7 @@ fn condition(holds: bool, message: String) -> Condition {
 }
 
 /// What the last leader said of this version of the policy.
-fn stored_condition(stored: &StoredPolicy) -> Option<Condition> {
+fn stored_condition(stored: &StoredPolicy) -> Option<StatusCondition> {
     let status: Value = serde_json::from_str(&stored.status).ok()?;
     let all = items(
         status.get("conditionStatus").unwrap_or(&status),

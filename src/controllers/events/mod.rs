@@ -17,7 +17,9 @@ use crate::admission::metrics::Metrics;
 use crate::admission::policies::Policies;
 use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};
 use crate::admission::report::events::bucket::Buckets;
-use crate::admission::report::events::{Denial, Events, Finding, Performed, QuotedDenial, Relayed};
+use crate::admission::report::events::{
+    Denial, EventFinding, Events, Performed, QuotedDenial, Relayed,
+};
 use crate::admission::report::{EnforcementPath, blocking_rules};
 use crate::cluster::api::Api;
 use crate::cluster::catalog::SharedCatalog;
@@ -85,16 +87,16 @@ impl Controller<u64, Denial> for QueueWriter {
     }
 }
 
-impl Controller<u64, Finding> for QueueWriter {
+impl Controller<u64, EventFinding> for QueueWriter {
     const NAME: &str = "finding-events";
     const JOB: &str = "write Events";
 
-    async fn reconcile(&mut self, work: &mut Work<u64, Finding>) -> Reconciled {
+    async fn reconcile(&mut self, work: &mut Work<u64, EventFinding>) -> Reconciled {
         let finding = work.items.pop_front();
         let found = match &finding {
-            Some(Finding::Admitted(record)) => (self.writer.admitted_object(record).await)
+            Some(EventFinding::Admitted(record)) => (self.writer.admitted_object(record).await)
                 .map(|object| (object, &record.results, occurrence(record))),
-            Some(Finding::Scanned(object, results)) => {
+            Some(EventFinding::Scanned(object, results)) => {
                 Some((object.clone(), results, Occurrence::outside_admission()))
             }
             None => None,

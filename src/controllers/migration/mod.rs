@@ -24,7 +24,7 @@ pub(crate) use hold::WAYS_ON;
 /// An Event lasts an hour, and a log scrolls.
 const REMIND: Duration = Duration::from_secs(600);
 
-pub(crate) struct Settings {
+pub(crate) struct MigrationSettings {
     /// Whether a first start waits while a rule that cannot run would deny.
     pub(crate) holds_first_start: bool,
     pub(crate) installs_crds: bool,
@@ -34,7 +34,7 @@ pub(crate) struct Settings {
 }
 
 pub(crate) struct Migration {
-    pub(crate) settings: Settings,
+    pub(crate) settings: MigrationSettings,
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) namespace: String,
     pub(crate) policies: Arc<Policies>,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::admission::backstop::Plan;
 use crate::admission::backstop::images::ListStates;
 use crate::admission::backstop::plan::{RuleId, rule_id};
-use crate::admission::policies::Condition;
+use crate::admission::policies::StatusCondition;
 use crate::engine::native::coverage::RuleCover;
 use crate::policy::{FailurePolicy, Key, Phase, PolicySet, Selected};
 
@@ -135,7 +135,7 @@ pub(super) fn backstop(
     plan: &Plan,
     paths: &ActivePaths,
     failures: &BTreeMap<Key, String>,
-) -> BTreeMap<Key, Condition> {
+) -> BTreeMap<Key, StatusCondition> {
     let condition = |key: &Key, rules: Vec<Selected>| {
         let problem = rules.iter().find_map(|it| {
             let (reason, message) = paths.list_problem(*it, plan)?;
@@ -164,7 +164,7 @@ pub(super) fn backstop(
                 ". By itself it admits only digests that kubegate has verified, and {note}"
             );
         }
-        Condition {
+        StatusCondition {
             kind: BACKSTOP,
             holds: reason == "Enforced",
             reason,
@@ -182,7 +182,7 @@ pub(super) fn direct_writes(
     plan: &Plan,
     paths: &ActivePaths,
     failures: &BTreeMap<Key, String>,
-) -> BTreeMap<Key, Condition> {
+) -> BTreeMap<Key, StatusCondition> {
     let condition = |key: &Key, rules: Vec<Selected>| {
         let paths = &ActivePaths {
             natives: paths.natives && !failures.contains_key(key),
@@ -202,7 +202,7 @@ pub(super) fn direct_writes(
                 titles.join(", ")
             )
         });
-        Condition {
+        StatusCondition {
             kind: "DirectWritesJudged",
             holds,
             reason: if holds { "Judged" } else { "OnlyThroughProxy" },

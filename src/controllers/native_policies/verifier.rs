@@ -28,7 +28,7 @@ use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};
 use crate::policy::{Action, FailurePolicy, Phase, Selected};
 
-pub(crate) struct Verifier {
+pub(crate) struct EnforcementVerifier {
     cluster: Arc<Cluster>,
     policies: Arc<Policies>,
     backstop: Arc<Backstop>,
@@ -45,7 +45,7 @@ type Resources = BTreeSet<(String, String)>;
 /// Some rules, and the resources for which the server runs them.
 type Enforced = (RuleSet, Resources);
 
-impl Verifier {
+impl EnforcementVerifier {
     pub(crate) fn new(
         cluster: Arc<Cluster>,
         policies: Arc<Policies>,
@@ -173,7 +173,7 @@ fn exact_rules(snapshot: &Snapshot) -> impl Iterator<Item = Selected<'_>> {
     })
 }
 
-impl Controller for Verifier {
+impl Controller for EnforcementVerifier {
     const NAME: &str = "server-enforcement";
     const JOB: &str = "read what the API server enforces, so the proxy judges every write itself";
     const MIN_INTERVAL: Duration = Duration::from_millis(500);

@@ -8,7 +8,7 @@ use http::Method;
 use serde_json::{Map, Value, json};
 
 use crate::admission::policies::{
-    Condition, Fingerprint, Policies, StoredPolicy, resource_version, status_text,
+    Fingerprint, Policies, StatusCondition, StoredPolicy, resource_version, status_text,
 };
 use crate::cluster::api::{Api, ApiError};
 use crate::controllers::runtime::{
@@ -29,7 +29,7 @@ const MAX_MESSAGE_CHARS: usize = 8000;
 #[derive(Clone)]
 struct WrittenStatus {
     fingerprint: Fingerprint,
-    conditions: Vec<Condition>,
+    conditions: Vec<StatusCondition>,
     resource_version: u64,
     status: Arc<str>,
     at: Instant,
@@ -89,7 +89,7 @@ impl Controller for StatusWriter {
             let pause = pause
                 .iter()
                 .filter(|it| it.scope.of(&key) != Paused::Nowhere);
-            conditions.extend(pause.map(|pause| Condition {
+            conditions.extend(pause.map(|pause| StatusCondition {
                 kind: "Paused",
                 holds: true,
                 reason: "EnforcementPaused",
@@ -146,7 +146,7 @@ impl Controller for StatusWriter {
     }
 }
 
-fn conditions(compiled: &Compiled, is_shadowed: bool) -> Vec<Condition> {
+fn conditions(compiled: &Compiled, is_shadowed: bool) -> Vec<StatusCondition> {
     let joined = |lines: &[crate::policy::Diagnostic]| {
         lines
             .iter()
@@ -163,7 +163,7 @@ fn conditions(compiled: &Compiled, is_shadowed: bool) -> Vec<Condition> {
         [] => (true, "Succeeded", "Ready".to_owned()),
         problems => (false, "Failed", joined(problems)),
     };
-    let mut conditions = vec![Condition {
+    let mut conditions = vec![StatusCondition {
         kind: "Ready",
         holds,
         reason,
@@ -171,7 +171,7 @@ fn conditions(compiled: &Compiled, is_shadowed: bool) -> Vec<Condition> {
     }];
     if !compiled.warnings().is_empty() {
         let message = joined(compiled.warnings());
-        conditions.push(Condition {
+        conditions.push(StatusCondition {
             kind: "Warnings",
             holds: true,
             reason: "Found",
@@ -192,10 +192,14 @@ fn ready<'s>(key: &Key, status: &'s Value) -> Option<&'s Value> {
     (conditions_in(key, status).iter()).find(|condition| text(condition, "/type") == "Ready")
 }
 
-fn status(policy: &Policy, (old, generation): (&Value, i64), conditions: &[Condition]) -> Value {
+fn status(
+    policy: &Policy,
+    (old, generation): (&Value, i64),
+    conditions: &[StatusCondition],
+) -> Value {
     let is_cel = policy.key().kind.is_cel();
     let previous = conditions_in(policy.key(), old);
-    let render = |condition: &Condition| {
+    let render = |condition: &StatusCondition| {
         let status = if condition.holds { "True" } else { "False" };
         let since = previous
             .iter()

@@ -15,7 +15,7 @@ use crate::cluster::catalog::ApiResource;
 use crate::engine::Exclusions;
 use crate::engine::native::coverage::RuleCover;
 use crate::engine::native::match_conditions::{
-    MatchCondition, WebhookRules, compile_time, has_schema, reads_inputs,
+    WebhookCondition, WebhookRules, compile_time, has_schema, reads_inputs,
 };
 use crate::engine::native::verified_images::has_list;
 use crate::k8s::attributes::Operation;
@@ -34,7 +34,7 @@ const MAX_LISTS: usize = 32;
 #[derive(Clone)]
 pub(super) struct Group {
     pub(super) interests: Vec<Interest>,
-    pub(super) conditions: Vec<MatchCondition>,
+    pub(super) conditions: Vec<WebhookCondition>,
     /// Where these requests call the webhook always, and so not under these conditions too.
     pub(super) outside: BTreeSet<String>,
     /// Set where the conditions have yet to be given a list of verified images.
@@ -60,7 +60,7 @@ pub(super) struct Calls {
 
 impl Group {
     /// Replaces `short`, the conditions of `rules`, if they are still here and `time` allows.
-    fn quicken(&mut self, rules: &WebhookRules, short: &[MatchCondition], time: &mut Duration) {
+    fn quicken(&mut self, rules: &WebhookRules, short: &[WebhookCondition], time: &mut Duration) {
         let all = &mut self.conditions;
         let start = short
             .first()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::conditional::Calls;
 use crate::admission::backstop::images::list::in_parts;
 use crate::admission::backstop::images::{KeptLists, ListId};
-use crate::engine::native::match_conditions::{MatchCondition, compile_time};
+use crate::engine::native::match_conditions::{WebhookCondition, compile_time};
 use crate::engine::native::verified_images::{binding_part, reads_part};
 use crate::policy::PolicySet;
 
@@ -90,7 +90,7 @@ impl ImageLists {
                 parts.resize(count.max(1), Vec::new());
                 calls.unconditional.extend(listed.rules.iter().cloned());
             }
-            let filled = |condition: &MatchCondition| match &condition.expression {
+            let filled = |condition: &WebhookCondition| match &condition.expression {
                 Some(expression) if reads_part(expression) => {
                     let with = |position| {
                         let mut own = condition.clone();
@@ -114,7 +114,7 @@ mod tests {
 
     use super::*;
     use crate::admission::backstop::images::Kept;
-    use crate::admission::backstop::images::list::{Entry, List};
+    use crate::admission::backstop::images::list::{List, ListedImage};
     use crate::policy::{Options, compile};
 
     #[test]
@@ -128,7 +128,7 @@ mod tests {
                 let (by, trust) = (Default::default(), (*trust).to_owned());
                 (
                     (*image).to_owned(),
-                    Entry {
+                    ListedImage {
                         by,
                         trust,
                         verified: 0,

@@ -24,7 +24,7 @@ use self::image_lists::ImageLists;
 use crate::admission::backstop::duty::{Duty, DutyGuard};
 use crate::admission::backstop::verified::{SEAL, seal};
 use crate::admission::backstop::{Backstop, Plan};
-use crate::admission::policies::{Condition, Policies, Snapshot};
+use crate::admission::policies::{Policies, Snapshot, StatusCondition};
 use crate::admission::report::{Recorder, Topic};
 use crate::admission::webhook::canary::{Reachability, configuration_name, send};
 use crate::admission::webhook::route::Seed;
@@ -422,7 +422,7 @@ impl Registrar {
                     "the webhook judges writes that go around the proxy".to_owned(),
                 ),
             };
-        let condition = Condition {
+        let condition = StatusCondition {
             kind: "WebhookReachable",
             holds,
             reason,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde_json::{Map, Value, json};
 
 use super::Parts;
-use crate::admission::backstop::images::requests::{NAME, Refused, Request};
+use crate::admission::backstop::images::requests::{NAME, Refused, VerificationRequest};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::config_maps::{CONFIG_MAPS, merge_data};
 use crate::cluster::shared_watches::{Change, Subscription};
@@ -19,7 +19,7 @@ pub(super) struct Inbox {
     api: Api,
     namespace: String,
     /// By key.
-    pub(super) requests: BTreeMap<String, Request>,
+    pub(super) requests: BTreeMap<String, VerificationRequest>,
     /// A merge patch of the ConfigMap's data.
     unwritten: Map<String, Value>,
     is_stale: Arc<AtomicBool>,
@@ -57,7 +57,8 @@ impl Inbox {
         let stored = stored?.unwrap_or_default();
         self.requests.clear();
         for (key, text) in (stored.get("data").and_then(Value::as_object).into_iter()).flatten() {
-            let request = serde_json::from_str::<Request>(text.as_str().unwrap_or_default());
+            let request =
+                serde_json::from_str::<VerificationRequest>(text.as_str().unwrap_or_default());
             match request.ok().filter(|it| it.by.is_valid()) {
                 Some(request) => drop(self.requests.insert(key.clone(), request)),
                 None => self.remove(key),
@@ -81,7 +82,7 @@ impl Inbox {
 
     /// Removes a request that needs no more work, once its sender has had time.
     pub(super) fn expire(&mut self, key: &str, now: i64) {
-        let is_old = |it: &Request| now.abs_diff(it.time) > KEPT_SECONDS.unsigned_abs();
+        let is_old = |it: &VerificationRequest| now.abs_diff(it.time) > KEPT_SECONDS.unsigned_abs();
         if self.requests.get(key).is_some_and(is_old) {
             self.remove(key);
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use crate::admission::backstop::images::list::{Entry, List, Use};
+use crate::admission::backstop::images::list::{List, ListedImage, Use};
 use crate::admission::backstop::images::requests::RENEWAL_SECONDS;
 
 /// For all the lists of one policy, which etcd stores as one object. About 5,000 digests.
@@ -177,7 +177,7 @@ impl Ledger {
     }
 
     fn renew(&mut self, image: &str, now: i64) {
-        let is_due = |it: &Entry| (now - it.wanted).abs() >= RENEWAL_SECONDS;
+        let is_due = |it: &ListedImage| (now - it.wanted).abs() >= RENEWAL_SECONDS;
         if self.list.entries.get(image).is_some_and(is_due)
             && let Some(entry) = Arc::make_mut(&mut self.list).entries.get_mut(image)
         {
@@ -188,7 +188,7 @@ impl Ledger {
     /// False if it has passed and there is no room for it.
     pub(super) fn add(&mut self, image: &str, by: &Use, room: &mut Room, now: i64) -> bool {
         let known = self.list.entries.get(image);
-        let mut entry = Entry {
+        let mut entry = ListedImage {
             by: by.clone(),
             trust: self.trust.clone(),
             verified: now,
@@ -255,7 +255,7 @@ impl Ledger {
         }
     }
 
-    fn keep(&mut self, stays: impl Fn(&str, &Entry) -> bool) {
+    fn keep(&mut self, stays: impl Fn(&str, &ListedImage) -> bool) {
         if !self.list.entries.iter().all(|(key, it)| stays(key, it)) {
             (Arc::make_mut(&mut self.list).entries).retain(|key, it| stays(key, it));
         }

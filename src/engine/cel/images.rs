@@ -20,7 +20,7 @@ use crate::expr::EvalError;
 use crate::expr::cel::{Evaluator, Global, Host, ImageCall, ResourceCall};
 use crate::k8s::allowed_calls::ServiceCall;
 use crate::k8s::image::Image;
-use crate::k8s::image::signatures::Trust;
+use crate::k8s::image::signatures::SignatureTrust;
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
 use crate::policy::{AttestationType, ImagePolicy, ImageReference, Setting};
 
@@ -294,8 +294,9 @@ impl<'a> ImageHost<'a> {
         let attestor = self.attestor(name)?;
         let mut refusal =
             Refusal::Failed("`intoto` goes with cosign, and `referrer` with Notary".to_owned());
-        let fits = |trust: &&Trust| {
-            attestation.is_none_or(|it| it.is_referrer == matches!(trust, Trust::Notary(_)))
+        let fits = |trust: &&SignatureTrust| {
+            attestation
+                .is_none_or(|it| it.is_referrer == matches!(trust, SignatureTrust::Notary(_)))
         };
         for trust in attestor.trusts.iter().filter(fits) {
             match attestor.signed(trust, self.registry, image, attestation.map(|it| &*it.kind)) {

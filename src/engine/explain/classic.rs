@@ -17,7 +17,7 @@ use crate::expr::EvalError;
 use crate::expr::jmespath::Data;
 use crate::expr::template::{Form, Part, Template, ValueNode};
 use crate::k8s::support::locked;
-use crate::policy::{Check, Condition, Conditions, Entry, Loop, Query, Rule, Text, Tree};
+use crate::policy::{Check, Condition, Conditions, ContextEntry, ForEach, Query, Rule, Text, Tree};
 
 /// The variables that a values file gives in place of the rule's own.
 pub(super) fn presets(invocation: &Invocation, visibility: Visibility) -> Vec<TraceStep> {
@@ -33,8 +33,9 @@ pub(super) fn presets(invocation: &Invocation, visibility: Visibility) -> Vec<Tr
 }
 
 pub(super) fn unused_variables(rule: &Rule, steps: &[TraceStep]) -> Vec<TraceStep> {
-    let has_step =
-        |entry: &Entry| (steps.iter()).any(|step| step.kind == "variable" && step.at == entry.name);
+    let has_step = |entry: &ContextEntry| {
+        (steps.iter()).any(|step| step.kind == "variable" && step.at == entry.name)
+    };
     let unused = rule.context.iter().filter(|entry| !has_step(entry));
     let step = |name| TraceStep::new("variable", name, "not loaded, as nothing asked for it");
     unused.map(|entry| step(&entry.name)).collect()
@@ -136,7 +137,7 @@ impl StepWriter<'_> {
     pub(in crate::engine) fn entry(
         self,
         view: &View,
-        entry: &Entry,
+        entry: &ContextEntry,
         loaded: &Result<Loaded, EvalError>,
     ) {
         let step = |text: &str| TraceStep::new("variable", &entry.name, text);
@@ -182,7 +183,13 @@ impl StepWriter<'_> {
     }
 
     /// `frame` is that of the loop, not of the element.
-    pub(in crate::engine) fn element(self, frame: &Frame, each: &Loop, index: usize, of: &Value) {
+    pub(in crate::engine) fn element(
+        self,
+        frame: &Frame,
+        each: &ForEach,
+        index: usize,
+        of: &Value,
+    ) {
         let depth = depth_of(self.run.rule, &each.list).unwrap_or(0);
         let is_public = self.is_public(&frame.all(), &each.list.reads().paths);
         self.set_depth(depth);

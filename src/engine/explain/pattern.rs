@@ -6,11 +6,11 @@ use super::redaction::WITHHELD_MESSAGE;
 use super::{StepWriter, TraceStep};
 use crate::engine::pattern::{BoundPattern, PatternResult};
 use crate::engine::scope::Frame;
-use crate::policy::{Field, FieldName, MAX_FOREACH_DEPTH, Pattern, Scalar, Shape};
+use crate::policy::{FieldName, MAX_FOREACH_DEPTH, Pattern, PatternField, PatternShape, Scalar};
 
 /// What the failing part of a pattern asks for.
 pub(in crate::engine) enum ExpectedField<'a> {
-    Shape(&'a Shape),
+    Shape(&'a PatternShape),
     /// `X(key)`.
     Absence,
     /// A bare `*` for this key, which the engine reports at the path of its map.
@@ -40,21 +40,23 @@ impl FailedField {
     }
 }
 
-pub(in crate::engine) fn written(shape: &Shape) -> Value {
+pub(in crate::engine) fn written(shape: &PatternShape) -> Value {
     match shape {
-        Shape::Map(fields) => fields.iter().map(written_field).collect(),
-        Shape::Each(shape) => vec![written(shape)].into(),
-        Shape::Positions(shapes) | Shape::Exists(shapes) => shapes.iter().map(written).collect(),
-        Shape::Nothing => Value::Array(Vec::new()),
-        Shape::Scalar(Scalar::Null) => Value::Null,
-        Shape::Scalar(Scalar::Bool(value)) => (*value).into(),
-        Shape::Scalar(Scalar::Number(value)) => value.clone().into(),
-        Shape::Scalar(Scalar::Text { source, .. }) => source.as_str().into(),
-        Shape::Variable(_) => "{{ }}".into(),
+        PatternShape::Map(fields) => fields.iter().map(written_field).collect(),
+        PatternShape::Each(shape) => vec![written(shape)].into(),
+        PatternShape::Positions(shapes) | PatternShape::Exists(shapes) => {
+            shapes.iter().map(written).collect()
+        }
+        PatternShape::Nothing => Value::Array(Vec::new()),
+        PatternShape::Scalar(Scalar::Null) => Value::Null,
+        PatternShape::Scalar(Scalar::Bool(value)) => (*value).into(),
+        PatternShape::Scalar(Scalar::Number(value)) => value.clone().into(),
+        PatternShape::Scalar(Scalar::Text { source, .. }) => source.as_str().into(),
+        PatternShape::Variable(_) => "{{ }}".into(),
     }
 }
 
-fn written_field(field: &Field) -> (String, Value) {
+fn written_field(field: &PatternField) -> (String, Value) {
     let name = match &field.name {
         FieldName::Literal(name) => name,
         FieldName::Glob(glob) => glob.as_str(),

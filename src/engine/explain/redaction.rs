@@ -6,7 +6,7 @@ use crate::engine::request::Request;
 use crate::engine::scope::{VariableRef, View};
 use crate::k8s::credential;
 use crate::k8s::support::locked;
-use crate::policy::{Entry, EntrySource, Mutation};
+use crate::policy::{ContextEntry, EntrySource, Mutation};
 
 pub(super) const WITHHELD_MESSAGE: &str = "withheld, as it may quote a Secret";
 /// How many variables are followed in search of a value's sources.
@@ -77,7 +77,7 @@ impl StepWriter<'_> {
         self.sees_no_secret() || self.are_public(view, paths, &mut MAX_VISITS.clone())
     }
 
-    pub(super) fn is_public_entry(self, view: &View, entry: &Entry) -> bool {
+    pub(super) fn is_public_entry(self, view: &View, entry: &ContextEntry) -> bool {
         self.sees_no_secret() || self.entry_is_public(view, entry, &mut MAX_VISITS.clone())
     }
 
@@ -107,7 +107,7 @@ impl StepWriter<'_> {
         })
     }
 
-    fn entry_is_public(self, view: &View, entry: &Entry, visits: &mut u32) -> bool {
+    fn entry_is_public(self, view: &View, entry: &ContextEntry, visits: &mut u32) -> bool {
         match &entry.source {
             EntrySource::Variable(variable) => {
                 (variable.reads()).all(|reads| self.are_public(view, &reads.paths, visits))

@@ -13,7 +13,7 @@ use crate::expr::template::{Form, Part};
 use crate::expr::{EvalError, jmespath, re2};
 use crate::k8s::image::Image;
 use crate::k8s::image::signatures::{
-    CosignTrust, Findings, NotaryTrust, Signed, Signer, Trust, Verification,
+    CosignTrust, Findings, NotaryTrust, SignatureTrust, Signed, Signer, Verification,
 };
 use crate::k8s::support::one_line;
 use crate::policy::{
@@ -72,7 +72,7 @@ impl Settings for View<'_> {
 pub(in crate::engine) struct ResolvedAttestor<'a> {
     spec: &'a Attestor,
     /// One for each of its keys.
-    pub(in crate::engine) trusts: Vec<Trust>,
+    pub(in crate::engine) trusts: Vec<SignatureTrust>,
     repository: Option<String>,
     /// The subject's patterns and the issuer's.
     identities: Vec<[Vec<Arc<Regex>>; 2]>,
@@ -179,7 +179,7 @@ impl<'a> ResolvedAttestor<'a> {
     /// `image` is resolved. Without a type of `attestation`, its signatures are wanted.
     pub(in crate::engine) fn signed(
         &self,
-        trust: &Trust,
+        trust: &SignatureTrust,
         registry: &Registry,
         image: &Image,
         attestation: Option<&str>,
@@ -246,7 +246,11 @@ fn filled(settings: &dyn Settings, setting: Option<&Setting>) -> Result<Option<S
     }
 }
 
-fn trusts(spec: &Attestor, settings: &dyn Settings, run: &Run) -> Result<Vec<Trust>, Refusal> {
+fn trusts(
+    spec: &Attestor,
+    settings: &dyn Settings,
+    run: &Run,
+) -> Result<Vec<SignatureTrust>, Refusal> {
     let optional = |setting: &Option<Setting>| filled(settings, setting.as_ref());
     let from_secret = |namespace: &str, name: &str| {
         let key = Confined::new(run).secret(namespace, name, &["cosign.pub"])?;
@@ -274,7 +278,7 @@ fn trusts(spec: &Attestor, settings: &dyn Settings, run: &Run) -> Result<Vec<Tru
             let certs: Result<Vec<_>, _> = certs.iter().map(|it| settings.text(it)).collect();
             let (certs, tsa_certs) = (certs?.join("\n"), optional(tsa_certs)?);
             let is_tenants = run.policy.key().namespace.is_some();
-            return Ok(vec![Trust::Notary(NotaryTrust {
+            return Ok(vec![SignatureTrust::Notary(NotaryTrust {
                 certs,
                 tsa_certs,
                 is_tenants,
@@ -293,7 +297,7 @@ fn trusts(spec: &Attestor, settings: &dyn Settings, run: &Run) -> Result<Vec<Tru
             tsa_chain: optional(&log.tsa_chain)?,
             trusted_root: optional(&log.trusted_root)?,
         };
-        Ok(Trust::Cosign(spec.format, trust))
+        Ok(SignatureTrust::Cosign(spec.format, trust))
     };
     signers.into_iter().map(trust).collect()
 }
@@ -312,7 +316,7 @@ fn keys(pem: &str) -> Result<Vec<Signer>, Refusal> {
 pub(super) fn satisfy(
     set: &AttestorSet,
     view: &View,
-    test: &dyn Fn(&ResolvedAttestor, &Trust) -> Result<(), Refusal>,
+    test: &dyn Fn(&ResolvedAttestor, &SignatureTrust) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
     let (mut passed, mut refusals) = (0, Vec::new());
     for entry in &set.entries {

@@ -14,8 +14,8 @@ use crate::engine::run::Run;
 use crate::engine::scope::Frame;
 use crate::expr::glob::Glob;
 use crate::k8s::image::Image;
-use crate::k8s::image::signatures::Trust;
-use crate::policy::{Attestation, ConditionUse, Conditions, ImageEntry, Message};
+use crate::k8s::image::signatures::SignatureTrust;
+use crate::policy::{Attestation, ConditionUse, Conditions, ImageEntry, RuleMessage};
 
 /// How many images one message names.
 const MAX_SHOWN: usize = 10;
@@ -214,7 +214,7 @@ impl EntryVerifier<'_> {
         for set in &attestation.attestors {
             satisfy(set, &view, &|attestor, trust| {
                 let accepted = attestor.signed(trust, self.registry, &self.image, Some(&kind))?;
-                let statements = (accepted, matches!(trust, Trust::Notary(_)));
+                let statements = (accepted, matches!(trust, SignatureTrust::Notary(_)));
                 for predicate in predicates(&statements) {
                     self.meets(&attestation.conditions, predicate, &kind)?;
                 }
@@ -253,7 +253,7 @@ impl EntryVerifier<'_> {
     fn deny(
         &self,
         conditions: &Conditions,
-        message: Option<&Message>,
+        message: Option<&RuleMessage>,
         named: &[(&str, Vec<Statements>)],
     ) -> Result<(), Refusal> {
         let mut choices = vec![vec![("image", &self.variable)]];

@@ -13,7 +13,7 @@ use crate::engine::rule::Response;
 use crate::engine::scope::Frame;
 use crate::expr::glob::{self, Glob};
 use crate::k8s::forecast::fill_defaults;
-use crate::k8s::image::signatures::{DetachedSignature, Signed, Trust};
+use crate::k8s::image::signatures::{DetachedSignature, SignatureTrust, Signed};
 use crate::k8s::pointer::{items, text};
 use crate::k8s::server_generated::{self, TOKEN_VOLUME};
 use crate::k8s::yaml;
@@ -97,7 +97,7 @@ fn verify(check: &SignedManifest, frame: &Frame) -> Result<(), Refusal> {
         satisfy(set, &frame.all(), &|attestor, trust| {
             let mut refusal = absent("signature");
             for (signature, certificate, bundle) in &signatures {
-                let Trust::Cosign(_, trust) = trust else {
+                let SignatureTrust::Cosign(_, trust) = trust else {
                     break;
                 };
                 let detached = DetachedSignature {

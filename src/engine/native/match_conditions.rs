@@ -37,7 +37,7 @@ const LONGEST_LISTS: [&str; 2] = ["1000", "100"];
 
 /// When the API server is to call one webhook.
 #[derive(Clone, PartialEq)]
-pub(crate) struct MatchCondition {
+pub(crate) struct WebhookCondition {
     pub(crate) fails_closed: bool,
     /// Whether all of its rules only report, and look nothing up.
     pub(crate) only_reports: bool,
@@ -78,7 +78,7 @@ struct RuleCondition {
     is_translated: bool,
 }
 
-impl MatchCondition {
+impl WebhookCondition {
     /// Whether no other webhook need be called beside this one.
     pub(crate) fn covers_all(&self) -> bool {
         self.fails_closed
@@ -90,13 +90,13 @@ impl MatchCondition {
 
 impl<'a> WebhookRules<'a> {
     /// Longer conditions for all the rules, which cost a write that passes less, if `time` allows.
-    pub(crate) fn quicker(&self, time: Duration) -> Option<Vec<MatchCondition>> {
+    pub(crate) fn quicker(&self, time: Duration) -> Option<Vec<WebhookCondition>> {
         self.within(&self.rules, Vec::new(), true, time.min(MAX_COMPILE_TIME))
     }
 
     /// Conditions that take about `time` at most to compile. Also gives the rules for which there
     /// was no room, and which therefore call for every write.
-    pub(crate) fn conditions(&self, time: Duration) -> (Vec<MatchCondition>, Vec<Selected<'a>>) {
+    pub(crate) fn conditions(&self, time: Duration) -> (Vec<WebhookCondition>, Vec<Selected<'a>>) {
         let in_one_part = |rules: &[(Selected, bool)]| {
             self.within(rules, Vec::new(), false, time.min(MAX_COMPILE_TIME * 2))
         };
@@ -175,7 +175,7 @@ impl<'a> WebhookRules<'a> {
         met: Vec<Requirement>,
         repeats_checks: bool,
         limit: Duration,
-    ) -> Option<Vec<MatchCondition>> {
+    ) -> Option<Vec<WebhookCondition>> {
         let host = Host {
             repeats_checks,
             ..self.host(met.clone())
@@ -228,7 +228,7 @@ impl<'a> WebhookRules<'a> {
             let test = (test & !is_excluded.clone()).possibly();
             let expression = source(&test).ok();
             let compile_time = expression.as_deref().map(|it| Size::of(it).compile_time());
-            (test != FALSE).then(|| MatchCondition {
+            (test != FALSE).then(|| WebhookCondition {
                 compile_time: compile_time.unwrap_or(Duration::MAX),
                 fails_closed,
                 is_constant,
@@ -294,7 +294,7 @@ impl<'a> WebhookRules<'a> {
 }
 
 /// An estimate of what the API server takes for them all.
-pub(crate) fn compile_time(conditions: &[MatchCondition]) -> Duration {
+pub(crate) fn compile_time(conditions: &[WebhookCondition]) -> Duration {
     (conditions.iter()).fold(Duration::ZERO, |sum, it| {
         sum.saturating_add(it.compile_time)
     })

@@ -90,7 +90,7 @@ type Untranslatable = Cow<'static, str>;
 const SAME_GROUP: &str = "request.resource.group == request.requestResource.group";
 
 /// What native policies are made for.
-pub(crate) struct Setting<'a> {
+pub(crate) struct Translator<'a> {
     pub(crate) exclusions: &'a Exclusions,
     pub(crate) plurals: Option<&'a Plurals>,
     /// Every request that the server serves. Empty where there is none to ask.
@@ -110,7 +110,7 @@ pub(crate) struct Translation {
     pub(crate) rules: Vec<RuleCover>,
 }
 
-impl Setting<'_> {
+impl Translator<'_> {
     /// Gives `take` one for each policy that has a mutate rule, whether or not the server `mutates`,
     /// and one for each that has an enforcing validate rule. All at once they would take much memory.
     pub(crate) fn translate(&self, set: &PolicySet, mut take: impl FnMut(Phase, Translation)) {

@@ -19,7 +19,7 @@ use super::reads::{Extent, FieldPath, ReadSet};
 use super::rule::{RuleTranslator, operations};
 use super::source::finish;
 use super::writes::MutateRule;
-use super::{Setting, Translation, Untranslatable, name_of};
+use super::{Translation, Translator, Untranslatable, name_of};
 use crate::expr::glob::Glob;
 use crate::k8s::attributes::Operation;
 use crate::k8s::pod_controllers::{CONTAINER_LISTS, JOB_TEMPLATE, TEMPLATE};
@@ -150,7 +150,7 @@ pub(super) fn translate(
 /// `rules` are those of one policy.
 pub(super) fn policy(
     rules: &[(MutateRule, Option<Untranslatable>)],
-    setting: &Setting,
+    setting: &Translator,
 ) -> Option<Translation> {
     let (policy, host) = (rules.first()?.0.selected.policy, setting.policy_host());
     let (mut covers, mut translated, mut mutations) = (Vec::new(), Vec::new(), Vec::<Json>::new());

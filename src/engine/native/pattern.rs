@@ -8,7 +8,7 @@ use super::reads::{Extent, ReadSet};
 use super::scope::{Scope, gather};
 use super::value::{LIST, MAP, NULL, Value};
 use super::{Untranslatable, scalar};
-use crate::policy::{Anchor, Field, FieldName, Pattern, Scalar, Shape};
+use crate::policy::{Anchor, FieldName, Pattern, PatternField, PatternShape, Scalar};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct PatternResult {
@@ -60,7 +60,7 @@ pub(super) fn check(
     subject: &Value,
     scope: &Scope,
 ) -> Result<(PatternResult, Test), Untranslatable> {
-    let has_variable_key = |field: &Field| matches!(field.name, FieldName::Variable { .. });
+    let has_variable_key = |field: &PatternField| matches!(field.name, FieldName::Variable { .. });
     if any_field(&pattern.root, &has_variable_key) {
         return Err("a key of its pattern is a variable".into());
     }
@@ -80,16 +80,16 @@ pub(super) fn may_fail_as_error(pattern: &Pattern) -> bool {
     })
 }
 
-fn any_field(shape: &Shape, test: &dyn Fn(&Field) -> bool) -> bool {
+fn any_field(shape: &PatternShape, test: &dyn Fn(&PatternField) -> bool) -> bool {
     match shape {
-        Shape::Map(fields) => fields
+        PatternShape::Map(fields) => fields
             .iter()
             .any(|field| test(field) || any_field(&field.shape, test)),
-        Shape::Each(shape) => any_field(shape, test),
-        Shape::Positions(shapes) | Shape::Exists(shapes) => {
+        PatternShape::Each(shape) => any_field(shape, test),
+        PatternShape::Positions(shapes) | PatternShape::Exists(shapes) => {
             shapes.iter().any(|shape| any_field(shape, test))
         }
-        Shape::Nothing | Shape::Scalar(_) | Shape::Variable(_) => false,
+        PatternShape::Nothing | PatternShape::Scalar(_) | PatternShape::Variable(_) => false,
     }
 }
 
@@ -99,30 +99,30 @@ struct PatternTranslator<'w> {
 }
 
 impl PatternTranslator<'_> {
-    fn value(&self, shape: &Shape, value: &Value) -> PatternResult {
+    fn value(&self, shape: &PatternShape, value: &Value) -> PatternResult {
         let wanted = match shape {
-            Shape::Map(_) => MAP,
-            Shape::Each(_) | Shape::Positions(_) | Shape::Exists(_) => LIST,
-            Shape::Nothing => return PatternResult::failing(TRUE),
-            Shape::Scalar(leaf) => {
+            PatternShape::Map(_) => MAP,
+            PatternShape::Each(_) | PatternShape::Positions(_) | PatternShape::Exists(_) => LIST,
+            PatternShape::Nothing => return PatternResult::failing(TRUE),
+            PatternShape::Scalar(leaf) => {
                 return self.leaf(value, &|scalar| scalar::matches(leaf, scalar));
             }
-            Shape::Variable(index) => return self.variable(*index, value),
+            PatternShape::Variable(index) => return self.variable(*index, value),
         };
         if !value.may_be(wanted) {
             return PatternResult::failing(TRUE);
         }
         let (is_wanted, value) = (value.is(wanted), &value.non_null());
         let inner = match shape {
-            Shape::Map(fields) => self.map(fields, value),
-            Shape::Positions(shapes) => self.positions(shapes, value),
-            Shape::Exists(shapes) => {
+            PatternShape::Map(fields) => self.map(fields, value),
+            PatternShape::Positions(shapes) => self.positions(shapes, value),
+            PatternShape::Exists(shapes) => {
                 self.reads.note(value, Extent::Presence);
                 let is_found =
                     |shape| value.any_if_short(|element| self.value(shape, element).passes());
                 PatternResult::failing(!Test::all(shapes.iter().map(is_found)))
             }
-            Shape::Each(shape) => self.each(shape, value),
+            PatternShape::Each(shape) => self.each(shape, value),
             _ => PASS,
         };
         PatternResult {
@@ -161,8 +161,8 @@ impl PatternTranslator<'_> {
         PatternResult::choose(&is_leaf, self.leaf(value, &holds), unknown)
     }
 
-    fn each(&self, shape: &Shape, list: &Value) -> PatternResult {
-        if matches!(shape, Shape::Scalar(_) | Shape::Variable(_)) {
+    fn each(&self, shape: &PatternShape, list: &Value) -> PatternResult {
+        if matches!(shape, PatternShape::Scalar(_) | PatternShape::Variable(_)) {
             return self.value(shape, list);
         }
         self.reads.note(list, Extent::Presence);
@@ -177,7 +177,7 @@ impl PatternTranslator<'_> {
         }
     }
 
-    fn positions(&self, shapes: &[Shape], list: &Value) -> PatternResult {
+    fn positions(&self, shapes: &[PatternShape], list: &Value) -> PatternResult {
         self.reads.content(list);
         let (mut fails, mut skips) = (FALSE, TRUE);
         for (index, shape) in shapes.iter().enumerate() {
@@ -189,7 +189,7 @@ impl PatternTranslator<'_> {
         PatternResult { fails, skips }
     }
 
-    fn map(&self, fields: &[Field], map: &Value) -> PatternResult {
+    fn map(&self, fields: &[PatternField], map: &Value) -> PatternResult {
         let verdicts = fields.iter().map(|field| (field, self.field(field, map)));
         let (leading, others): (Vec<_>, Vec<_>) =
             verdicts.partition(|(field, _)| field.is_leading());
@@ -210,7 +210,7 @@ impl PatternTranslator<'_> {
         first.then(others.rfold(PASS, |rest, verdict| verdict.then(rest)))
     }
 
-    fn field(&self, field: &Field, map: &Value) -> PatternResult {
+    fn field(&self, field: &PatternField, map: &Value) -> PatternResult {
         let absent = self.entry(field, None);
         let name = match &field.name {
             FieldName::Literal(name) => name,
@@ -246,9 +246,8 @@ impl PatternTranslator<'_> {
         }
     }
 
-    fn entry(&self, field: &Field, value: Option<&Value>) -> PatternResult {
-        let is_star =
-            matches!(&field.shape, Shape::Scalar(Scalar::Text { source, .. }) if source == "*");
+    fn entry(&self, field: &PatternField, value: Option<&Value>) -> PatternResult {
+        let is_star = matches!(&field.shape, PatternShape::Scalar(Scalar::Text { source, .. }) if source == "*");
         match (field.anchor, value) {
             (Some(Anchor::Conditional), None) => PatternResult::skipping(TRUE),
             (Some(_), None) => PASS,

@@ -12,7 +12,7 @@ use super::value::{ANY, INT, LIST, MAP, NULL, STRING, Value};
 use super::waivers::FieldName::{Computed, InPart};
 use super::waivers::{BY_POSITION, PartWaivers, PodPart, Waiver, names_position};
 use crate::engine::pod_security::standards::{
-    self, ADDED, Allowed, DROPPED, LOCAL_PROFILE, Parts, Restriction, UNSET, allowed_by,
+    self, ADDED, Allowed, DROPPED, LOCAL_PROFILE, PodParts, Restriction, UNSET, allowed_by,
 };
 use crate::engine::pod_security::template_path;
 use crate::policy::pod_security::{PodSecurity, Version};
@@ -185,9 +185,9 @@ impl Pod<'_> {
                 },
             };
             let own = if part.list.is_some() {
-                Parts::Containers
+                PodParts::Containers
             } else {
-                Parts::Spec
+                PodParts::Spec
             };
             (check.restrictions.iter()).for_each(|it| finder.restriction(it, own));
         }
@@ -216,8 +216,8 @@ struct Finder<'a> {
 
 impl Finder<'_> {
     /// `own` is what the part is.
-    fn restriction(&mut self, restriction: &Restriction, own: Parts) {
-        let covers = |parts| parts == own || parts == Parts::Both;
+    fn restriction(&mut self, restriction: &Restriction, own: PodParts) {
+        let covers = |parts| parts == own || parts == PodParts::Both;
         match (restriction, own) {
             (&Restriction::Field(parts, fields), _) if covers(parts) => {
                 fields
@@ -226,7 +226,7 @@ impl Finder<'_> {
             }
             (&Restriction::Inherited(path, allowed), _) => {
                 self.field(path, allowed);
-                if own == Parts::Containers {
+                if own == PodParts::Containers {
                     let is_unset = !is_set(self.pod.spec, path) & !is_set(self.part, path);
                     let is_waived = self.waivers.waive(&InPart(path), &|_| TRUE);
                     self.add(
@@ -235,10 +235,10 @@ impl Finder<'_> {
                     );
                 }
             }
-            (&Restriction::Explicit(path, allowed), Parts::Containers) => {
+            (&Restriction::Explicit(path, allowed), PodParts::Containers) => {
                 self.explicit(path, allowed)
             }
-            (&Restriction::CapabilityLists { may_add, drops_all }, Parts::Containers) => {
+            (&Restriction::CapabilityLists { may_add, drops_all }, PodParts::Containers) => {
                 self.added_capabilities(may_add);
                 if drops_all {
                     self.kept_capabilities();
@@ -256,9 +256,9 @@ impl Finder<'_> {
             ) if covers(parts) => {
                 self.element(list, key, allowed, may_be_unset);
             }
-            (Restriction::NoHostPath, Parts::Spec) => self.host_paths(),
-            (&Restriction::VolumeSources(safe), Parts::Spec) => self.volume_sources(safe),
-            (&Restriction::Annotations(prefix, allowed), Parts::Spec) => {
+            (Restriction::NoHostPath, PodParts::Spec) => self.host_paths(),
+            (&Restriction::VolumeSources(safe), PodParts::Spec) => self.volume_sources(safe),
+            (&Restriction::Annotations(prefix, allowed), PodParts::Spec) => {
                 self.annotations(allowed, &[prefix], |key| key.fits(&format!("{prefix}*")));
             }
             (
@@ -267,7 +267,7 @@ impl Finder<'_> {
                     container,
                     allowed,
                 },
-                Parts::Spec,
+                PodParts::Spec,
             ) => {
                 let Pod { spec, scope, .. } = *self.pod;
                 let is_of_container = |key: &Str| {

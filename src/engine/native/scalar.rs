@@ -7,7 +7,7 @@ use super::logic::{FALSE, TRUE, Test};
 use super::text::{Str, symbol};
 use super::value::{BOOL, DOUBLE, INT, NULL, NUMBER, STRING, Value};
 use crate::engine::scalar_matches;
-use crate::policy::{Operand, Relation, Scalar, Term};
+use crate::policy::{Operand, Relation, Scalar, ScalarTerm};
 
 /// Text that a pattern takes as it is: no operator, wildcard, range or space to trim.
 const PLAIN: &str = r"^([A-Za-z_][A-Za-z0-9_./:@-]*|[0-9][A-Za-z0-9_./:@]*)$";
@@ -41,7 +41,7 @@ pub(super) fn matches(leaf: &Scalar, value: &Value) -> Test {
             alternatives,
         } => (source, alternatives),
     };
-    let any_alternative = |holds: &dyn Fn(&Term) -> Test| {
+    let any_alternative = |holds: &dyn Fn(&ScalarTerm) -> Test| {
         Test::any((alternatives.iter()).map(|terms| Test::all(terms.iter().map(holds))))
     };
     let of_text = |text: &Str| {
@@ -58,8 +58,8 @@ pub(super) fn matches(leaf: &Scalar, value: &Value) -> Test {
         return value.by_type(&[(NULL, &of_null), (INT, &of_integer)]);
     }
     // A float is spelt differently here, which matters only to a glob that looks at it.
-    let ignores_spelling = |term: &Term| match term {
-        Term::Compare(Relation::Equal | Relation::NotEqual, operand) => {
+    let ignores_spelling = |term: &ScalarTerm| match term {
+        ScalarTerm::Compare(Relation::Equal | Relation::NotEqual, operand) => {
             operand.quantity.is_some() || matches!(operand.glob.as_str(), "*" | "?*")
         }
         _ => true,
@@ -97,30 +97,32 @@ pub(super) fn compare_as_number(text: &Str, relation: Relation, number: &Value) 
 }
 
 /// The same as [`satisfies`] for an integer, if the term's operands are plain integers too.
-fn as_integer(term: &Term, value: &Value) -> Option<Test> {
+fn as_integer(term: &ScalarTerm, value: &Value) -> Option<Test> {
     let compare = |relation, operand: &Operand| {
         let bound: i32 = operand.glob.as_str().parse().ok()?;
         (bound.to_string() == operand.glob.as_str()).then(|| value.code.is(symbol(relation), bound))
     };
     Some(match term {
-        Term::Compare(relation, operand) => compare(*relation, operand)?,
-        Term::Within(low, high) => {
+        ScalarTerm::Compare(relation, operand) => compare(*relation, operand)?,
+        ScalarTerm::Within(low, high) => {
             compare(Relation::GreaterOrEqual, low)? & compare(Relation::LessOrEqual, high)?
         }
-        Term::Outside(low, high) => {
+        ScalarTerm::Outside(low, high) => {
             compare(Relation::Less, low)? | compare(Relation::Greater, high)?
         }
     })
 }
 
-pub(super) fn satisfies(term: &Term, text: &Str) -> Test {
+pub(super) fn satisfies(term: &ScalarTerm, text: &Str) -> Test {
     let compare = |relation, operand| compare(text, relation, operand);
     match term {
-        Term::Compare(relation, operand) => compare(*relation, operand),
-        Term::Within(low, high) => {
+        ScalarTerm::Compare(relation, operand) => compare(*relation, operand),
+        ScalarTerm::Within(low, high) => {
             compare(Relation::GreaterOrEqual, low) & compare(Relation::LessOrEqual, high)
         }
-        Term::Outside(low, high) => compare(Relation::Less, low) | compare(Relation::Greater, high),
+        ScalarTerm::Outside(low, high) => {
+            compare(Relation::Less, low) | compare(Relation::Greater, high)
+        }
     }
 }
 

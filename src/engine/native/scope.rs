@@ -13,7 +13,7 @@ use super::text::Str;
 use super::value::{ANY, MAP, NULL, STRING, Types, Value};
 use crate::expr::template::{Form, Part, Template, ValueNode};
 use crate::k8s::attributes::Operation;
-use crate::policy::{self, BUILT_IN, Entry, EntrySource, Query, Rule, Tree, element_depth};
+use crate::policy::{self, BUILT_IN, ContextEntry, EntrySource, Query, Rule, Tree, element_depth};
 
 /// The conditions under which the engine raises each sort of error instead of giving a value.
 #[derive(Clone)]
@@ -282,11 +282,11 @@ impl<'a> Scope<'a> {
             .find(|binding| binding.name == name)
     }
 
-    pub(super) fn with_context(mut self, entries: &[Entry]) -> Result<Self, Untranslatable> {
+    pub(super) fn with_context(mut self, entries: &[ContextEntry]) -> Result<Self, Untranslatable> {
         if entries.len() > MAX_ENTRIES {
             return Err(format!("it has more than {MAX_ENTRIES} context entries").into());
         }
-        for Entry { name, source } in entries {
+        for ContextEntry { name, source } in entries {
             let looks_up = || Err(format!("it looks `{name}` up").into());
             // What a lookup gives counts as the author's.
             let mut origins = Origins {

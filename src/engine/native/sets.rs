@@ -9,7 +9,7 @@ use super::scalar::satisfies;
 use super::text::Str;
 use super::value::{BOOL, LIST, NUMBER, STRING, Value};
 use crate::expr::glob::has_wildcard;
-use crate::policy::{Operator, Term};
+use crate::policy::{Operator, ScalarTerm};
 
 /// The start of a string that may be a range or JSON.
 const STRUCTURED: &str = r#"^\s*([\[{"0-9+-]|(true|false|null)\s*$)"#;
@@ -19,7 +19,7 @@ enum ValueSet<'v> {
     Known(Vec<String>),
     Members(&'v Value),
     Single(Str),
-    Range(Box<Term>),
+    Range(Box<ScalarTerm>),
 }
 
 impl Comparison {
@@ -141,7 +141,7 @@ fn with_parsed(text: &Str, operator: Operator, answer: &dyn Fn(&ValueSet) -> Tes
         return text.matches(STRUCTURED).choose(Test::unknown(), single);
     };
     let listed = || serde_json::from_str(source).ok().map(ValueSet::Known);
-    let set = match Term::range(source) {
+    let set = match ScalarTerm::range(source) {
         _ if operator.is_deprecated() => listed(),
         Some(range) => Some(ValueSet::Range(Box::new(range))),
         None if serde_json::from_str::<serde::de::IgnoredAny>(source).is_ok() => listed(),

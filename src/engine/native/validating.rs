@@ -15,7 +15,7 @@ use super::text::Str;
 use super::validation::Violation;
 use super::verified_images::has_list;
 use super::writes::{Conflict, MutateRule};
-use super::{Setting, Translation, Untranslatable, name_of};
+use super::{Translation, Translator, Untranslatable, name_of};
 use crate::k8s::pod_controllers::JOB_TEMPLATE;
 use crate::policy::{FailurePolicy, Selected};
 
@@ -39,7 +39,7 @@ struct NativeRule {
 pub(super) fn policy(
     rules: &[Selected],
     mutators: &[MutateRule],
-    setting: &Setting,
+    setting: &Translator,
 ) -> Option<Translation> {
     let (policy, host) = (rules.first()?.policy, setting.policy_host());
     let (mut covers, mut natives) = (Vec::new(), Vec::<(Selected, NativeRule)>::new());

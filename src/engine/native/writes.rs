@@ -17,7 +17,7 @@ use crate::k8s::forecast::DEFAULTING_INPUTS;
 use crate::k8s::pod_controllers::{CONTAINER_LISTS, pod_path};
 use crate::k8s::pointer::unescape;
 use crate::policy::{
-    Anchor, JsonPatch, Loop, Mutation, PatchKey, PatchOperation, PatchTemplate, PatchType,
+    Anchor, ForEach, JsonPatch, Mutation, PatchKey, PatchOperation, PatchTemplate, PatchType,
     PointerPart, Selected, Text,
 };
 
@@ -224,7 +224,7 @@ struct WriteFinder {
 }
 
 impl WriteFinder {
-    fn mutation(&mut self, mutation: &Mutation, each: Option<&Loop>) {
+    fn mutation(&mut self, mutation: &Mutation, each: Option<&ForEach>) {
         match mutation {
             Mutation::ForEach(loops) => {
                 loops
@@ -318,7 +318,7 @@ impl WriteFinder {
         }
     }
 
-    fn merge(&mut self, patch: &Json, at: FieldWrite, each: Option<&Loop>) {
+    fn merge(&mut self, patch: &Json, at: FieldWrite, each: Option<&ForEach>) {
         match patch {
             Json::Object(fields) if fields.keys().all(|key| !key.contains(['*', '?', '$'])) => {
                 for (key, field) in fields {
@@ -344,7 +344,7 @@ impl WriteFinder {
     }
 
     /// Whether `entries` patch containers that are there, and add none.
-    fn edits_containers(&self, entries: &[Json], at: &FieldWrite, each: Option<&Loop>) -> bool {
+    fn edits_containers(&self, entries: &[Json], at: &FieldWrite, each: Option<&ForEach>) -> bool {
         let names_one = |entry: &Json| {
             let mut keys = entry.as_object().into_iter().flat_map(Map::keys);
             keys.any(|key| Anchor::parse(key).is_some())
@@ -369,7 +369,7 @@ fn known_text(node: &Node) -> String {
 }
 
 /// Whether the loop is over the list at `at`.
-fn iterates_over(each: Option<&Loop>, at: &FieldWrite) -> bool {
+fn iterates_over(each: Option<&ForEach>, at: &FieldWrite) -> bool {
     let wanted = || ["request", "object"].into_iter().chain(at.keys());
     each.is_some_and(
         |each| matches!(each.list.reads().paths.as_slice(), [path] if path.iter().eq(wanted())),
@@ -400,7 +400,7 @@ fn outline(patch: &PatchTemplate) -> Json {
     }
 }
 
-fn pointer(parts: &[PointerPart], each: Option<&Loop>) -> FieldWrite {
+fn pointer(parts: &[PointerPart], each: Option<&ForEach>) -> FieldWrite {
     const INDEX: &str = "\u{1}";
     let text = |part: &PointerPart| match part {
         PointerPart::Fixed(text) => text.clone(),

@@ -6,7 +6,7 @@ use super::PatternResult::{Fail, Pass, Skip};
 use super::{BoundPattern, PatternWalker};
 use crate::engine::explain::written_shape;
 use crate::expr::glob;
-use crate::policy::{Anchor, Field, FieldName, Shape};
+use crate::policy::{Anchor, FieldName, PatternField, PatternShape};
 
 /// Takes a path, what is there, and what is expected.
 type Tell<'t> = &'t mut dyn FnMut(&[String], &Value, &str);
@@ -35,26 +35,32 @@ struct Search<'p, 't> {
 
 impl<'p> Search<'p, '_> {
     /// A variable is never entered, since it may hold what the writer may not read.
-    fn failure(&mut self, shape: &'p Shape, value: &Value) {
+    fn failure(&mut self, shape: &'p PatternShape, value: &Value) {
         let before = self.count;
         match (shape, value) {
-            (Shape::Map(fields), Value::Object(map)) => self.map(fields, map),
+            (PatternShape::Map(fields), Value::Object(map)) => self.map(fields, map),
             // It helps more to hear what the missing map must hold.
-            (Shape::Map(fields), Value::Null) => self.map(fields, &Map::new()),
-            (Shape::Each(each), Value::Array(items)) => {
+            (PatternShape::Map(fields), Value::Null) => self.map(fields, &Map::new()),
+            (PatternShape::Each(each), Value::Array(items)) => {
                 self.list(std::iter::repeat(&**each), items)
             }
-            (Shape::Positions(shapes), Value::Array(items)) => self.list(shapes.iter(), items),
-            (Shape::Scalar(_), Value::Array(items)) => self.list(std::iter::repeat(shape), items),
+            (PatternShape::Positions(shapes), Value::Array(items)) => {
+                self.list(shapes.iter(), items)
+            }
+            (PatternShape::Scalar(_), Value::Array(items)) => {
+                self.list(std::iter::repeat(shape), items)
+            }
             _ => {}
         }
         if self.count == before {
             let written = match shape {
-                Shape::Variable(index) => self.variables.get(*index).cloned().unwrap_or_default(),
+                PatternShape::Variable(index) => {
+                    self.variables.get(*index).cloned().unwrap_or_default()
+                }
                 _ => written_shape(shape),
             };
             let expected = match shape {
-                Shape::Exists(_) => format!("an element that matches each of {written}"),
+                PatternShape::Exists(_) => format!("an element that matches each of {written}"),
                 _ if written == "?*" || written == "*" => format!("{written} (any value)"),
                 _ => written.to_string(),
             };
@@ -67,7 +73,7 @@ impl<'p> Search<'p, '_> {
         (self.tell)(&self.path, found, expected);
     }
 
-    fn list(&mut self, shapes: impl Iterator<Item = &'p Shape>, items: &[Value]) {
+    fn list(&mut self, shapes: impl Iterator<Item = &'p PatternShape>, items: &[Value]) {
         for (index, (shape, item)) in shapes.zip(items).enumerate() {
             if self.walker.value(shape, item) == Fail {
                 if self.walker.budget.spend(1).is_err() {
@@ -80,7 +86,7 @@ impl<'p> Search<'p, '_> {
         }
     }
 
-    fn map(&mut self, fields: &'p [Field], map: &Map<String, Value>) {
+    fn map(&mut self, fields: &'p [PatternField], map: &Map<String, Value>) {
         for field in fields {
             match self.walker.field(field, map) {
                 // As in matching, the fields after such a one do not count.

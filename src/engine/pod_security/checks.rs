@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::pod::{FieldCause, FieldError, FieldErrors, Pod, PodPart, get};
 use super::standards::{
-    ADDED, Allowed, DROPPED, LOCAL_PROFILE, Parts, Restriction, UNSET, allowed_by,
+    ADDED, Allowed, DROPPED, LOCAL_PROFILE, PodParts, Restriction, UNSET, allowed_by,
 };
 use crate::k8s::json::unquoted;
 
@@ -22,7 +22,7 @@ impl<'a> Pod<'a> {
             }
             Restriction::Inherited(path, allowed) => {
                 out.extend(
-                    self.parts(Parts::Both)
+                    self.parts(PodParts::Both)
                         .filter_map(|it| self.field(it, path, allowed)),
                 );
                 if self.spec.get(path).is_none() {
@@ -36,10 +36,10 @@ impl<'a> Pod<'a> {
                     (_, None) => Some(it.error(path, FieldCause::Value(UNSET.to_owned()))),
                     _ => self.field(it, path, allowed),
                 };
-                out.extend(self.parts(Parts::Containers).filter_map(check));
+                out.extend(self.parts(PodParts::Containers).filter_map(check));
             }
             Restriction::CapabilityLists { may_add, drops_all } => {
-                for container in self.parts(Parts::Containers) {
+                for container in self.parts(PodParts::Containers) {
                     out.extend(drops_all.then(|| kept_capabilities(container)).flatten());
                     out.extend(self.added_capabilities(container, may_add));
                 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use super::standards::Parts;
+use super::standards::PodParts;
 use crate::k8s::json::{at_path, unquoted};
 use crate::k8s::pointer::text;
 use crate::policy::pod_security::Version;
@@ -64,9 +64,12 @@ impl<'a> Pod<'a> {
         }
     }
 
-    pub(super) fn parts(&self, parts: Parts) -> impl Iterator<Item = PodPart<'a>> {
-        let spec = (parts != Parts::Containers).then_some(self.spec);
-        let containers = self.containers.iter().filter(move |_| parts != Parts::Spec);
+    pub(super) fn parts(&self, parts: PodParts) -> impl Iterator<Item = PodPart<'a>> {
+        let spec = (parts != PodParts::Containers).then_some(self.spec);
+        let containers = self
+            .containers
+            .iter()
+            .filter(move |_| parts != PodParts::Spec);
         spec.into_iter().chain(containers.copied())
     }
 

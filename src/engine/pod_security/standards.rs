@@ -2,7 +2,7 @@
 //!
 //! Each check names what is allowed, so a value of the wrong type is a violation.
 
-use self::Parts::*;
+use self::PodParts::*;
 use self::Restriction::*;
 use crate::policy::pod_security::Control::{self, *};
 use crate::policy::pod_security::{Level, PodSecurity, Version};
@@ -20,7 +20,7 @@ pub(crate) struct PodCheck {
 /// Paths are dotted, and start at the Pod's spec or at a container. Null counts as unset.
 pub(crate) enum Restriction {
     /// Fields that may be unset.
-    Field(Parts, &'static [(&'static str, Allowed)]),
+    Field(PodParts, &'static [(&'static str, Allowed)]),
     /// A field that each container must set, or inherit from the Pod.
     Inherited(&'static str, Allowed),
     /// A field of `securityContext` that each container must set.
@@ -32,7 +32,7 @@ pub(crate) enum Restriction {
     },
     /// One field of each element of a list.
     Element {
-        parts: Parts,
+        parts: PodParts,
         list: &'static str,
         key: &'static str,
         allowed: Allowed,
@@ -52,7 +52,7 @@ pub(crate) enum Restriction {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Parts {
+pub(crate) enum PodParts {
     Spec,
     Containers,
     Both,

@@ -311,7 +311,9 @@ fn a_policy_tells_what_it_needs() {
     );
     let compiled = set(std::slice::from_ref(&policy));
     let rule = &compiled.policies()[0].rules()[0];
-    let line = |it: &policy::Access| format!("{} {:?} {}", it.kind, it.namespace, it.verbs.len());
+    let line = |it: &policy::BackgroundAccess| {
+        format!("{} {:?} {}", it.kind, it.namespace, it.verbs.len())
+    };
     let access = Vec::from_iter(rule.background.access.iter().map(line));
     assert_eq!(
         access,

@@ -70,7 +70,7 @@ impl ImageLookups for Shelf {
             }
         };
         let key = match &asked.trust {
-            Trust::Cosign(
+            SignatureTrust::Cosign(
                 _,
                 CosignTrust {
                     signer: Signer::Key(pem),

@@ -17,7 +17,7 @@ use crate::k8s::image::Image;
 use crate::k8s::image::registries::RegistryError::{self, Failed, Unavailable};
 use crate::k8s::image::registries::{Answer, Contents, Logins, Registries};
 use crate::k8s::image::signatures::{
-    CosignTrust, DetachedSignature, Finding, Findings, Identity, Trust, Verification,
+    CosignTrust, DetachedSignature, Finding, Findings, Identity, SignatureTrust, Verification,
 };
 use crate::k8s::support::locked;
 use crate::net::tls::pem;
@@ -122,8 +122,8 @@ impl Verifier {
             tag_prefix: verification.tag_prefix.clone(),
             attestation: verification.attestation.clone(),
             format: match verification.trust {
-                Trust::Cosign(format, _) => Some(format),
-                Trust::Notary(_) => None,
+                SignatureTrust::Cosign(format, _) => Some(format),
+                SignatureTrust::Notary(_) => None,
             },
         };
         let (download_key, source) = (Key::of((&wanted, places)), repository.clone());

@@ -22,11 +22,11 @@ pub(crate) struct Verification {
     pub(crate) tag_prefix: String,
     /// A predicate type for cosign, or an artifact type for Notary. `None` asks for signatures.
     pub(crate) attestation: Option<String>,
-    pub(crate) trust: Trust,
+    pub(crate) trust: SignatureTrust,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Trust {
+pub(crate) enum SignatureTrust {
     Cosign(CosignFormat, CosignTrust),
     Notary(NotaryTrust),
 }

@@ -22,14 +22,14 @@ const PREFIX: &str = "autogen-";
 
 /// A kind that holds a Pod template.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Controller {
+pub(crate) struct AutogenController {
     kind: String,
     /// As an entry of `kinds`.
     selector: String,
     template: Vec<String>,
 }
 
-impl Controller {
+impl AutogenController {
     fn new(kind: &str, selector: String, template: &[&str]) -> Self {
         Self {
             kind: kind.to_owned(),
@@ -39,7 +39,7 @@ impl Controller {
     }
 }
 
-impl FromStr for Controller {
+impl FromStr for AutogenController {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -89,7 +89,7 @@ pub(super) fn is_generated(rule: &Value) -> bool {
 pub(super) fn plan<'v>(
     rules: &[Node<'v>],
     annotations: &BTreeMap<String, String>,
-    further: &[Controller],
+    further: &[AutogenController],
 ) -> Autogen<'v> {
     let mut plan = Autogen::default();
     let names_workload = |rule: &Node| {
@@ -132,10 +132,13 @@ pub(super) fn plan<'v>(
     plan
 }
 
-fn controllers(annotation: Option<&String>, further: &[Controller]) -> Vec<Controller> {
+fn controllers(
+    annotation: Option<&String>,
+    further: &[AutogenController],
+) -> Vec<AutogenController> {
     let built_in = |it: &PodController| {
         let selector = format!("{}/{}", api_version(it.group, "v1"), it.kind);
-        Controller::new(it.kind, selector, it.template)
+        AutogenController::new(it.kind, selector, it.template)
     };
     let mut known = Vec::from_iter(POD_CONTROLLERS.iter().map(built_in));
     known.extend_from_slice(further);
@@ -148,12 +151,12 @@ fn controllers(annotation: Option<&String>, further: &[Controller]) -> Vec<Contr
     if known.is_empty() {
         // Unknown kinds count only when no known one is listed beside them.
         let unknown = named.into_iter().filter(|kind| !kind.is_empty());
-        known.extend(unknown.map(|kind| Controller::new(kind, kind.to_owned(), TEMPLATE)));
+        known.extend(unknown.map(|kind| AutogenController::new(kind, kind.to_owned(), TEMPLATE)));
     }
     known
 }
 
-fn groups(mut controllers: Vec<Controller>) -> Vec<ControllerGroup> {
+fn groups(mut controllers: Vec<AutogenController>) -> Vec<ControllerGroup> {
     controllers.sort_by_key(|controller| controller.template != TEMPLATE);
     let mut groups: Vec<ControllerGroup> = Vec::new();
     for controller in controllers {

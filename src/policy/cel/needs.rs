@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::Program;
 use crate::expr::cel::{Call, Expression, Fold, Global, Node};
 use crate::k8s::kinds::{group_version, kind_of};
-use crate::policy::background::{Access, Background};
+use crate::policy::background::{Background, BackgroundAccess};
 use crate::policy::reader::Node as Place;
 
 /// The start of the name of each function whose result its arguments do not settle.
@@ -154,7 +154,7 @@ impl<'p> Needs<'p> {
             return;
         };
         let namespace = self.namespace.or(namespace).filter(|it| !it.is_empty());
-        let access = Access {
+        let access = BackgroundAccess {
             api_version: api_version.to_owned(),
             kind: kind.to_owned(),
             subresource: subresource.to_owned(),

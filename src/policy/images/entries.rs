@@ -8,7 +8,7 @@ use crate::policy::action::{Action, Actions};
 use crate::policy::condition::Conditions;
 use crate::policy::reader::{Node, PolicyReader};
 use crate::policy::rule::Rule;
-use crate::policy::variables::{Message, has_variable};
+use crate::policy::variables::{RuleMessage, has_variable};
 
 const FIELDS: [&str; 18] = [
     "imageReferences",
@@ -38,7 +38,7 @@ pub(crate) struct ImageEntry {
     pub(crate) attestors: Vec<AttestorSet>,
     pub(crate) attestations: Vec<Attestation>,
     /// `validate`: what the named attestations together must not say.
-    pub(crate) deny: Option<(Conditions, Option<Message>)>,
+    pub(crate) deny: Option<(Conditions, Option<RuleMessage>)>,
     pub(crate) secrets: Vec<SecretName>,
     pub(crate) digests: DigestChecks,
     pub(crate) uses_cache: bool,
@@ -149,7 +149,7 @@ impl PolicyReader {
         &mut self,
         entry: &Node,
         attestations: &[Attestation],
-    ) -> Option<(Conditions, Option<Message>)> {
+    ) -> Option<(Conditions, Option<RuleMessage>)> {
         let validate = self.section(entry, "validate", &["deny", "message"])?;
         let deny = self.section(&validate, "deny", &["conditions"])?;
         if entry.filled("attestations").is_none() {

@@ -10,7 +10,7 @@ use super::{Attestor, ImageEntry, ImageVerification, Setting};
 use crate::expr::cel::{Access, Environment, Fold, Global, Node};
 use crate::k8s::pod_controllers::CONTAINER_LISTS;
 use crate::policy::cel::{ImagePolicy, ImageReference};
-use crate::policy::context::{Endpoint, Entry, EntrySource};
+use crate::policy::context::{ContextEntry, Endpoint, EntrySource};
 use crate::policy::kind::RuleBody;
 use crate::policy::rule::Rule;
 use crate::policy::variables::{BUILT_IN, Query, Sources};
@@ -75,7 +75,7 @@ impl Rule {
     }
 }
 
-fn of_entries(entries: &[ImageEntry], context: &[Entry]) -> Result<PerImage, Reason> {
+fn of_entries(entries: &[ImageEntry], context: &[ContextEntry]) -> Result<PerImage, Reason> {
     let verifying = Vec::from_iter(entries.iter().filter(|it| it.verifies()));
     let mut found = PerImage::default();
     found
@@ -108,7 +108,7 @@ fn of_entries(entries: &[ImageEntry], context: &[Entry]) -> Result<PerImage, Rea
 /// An attestor's values are part of the rule's trust. Of what a condition reads, only ConfigMaps are.
 fn follow<'e>(
     mut sources: Vec<&'e Sources>,
-    context: &'e [Entry],
+    context: &'e [ContextEntry],
     is_condition: bool,
     found: &mut PerImage,
 ) -> Result<(), Reason> {
@@ -138,7 +138,10 @@ fn follow<'e>(
     Ok(())
 }
 
-fn inputs_of<'e>(entry: &'e Entry, found: &mut PerImage) -> Result<Vec<&'e Sources>, Reason> {
+fn inputs_of<'e>(
+    entry: &'e ContextEntry,
+    found: &mut PerImage,
+) -> Result<Vec<&'e Sources>, Reason> {
     const LOOKS_UP: Reason = "its verdict on an image depends on a service or on another image";
     let (mut all, query) = match &entry.source {
         EntrySource::Variable(variable) => (variable.reads().collect(), None),

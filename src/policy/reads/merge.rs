@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::KindFamily;
 use super::tracer::{Flow, Tracer};
 use crate::k8s::merge_schema::MergeSchema;
-use crate::policy::{Anchor, Keys, Shape};
+use crate::policy::{Anchor, Keys, PatternShape};
 
 /// Stands for a value that is not known at load. Null deletes, so its whole place counts as read.
 pub(super) const UNKNOWN_VALUE: Value = Value::Null;
@@ -107,7 +107,7 @@ impl Tracer {
             if !is_condition {
                 self.merge(patch, &field, schema.field(name), by);
             } else if is_known_test(patch) {
-                self.shape(&Shape::of(patch, Keys::Markup), &field);
+                self.shape(&PatternShape::of(patch, Keys::Markup), &field);
             } else {
                 self.merge_unknown(&field, by);
             }

@@ -7,8 +7,9 @@ use crate::expr::assertion::{Branch, Projection, Tree};
 use crate::expr::glob::Glob;
 use crate::policy::selector::Requirement;
 use crate::policy::{
-    Anchor, Check, CheckLoop, ConditionUse, Exception, Exemption, Field, FieldName, Filter,
-    Filters, Mutation, Pattern, Rule, RuleBody, Scalar, Selected, Selector, Shape, Validation,
+    Anchor, Check, CheckLoop, ConditionUse, Exception, Exemption, FieldName, Filter, Filters,
+    Mutation, Pattern, PatternField, PatternShape, Rule, RuleBody, Scalar, Selected, Selector,
+    Validation,
 };
 
 pub(super) fn footprint(selected: Selected, family: KindFamily) -> Footprint {
@@ -213,26 +214,26 @@ impl<'a> Analysis<'a> {
 }
 
 impl Tracer {
-    pub(super) fn shape(&mut self, shape: &Shape, value: &Flow) {
+    pub(super) fn shape(&mut self, shape: &PatternShape, value: &Flow) {
         match shape {
-            Shape::Nothing => {}
-            Shape::Map(fields) => fields.iter().for_each(|it| self.shaped_field(it, value)),
-            Shape::Each(shape) => {
+            PatternShape::Nothing => {}
+            PatternShape::Map(fields) => fields.iter().for_each(|it| self.shaped_field(it, value)),
+            PatternShape::Each(shape) => {
                 let item = self.items(value);
                 self.shape(shape, &item);
             }
-            Shape::Positions(shapes) | Shape::Exists(shapes) => {
+            PatternShape::Positions(shapes) | PatternShape::Exists(shapes) => {
                 let item = self.items(value);
                 shapes.iter().for_each(|shape| self.shape(shape, &item));
             }
             // Of a list, each item is tested.
-            Shape::Scalar(_) => drop(self.items(value)),
-            Shape::Variable(_) => self.whole(value),
+            PatternShape::Scalar(_) => drop(self.items(value)),
+            PatternShape::Variable(_) => self.whole(value),
         }
     }
 
-    fn shaped_field(&mut self, field: &Field, map: &Flow) {
-        let Field {
+    fn shaped_field(&mut self, field: &PatternField, map: &Flow) {
+        let PatternField {
             anchor,
             name,
             shape,
@@ -244,7 +245,7 @@ impl Tracer {
         // These two ask only whether the key is there.
         match (anchor, shape) {
             (Some(Anchor::Negation), _) => {}
-            (None, Shape::Scalar(Scalar::Text { source, .. })) if source == "*" => {}
+            (None, PatternShape::Scalar(Scalar::Text { source, .. })) if source == "*" => {}
             _ => self.shape(shape, &value),
         }
     }

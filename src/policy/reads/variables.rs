@@ -3,8 +3,8 @@
 use super::tracer::{Flow, Tracer};
 use crate::k8s::json;
 use crate::policy::{
-    ApiCall, Condition, ConditionUse, Conditions, Endpoint, Entry, EntrySource, Loop, Message,
-    Operator, Query, Rule, Sources, Text, Tree, Variable, element_depth,
+    ApiCall, Condition, ConditionUse, Conditions, ContextEntry, Endpoint, EntrySource, ForEach,
+    Operator, Query, Rule, RuleMessage, Sources, Text, Tree, Variable, element_depth,
 };
 
 /// The analysis of one rule.
@@ -119,10 +119,10 @@ impl<'a> Analysis<'a> {
 
     pub(super) fn message(
         &mut self,
-        Message {
+        RuleMessage {
             source: _,
             template,
-        }: &Message,
+        }: &RuleMessage,
     ) {
         template.iter().for_each(|template| self.render(template));
     }
@@ -138,8 +138,8 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    pub(super) fn context(&mut self, entries: &'a [Entry]) {
-        for Entry { name, source } in entries {
+    pub(super) fn context(&mut self, entries: &'a [ContextEntry]) {
+        for ContextEntry { name, source } in entries {
             let mut origin = WildcardSearch {
                 may_be_authored: true,
                 searched: Flow::default(),
@@ -219,11 +219,11 @@ impl<'a> Analysis<'a> {
     /// Runs `body` with the variables of a `foreach` entry, and gives it the element.
     pub(super) fn for_each(
         &mut self,
-        each: &'a Loop,
+        each: &'a ForEach,
         usage: ConditionUse,
         body: impl FnOnce(&mut Self, Flow),
     ) {
-        let Loop {
+        let ForEach {
             list,
             context,
             preconditions,

@@ -66,7 +66,7 @@ fn the_annotation_and_the_operator_choose_the_controllers() {
     );
     assert!(
         "Rollout"
-            .parse::<Controller>()
+            .parse::<AutogenController>()
             .unwrap_err()
             .contains("GROUP/KIND=PATH")
     );

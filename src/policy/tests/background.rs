@@ -16,7 +16,7 @@ fn policy(spec: &str, rule: &str) -> Arc<Policy> {
 #[test]
 fn access_has_every_kind_that_a_rule_spells_out() {
     let access = |rule: &str| {
-        let line = |it: &Access| {
+        let line = |it: &BackgroundAccess| {
             let (namespace, verbs) = (it.namespace.as_deref().unwrap_or("*"), it.verbs.join(","));
             format!(
                 "{} {}/{} {namespace} {verbs}",

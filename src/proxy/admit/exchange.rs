@@ -14,7 +14,7 @@ use crate::admission::policies::Snapshot;
 use crate::admission::report::{
     Created, Decision, DeniedRequest, EnforcementPath, Outcome, publishable, worded_denial,
 };
-use crate::cluster::discovery::Origin;
+use crate::cluster::discovery::ResourceOrigin;
 use crate::cluster::lookup_scope::{Authorization, LookupScope};
 use crate::cluster::owned::CLUSTER_ROLES;
 use crate::engine::{self, Request, RuleResult};
@@ -55,7 +55,7 @@ impl<'a> Exchange<'a> {
 
     /// An aggregated API may ignore `dryRun` and carry the request out.
     pub(super) fn is_aggregated(&self) -> bool {
-        self.scope.resource.origin == Origin::Aggregated
+        self.scope.resource.origin == ResourceOrigin::Aggregated
     }
 
     pub(super) fn rules(&self, operation: Operation) -> Cow<'_, VersionedRules<'a>> {

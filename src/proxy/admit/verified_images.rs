@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::Shared;
 use super::sender::{Sender, UpstreamMessage};
 use super::write::Write;
-use crate::admission::backstop::images::command::{self, Verification};
+use crate::admission::backstop::images::command::{self, VerifyCommand};
 use crate::admission::backstop::images::requests::{ListingError, Wanted};
 use crate::admission::judge::Judged;
 use crate::admission::policies::Snapshot;
@@ -131,7 +131,7 @@ impl Shared {
         turn.give_up_turn();
         let question = serde_json::from_slice(&bytes);
         let question = question.map_err(|error| Refusal::Malformed(error.to_string()))?;
-        let verification = Verification {
+        let verification = VerifyCommand {
             cluster: &self.parts.cluster,
             exclusions: &self.parts.exclusions,
             backstop: self.parts.backstop.as_deref(),

@@ -34,14 +34,14 @@ pub(crate) struct Question {
 
 /// There is one for each image, in order.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Outcome {
+pub(crate) struct ImageOutcome {
     /// Pinned, if a rule is about it.
     pub(crate) image: String,
     pub(crate) errors: Vec<String>,
     pub(crate) warnings: Vec<String>,
 }
 
-pub(crate) struct Verification<'a> {
+pub(crate) struct VerifyCommand<'a> {
     pub(crate) cluster: &'a Cluster,
     pub(crate) exclusions: &'a Exclusions,
     pub(crate) backstop: Option<&'a Backstop>,
@@ -55,13 +55,13 @@ pub(crate) fn workloads() -> impl Iterator<Item = [&'static str; 3]> {
     (controllers.map(|it| [it.group, it.resource, it.kind])).chain([["", "pods", "Pod"]])
 }
 
-impl Verification<'_> {
+impl VerifyCommand<'_> {
     /// The caller may create in `collection`. The error says what is wrong with the question.
     pub(crate) async fn run(
         &self,
         collection: Option<Collection<'_>>,
         question: Question,
-    ) -> Result<Vec<Outcome>, String> {
+    ) -> Result<Vec<ImageOutcome>, String> {
         let is_own =
             |it: &Collection| workloads().any(|[a, b, _]| (a, b) == (it.group, it.resource));
         let collection = collection.filter(|it| is_own(it) && !it.namespace.is_empty());
@@ -143,11 +143,11 @@ impl Verification<'_> {
         by: &Use,
         matching: &BTreeSet<ListId>,
         lookups: &dyn Lookups,
-    ) -> (Outcome, Vec<Wanted>) {
+    ) -> (ImageOutcome, Vec<Wanted>) {
         let (set, mut wanted) = (&self.snapshot.set, Vec::new());
-        let mut outcome = Outcome {
+        let mut outcome = ImageOutcome {
             image: written.to_owned(),
-            ..Outcome::default()
+            ..ImageOutcome::default()
         };
         if let Err(error) = Image::parse(written) {
             outcome.errors.push(error.to_string());

@@ -53,7 +53,7 @@ impl Use {
 
 /// Times are in seconds since 1970.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Entry {
+pub(crate) struct ListedImage {
     /// The use for which it passed. Its namespace is charged for the room.
     pub(crate) by: Use,
     /// The rule's trust then.
@@ -63,7 +63,7 @@ pub(crate) struct Entry {
     pub(crate) wanted: i64,
 }
 
-impl Entry {
+impl ListedImage {
     fn encoded(&self) -> String {
         let (by, trust) = (&self.by, &self.trust);
         let (namespace, secrets) = (&by.namespace, by.pull_secrets.join(","));
@@ -94,7 +94,7 @@ impl Entry {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct List {
     /// By `registry/path@digest`.
-    pub(crate) entries: BTreeMap<String, Entry>,
+    pub(crate) entries: BTreeMap<String, ListedImage>,
     /// False until what is already running has been verified.
     pub(crate) denies: bool,
 }
@@ -112,8 +112,9 @@ impl List {
                     let part: BTreeMap<String, String> =
                         serde_json::from_str(expression).unwrap_or_default();
                     let entries = part.into_iter();
-                    (list.entries)
-                        .extend(entries.filter_map(|(key, it)| Some((key, Entry::decoded(&it)?))));
+                    (list.entries).extend(
+                        entries.filter_map(|(key, it)| Some((key, ListedImage::decoded(&it)?))),
+                    );
                 }
             }
         }
@@ -170,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_long_list_is_stored_in_parts_and_read_back() {
-        let entry = Entry {
+        let entry = ListedImage {
             by: Use::new("shop", ["a", "not a name", "b"].into_iter()),
             trust: "0a1b2c3d".to_owned(),
             verified: 1_767_000_000,

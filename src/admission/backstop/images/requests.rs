@@ -46,7 +46,7 @@ pub(crate) struct Wanted {
 
 /// The stored form. The leader removes it, or for a while leaves an answer in it.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Request {
+pub(crate) struct VerificationRequest {
     pub(crate) list: String,
     pub(crate) image: String,
     pub(crate) by: Use,
@@ -160,7 +160,7 @@ impl Backstop {
                 };
                 if is_due {
                     asked.insert(wanted.key(), (Instant::now(), namespace.clone()));
-                    let request = Request {
+                    let request = VerificationRequest {
                         list: wanted.list.to_string(),
                         image: wanted.image.clone(),
                         by: wanted.by.clone(),
@@ -202,7 +202,7 @@ impl Backstop {
                     return false;
                 }
                 let answer = text(&answers, &format!("/data/{}", wanted.key()));
-                let answer = serde_json::from_str::<Request>(answer).ok();
+                let answer = serde_json::from_str::<VerificationRequest>(answer).ok();
                 let own = Box::new(wanted.clone());
                 errors.push(match answer.and_then(|it| it.refused) {
                     Some(Refused::Full) => ListingError::Full(own),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::RequestScope;
-use crate::cluster::discovery::Origin;
+use crate::cluster::discovery::ResourceOrigin;
 use crate::k8s::collection::api_version;
 use crate::k8s::pointer::text;
 use crate::k8s::{autoscaling, built_in};
@@ -28,14 +28,14 @@ impl RequestScope<'_> {
             (_, Some(webhook)) => {
                 (webhook.convert(object, &to)).map_err(ConversionError::Webhook)?
             }
-            (Origin::Custom { relabels: true }, _) => object.clone(),
-            (Origin::BuiltIn, _) => match (from, to.as_str()) {
+            (ResourceOrigin::Custom { relabels: true }, _) => object.clone(),
+            (ResourceOrigin::BuiltIn, _) => match (from, to.as_str()) {
                 ("autoscaling/v1", "autoscaling/v2") => autoscaling::to_v2(object.clone()),
                 ("autoscaling/v2", "autoscaling/v1") => autoscaling::to_v1(object.clone()),
                 _ if built_in::have_same_fields([from, &to], kind) => object.clone(),
                 _ => return Err(ConversionError::Unknown),
             },
-            (Origin::Custom { .. } | Origin::Aggregated, _) => {
+            (ResourceOrigin::Custom { .. } | ResourceOrigin::Aggregated, _) => {
                 return Err(ConversionError::Unknown);
             }
         };

@@ -50,7 +50,7 @@ pub(crate) struct Denial {
     pub(crate) sources: Vec<Source>,
 }
 
-pub(crate) enum Finding {
+pub(crate) enum EventFinding {
     Admitted(Arc<AdmissionRecord>),
     Scanned(ObjectReference, Vec<RuleResult>),
 }
@@ -113,7 +113,7 @@ impl<T> EventQueue<T> {
 pub(crate) struct Events {
     pub(crate) topics: Vec<Topic>,
     pub(crate) denials: EventQueue<Denial>,
-    pub(crate) findings: EventQueue<Finding>,
+    pub(crate) findings: EventQueue<EventFinding>,
     /// Apart from `denials`, which forged Events could otherwise crowd out.
     pub(crate) relayed: EventQueue<Relayed>,
     pub(crate) background: EventQueue<Performed>,
@@ -151,7 +151,9 @@ impl Events {
         let (request, namespace) = (decision.request, record.object.namespace.as_str());
         let record = Arc::clone(record);
         if !record.is_denied {
-            (self.findings).offer(&recorder.metrics, namespace, || Finding::Admitted(record));
+            (self.findings).offer(&recorder.metrics, namespace, || {
+                EventFinding::Admitted(record)
+            });
             return;
         }
         self.denials.offer(&recorder.metrics, namespace, || {
@@ -207,7 +209,7 @@ impl Events {
         results: Vec<RuleResult>,
     ) {
         if self.topics.contains(&Topic::Violations) {
-            let finding = || Finding::Scanned(object.clone(), results);
+            let finding = || EventFinding::Scanned(object.clone(), results);
             self.findings.offer(metrics, &object.namespace, finding);
         }
     }

@@ -11,7 +11,7 @@ use super::kyverno::{self, Deployment, Webhooks};
 use crate::admission::policies::PolicySelector;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::service_calls::AllowedUrl;
-use crate::k8s::allowed_calls::ApiResource;
+use crate::k8s::allowed_calls::CalledResource;
 use policies::RuleSupport;
 use settings::EquivalentSettings;
 
@@ -19,7 +19,7 @@ use settings::EquivalentSettings;
 pub(super) struct InstallFlags {
     pub(super) selector: PolicySelector,
     pub(super) allowed_services: Vec<AllowedUrl>,
-    pub(super) allowed_calls: Vec<ApiResource>,
+    pub(super) allowed_calls: Vec<CalledResource>,
 }
 
 #[derive(Default, Serialize)]

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::upgrade::{TTL, full_name};
 use super::{Hold, Holds, Job};
-use crate::admission::policies::Condition;
+use crate::admission::policies::StatusCondition;
 use crate::cluster::events::Event;
 use crate::controllers::migration::Migration;
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
@@ -145,7 +145,7 @@ impl Controller for Announcer {
                 warn!(held = name, "{message}");
                 self.send_event(key, &name, &hold, &message);
             }
-            let condition = Condition {
+            let condition = StatusCondition {
                 kind: "BackgroundHeld",
                 holds: true,
                 reason,

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::{Holds, Origin};
+use super::{Holds, PolicyOrigin};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::cluster::heartbeat;
@@ -60,14 +60,14 @@ impl Upgrade {
     }
 
     /// A policy that is gone may have been dormant. One that deletes is approved only with its kind.
-    pub(crate) fn holds(&self, key: &Key, origin: Origin) -> bool {
+    pub(crate) fn holds(&self, key: &Key, origin: PolicyOrigin) -> bool {
         self.is_pending()
             && !self.approved.contains(&full_name(key))
             && (key.kind.deletes() || !self.approved.contains(&key.to_string()))
             && match origin {
-                Origin::File => self.files.contains(&full_name(key)),
-                Origin::Cluster(created) => created <= self.at,
-                Origin::Gone => true,
+                PolicyOrigin::File => self.files.contains(&full_name(key)),
+                PolicyOrigin::Cluster(created) => created <= self.at,
+                PolicyOrigin::Gone => true,
             }
     }
 

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use crate::admission::pause::PauseSwitch;
-use crate::admission::policies::{Condition, Policies};
+use crate::admission::policies::{Policies, StatusCondition};
 use crate::admission::triggers::Triggers;
 use crate::admission::webhook::Webhook;
 use crate::admission::webhook::canary::Reachability;
@@ -74,7 +74,7 @@ impl RequestStatus {
         Ok(all.as_object().cloned().unwrap_or_default())
     }
 
-    fn fault(&self, dropped: Option<&str>) -> Option<Condition> {
+    fn fault(&self, dropped: Option<&str>) -> Option<StatusCondition> {
         let is_unseen = self.webhook.as_deref().is_none_or(|webhook| {
             !webhook.is_live() && webhook.state.borrow().reach != Reachability::Unknown
         });
@@ -83,7 +83,7 @@ impl RequestStatus {
             "a rule needs the request itself, and no webhook works: only writes through the proxy fire it".to_owned()
         });
         let message = Vec::from_iter(lost.into_iter().chain(unseen)).join(". Also, ");
-        (!message.is_empty()).then_some(Condition {
+        (!message.is_empty()).then_some(StatusCondition {
             kind: "RequestsSeen",
             holds: false,
             reason: if dropped.is_some() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::super::outcomes::Change;
+use super::super::outcomes::BackgroundChange;
 use super::super::writer::Cause;
 use super::content::{has_all_of, has_foreign_fields, pinned};
 use super::firing::{Context, Firing, Occasion, WriteError};
@@ -94,7 +94,7 @@ impl Context<'_> {
         downstream: Downstream,
         record: Record,
         index: &mut Index,
-    ) -> Result<Option<(ObjectReference, Change)>, WriteError> {
+    ) -> Result<Option<(ObjectReference, BackgroundChange)>, WriteError> {
         let (rule, object) = (firing.rule, ObjectReference::to(&downstream.object));
         let applies = rule
             .generation()
@@ -113,7 +113,7 @@ impl Context<'_> {
                     && had.digests.are_current(record.digests)
                     && had.source == record.source)
         {
-            return Ok(Some((known.object.clone(), Change::Unchanged)));
+            return Ok(Some((known.object.clone(), BackgroundChange::Unchanged)));
         }
         let resource = self.resource_of(&object).await?;
         let collection = resource.within(&object.namespace);
@@ -192,7 +192,7 @@ impl Context<'_> {
             if let Some(origin) = origin {
                 index.insert(Entry::new(&live, origin, true));
             }
-            return Ok(Some((found, Change::Unchanged)));
+            return Ok(Some((found, BackgroundChange::Unchanged)));
         }
         if had.is_none_or(|had| had.digests.input == record.digests.input) {
             self.count_revert(&object)?;
@@ -222,7 +222,7 @@ impl Context<'_> {
         after: &Value,
         record: Record,
         index: &mut Index,
-    ) -> (ObjectReference, Change) {
+    ) -> (ObjectReference, BackgroundChange) {
         index.insert(Entry::new(after, Origin::Signed(record), true));
         (
             ObjectReference::to(after),

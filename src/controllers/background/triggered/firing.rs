@@ -1,6 +1,6 @@
 //! Performs the effects of one rule for one trigger.
 
-use super::super::outcomes::{Change, Outcome, Outcomes};
+use super::super::outcomes::{BackgroundChange, BackgroundOutcome, Outcomes};
 use super::super::writer::{Cause, Writer};
 use super::evaluation::{self, Evaluation, Evaluator};
 use super::index::Index;
@@ -253,11 +253,11 @@ impl Context<'_> {
         firing: &Firing<'_>,
         request: &Request,
         result: &RuleResult,
-        objects: Vec<(ObjectReference, Change)>,
+        objects: Vec<(ObjectReference, BackgroundChange)>,
     ) {
         let is_pass = firing.occasion != Occasion::Write;
         if let Some(outcomes) = self.outcomes {
-            outcomes.record(&Outcome {
+            outcomes.record(&BackgroundOutcome {
                 request,
                 result,
                 objects,
@@ -300,7 +300,7 @@ impl Context<'_> {
         index: &mut Index,
         wanted: &mut Vec<ObjectReference>,
     ) -> (
-        Vec<(ObjectReference, Change)>,
+        Vec<(ObjectReference, BackgroundChange)>,
         Vec<(&'static str, ObjectReference, WriteError)>,
     ) {
         let (mut objects, mut failures, mut downstreams) = (Vec::new(), Vec::new(), Vec::new());
@@ -343,10 +343,10 @@ impl Context<'_> {
         stored: &Value,
         patched: Value,
         subresource: &str,
-    ) -> Result<Option<Change>, WriteError> {
+    ) -> Result<Option<BackgroundChange>, WriteError> {
         let target = ObjectReference::to(stored);
         if *stored == patched || firing.patched.contains(&target.uid) {
-            return Ok(Some(Change::Unchanged));
+            return Ok(Some(BackgroundChange::Unchanged));
         }
         if firing.depth > 0 {
             self.count_revert(&target)?;
@@ -371,13 +371,15 @@ impl Context<'_> {
         firing: &Firing<'_>,
         before: Option<&Value>,
         after: &Value,
-    ) -> Change {
+    ) -> BackgroundChange {
         let version = |object| text(object, "/metadata/resourceVersion");
         let change = match before {
-            None => Change::Created,
+            None => BackgroundChange::Created,
             // That version is somebody else's write, which must still fire its rules.
-            Some(before) if version(before) == version(after) => return Change::Unchanged,
-            Some(_) => Change::Updated,
+            Some(before) if version(before) == version(after) => {
+                return BackgroundChange::Unchanged;
+            }
+            Some(_) => BackgroundChange::Updated,
         };
         self.memory.wrote(after, false, firing.depth);
         change

@@ -10,7 +10,7 @@ use super::controller::{Session, Task};
 use super::feed::Purpose;
 use super::lifecycle::Event;
 use super::rules::Resource;
-use crate::admission::policies::Condition;
+use crate::admission::policies::StatusCondition;
 use crate::cluster::api::ApiError;
 use crate::controllers::runtime::Reconciled;
 use crate::policy::Key;
@@ -144,7 +144,7 @@ impl Session {
             }
         }
         self.policies.metrics.failing_triggers(waiting);
-        let condition = |lines: Vec<String>| Condition {
+        let condition = |lines: Vec<String>| StatusCondition {
             kind: "Reconciled",
             holds: false,
             reason: "Failed",

@@ -52,7 +52,7 @@ async fn ask(
         repository: None,
         tag_prefix: String::new(),
         attestation: attestation.map(str::to_owned),
-        trust: Trust::Notary(NotaryTrust {
+        trust: SignatureTrust::Notary(NotaryTrust {
             is_tenants: false,
             certs: root.pem(),
             tsa_certs: None,

@@ -79,7 +79,7 @@ impl Case {
             repository: None,
             tag_prefix: String::new(),
             attestation: None,
-            trust: Trust::Cosign(format, trust),
+            trust: SignatureTrust::Cosign(format, trust),
         }
     }
 

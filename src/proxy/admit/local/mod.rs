@@ -22,7 +22,7 @@ use super::body;
 use super::exchange::Exchange;
 use super::payload::Payload;
 use super::write::Write;
-use crate::cluster::discovery::Origin;
+use crate::cluster::discovery::ResourceOrigin;
 use crate::cluster::lookup_scope::Authorization;
 use crate::cluster::mutators::Mutator;
 use crate::k8s::collection::api_version;
@@ -216,7 +216,7 @@ impl Write<'_> {
         if mutators.has_vendor_plugins || meets_own_webhook && operations.iter().any(varies) {
             return Err(PreviewReason::Mutator);
         }
-        let model = if scope.resource.origin == Origin::BuiltIn {
+        let model = if scope.resource.origin == ResourceOrigin::BuiltIn {
             Model::built_in(
                 &api_version(&route.group, &route.version),
                 &scope.resource.kind,
