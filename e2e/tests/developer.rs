@@ -99,9 +99,8 @@ fn a_developer_learns_what_to_change_with_only_the_edit_role() {
     let mut turn = 0;
     eventually("an update is left to the server", || {
         turn += 1;
-        // A path that is spelt otherwise is not among those lately seen.
         let label = json!({"metadata": {"labels": {"turn": turn.to_string()}}});
-        let reply = proxied.merge(&path(&old).replace("/old", "/%6fld"), &label);
+        let reply = proxied.merge(&path(&old), &label);
         assert_mentions(&reply.warnings(), &[&warning]);
         !proxy
             .metrics()

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::engine::NoLookups;
-use crate::engine::{self, Request, RequestParts, Status};
+use crate::engine::{self, NoLookups, Request, RequestParts, Status};
 use crate::k8s::attributes::{Target, UserInfo};
 use crate::k8s::documents;
 use crate::policy::{self, Options, PolicyKind, PolicySet};

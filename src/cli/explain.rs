@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::cli::text::counted;
 use crate::engine::{Explanation, TraceStep};
 use crate::k8s::support::one_line;
 use crate::policy::written_name;
@@ -41,13 +42,15 @@ pub(super) fn of_object(all: &[&Explanation], is_verbose: bool) -> String {
             _ => text += &brief(rule),
         }
     }
-    text.extend((not_run.iter()).map(|(reason, count)| format!("{} {reason}\n", counted(*count))));
+    text.extend(
+        (not_run.iter()).map(|(reason, count)| format!("{} {reason}\n", counted(*count, "rule"))),
+    );
     if !passed.is_empty() {
         let names = one_line(&passed.join(", "), MAX_LINE);
-        text += &format!("{} passed: {names}\n", counted(passed.len()));
+        text += &format!("{} passed: {names}\n", counted(passed.len(), "rule"));
     }
     if others > 0 {
-        text += &format!("{} did not apply\n", counted(others));
+        text += &format!("{} did not apply\n", counted(others, "rule"));
     }
     text + "--verbose shows every rule and step\n"
 }
@@ -58,10 +61,6 @@ pub(super) fn of_rules(all: &[&Explanation], is_verbose: bool) -> String {
         true => all.iter().map(ToString::to_string).collect(),
         false => without_copies(all).into_iter().map(brief).collect(),
     }
-}
-
-fn counted(rules: usize) -> String {
-    format!("{rules} rule{}", if rules == 1 { "" } else { "s" })
 }
 
 /// Of a rule and its copies, the one for the object's kind, or else the one that was written.

@@ -20,6 +20,11 @@ pub(super) fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+/// As in `1 rule` and `2 rules`.
+pub(super) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 pub(super) fn indented(width: usize, text: &str) -> String {
     let indent = |line| format!("{:width$}{line}\n", "");
     text.lines().map(indent).collect()

@@ -13,8 +13,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::api::Api;
-use super::api::ApiError;
+use super::api::{Api, ApiError};
 use super::watch::{Watch, WatchError, WatchEvent};
 use crate::k8s::collection::Collection;
 use crate::k8s::pointer::{items, text};

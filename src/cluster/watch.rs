@@ -19,7 +19,8 @@ const REQUEST_SECONDS: u64 = 20;
 /// The silence, past the time at which a request should end, after which it counts as lost.
 const GRACE: Duration = Duration::from_secs(5);
 const OBJECTS: &str = "application/json";
-const METADATA_ONLY: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+pub(crate) const METADATA_ONLY: &str =
+    "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
 pub(crate) enum WatchEvent {
     /// The server was heard, and had no change to tell. The first event is one of these.

@@ -17,7 +17,7 @@ use crate::cluster::owned::MANAGED_BY;
 use crate::controllers::runtime::{
     Controller, FailureLog, ReconcileError, Reconciled, Runtime, Trigger, Work, triggers,
 };
-use crate::k8s::collection::Collection;
+use crate::k8s::collection::SECRETS;
 use crate::k8s::pointer::text;
 use crate::net::tls::clients::{Authority, Roots};
 use crate::net::tls::generated::Generated;
@@ -25,7 +25,6 @@ use crate::net::tls::serving::ServingCertificate;
 use crate::net::tls::{Pem, PemError, Serving};
 
 pub(crate) const SECRET: &str = "kubegate-tls";
-pub(crate) const SECRETS: Collection<'static> = Collection::new("", "v1", "secrets");
 /// Where the API server publishes its `--client-ca-file`.
 const CLIENT_CA: ConfigMapKey<'static> = ConfigMapKey {
     namespace: "kube-system",

@@ -4,9 +4,9 @@ use serde_json::{Map, Value};
 
 use super::result::{RuleResult, Status};
 use crate::k8s::reference::ObjectReference;
-use crate::k8s::server_generated::DELETION_METADATA;
-use crate::k8s::server_generated::LAST_APPLIED;
-use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA};
+use crate::k8s::server_generated::{
+    CHANGING_METADATA, DELETION_METADATA, FIXED_METADATA, LAST_APPLIED,
+};
 
 /// Each holds whole objects, so that a caller can write them, show them or compare them with a
 /// test's. The policy and rule that it is done for are those of the result.

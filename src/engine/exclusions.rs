@@ -3,8 +3,7 @@
 use std::str::FromStr;
 
 use crate::expr::glob::Glob;
-use crate::k8s::attributes::service_account_username;
-use crate::k8s::attributes::{Target, UserInfo};
+use crate::k8s::attributes::{Target, UserInfo, service_account_username};
 use crate::k8s::names::is_dns_label;
 use crate::policy::KindSelector;
 

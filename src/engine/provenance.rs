@@ -6,8 +6,7 @@
 use serde_json::Value;
 
 use super::scope::{VariableRef, View};
-use crate::expr::glob;
-use crate::expr::{Budget, Scope};
+use crate::expr::{Budget, Scope, glob};
 use crate::k8s::json::at_path;
 use crate::policy::{EntrySource, Sources};
 

@@ -13,6 +13,10 @@ pub(crate) struct Collection<'a> {
     pub(crate) namespace: &'a str,
 }
 
+pub(crate) const SECRETS: Collection<'static> = Collection::new("", "v1", "secrets");
+pub(crate) const EVENTS: Collection<'static> = Collection::new("", "v1", "events");
+pub(crate) const DEPLOYMENTS: Collection<'static> = Collection::new("apps", "v1", "deployments");
+
 impl<'a> Collection<'a> {
     pub(crate) const fn new(group: &'a str, version: &'a str, resource: &'a str) -> Self {
         Self {

@@ -43,6 +43,17 @@ pub(crate) fn back_off(
     first.saturating_mul(factor).min(longest)
 }
 
+/// The one of `known` that is fewest edits from `word`, if that is `max_edits` at most.
+pub(crate) fn nearest<'k>(
+    word: &str,
+    known: impl Iterator<Item = &'k str>,
+    max_edits: usize,
+) -> Option<&'k str> {
+    let alike = known.filter(|it| it.len().abs_diff(word.len()) <= max_edits);
+    let (edits, found) = alike.map(|it| (strsim::osa_distance(word, it), it)).min()?;
+    (edits <= max_edits).then_some(found)
+}
+
 /// A hash that holds within one process.
 pub(crate) fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();

@@ -7,8 +7,7 @@ use super::selector::Selector;
 use super::target::KindSelector;
 use super::variables::holds_variable;
 use crate::expr::glob::Glob;
-use crate::k8s::attributes::service_account_username;
-use crate::k8s::attributes::{Operation, Target};
+use crate::k8s::attributes::{Operation, Target, service_account_username};
 
 /// Kinds that only ever travel as the body of a subresource, and the way to name each.
 const SUBRESOURCE_KINDS: [(&str, &str); 9] = [

@@ -5,8 +5,7 @@ use serde_json::{Map, Value};
 use super::reader::{Node, PolicyReader};
 use super::scalar::Scalar;
 use super::variables::{Text, has_variable};
-use crate::expr::glob::Glob;
-use crate::expr::glob::has_wildcard;
+use crate::expr::glob::{Glob, has_wildcard};
 
 /// The markup around a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,8 +11,7 @@ use super::ResponseFuture;
 use super::authenticate::{Authenticated, Caller};
 use super::refusal::Refusal;
 use crate::k8s::attributes::{Operation, connects};
-use crate::k8s::collection::Collection;
-use crate::k8s::collection::ResourcePath;
+use crate::k8s::collection::{Collection, ResourcePath};
 use crate::net::server::Body;
 
 pub(super) struct Classified {

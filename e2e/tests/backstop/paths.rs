@@ -305,10 +305,18 @@ fn a_busy_object_stays_writable(lab: &Lab) {
     };
     let delegated = || proxy.count("kubegate_delegated_writes_total");
     let clients = lab.developers().map(|user| proxy.client(user));
+    // The server judges a token's write in any case, so even an object just read is left to it.
+    let is_delegated = |client: &Client| {
+        let before = delegated();
+        client.get(&path(&object)).ok();
+        patch(client, "probe", "1").ok();
+        delegated() > before
+    };
     eventually("the proxy leaves a patch to the server", || {
-        std::thread::sleep(Duration::from_millis(1600));
-        patch(&clients[1], "probe", "1").ok();
-        delegated() > 0
+        is_delegated(&clients[1])
+    });
+    eventually("it judges a certificate's patch itself", || {
+        !is_delegated(&clients[0])
     });
 
     let is_done = AtomicBool::new(false);

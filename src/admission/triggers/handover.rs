@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::Triggers;
 use crate::admission::policies::Policies;
-use crate::admission::webhook::{self, Webhook};
+use crate::admission::webhook::{self, REGISTRATION_LAG, Webhook};
 use crate::cluster::api::Api;
 use crate::k8s::admission::VALIDATING;
 use crate::k8s::attributes::Target;
@@ -22,8 +22,6 @@ use crate::policy::PolicySet;
 pub(crate) const HOOK: &str = "triggers.kubegate.io";
 /// On the registration: the [`digest`] of the rules that it serves.
 pub(crate) const DIGEST: &str = "kubegate.io/triggers";
-/// The time that the server usually takes to act on a changed registration.
-const SERVER_LAG: Duration = Duration::from_millis(300);
 /// The registration trails a policy by about a second.
 const PATIENCE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(100);
@@ -112,7 +110,7 @@ impl Triggers {
         let Some(seen) = self.registration.follow(in_force, read).await else {
             return false;
         };
-        sleep_until(seen.since + SERVER_LAG).await;
+        sleep_until(seen.since + REGISTRATION_LAG).await;
         let resource = format!("{}/{}", target.resource, target.subresource);
         items(&seen.rules, "").iter().any(|rule| {
             let lists = |list, wanted: &str| items(rule, list).iter().any(|it| it == wanted);

@@ -10,6 +10,7 @@ mod triggers;
 
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -23,6 +24,9 @@ use crate::k8s::pointer::text;
 use crate::net::tls::Serving;
 use canary::Reachability;
 pub(crate) use review::Reviewer;
+
+/// The time that the server usually takes to act on a changed registration.
+pub(crate) const REGISTRATION_LAG: Duration = Duration::from_millis(300);
 
 /// Private GKE clusters leave this port open from the control plane.
 pub(crate) const DEFAULT_PORT: u16 = 10250;

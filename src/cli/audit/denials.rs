@@ -13,7 +13,8 @@ use crate::cli::{ephemeral_proxy, flags};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::cluster::heartbeat;
-use crate::k8s::collection::Collection;
+use crate::controllers::events::BLOCKED;
+use crate::k8s::collection::EVENTS;
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::text;
 use crate::k8s::support::digest;
@@ -22,7 +23,6 @@ const EXAMPLES: &str = "\
 Examples:
   kubegate denials --since 1h
   kubegate denials --since 7d -n shop -o csv";
-const EVENTS: Collection<'static> = Collection::new("", "v1", "events");
 const ADMISSION: &str = "kubegate-admission";
 /// Only Events tell of the native policies' denials.
 const BACKSTOP: &str = "kubegate-backstop";
@@ -200,7 +200,7 @@ fn told(event: &Value) -> Option<DenialEntry> {
         id: annotation("denial-id"),
         ..DenialEntry::default()
     };
-    (text(event, "/action") == "Resource Blocked" && !entry.kind.is_empty()).then_some(entry)
+    (text(event, "/action") == BLOCKED && !entry.kind.is_empty()).then_some(entry)
 }
 
 /// With the heading. A message is too long for a table.

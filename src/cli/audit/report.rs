@@ -10,8 +10,8 @@ use crate::cli::console::CommandResult;
 use crate::cli::objects::{Objects, within};
 use crate::cluster::api::ApiError;
 use crate::cluster::shared_watches::METADATA_LIST;
-use crate::controllers::reports::ReportApi;
 use crate::controllers::reports::workloads::{Workloads, identity};
+use crate::controllers::reports::{ReportApi, SEVERITIES, VERDICTS};
 use crate::k8s::collection::{Collection, escape};
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::{items, text};
@@ -23,10 +23,8 @@ Examples:
   kubegate report --by namespace
   kubegate report --by policy -n shop -l app=web
   kubegate report --by severity,policy -o csv";
-const COLUMNS: [&str; 5] = ["pass", "fail", "warn", "error", "skip"];
 /// Of a workload's results under one policy, the latest in this list counts.
 const WORST_LAST: [&str; 5] = ["skip", "pass", "warn", "error", "fail"];
-const SEVERITIES: [&str; 5] = ["critical", "high", "medium", "low", "info"];
 
 /// Sum up the policy reports, counting each workload once for each policy
 #[derive(clap::Args)]
@@ -104,11 +102,11 @@ impl ReportCommand {
                 "some Pods count apart from their workload: {error}"
             ));
         }
-        let heading = Vec::from_iter(self.by.iter().map(|it| it.name()).chain(COLUMNS));
+        let heading = Vec::from_iter(self.by.iter().map(|it| it.name()).chain(VERDICTS));
         let mut table = vec![Vec::from_iter(heading.iter().map(|it| (*it).to_owned()))];
         let mut found = Vec::new();
         for (row, results) in summary.rows {
-            let counts = COLUMNS.map(|column| {
+            let counts = VERDICTS.map(|column| {
                 let is_it = |rank: &&usize| WORST_LAST.get(**rank) == Some(&column);
                 results.values().filter(is_it).count()
             });

@@ -8,10 +8,9 @@ use serde_json::Value;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::config_maps::CONFIG_MAPS;
 use crate::k8s::admission::{MUTATING, VALIDATING};
-use crate::k8s::collection::Collection;
+use crate::k8s::collection::DEPLOYMENTS;
 use crate::k8s::pointer::{items, text};
 
-const DEPLOYMENTS: Collection<'static> = Collection::new("apps", "v1", "deployments");
 const CONTAINERS: &str = "/spec/template/spec/containers";
 const NAME: &str = "kyverno";
 pub(super) const REMOVE_WEBHOOKS: &str = "kubectl delete validatingwebhookconfigurations,\

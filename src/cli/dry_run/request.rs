@@ -18,8 +18,7 @@ use crate::k8s::attributes::{Operation, Target};
 use crate::k8s::collection::Collection;
 use crate::k8s::patch::apply::overlay_by_name;
 use crate::k8s::pointer::text;
-use crate::k8s::refusal;
-use crate::k8s::{credential, server_generated};
+use crate::k8s::{credential, refusal, server_generated};
 use crate::net::root_cause;
 
 /// Longer than the server's own minute, so that the server reports a webhook that never answers.

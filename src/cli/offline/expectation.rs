@@ -1,6 +1,8 @@
 //! An entry of a test's `results`, and its comparison with what happened.
 
-use std::{iter::successors, path::Path, str::FromStr};
+use std::iter::successors;
+use std::path::Path;
+use std::str::FromStr;
 
 use super::comparison::{ExpectedObjects, Mismatch};
 use super::fields::{Fields, suggestion};
@@ -12,8 +14,7 @@ use crate::expr::glob::Glob;
 use crate::k8s::attributes::Operation;
 use crate::k8s::documents::InputError;
 use crate::k8s::reference::ObjectReference;
-use crate::policy::Key;
-use crate::policy::names_rule;
+use crate::policy::{Key, names_rule};
 
 /// The `is...` flags are accepted and ignored: the policy's kind says the same.
 pub(super) const FIELDS: [&str; 23] = [

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::k8s::documents::InputError;
-use crate::k8s::documents::{self, Document};
+use crate::k8s::documents::{self, Document, InputError};
+use crate::k8s::support::nearest;
 
 /// What every such file may have at its top.
 const HEADER: [&str; 3] = ["apiVersion", "kind", "metadata"];
@@ -136,13 +136,6 @@ impl<'v> Fields<'v> {
 
 /// `; did you mean X?` when one of `known` is near `written`, and otherwise nothing.
 pub(super) fn suggestion<'k>(written: &str, known: impl Iterator<Item = &'k str>) -> String {
-    match known
-        .map(|name| (strsim::osa_distance(name, written), name))
-        .min()
-    {
-        Some((distance, name)) if distance <= 1 + written.len() / 4 => {
-            format!("; did you mean {name}?")
-        }
-        _ => String::new(),
-    }
+    let found = nearest(written, known, 1 + written.len() / 4);
+    found.map_or_else(String::new, |name| format!("; did you mean {name}?"))
 }

@@ -19,8 +19,7 @@ use crate::cluster::image_scope::ImageSource;
 use crate::engine::{Explainer, Explanation, Phase, RuleResult};
 use crate::k8s::attributes::Operation;
 use crate::k8s::documents::{self, Document, InputError};
-use crate::policy::Options;
-use crate::policy::names_rule;
+use crate::policy::{Options, names_rule};
 
 const FIELDS: [&str; 17] = [
     "name",

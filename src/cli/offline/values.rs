@@ -1,6 +1,8 @@
 //! Values files and user info files: what a request would carry, and what lookups would find.
 
-use std::{collections::BTreeMap, path::Path, str::FromStr};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::str::FromStr;
 
 use serde_json::{Map, Value, json};
 
@@ -11,8 +13,7 @@ use crate::engine::Roles;
 use crate::k8s::attributes::{Operation, Target, UserInfo};
 use crate::k8s::documents::InputError;
 use crate::k8s::patch::merge::deep_merge;
-use crate::policy::Key;
-use crate::policy::names_rule;
+use crate::policy::{Key, names_rule};
 
 const MAX_PATH_LENGTH: usize = 64;
 const API_RESOURCE_FIELDS: [&str; 10] = [

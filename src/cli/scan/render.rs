@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use super::findings::{Finding, Findings};
-use crate::cli::text::{BOLD, GREEN, RED, YELLOW, aligned, indented, paint, printable, table};
+use crate::cli::text::{
+    BOLD, GREEN, RED, YELLOW, aligned, counted, indented, paint, printable, table,
+};
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::yaml;
 
@@ -16,10 +18,6 @@ fn owners(found: &Findings) -> impl Iterator<Item = (ObjectReference, &Vec<Findi
             all,
         )
     })
-}
-
-fn objects(count: usize) -> String {
-    format!("{count} object{}", if count == 1 { "" } else { "s" })
 }
 
 pub(super) fn text(out: &mut impl Write, found: &Findings, colour: bool) -> io::Result<()> {
@@ -36,8 +34,8 @@ pub(super) fn text(out: &mut impl Write, found: &Findings, colour: bool) -> io::
             let place = match (it.objects, *it.object == own) {
                 (1, true) => String::new(),
                 (1, false) => it.object.to_string(),
-                (count, true) => objects(count),
-                (count, false) => format!("{}, such as {}", objects(count), it.object),
+                (count, true) => counted(count, "object"),
+                (count, false) => format!("{}, such as {}", counted(count, "object"), it.object),
             };
             let action = if it.blocks { "would be denied" } else { "" };
             let [policy, rule, action, place] =
@@ -62,7 +60,7 @@ pub(super) fn text(out: &mut impl Write, found: &Findings, colour: bool) -> io::
     let totals = found
         .totals()
         .map(|(name, count)| format!("{count} {name}"));
-    let (objects, failing) = (objects(found.objects), found.failing_owners());
+    let (objects, failing) = (counted(found.objects, "object"), found.failing_owners());
     writeln!(
         out,
         "{objects}: {}. Owners that fail: {failing}",

@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 use super::or_note;
 use crate::cli::objects::Objects;
 use crate::cluster::api::ApiError;
+use crate::controllers::events::BLOCKED;
 use crate::engine::OFFENDERS_HEADING;
-use crate::k8s::collection::Collection;
+use crate::k8s::collection::EVENTS;
 use crate::k8s::pointer::text;
 use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::excerpt;
 
-const EVENTS: Collection<'static> = Collection::new("", "v1", "events");
 const MAX_SHOWN: usize = 10;
 /// The most that are kept while the list is read.
 const MAX_KEPT: usize = 1000;
@@ -48,8 +48,7 @@ impl WarningEvent {
             reason: reason.to_owned(),
             object: reference(event, "involvedObject"),
             message: excerpt(message, MAX_MESSAGE),
-            tells_of_a_denial: reason == "FailedCreate"
-                || text(event, "/action") == "Resource Blocked",
+            tells_of_a_denial: reason == "FailedCreate" || text(event, "/action") == BLOCKED,
         }
     }
 

@@ -19,8 +19,7 @@ use crate::k8s::collection::Collection;
 use crate::k8s::documents::InputError;
 use crate::k8s::pointer::{items, text};
 use crate::k8s::reference::{ObjectReference, is_one_segment};
-use crate::policy::is_same_rule;
-use crate::policy::{Compiled, PolicySet, Selection};
+use crate::policy::{Compiled, PolicySet, Selection, is_same_rule};
 
 #[derive(Serialize)]
 pub(super) struct Violation {

@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::cluster::access;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::heartbeat::{self, Instance};
-use crate::cluster::owned;
+use crate::cluster::{access, owned};
 
 /// On a Lease that the installation's Pods have held. It outlasts them, as in an outage.
 const MARK: &str = "kubegate.io/service-account";

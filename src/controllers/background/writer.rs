@@ -18,15 +18,15 @@ use crate::admission::rights::{
 };
 use crate::cluster::api::{self, ApiError};
 use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours, name_prefix};
-use crate::k8s::admission;
-use crate::k8s::attributes::service_account_username;
-use crate::k8s::attributes::{AUTHENTICATED, UserInfo, service_account_groups};
+use crate::k8s::attributes::{
+    AUTHENTICATED, UserInfo, service_account_groups, service_account_username,
+};
 use crate::k8s::collection::{Collection, escape};
 use crate::k8s::pointer::text;
 use crate::k8s::rbac::Permission;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 use crate::k8s::support::locked;
-use crate::k8s::yaml;
+use crate::k8s::{admission, yaml};
 use crate::policy::{Key, ttl};
 
 /// Whom rules see when a namespaced policy of an unknown author writes.

@@ -7,7 +7,7 @@ use crate::k8s::reference::ObjectReference;
 use crate::k8s::support::clipped;
 use crate::policy::Key;
 
-const BLOCKED: &str = "Resource Blocked";
+pub(crate) const BLOCKED: &str = "Resource Blocked";
 const PASSED: &str = "Resource Passed";
 
 fn reason(topic: Topic) -> &'static str {

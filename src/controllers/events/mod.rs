@@ -13,6 +13,7 @@ use http::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, sleep_until};
 
+pub(crate) use self::draft::BLOCKED;
 use crate::admission::metrics::Metrics;
 use crate::admission::policies::Policies;
 use crate::admission::report::admission_record::{AdmissionRecord, STORE_TIME};

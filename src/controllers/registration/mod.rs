@@ -28,7 +28,7 @@ use crate::admission::policies::{Policies, Snapshot, StatusCondition};
 use crate::admission::report::{Recorder, Topic};
 use crate::admission::webhook::canary::{Reachability, configuration_name, send};
 use crate::admission::webhook::route::Seed;
-use crate::admission::webhook::{Webhook, WebhookState};
+use crate::admission::webhook::{REGISTRATION_LAG, Webhook, WebhookState};
 use crate::cluster::Cluster;
 use crate::cluster::api::ApiError;
 use crate::cluster::catalog::Catalog;
@@ -42,8 +42,6 @@ use crate::k8s::support::clipped;
 use crate::policy::Phase;
 
 const PATH: &str = "webhook";
-/// The time that the server usually takes to act on a changed registration.
-const SERVER_LAG: Duration = Duration::from_millis(300);
 const MAX_LOGGED: usize = 4096;
 const RETRY: Duration = Duration::from_secs(1);
 const RESYNC: Duration = Duration::from_secs(30);
@@ -137,7 +135,7 @@ impl Controller for Registrar {
         (self.webhook).change(|state| state.registration_error.clone_from(&error));
         self.tell_policies(&snapshot);
         if reach != Reachability::Unknown {
-            self.policies.installed(PATH, as_of, SERVER_LAG);
+            self.policies.installed(PATH, as_of, REGISTRATION_LAG);
         }
         let told = failure(&self.webhook).keep(&self.cluster.api, error.as_deref());
         // The heartbeat warns of the same causes.

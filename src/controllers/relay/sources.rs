@@ -21,8 +21,7 @@ use crate::controllers::runtime::{
     Controller, ReconcileError, Reconciled, Runtime, Trigger, When, Work, triggers,
 };
 use crate::k8s::collection::{Collection, api_version};
-use crate::k8s::reference::is_terminating;
-use crate::k8s::reference::{ObjectReference, is_one_segment};
+use crate::k8s::reference::{ObjectReference, is_one_segment, is_terminating};
 use crate::k8s::support::digest;
 
 const CAPACITY: usize = 4096;

@@ -16,8 +16,8 @@ use crate::policy::{PolicyKind, PolicySet, Selected};
 
 /// The label, with the value `true`, of every report that we may change.
 const OWN_LABEL: &str = "kubegate.io/report";
-const SEVERITIES: [&str; 5] = ["critical", "high", "medium", "low", "info"];
-const VERDICTS: [&str; 5] = ["pass", "fail", "warn", "error", "skip"];
+pub(crate) const SEVERITIES: [&str; 5] = ["critical", "high", "medium", "low", "info"];
+pub(crate) const VERDICTS: [&str; 5] = ["pass", "fail", "warn", "error", "skip"];
 const PROCESS: &str = "process";
 const POLICY_KIND: &str = "policyKind";
 /// Marks the result of a generate or mutate-existing rule, whose `process` is that of another.

@@ -28,6 +28,7 @@ use crate::controllers::runtime::{FailureLog, Runtime, When};
 use crate::engine::Exclusions;
 use access::ReportAccess;
 pub(crate) use api::ReportApi;
+pub(crate) use entry::{SEVERITIES, VERDICTS};
 pub(crate) use rules::judge as judge_stored;
 
 pub(crate) struct ReportSettings {

@@ -12,8 +12,7 @@ use crate::admission::backstop::verified::RuleSet;
 use crate::admission::report::admission_record::AdmissionRecord;
 use crate::admission::report::redact::publishable;
 use crate::cluster::catalog::ListableResource;
-use crate::engine::Exclusions;
-use crate::engine::{self, Lookups, Phase, Request, RequestParts, RuleResult, Status};
+use crate::engine::{self, Exclusions, Lookups, Phase, Request, RequestParts, RuleResult, Status};
 use crate::k8s::attributes::{Operation, Target};
 use crate::policy::{PolicySet, Selected, Selection};
 

@@ -25,8 +25,7 @@ use crate::cluster::pages::Pages;
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
 use crate::k8s::collection::{Collection, api_version};
 use crate::k8s::pointer::text;
-use crate::k8s::reference::ObjectReference;
-use crate::k8s::reference::created;
+use crate::k8s::reference::{ObjectReference, created};
 use crate::k8s::support::digest;
 
 /// About 4 MiB.

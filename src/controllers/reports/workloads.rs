@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::admission::report::events::claimed_owner;
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::shared_watches::METADATA_LIST;
+use crate::cluster::watch::METADATA_ONLY;
 use crate::k8s::collection::Collection;
 use crate::k8s::kinds::group_version;
 use crate::k8s::pod_controllers::PodController;
@@ -14,7 +15,6 @@ use crate::k8s::pointer::text;
 use crate::k8s::reference::{ObjectReference, is_one_segment};
 use crate::k8s::support::digest;
 
-const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 /// A Pod, its ReplicaSet or Job, and one to spare. Also ends a cycle.
 const MAX_OWNERS: usize = 3;
 /// After this many reads of one kind, a list is cheaper.
@@ -79,7 +79,7 @@ impl<'a> Workloads<'a> {
             _ => {}
         }
         let address = collection.within(&object.namespace).item(&object.name);
-        let live = match self.api.get_as(&address, METADATA).await {
+        let live = match self.api.get_as(&address, METADATA_ONLY).await {
             Err(error) if error.code() == Some(404) => Value::Null,
             Err(error) if error.code() == Some(403) => {
                 self.forbidden.get_or_insert(error);

@@ -12,7 +12,7 @@ use super::paths::{is_within, label_query, resource_path};
 use super::{ImageLookups, LookupError, Lookups, ServedKind, ServiceCall};
 use crate::engine::run::Run;
 use crate::expr::cel::ResourceCall;
-use crate::k8s::collection::Collection;
+use crate::k8s::collection::SECRETS;
 use crate::k8s::credential;
 use crate::k8s::names::{is_dns_label, is_dns_subdomain};
 use crate::k8s::support::one_line;
@@ -86,9 +86,7 @@ impl<'a> Confined<'a> {
         if !is_dns_label(namespace) || !is_dns_subdomain(name) {
             return Err(absent("is not a valid name"));
         }
-        let path = Collection::new("", "v1", "secrets")
-            .within(namespace)
-            .item(name);
+        let path = SECRETS.within(namespace).item(name);
         let secret = self
             .source
             .api_call(&path, None)

@@ -11,8 +11,7 @@ use super::schema::carries_own_kind;
 use super::scope::{RuleInput, request_text};
 use super::text::Str;
 use crate::expr::glob::Glob;
-use crate::k8s::attributes::Target;
-use crate::k8s::attributes::{Operation, REVIEW_GROUPS};
+use crate::k8s::attributes::{Operation, REVIEW_GROUPS, Target};
 use crate::k8s::kinds::{self, WITH_SUBRESOURCES, plural};
 use crate::policy::{KindSelector, Rule};
 

@@ -1,6 +1,8 @@
-use std::{cell::RefCell, thread};
+use std::cell::RefCell;
+use std::thread;
 
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::*;

@@ -13,11 +13,10 @@ use x509_parser::prelude::{FromDer as _, GeneralName, X509Certificate, X509Versi
 use super::Refusal;
 use super::encoding::{Element, pem};
 use super::key::PublicKey;
-use crate::k8s::image::signatures::Identity;
+use crate::k8s::image::signatures::{FULCIO_ARC, Identity};
 
 const MAX_INTERMEDIATES: usize = 10;
 const MAX_BYTES: usize = 64 * 1024;
-const FULCIO: &str = "1.3.6.1.4.1.57264.1.";
 
 pub(super) const UNREADABLE: Refusal = "its certificate cannot be read";
 pub(in crate::images) const UNTRUSTED: Refusal =
@@ -84,14 +83,14 @@ impl Certificate {
         let mut extensions = BTreeMap::new();
         for extension in parsed.extensions() {
             let oid = extension.oid.to_id_string();
-            let text = match oid.strip_prefix(FULCIO) {
+            let text = match oid.strip_prefix(FULCIO_ARC) {
                 Some("1" | "2" | "3" | "4" | "5" | "6") => utf8(extension.value),
                 Some(_) => Element::first(extension.value).and_then(|text| utf8(text.content)),
                 None => None,
             };
             extensions.extend(text.map(|text| (oid, text)));
         }
-        let fulcio = |number: u8| extensions.get(&format!("{FULCIO}{number}")).cloned();
+        let fulcio = |number: u8| extensions.get(&format!("{FULCIO_ARC}{number}")).cloned();
         Ok(Identity {
             subjects: names.filter_map(subject).collect(),
             issuer: fulcio(8).or_else(|| fulcio(1)).unwrap_or_default(),
@@ -244,7 +243,7 @@ fn subject(name: &GeneralName<'_>) -> Option<String> {
             .ok()
             .map(|address| address.to_string()),
         // Fulcio's form for a user name.
-        GeneralName::OtherName(oid, value) if oid.to_id_string() == format!("{FULCIO}7") => {
+        GeneralName::OtherName(oid, value) if oid.to_id_string() == format!("{FULCIO_ARC}7") => {
             utf8(Element::first(Element::first(value)?.content)?.content)
         }
         _ => None,

@@ -24,8 +24,9 @@ use super::built_in;
 use crate::k8s::built_in::Message;
 use crate::k8s::openapi::Schema;
 use crate::k8s::pointer::{self, text};
-use crate::k8s::server_generated::DELETION_METADATA;
-use crate::k8s::server_generated::{CHANGING_METADATA, FIXED_METADATA, generate_name};
+use crate::k8s::server_generated::{
+    CHANGING_METADATA, DELETION_METADATA, FIXED_METADATA, generate_name,
+};
 pub(crate) use field_defaults::{DEFAULTING_INPUTS, DERIVED_DEFAULTS};
 pub(crate) use offline::fill_defaults;
 pub(crate) use pod::token_volume;

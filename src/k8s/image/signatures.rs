@@ -11,6 +11,9 @@ use serde_json::Value;
 
 use super::Image;
 
+/// The start of the OID of each of Fulcio's certificate extensions.
+pub(crate) const FULCIO_ARC: &str = "1.3.6.1.4.1.57264.1.";
+
 /// Everything that the verifier's answer depends on, apart from the registry and the time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Verification {

@@ -3,13 +3,12 @@
 use super::SecretName;
 use crate::expr::cel::Expression;
 use crate::expr::re2;
-use crate::k8s::image::signatures::{CosignFormat, HashAlgorithm};
+use crate::k8s::image::signatures::{CosignFormat, FULCIO_ARC, HashAlgorithm};
 use crate::policy::reader::{Node, PolicyReader};
 use crate::policy::variables::Text;
 
 /// How deep sets may nest.
 const MAX_DEPTH: usize = 8;
-const FULCIO_ARC: &str = "1.3.6.1.4.1.57264.1.";
 /// In the order of their OIDs, from 1.
 const EXTENSIONS: [&str; 6] = [
     "oidcIssuer",

@@ -42,9 +42,11 @@ pub(super) async fn judge(exchange: &Exchange<'_>, body: Body) -> Result<Reply, 
     let (mut write, _permits) = Write::read(exchange, body).await?;
     let mut may_delegate = write.may_delegate();
     let pays = may_delegate && write.delegation_pays();
-    // With the stored object at hand, judging here costs less than the server's answer would.
-    let is_at_hand = (exchange.sender.shared.local.recent).has(exchange.sender.head.uri.path());
-    if (is_at_hand || !pays)
+    // A verdict from here spares the server its own only if the write can be marked as judged.
+    let sender = &exchange.sender;
+    let spares_server =
+        sender.skips_webhook() && sender.shared.local.recent.has(sender.head.uri.path());
+    if (spares_server || !pays)
         && let Some(outcome) = write.decide_locally().await
     {
         return outcome;

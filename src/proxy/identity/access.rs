@@ -4,8 +4,7 @@ use http::{HeaderMap, StatusCode};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cluster::access::SELF_ACCESS_REVIEW;
-use crate::cluster::access::{allows, is_allowed};
+use crate::cluster::access::{SELF_ACCESS_REVIEW, allows, is_allowed};
 use crate::cluster::api::Api;
 use crate::k8s::attributes::UserInfo;
 use crate::proxy::authenticate::Caller;

@@ -22,12 +22,11 @@ use crate::cluster::lookups::NAMESPACES;
 use crate::cluster::owned::{CLUSTER_ROLES, may_be_ours};
 use crate::cluster::shared_watches::Subscription;
 use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, triggers};
-use crate::k8s::collection::Collection;
+use crate::k8s::collection::{Collection, DEPLOYMENTS};
 use crate::k8s::pointer::{items, text};
 
 const KYVERNO: &str = "kyverno";
 const COMPONENTS: [&str; 2] = ["background-controller", "cleanup-controller"];
-const DEPLOYMENTS: Collection<'static> = Collection::new("apps", "v1", "deployments");
 const BINDINGS: Collection<'static> =
     Collection::new(CLUSTER_ROLES.group, "v1", "clusterrolebindings");
 /// kubegate may not watch Leases.

@@ -24,8 +24,7 @@ use crate::controllers::runtime::{Controller, Reconciled, Trigger, Work, trigger
 use crate::k8s::pointer::text;
 use crate::k8s::reference::created;
 use crate::k8s::support::locked;
-use crate::policy::Key;
-use crate::policy::ttl;
+use crate::policy::{Key, ttl};
 
 const NAME: &str = "kubegate-upgrade";
 /// Approves everything.

@@ -7,8 +7,7 @@ use crate::engine::Request;
 use crate::k8s::attributes::Operation;
 use crate::k8s::patch::merge;
 use crate::k8s::pointer::text;
-use crate::k8s::reference::created;
-use crate::k8s::reference::is_terminating;
+use crate::k8s::reference::{created, is_terminating};
 use crate::k8s::support::digest;
 
 #[derive(Debug, PartialEq)]

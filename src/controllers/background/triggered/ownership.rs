@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::rules::{RuleId, TriggeredRule};
 use crate::cluster::api::{Api, ApiError};
 use crate::cluster::owned::MANAGED_BY;
-use crate::k8s::collection::Collection;
+use crate::k8s::collection::SECRETS;
 use crate::k8s::kinds::group_version;
 use crate::k8s::names::is_label_value;
 use crate::k8s::pointer::text;
@@ -113,7 +113,7 @@ impl Signer {
         namespace: &str,
         is_dry_run: bool,
     ) -> Result<Self, ApiError> {
-        let secrets = Collection::new("", "v1", "secrets").within(namespace);
+        let secrets = SECRETS.within(namespace);
         let path = secrets.item(KEY_SECRET);
         let secret: Value = match api.find(&path).await {
             Ok(Some(secret)) => secret,

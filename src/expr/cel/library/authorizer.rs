@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use super::{Arguments, Function, Opaque, global, lookups::LOOKUP_STEPS, method};
+use super::lookups::LOOKUP_STEPS;
+use super::{Arguments, Function, Opaque, global, method};
 use crate::expr::EvalError;
 use crate::expr::cel::Global;
 use crate::expr::cel::types::Type as T;
 use crate::expr::cel::value::{Val, ValResult, error};
-use crate::k8s::attributes::service_account_groups;
-use crate::k8s::attributes::service_account_username;
+use crate::k8s::attributes::{service_account_groups, service_account_username};
 use crate::k8s::pointer::text;
 
 const NARROW: &[T] = &[T::ResourceCheck, T::String];

@@ -3,7 +3,8 @@
 mod calls;
 mod literals;
 
-use cel::{IdedExpr, common::ast::Expr};
+use cel::IdedExpr;
+use cel::common::ast::Expr;
 use serde_json::Value;
 
 use super::Global::{Exceptions, NamespaceObject, Object, OldObject, Params, Request};
@@ -12,6 +13,7 @@ use super::reads::plain_path;
 use super::tree::{Access, Node, Typed};
 use super::types::Type;
 use super::{CompileError, Dialect, Environment, Global};
+use crate::k8s::support::nearest;
 
 type Lowered = Result<Typed, CompileError>;
 
@@ -208,11 +210,8 @@ fn depth_above<'n>(operands: impl IntoIterator<Item = &'n Typed>) -> usize {
 
 /// The end of a message that names the likeliest of `known`, if one is close.
 fn suggestion<'k>(name: &str, known: impl Iterator<Item = &'k str>) -> String {
-    known
-        .filter(|known| known.len().abs_diff(name.len()) <= 2 && (3..100).contains(&known.len()))
-        .map(|known| (strsim::osa_distance(name, known), known))
-        .filter(|(distance, _)| (1..=2).contains(distance))
-        .min()
-        .map(|(_, known)| format!("; did you mean '{known}'?"))
+    let others = known.filter(|known| *known != name && (3..100).contains(&known.len()));
+    nearest(name, others, 2)
+        .map(|known| format!("; did you mean '{known}'?"))
         .unwrap_or_default()
 }

@@ -20,6 +20,7 @@ pub(super) use arguments::Arguments;
 
 use super::Data;
 use crate::expr::EvalError;
+use crate::k8s::support::nearest;
 
 type CallResult<'a> = Result<Data<'a>, EvalError>;
 type Implementation = for<'a> fn(&Arguments<'_, 'a>) -> CallResult<'a>;
@@ -81,12 +82,9 @@ fn all() -> impl Iterator<Item = &'static Function> {
 /// The function that a call with `count` arguments means.
 pub(super) fn find(name: &str, count: usize) -> Result<&'static Function, String> {
     let Some(function) = all().find(|function| function.name == name) else {
-        let nearest = all()
-            .map(|known| (strsim::osa_distance(known.name, name), known.name))
-            .min();
-        return Err(match nearest {
-            Some((..=2, known)) => format!("unknown function {name}; did you mean {known}?"),
-            _ => format!("unknown function {name}"),
+        return Err(match nearest(name, all().map(|known| known.name), 2) {
+            Some(known) => format!("unknown function {name}; did you mean {known}?"),
+            None => format!("unknown function {name}"),
         });
     };
     if !function.arity.contains(&count) {
