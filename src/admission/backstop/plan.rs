@@ -97,7 +97,7 @@ impl Plan {
             json!({"name": "not-a-preview", "expression": NOT_A_PREVIEW}),
             json!({"name": "not-judged-by-the-proxy", "expression": not_marked()}),
         ];
-        let setting = Translator {
+        let translator = Translator {
             exclusions,
             plurals: facts.plurals.as_ref(),
             served: &facts.served,
@@ -112,7 +112,7 @@ impl Plan {
             },
             ..Self::default()
         };
-        setting.translate(set, |phase, translation| {
+        translator.translate(set, |phase, translation| {
             let (own, version) = match phase {
                 Phase::Mutate => (&mut plan.mutating, facts.mutation_version),
                 Phase::Validate | Phase::Background => (&mut plan.validating, Some("v1")),

@@ -150,9 +150,9 @@ pub(super) fn translate(
 /// `rules` are those of one policy.
 pub(super) fn policy(
     rules: &[(MutateRule, Option<Untranslatable>)],
-    setting: &Translator,
+    translator: &Translator,
 ) -> Option<Translation> {
-    let (policy, host) = (rules.first()?.0.selected.policy, setting.policy_host());
+    let (policy, host) = (rules.first()?.0.selected.policy, translator.policy_host());
     let (mut covers, mut translated, mut mutations) = (Vec::new(), Vec::new(), Vec::<Json>::new());
     for (mutator, reason) in rules {
         let unless = mutator.native_unless.as_deref().unwrap_or_default();
@@ -189,5 +189,5 @@ pub(super) fn policy(
     // What it leaves undone, the webhook's match condition still sees.
     let own =
         json!({"failurePolicy": "Ignore", "reinvocationPolicy": "Never", "mutations": mutations});
-    Some(setting.translation(policy.key(), &translated, &own, covers))
+    Some(translator.translation(policy.key(), &translated, &own, covers))
 }

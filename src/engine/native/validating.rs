@@ -39,9 +39,9 @@ struct NativeRule {
 pub(super) fn policy(
     rules: &[Selected],
     mutators: &[MutateRule],
-    setting: &Translator,
+    translator: &Translator,
 ) -> Option<Translation> {
-    let (policy, host) = (rules.first()?.policy, setting.policy_host());
+    let (policy, host) = (rules.first()?.policy, translator.policy_host());
     let (mut covers, mut natives) = (Vec::new(), Vec::<(Selected, NativeRule)>::new());
     let (mut left_out, mut body) = (Vec::<Selected>::new(), PolicyExpressions::default());
     for &selected in rules {
@@ -86,7 +86,7 @@ pub(super) fn policy(
     });
     let translated = natives.iter().map(|(selected, _)| *selected);
     let translated = Vec::from_iter(translated.filter(|_| !body.validations.is_empty()));
-    Some(setting.translation(policy.key(), &translated, &own, covers))
+    Some(translator.translation(policy.key(), &translated, &own, covers))
 }
 
 /// `is_stopped` holds where an earlier rule may have ended the policy.

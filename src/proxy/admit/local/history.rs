@@ -124,13 +124,8 @@ mod tests {
 
     fn target(namespace: &str, operation: Operation) -> Target {
         Target {
-            group: String::new(),
-            version: "v1".to_owned(),
-            kind: "Pod".to_owned(),
-            resource: "pods".to_owned(),
-            subresource: String::new(),
-            namespace: namespace.to_owned(),
             operation,
+            ..Target::pod(namespace)
         }
     }
 
