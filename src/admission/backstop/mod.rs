@@ -205,7 +205,9 @@ impl Backstop {
             loop {
                 for (name, old, collection) in &changed {
                     let is_stale = |live: Option<Value>| {
-                        live.is_some_and(|live| digest(&live).is_some_and(|it| *it == old.digest))
+                        live.is_some_and(|live| {
+                            plan::noted_digest(&live).is_some_and(|it| *it == old.digest)
+                        })
                     };
                     let is_unseen = |error: ApiError| error.code() != Some(403);
                     while (api.find(&collection.item(name)).await).map_or_else(is_unseen, is_stale)
@@ -221,8 +223,4 @@ impl Backstop {
         let outcome = timeout(SETTLE_PATIENCE + SERVER_LAG, replaced).await;
         outcome.is_ok()
     }
-}
-
-fn digest(object: &Value) -> Option<&Value> {
-    object.pointer("/metadata/annotations")?.get(plan::DIGEST)
 }

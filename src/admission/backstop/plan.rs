@@ -221,6 +221,11 @@ impl PhasePlan {
     }
 }
 
+/// The `DIGEST` annotation of a native policy.
+pub(crate) fn noted_digest(object: &Value) -> Option<&Value> {
+    object.pointer("/metadata/annotations")?.get(DIGEST)
+}
+
 pub(crate) fn digest(text: &str) -> String {
     hex::encode(Sha256::digest(text).split_at(8).0)
 }

@@ -14,7 +14,7 @@ use super::{Defaults, FileResource};
 use crate::engine::{LookupError, ServedKind};
 use crate::k8s::collection::api_version;
 use crate::k8s::documents::{self, Document, InputError};
-use crate::k8s::json::unquoted;
+use crate::k8s::json::{at_path, unquoted};
 use crate::k8s::kinds::{group_of, plural};
 use crate::k8s::label_selector::LabelSelector;
 use crate::k8s::pointer::text;
@@ -267,7 +267,7 @@ fn is_selected(object: &Value, query: &str) -> Option<bool> {
 fn has_field(object: &Value, term: &str) -> Option<bool> {
     let split = |operator| Some((operator, term.split_once(operator)?));
     let (operator, (path, wanted)) = ["!=", "==", "="].into_iter().find_map(split)?;
-    let found = path.trim().split('.').try_fold(object, Value::get);
+    let found = at_path(object, path.trim().split('.'));
     let found = found.map(unquoted).unwrap_or_default();
     Some((found == wanted.trim()) != (operator == "!="))
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::admission::backstop::Plan;
 use crate::admission::backstop::images::KeptLists;
 use crate::admission::backstop::images::list::List;
-use crate::admission::backstop::plan::DIGEST;
+use crate::admission::backstop::plan::{DIGEST, noted_digest};
 
 /// `planned` with its lists. One that is not kept yet stays as it is `stored`.
 pub(super) fn filled(
@@ -17,9 +17,8 @@ pub(super) fn filled(
 ) -> Value {
     let own = (plan.image_lists.iter()).filter_map(|(id, it)| (it == name).then_some(id));
     let mut policy = planned.clone();
-    let digest = |it: &Value| it.pointer("/metadata/annotations")?.get(DIGEST).cloned();
     // A changed rule may cover running images that the last did not, and a renamed one has a new list.
-    if let Some(stored) = stored.filter(|it| digest(it) != digest(planned))
+    if let Some(stored) = stored.filter(|it| noted_digest(it) != noted_digest(planned))
         && List::any_denies(stored)
         && own.clone().any(|id| match kept.get(id) {
             Some(kept) => kept.is_catching_up || !kept.list.denies,
@@ -27,7 +26,7 @@ pub(super) fn filled(
         })
     {
         json_patch::merge(&mut policy, &json!({"spec": null}));
-        let last = json!({"metadata": {"annotations": {DIGEST: digest(stored)}}, "spec": stored.get("spec")});
+        let last = json!({"metadata": {"annotations": {DIGEST: noted_digest(stored)}}, "spec": stored.get("spec")});
         json_patch::merge(&mut policy, &last);
     }
     for id in own {

@@ -29,7 +29,7 @@ fn a_patch_that_fails_quotes_no_secret() {
     let message = |path: &str, query: &str| {
         let rule = format!(
             "context: [{{name: found, apiCall: {{urlPath: /api/v1/namespaces/team/{path}, jmesPath: '{query}'}}}}]
-mutate: {{patchesJson6902: '[{{\"op\": \"move\", \"from\": \"/{{{{ found }}}}\", \"path\": \"/a\"}}]'}}"
+mutate: {{patchesJson6902: '[{{\"op\": \"move\", \"from\": \"/{{{{ found }}}}\", \"path\": \"/z\"}}]'}}"
         );
         let (_, results) = run(&[policy(&rule)], create("Pod", "{b: 1}"));
         results[0].message.to_string()
